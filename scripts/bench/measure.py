@@ -1,0 +1,45 @@
+"""How the benchmarks time a pair, and what they report."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+
+@dataclass
+class Row:
+    """`ours` and `baseline` are costs in `unit`, so less is better.
+
+    The ratio is a speed-up, baseline / ours, that should reach `target`. With `at_most` it is a cost,
+    ours / baseline, that should not pass it. A row without a target is there for comparison.
+    """
+
+    name: str
+    ours: float
+    baseline: float
+    target: float | None
+    unit: str = "s"
+    at_most: bool = False
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.baseline if self.at_most else self.baseline / self.ours
+
+    @property
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
+
+
+def race(
+    *runners: Callable[[], object], rounds: int = 5, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Each runner's median time. They take turns, so that a change in the machine's load hits all alike."""
+    times: list[list[float]] = [[] for _ in runners]
+    for _ in range(rounds):
+        for runner, own in zip(runners, times, strict=True):
+            start = clock()
+            runner()
+            own.append(clock() - start)
+    return [median(own) for own in times]

@@ -1,0 +1,1 @@
+"""Which samples each device sees at each step. Knows no task."""

@@ -1,0 +1,102 @@
+"""One order of steps out of several sources."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samestep.data.keys import generator
+from samestep.data.plan import Plan
+from samestep.data.source import Source, leaves, mapped
+from samestep.errors import UserError
+
+ZIPS = ("min_size", "max_size", "max_size_cycle")
+MODES = ("concat", "mix", *ZIPS)
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The batch that one source gives to a step."""
+
+    source: Source
+    plan: Plan
+    batch: int
+
+
+class Combination:
+    """Sources nested in dicts and lists, combined by `mode`.
+
+    The three zips take a batch from every source in each step, and mean what they do in Lightning. `concat`
+    and `mix` give each step to one top-level entry, and zip the sources below it by `inner`.
+    """
+
+    def __init__(self, sources: Any, mode: str = "min_size", inner: str = "min_size", seed: int = 0) -> None:
+        for key, value, known in (("mode", mode, MODES), ("inner", inner, ZIPS)):
+            if value not in known:
+                raise UserError(f"combine.{key}={value!r} is unknown. Choose from {', '.join(known)}.")
+        self.mode, self.seed = mode, seed
+        self.labelled = mode not in ZIPS and not isinstance(sources, Source)
+        self.zip = inner if self.labelled else mode
+        entries = sources if self.labelled else [sources]
+        self.labels = list(entries) if isinstance(entries, Mapping) else list(range(len(entries)))
+        self.trees = [entries[label] for label in self.labels]
+        self.groups: list[list[Source]] = [[source for _, source in leaves(tree)] for tree in self.trees]
+        self.sources = [source for group in self.groups for source in group]
+        if not self.groups or not all(self.groups):
+            raise UserError("A dict or list of sources is empty. Give it a source, or remove it.")
+        shortest_or_longest = min if self.zip == "min_size" else max
+        self.lengths = [shortest_or_longest(map(len, group)) for group in self.groups]
+        # By default `mix` draws an entry as often as `concat` would visit it.
+        weights = [[source.weight for source in group if source.weight is not None] for group in self.groups]
+        self.weights = np.array([sum(w) for w in weights] if any(weights) else self.lengths, np.float64)
+        if (
+            mode == "mix"
+            and any(weights)
+            and not (all(weights) and self.weights.min() >= 0 < self.weights.sum())
+        ):
+            raise UserError(
+                f"combine=mix needs a `weight` of 0 or more for every source, or for none. Got "
+                f"{ {source.name: source.weight for source in self.sources} }."
+            )
+
+    def __len__(self) -> int:
+        return sum(self.lengths)
+
+    def steps(self, epoch: int, start: int = 0) -> Iterator[tuple[int, list[Pick]]]:
+        """From batch `start` on, the top-level entry that each step belongs to and what it takes."""
+        if self.mode == "mix":
+            shares = self.weights / self.weights.sum()
+            owners = generator(self.seed, "mix", epoch).choice(len(shares), len(self), p=shares)
+        else:
+            owners = np.repeat(np.arange(len(self.groups)), self.lengths)
+        visits = np.bincount(owners[:start], minlength=len(self.groups)).tolist()
+        for owner in map(int, owners[start:]):
+            yield owner, list(self._picks(epoch, owner, visits[owner]))
+            visits[owner] += 1
+
+    def _picks(self, epoch: int, owner: int, visit: int) -> Iterator[Pick]:
+        length = self.lengths[owner]
+        lap, place = divmod(visit, length)
+        laps = -(-len(self) // length) if self.mode == "mix" else 1
+        for source in self.groups[owner]:
+            if not len(source) or (self.zip == "max_size" and place >= len(source)):
+                continue
+            cycle, batch = divmod(place, len(source))
+            cycles = -(-length // len(source)) if self.zip == "max_size_cycle" else 1
+            # Every pass over a source has a turn of its own, and so an order of its own.
+            yield Pick(source, source.plan((epoch * laps + lap) * cycles + cycle), batch)
+
+    def assemble(self, owner: int, batches: Mapping[str, Any]) -> Any:
+        """Nest the batches like their sources, with None for one that has run out."""
+        nested = mapped(self.trees[owner], lambda _, source: batches.get(source.name))
+        return (nested, self.labels[owner]) if self.labelled else nested
+
+    def take_apart(self, owner: int, batch: Any) -> dict[str, Any]:
+        """Undo `assemble`, for a batch that has since moved to its device."""
+        batches = {}
+        for place, source in leaves(self.trees[owner]):
+            batches[source.name] = batch[0] if self.labelled else batch
+            for key in place:
+                batches[source.name] = batches[source.name][key]
+        return batches

@@ -1,0 +1,114 @@
+"""Loading a device's rows of one batch, and dealing with the samples that fail."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from samestep.data.keys import generator, reseed
+from samestep.data.rows import Rows
+from samestep.data.source import Source
+
+SUBSTITUTES_TRIED = 50
+
+
+@dataclass(frozen=True)
+class BadSample:
+    source: str
+    index: int
+    file: str
+    problem: str
+    substitute: int | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"sample {self.index} of {self.source!r}{f' ({self.file})' if self.file else ''}: {self.problem}"
+        )
+
+
+@dataclass
+class Loaded:
+    data: Any  # None if a bad sample had no substitute
+    indices: np.ndarray
+    bad: list[BadSample] = field(default_factory=list)
+
+
+class _HoldsNone(Exception):
+    pass
+
+
+def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loaded:
+    """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step."""
+    try:
+        return Loaded(_batch(source, indices, rows), indices)
+    except Exception as error:
+        problems = [_problem(source, index, rows.part(row, row + 1)) for row, index in enumerate(indices)]
+        if not any(problems):
+            error.add_note(f"Samples {indices.tolist()} of {source.name!r} load singly, but not as a batch.")
+            raise
+    indices, bad = indices.copy(), []
+    for row, problem in enumerate(problems):
+        if problem:
+            index = int(indices[row])
+            substitute = _substitute(source, index, rows.part(row, row + 1)) if replace else None
+            bad.append(BadSample(source.name, index, _file(source.dataset, index), problem, substitute))
+            indices[row] = index if substitute is None else substitute
+    whole = all(sample.substitute is not None for sample in bad)
+    return Loaded(_batch(source, indices, rows) if whole else None, indices, bad)
+
+
+def _batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
+    if hasattr(source.dataset, "load_batch"):
+        return _without_none(source.dataset.load_batch(indices, rows.part(0, len(rows))))
+    samples = []
+    for row, index in enumerate(indices.tolist(), rows.start):
+        reseed(*rows.key, row)
+        samples.append(_without_none(source.dataset[index]))
+    return source.collate(samples)
+
+
+def _without_none(value: Any, name: str = "sample") -> Any:
+    parts: Iterable[tuple[Any, Any]] = ()
+    if value is None:
+        raise _HoldsNone(f"{name} is None")
+    if isinstance(value, Mapping):
+        parts = value.items()
+    elif isinstance(value, list | tuple):
+        parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif is_dataclass(value):
+        parts = ((part.name, getattr(value, part.name)) for part in fields(value))
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        parts = enumerate(value.flat)
+    for key, part in parts:
+        if not isinstance(part, int | float | str):
+            _without_none(part, f"{name}[{key!r}]")
+    return value
+
+
+def _problem(source: Source, index: int, row: Rows) -> str | None:
+    try:
+        _batch(source, np.array([index]), row)
+    except _HoldsNone as error:
+        return str(error)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _substitute(source: Source, index: int, row: Rows) -> int | None:
+    allowed = source.sampler.substitutes(index)
+    count = len(source.dataset) if allowed is None else len(allowed)
+    drawn = generator(*row.key, "substitute", row.start).choice(count, min(count, SUBSTITUTES_TRIED), False)
+    candidates = drawn if allowed is None else allowed[drawn]
+    return next((int(other) for other in candidates if not _problem(source, other, row)), None)
+
+
+def _file(dataset: Any, index: int) -> str:
+    if hasattr(dataset, "describe"):
+        return str(dataset.describe(index))
+    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
+        return _file(dataset.dataset, dataset.indices[index])
+    if hasattr(dataset, "loader") and hasattr(dataset, "samples"):  # torchvision's ImageFolder
+        return str(dataset.samples[index][0])
+    return ""

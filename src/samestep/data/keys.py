@@ -1,0 +1,32 @@
+"""Randomness that follows from a key, such as (seed, epoch, batch), so that no generator state is saved."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+Key = tuple[int | str, ...]
+
+
+def derive(*key: int | str) -> int:
+    """A 63-bit seed. Hashing keeps (1, 2) apart from (2, 1) and (1, 2, 0), as `seed + epoch` would not."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(derive(*key)))
+
+
+def reseed(*key: int | str) -> None:
+    """Key the global generators, so that a user's own `torch.rand` or torchvision transform repeats."""
+    seed = derive(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # Seeding CUDA before it is in use queues a stack trace per call, and a loader worker may not touch it.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_built() and torch.utils.data.get_worker_info() is None:
+        torch.mps.manual_seed(seed)

@@ -1,0 +1,51 @@
+"""A plan: one pass over a data set as global batches of indices. It knows nothing of devices."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Plan:
+    indices: np.ndarray
+    bounds: np.ndarray  # batch i is indices[bounds[i] : bounds[i + 1]]
+
+    @classmethod
+    def cut(cls, indices: np.ndarray, batch_size: int, batches: int) -> "Plan":
+        return cls(indices, np.minimum(np.arange(batches + 1) * batch_size, len(indices)))
+
+    @classmethod
+    def of(cls, batches: Sequence[Sequence[int]]) -> "Plan":
+        bounds = np.cumsum([0, *map(len, batches)])
+        return cls(np.fromiter((index for batch in batches for index in batch), np.int64), bounds)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, batch: int) -> np.ndarray:
+        return self.indices[self.bounds[batch] : self.bounds[batch + 1]]
+
+    @cached_property
+    def checksum(self) -> int:
+        """Lets ranks, and a resumed run, notice that they do not share one order."""
+        return zlib.crc32(np.ascontiguousarray(self.indices, np.int64).data)
+
+
+class Sampler(ABC):
+    """Makes plans. Lightning skips validation after a short epoch, so `len` must be exact."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of batches in every plan."""
+
+    @abstractmethod
+    def plan(self, turn: int) -> Plan:
+        """A pure function of the seed and `turn`: the epoch, or the pass where a source cycles within one."""
+
+    def substitutes(self, index: int) -> np.ndarray | None:
+        """The samples that may stand in for a bad one. None allows any."""
+        return None

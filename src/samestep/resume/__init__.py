@@ -1,0 +1,1 @@
+"""Stopping and continuing a run. Knows no task."""

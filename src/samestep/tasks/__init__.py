@@ -1,0 +1,1 @@
+"""The shipped tasks. Each can be deleted with its configs and tests."""
