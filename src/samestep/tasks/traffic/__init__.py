@@ -1,0 +1,1 @@
+"""Traffic forecasting: the next readings of every sensor from the last ones."""

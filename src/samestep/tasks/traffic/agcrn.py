@@ -1,0 +1,37 @@
+"""AGCRN (Bai et al., 2020): a GRU over a graph that is learned from a table of sensor embeddings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.tasks.traffic.forecaster import Forecaster
+from samestep.tasks.traffic.recurrent import GraphGRU, redraw
+from samestep.tasks.traffic.windows import Batch
+
+
+class AGCRN(Forecaster):
+    private = ("sensor_table",)
+
+    def __init__(
+        self, network: Mapping[str, Any], embedding: int = 10, units: int = 64, layers: int = 2
+    ) -> None:
+        super().__init__(network)
+        self.layers = nn.ModuleList(
+            GraphGRU(units if layer else 1, units, embedding) for layer in range(layers)
+        )
+        self.head = nn.Linear(units, self.network.output_steps)
+        self.sensor_table = nn.Parameter(torch.empty(len(self.network.sensors), embedding))
+        redraw(self)
+
+    def forward(self, batch: Batch) -> Tensor:
+        graph = (self.sensor_table @ self.sensor_table.T).relu().softmax(dim=1)
+
+        def spread(features: Tensor) -> Tensor:
+            return torch.tensordot(graph, features, dims=1)
+
+        steps = list(self.scaled(batch["inputs"]).permute(1, 2, 0)[..., None])  # each [sensors, windows, 1]
+        for layer in self.layers:
+            steps = layer(steps, self.sensor_table, [(spread, spread)] * len(steps))
+        return self.unscaled(self.head(steps[-1]).permute(1, 2, 0))

@@ -1,0 +1,71 @@
+"""DDGCRN (Weng et al., 2023): AGCRN's cell with a graph per sample and step, run on the signal and then on
+what the first pass could not reconstruct."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.tasks.traffic.forecaster import Forecaster
+from samestep.tasks.traffic.recurrent import GraphGRU, redraw
+from samestep.tasks.traffic.windows import Batch
+
+
+class DynamicGraph(nn.Module):
+    def __init__(self, inputs: int, embedding: int) -> None:
+        super().__init__()
+        self.filter = nn.Sequential(
+            nn.Linear(inputs, 16), nn.Sigmoid(), nn.Linear(16, 2), nn.Sigmoid(), nn.Linear(2, embedding)
+        )
+
+    def forward(self, identities: Tensor, features: Tensor) -> Tensor:
+        nodes = (identities * self.filter(features)).tanh().transpose(0, 1)  # [windows, sensors, embedding]
+        links = (nodes @ nodes.mT).relu_()
+        # Scaling the features on both sides normalises the graph without another [sensors, sensors] array.
+        # The floor keeps a sensor without links from making every output NaN.
+        scale = links.sum(-1, keepdim=True).clamp_min(1e-12).rsqrt()
+        return (scale * (links @ (scale * features.transpose(0, 1)))).transpose(0, 1)
+
+
+class Encoder(nn.Module):
+    def __init__(self, units: int, embedding: int, dropout: float) -> None:
+        super().__init__()
+        self.cell = GraphGRU(1, units, embedding)
+        self.gate_graph = DynamicGraph(1 + units, embedding)
+        self.candidate_graph = DynamicGraph(1 + units, embedding)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, values: Tensor, table: Tensor, identities: list[Tensor]) -> Tensor:
+        """From [windows, sensors, steps] to the last state, [windows, sensors, units]."""
+        graphs = [(partial(self.gate_graph, now), partial(self.candidate_graph, now)) for now in identities]
+        states = self.cell(list(values.permute(2, 1, 0)[..., None]), table, graphs)
+        return self.dropout(states[-1].transpose(0, 1))
+
+
+class DDGCRN(Forecaster):
+    private = ("sensor_table",)
+
+    def __init__(
+        self, network: Mapping[str, Any], embedding: int = 10, units: int = 64, dropout: float = 0.1
+    ) -> None:
+        super().__init__(network)
+        self.signal, self.residual = Encoder(units, embedding, dropout), Encoder(units, embedding, dropout)
+        self.signal_head = nn.Linear(units, self.network.output_steps)
+        self.residual_head = nn.Linear(units, self.network.output_steps)
+        self.reconstruct = nn.Linear(units, self.network.input_steps)
+        self.slot_table = nn.Parameter(torch.empty(self.network.slots_per_day, embedding))
+        self.weekday_table = nn.Parameter(torch.empty(7, embedding))
+        self.sensor_table = nn.Parameter(torch.empty(len(self.network.sensors), embedding))
+        redraw(self)
+
+    def forward(self, batch: Batch) -> Tensor:
+        values = self.scaled(batch["inputs"]).mT
+        steps = values.shape[-1]
+        slots, weekdays = batch["slots"][:, :steps], self.weekday_rows[batch["weekdays"][:, :steps]]
+        times = self.slot_table[slots] * self.weekday_table[weekdays]  # [windows, steps, embedding]
+        identities = [self.sensor_table[:, None] * now for now in times.unbind(1)]
+        signal = self.signal(values, self.sensor_table, identities)
+        residual = self.residual(values - self.reconstruct(signal), self.sensor_table, identities)
+        return self.unscaled((self.signal_head(signal) + self.residual_head(residual)).mT)

@@ -1,0 +1,123 @@
+"""What all traffic models share. A new one writes `forward`: from a batch to a forecast in physical units."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from samestep.data.rows import mean
+from samestep.data.splits import Data
+from samestep.errors import UserError
+from samestep.task import Outputs, Task
+from samestep.tasks.traffic import metrics
+from samestep.tasks.traffic.series import spell
+from samestep.tasks.traffic.windows import Batch, Windows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Network:
+    """What the training data tells a model. It is kept in the checkpoint."""
+
+    sensors: list[str]
+    interval: float  # seconds
+    slots_per_day: int
+    input_steps: int
+    output_steps: int
+    weekdays: list[int]  # those that training sees
+    mean: float
+    std: float
+    origin: str
+
+
+class Forecaster(Task):
+    weekday_rows: Tensor
+
+    def __init__(self, network: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.network = Network(**network)
+        self.register_buffer("weekday_rows", torch.tensor(weekday_rows(self.network.weekdays)), False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[windows, output steps, sensors], from the batch's `inputs`, `slots` and `weekdays`."""
+        raise NotImplementedError
+
+    def scaled(self, inputs: Tensor) -> Tensor:
+        """Standardised, with the mean for a missing reading."""
+        return ((inputs - self.network.mean) / self.network.std).nan_to_num().to(self.dtype)
+
+    def unscaled(self, outputs: Tensor) -> Tensor:
+        return outputs.to(self.dtype) * self.network.std + self.network.mean  # not in autocast's 16 bits
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Masked MAE in physical units."""
+        forecast = self(batch)
+        error = (forecast - batch["targets"].to(forecast.dtype).nan_to_num()).abs()
+        return mean(error * batch["valid"], batch["valid"])
+
+    def evaluate(self, batch: Batch) -> Outputs:
+        if batch["targets"].element_size() < 4:
+            raise UserError("trainer.precision rounds the labels to 16 bits. Use bf16-mixed, 32 or 64.")
+        return metrics.error_sums(self(batch), batch["targets"], batch["valid"])
+
+    @staticmethod
+    def score(outputs: Outputs, dataset: Any = None) -> dict[str, float]:
+        return metrics.scores(outputs)
+
+    def check(self, data: Data) -> None:
+        if "network" not in data.facts:
+            raise UserError(f"{type(self).__name__} forecasts traffic. Choose a traffic data set.")
+        trained, given = self.network, Network(**data.facts["network"])
+        if given.sensors != trained.sensors:
+            pairs = zip([*given.sensors, None], [*trained.sensors, None], strict=False)
+            new, old = next(pair for pair in pairs if pair[0] != pair[1])
+            raise UserError(
+                f"The model was trained on {len(trained.sensors)} sensors, and the data has "
+                f"{len(given.sensors)}, with {new!r} in place of {old!r}. Order them with dataset.columns."
+            )
+        self.check_interval(pd.Timedelta(seconds=given.interval))
+        for key in ("input_steps", "output_steps"):
+            if getattr(given, key) != getattr(trained, key):
+                raise UserError(f"The model needs dataset.{key}={getattr(trained, key)}.")
+
+    def check_interval(self, interval: pd.Timedelta) -> None:
+        if interval != (trained := pd.Timedelta(seconds=self.network.interval)):
+            raise UserError(
+                f"The model was trained on a reading every {spell(trained)}, and the data has one every "
+                f"{spell(interval)}. Resample it, or check dataset.interval."
+            )
+
+    def pictures(self, outputs: Outputs, dataset: Windows) -> dict[str, "Figure"]:
+        from samestep.tasks.traffic import pictures  # matplotlib is slow to import
+
+        return {
+            "Forecasts against truth": pictures.forecasts(self.forecast, dataset, len(outputs["count"])),
+            "Error by horizon": pictures.horizons(outputs, dataset),
+        }
+
+    def answer(self, dataset: Mapping[str, Any], input: str | None = None, output: str | None = None) -> None:
+        from samestep.tasks.traffic.predict import write_forecast  # which imports this module
+
+        write_forecast(self, dataset, input, output)
+
+    @torch.no_grad()
+    def forecast(self, batch: Batch) -> Tensor:
+        """`forward` for a batch on the CPU, outside a Trainer."""
+        return self({name: values.to(self.device) for name, values in batch.items()}).cpu()
+
+
+def weekday_rows(seen: list[int]) -> list[int]:
+    """For each weekday, the row of a weekday table that it uses.
+
+    A row that training never reaches stays random. So unless training sees the whole week, workdays share
+    Monday's row and the weekend shares Saturday's; if it sees only one of these kinds, all days share one.
+    """
+    if len(seen) == 7:
+        return list(range(7))
+    workday, weekend = (0 if min(seen) < 5 else 5), (5 if max(seen) >= 5 else 0)
+    return [workday] * 5 + [weekend] * 2

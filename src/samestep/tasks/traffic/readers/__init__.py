@@ -1,0 +1,1 @@
+"""From a file to a `Series`. Start at `layout.read_series`."""

@@ -1,0 +1,147 @@
+"""Windows over a series, their split in time order, and what a model learns about the training rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.data.rows import Rows
+from samestep.data.splits import Data
+from samestep.errors import UserError
+from samestep.tasks.traffic.series import Series, calendar, row_blocks, slots_per_day
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How a series is cut and scored."""
+
+    split: Sequence[float] = (0.7, 0.1, 0.2)
+    input_steps: int = 12
+    output_steps: int = 12
+    mask_zeros: bool = True
+
+    def __post_init__(self) -> None:
+        split = self.split
+        shares = isinstance(split, list | tuple) and all(isinstance(share, int | float) for share in split)
+        if not (shares and len(split) == 3 and min(split) >= 0 < split[0] and abs(sum(split) - 1) < 1e-6):
+            raise UserError(
+                f"dataset.split={split} must be the shares of training, validation and test, which add up "
+                "to 1: 'dataset.split=[0.7,0.1,0.2]'."
+            )
+        for key in ("input_steps", "output_steps"):
+            if type(steps := getattr(self, key)) is not int or steps < 1:
+                raise UserError(f"dataset.{key}={steps} must be a whole number of rows, 1 or more.")
+        if not isinstance(self.mask_zeros, bool):
+            raise UserError(f"dataset.mask_zeros={self.mask_zeros} must be true or false.")
+
+    @property
+    def length(self) -> int:
+        return self.input_steps + self.output_steps
+
+    def sizes(self, windows: int) -> tuple[int, int, int]:
+        train = round(self.split[0] * windows)
+        val = min(round(self.split[1] * windows), windows - train) if self.split[2] else windows - train
+        return train, val, windows - train - val
+
+    def valid(self, labels: np.ndarray) -> np.ndarray:
+        """The labels that count in losses and metrics."""
+        return ~np.isnan(labels) & (labels != 0) if self.mask_zeros else ~np.isnan(labels)
+
+
+class Windows:
+    """A split. It keeps only each window's first row: a batch is one gather from the series' array."""
+
+    in_memory = True
+
+    def __init__(self, series: Series, starts: np.ndarray, protocol: Protocol) -> None:
+        self.series, self.starts, self.protocol = series, starts, protocol
+        self.slots, self.weekdays = calendar(series.clock, series.interval)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def load_batch(self, indices: np.ndarray, rows: Rows | None = None) -> Batch:
+        """Readings as [windows, steps, sensors], never scaled. The calendar covers inputs, then targets."""
+        steps = self.starts[indices, None] + np.arange(self.protocol.length)
+        values = self.series.values[steps]
+        values = values.astype(np.result_type(values, np.float32), copy=False)
+        inputs, targets = np.split(values, [self.protocol.input_steps], axis=1)
+        batch = {"inputs": inputs, "targets": targets, "valid": self.protocol.valid(targets)}
+        batch |= {"slots": self.slots[steps], "weekdays": self.weekdays[steps]}
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+    def describe(self, index: int) -> str:
+        return f"the window from {self.series.clock[self.starts[index]]}"
+
+    def rows(self, first: int, stop: int) -> np.ndarray:
+        """A mask of the series' rows that are at place `first` to `stop - 1` in some window."""
+        covered = np.zeros(len(self.series.values), bool)
+        covered[self.starts[:, None] + np.arange(first, stop)] = True
+        return covered
+
+    # What federation divides among its clients.
+
+    @property
+    def members(self) -> list[str]:
+        return self.series.sensors
+
+    def subset(self, members: Sequence[int]) -> Data:
+        """All three splits of some sensors, with a scaler of their own."""
+        series = self.series.select(members)
+        return cut(series, self.protocol, f"The part of the series with sensor {series.sensors[0]!r}")
+
+
+def cut(series: Series, protocol: Protocol, source: str) -> Data:
+    """The standard split: by windows and in time order, so neighbouring splits share some rows."""
+    starts = series.window_starts(protocol.length)
+    sizes = protocol.sizes(len(starts))
+    if any(share and not size for share, size in zip(protocol.split, sizes, strict=True)):
+        gaps = np.flatnonzero(~series.joined)
+        broken = f" and {len(gaps)} gaps, the first after {series.clock[gaps[0]]}" if len(gaps) else ""
+        raise UserError(
+            f"{source} is too short for dataset.split={list(protocol.split)}: each split needs a window. "
+            f"It has {len(series.values)} rows{broken}, and so {len(starts)} windows of {protocol.length}. "
+            "Add rows, or change dataset.split, dataset.input_steps or dataset.output_steps."
+        )
+    parts = np.split(starts, np.cumsum(sizes[:2]))
+    train, val, test = (Windows(series, part, protocol) if len(part) else None for part in parts)
+    assert train is not None
+    seen = train.rows(0, protocol.input_steps)
+    mean, std = fit_scaler(series.values, seen, source)
+    facts = {
+        "sensors": series.sensors,
+        "interval": series.interval.total_seconds(),
+        "slots_per_day": slots_per_day(series.interval),
+        "input_steps": protocol.input_steps,
+        "output_steps": protocol.output_steps,
+        "weekdays": np.unique(train.weekdays[seen]).tolist(),
+        "mean": mean,
+        "std": std,
+        "origin": series.origin(),
+    }
+    notes = {
+        "mask": "labels that are 0 or missing" if protocol.mask_zeros else "missing labels; for MAPE also 0",
+        "windows": dict(zip(("train", "val", "test"), sizes, strict=True)),
+        "scaler": {"mean": mean, "std": std},
+    }
+    return Data(train, val, test, {"network": facts}, series.digest(), notes=notes)
+
+
+def fit_scaler(values: np.ndarray, rows: np.ndarray, source: str) -> tuple[float, float]:
+    """One mean and one population deviation for all sensors, over the masked rows. Zeros count."""
+
+    def blocks() -> Iterator[np.ndarray]:
+        for block in row_blocks(values):
+            readings = values[block][rows[block]].astype(np.float64)
+            yield readings[~np.isnan(readings)]
+
+    total, count = np.sum([(block.sum(), block.size) for block in blocks()], axis=0)
+    if not count:
+        raise UserError(f"{source} has no reading in its training rows. Check dataset.columns and .split.")
+    mean = total / count
+    variance = sum(np.square(block - mean).sum() for block in blocks()) / count
+    return float(mean), float(np.sqrt(variance)) or 1.0
