@@ -1,0 +1,46 @@
+"""CLIP's tokens, and their masking for masked language modelling."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from open_clip import SimpleTokenizer
+
+CONTEXT_LENGTH = 77
+# As in IRRA, the mask borrows the slot of CLIP's last merge, so that no pretrained tensor changes shape.
+MASK, START, END = 49405, 49406, 49407
+MASK_TEXT = "<|mask|>"
+VOCABULARY_SIZE = END + 1
+
+
+@cache
+def tokenizer() -> SimpleTokenizer:
+    clip = SimpleTokenizer()
+    clip.bpe_ranks.popitem()  # "jekyll" is now spelt in two pieces
+    clip.encoder[MASK_TEXT], clip.decoder[MASK], clip.cache[MASK_TEXT] = MASK, MASK_TEXT + "</w>", MASK_TEXT
+    # Only the mask can be spelt out: a caption that names the end token must not end there.
+    words = clip.pat.pattern.split("|", len(clip.all_special_ids))[-1]
+    clip.pat = f"{re.escape(MASK_TEXT)}|{words}"
+    return clip
+
+
+def tokenize(captions: Sequence[str]) -> np.ndarray:
+    """[captions, length]: start, up to 75 tokens, end, then zeros up to the longest caption's length."""
+    tokens = np.zeros((len(captions), CONTEXT_LENGTH), np.int32)
+    for row, caption in zip(tokens, captions, strict=True):
+        ids = [START, *tokenizer().encode(caption)[: CONTEXT_LENGTH - 2], END]
+        row[: len(ids)] = ids
+    return np.ascontiguousarray(tokens[:, : tokens.argmax(axis=1).max(initial=0) + 1])
+
+
+def mask_tokens(tokens: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """BERT's masking. `uniform` is [captions, length, 3]. Returns the new tokens and the chosen positions."""
+    choice, action, word = np.moveaxis(uniform, -1, 0)
+    chosen = (choice < 0.15) & (tokens > 0) & (tokens < MASK)
+    replacement = np.select([action < 0.8, action < 0.9], [MASK, 1 + (word * (MASK - 1)).astype(int)], tokens)
+    masked = np.where(chosen, replacement, tokens)
+    # Every caption gets at least one word to guess. The end token stays: the feature is read there.
+    idle = ~chosen.any(axis=1) & (tokens[:, 1] != END)
+    masked[idle, 1], chosen[idle, 1] = MASK, True
+    return masked, chosen

@@ -1,0 +1,132 @@
+import os
+import pickle
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from samestep.errors import UserError
+from samestep.tasks.retrieval import images as module
+from samestep.tasks.retrieval.images import Images, decode
+
+SIZE = (48, 16)
+
+
+@pytest.fixture
+def open_images(folder, records, tmp_path):
+    paths = [record["file_path"] for record in records]
+    return lambda: Images(folder / "imgs", paths, SIZE, tmp_path / "cache")
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The files that were decoded."""
+    files = []
+    monkeypatch.setattr(module, "decode", lambda file, size: files.append(file) or decode(file, size))
+    return files
+
+
+def assert_equals_files(images):
+    for index in range(len(images)):
+        assert np.array_equal(images[index], decode(images.file(index), SIZE))
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "I;16", "RGBA", "P", "CMYK"])
+def test_image_modes_read_like_rgb(mode, tmp_path):
+    grey = np.random.default_rng(0).integers(256, size=(30, 12), dtype=np.uint8)
+    image = (
+        Image.fromarray(grey.astype(np.uint16) * 257)
+        if mode == "I;16"
+        else Image.fromarray(grey).convert(mode)
+    )
+    file = tmp_path / ("a.tif" if mode == "CMYK" else "a.png")
+    image.save(file)
+    assert np.array_equal(decode(file, (30, 12)), np.stack([grey] * 3))
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(*SIZE, 3), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(decode(tmp_path / "a.png", SIZE), pixels.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize("side", [5001, 10_000, 14_000])  # Pillow warns of the second, and refuses the third
+def test_an_image_past_the_limit_is_refused_before_training(side, open_images, recwarn):
+    file = open_images().file(3)
+    Image.new("1", (side, side)).save(file, "PNG")
+    with pytest.raises(UserError, match=f"{file.name} has more than the limit of 25,000,000 pixels"):
+        open_images().build_cache()
+
+
+def test_the_cache_is_built_once_and_changes_nothing(open_images, decoded):
+    open_images().build_cache()
+    decoded.clear()
+    images = open_images()
+    images.build_cache()
+    assert_equals_files(images)
+    assert decoded == []
+    assert len(pickle.dumps(images)) < images.cache.stat().st_size / 10
+
+
+def test_a_change_is_noticed_even_at_the_same_size_and_time(open_images, decoded):
+    file = open_images().file(2)
+    Image.new("RGB", (8, 8), "red").save(file, "BMP")
+    open_images().build_cache()
+    before = file.stat()
+    Image.new("RGB", (8, 8), "blue").save(file, "BMP")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_equals_files(open_images())
+    decoded.clear()
+    open_images().build_cache()
+    assert_equals_files(open_images())
+    assert decoded == [file]
+
+
+def test_a_build_cut_between_pixels_and_stamps_goes_on(open_images, decoded, monkeypatch):
+    monkeypatch.setattr(module, "CHUNK", 10)
+    syncs = iter([None, None])
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(os, "fsync", lambda _: next(syncs))
+        open_images().build_cache()
+    assert_equals_files(open_images())
+    decoded.clear()
+    images = open_images()
+    images.build_cache()
+    assert_equals_files(images)
+    assert len(decoded) == len(images) - 20
+
+
+def test_a_truncated_cache_is_built_again(open_images):
+    images = open_images()
+    images.build_cache()
+    os.truncate(images.cache, images.cache.stat().st_size // 2)
+    assert_equals_files(open_images())
+    open_images().build_cache()
+    assert_equals_files(open_images())
+
+
+def test_a_truncated_image_fails_only_its_own_row_until_mended(open_images, caplog):
+    file = open_images().file(1)
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    images = open_images()
+    images.build_cache()
+    assert file.name in caplog.text
+    assert images[0].shape == (3, *SIZE)
+    with pytest.raises(UserError, match=file.name):
+        images[1]
+    file.write_bytes(whole)
+    assert_equals_files(open_images())
+
+
+def test_the_cache_steps_aside_on_a_small_disk(open_images, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
+    images = open_images()
+    images.build_cache()
+    assert "the disk has 0.1 GB" in caplog.text
+    assert not images.cache.exists()
+    assert_equals_files(images)
