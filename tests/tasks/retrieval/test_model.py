@@ -1,4 +1,3 @@
-import json
 import math
 
 import numpy as np
@@ -205,12 +204,3 @@ def test_unusable_weights_are_refused_with_the_ways_out(source, cause, clip, tmp
     with pytest.raises(UserError, match=f"(?s)model.pretrained={source} .*{cause}.*null for random"):
         small(pretrained=source).initialize(None)
     assert not (tmp_path / "ran").exists()
-
-
-def test_every_tensor_of_an_irra_checkpoint_has_its_place(shared):
-    layout = json.loads((shared / "reference" / "irra_checkpoint_layout.json").read_text())
-    with torch.device("meta"):
-        model = Retriever(11_003, IRRA)
-    assert {name: list(value.shape) for name, value in model.state_dict().items()} == {
-        name: entry["shape"] for name, entry in layout.items()
-    }

@@ -126,8 +126,8 @@ class Images:
                 self._fill(self.cache)
         except OSError as error:
             log.warning(
-                f"Images will be decoded at each use, which is slower and gives the same result. "
-                f"The cache in {self.cache.parent} cannot be written: {error}. Set dataset.cache to another folder."
+                f"Cannot write the image cache in {self.cache.parent}: {error}. Decoding at each use is "
+                "slower, and gives the same result. Set dataset.cache to use another folder."
             )
         self._mapped = None
 
