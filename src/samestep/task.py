@@ -127,7 +127,6 @@ class Task(LightningModule):
 
     def _evaluate(self, loader: Loader, batch: Any) -> Outputs:
         (rows,) = loader.step.rows.values()
-        set_current(rows)
         outputs = self.evaluate(batch)
         set_current(None)
         for name, values in outputs.items():

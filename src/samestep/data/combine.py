@@ -80,7 +80,7 @@ class Combination:
         lap, place = divmod(visit, length)
         laps = -(-len(self) // length) if self.mode == "mix" else 1
         for source in self.groups[owner]:
-            if not len(source) or (self.zip == "max_size" and place >= len(source)):
+            if self.zip == "max_size" and place >= len(source):
                 continue
             cycle, batch = divmod(place, len(source))
             cycles = -(-length // len(source)) if self.zip == "max_size_cycle" else 1

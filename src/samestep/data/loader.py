@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.data.combine import Combination, Pick
-from samestep.data.fetch import BadSample, Loaded, fetch
+from samestep.data.fetch import BadSample, fetch
 from samestep.data.keys import Key, reseed
 from samestep.data.ranks import Ranks, cores_per_rank
 from samestep.data.rows import Rows, set_current
@@ -45,7 +45,7 @@ class _Fetcher(Dataset[Any]):
     def __getitem__(self, step: Step) -> tuple[Step, dict[str, Any]]:
         batches = {}
         for name, rows in step.rows.items():
-            loaded: Loaded = fetch(self.sources[name], step.indices[name], rows, self.replace)
+            loaded = fetch(self.sources[name], step.indices[name], rows, self.replace)
             batches[name], step.indices[name] = loaded.data, loaded.indices
             step.bad += loaded.bad
         return step, batches
@@ -77,11 +77,10 @@ class Loader:
         replace_bad: bool = False,
         pin_memory: bool = False,
         repeat_first_epoch: bool = False,
-        uneven: bool = False,
         worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         self.combination, self.key, self.ranks = combination, key, ranks
-        self.repeat_first_epoch, self.uneven = repeat_first_epoch, uneven
+        self.replace_bad, self.repeat_first_epoch = replace_bad, repeat_first_epoch
         self.pin_memory, self.worker_init_fn = pin_memory, worker_init_fn
         if num_workers is None:
             in_memory = all(getattr(source.dataset, "in_memory", False) for source in combination.sources)
@@ -102,6 +101,7 @@ class Loader:
         for step, batches in self._load(self.steps(*self.position())):
             self.step = step
             self.gate(step)
+            set_current(next(iter(step.rows.values())))
             reseed(*self.key, "step", step.epoch, step.batch)
             yield self.combination.assemble(step.owner, batches)
 
@@ -116,7 +116,9 @@ class Loader:
         """This device's steps from batch `start` on. Nothing is loaded."""
         planned = self.combination.steps(0 if self.repeat_first_epoch else epoch, start)
         for batch, (owner, picks) in enumerate(planned, start):
-            step = Step(epoch, batch, owner, sum(pick.plan.checksum for pick in picks), {}, {})
+            step = Step(
+                epoch, batch, owner, sum(pick.plan.checksum + pick.source.deal for pick in picks), {}, {}
+            )
             for pick in picks:
                 name = pick.source.name
                 step.rows[name], step.indices[name] = self._share(pick, (*self.key, name, epoch, batch))
@@ -128,15 +130,12 @@ class Loader:
         first, total = edges[0], edges[-1] - edges[0]
         if deal == 1:
             edges = [first - (-total * other // count) for other in range(count + 1)]
-            if self.uneven and count == 2:
-                edges[1] = first + total // 3
         start, stop = edges[rank : rank + 2] if rank + 1 < len(edges) else (first, first)
         placeholder = start == stop
         if placeholder:
-            start, stop = first, edges[1] if deal > 1 else first + min(2, total)  # BatchNorm needs two rows
-        return Rows(key, start - first, stop - first, total, count > 1, placeholder), pick.plan.indices[
-            start:stop
-        ]
+            start, stop = edges[:2]
+        rows = Rows(key, start - first, stop - first, total, count > 1, placeholder)
+        return rows, pick.plan.indices[start:stop]
 
     def _load(self, steps: Iterator[Step]) -> Iterator[tuple[Step, dict[str, Any]]]:
         if not self.num_workers:
@@ -170,6 +169,7 @@ class Loader:
         if self._workers is not None and self._workers._iterator is not None:
             self._workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
         self._workers = None
+        set_current(None)
         atexit.unregister(self.close)
 
 

@@ -31,11 +31,10 @@ class DataModule(LightningDataModule):
         split: bool = True,
         num_workers: int | None = None,
         replace_bad: bool = False,
-        uneven: bool = False,
     ) -> None:
         super().__init__()
         self.train, self.seed, self.split = train, seed, split
-        self.num_workers, self.replace_bad, self.uneven = num_workers, replace_bad, uneven
+        self.num_workers, self.replace_bad = num_workers, replace_bad
         self.sets = {"val": _in_order("val", val, batch_size), "test": _in_order("test", test, batch_size)}
         self.loaders: dict[str, list[Loader]] = {}
         self.prepared = False
@@ -90,7 +89,6 @@ class DataModule(LightningDataModule):
             Ranks(self.trainer.global_rank, self.trainer.world_size) if self.split else Ranks(),
             num_workers=self.num_workers,
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
-            uneven=self.uneven,
             **options,
         )
 

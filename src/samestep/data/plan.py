@@ -32,7 +32,7 @@ class Plan:
     @cached_property
     def checksum(self) -> int:
         """Lets ranks, and a resumed run, notice that they do not share one order."""
-        return zlib.crc32(np.ascontiguousarray(self.indices, np.int64).data)
+        return zlib.crc32(np.concatenate([self.bounds, self.indices]).astype(np.int64, copy=False).data)
 
 
 class Sampler(ABC):

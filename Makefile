@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+
+.PHONY: help setup train test test-all test-slurm chaos bench runs lint format
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+setup: $(READY) ## Build .venv with everything installed
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("samestep needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+train: $(READY) ## Run the quick start; add overrides with ARGS="seed=1"
+	$(BIN)/python src/train.py $(ARGS)
+
+test: $(READY) ## Run the tests
+	$(PYTEST) -m 'not slow and not slurm' $(ARGS)
+
+test-all: $(READY) ## Run the long tests too
+	$(PYTEST) -m 'not slurm' $(ARGS)
+
+test-slurm: $(READY) ## Test against a real SLURM on loopback (needs root, slurm-wlm and munge)
+	$(BIN)/pytest -q -m slurm $(ARGS)
+
+chaos: $(READY) ## Kill real runs over 100 times, and compare their weights
+	$(PYTEST) -rP -m slow tests -k chaos
+
+bench: $(READY) ## Measure against the usual recipes; writes outputs/bench.json
+	$(BIN)/python scripts/bench/run.py $(ARGS)
+
+runs: $(READY) ## List the runs in outputs/
+	@$(BIN)/python -m samestep.run.listing
+
+lint: $(READY) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY) ## Format the code and apply safe fixes
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .

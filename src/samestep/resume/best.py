@@ -1,0 +1,30 @@
+"""Which validation has been the best so far."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from samestep.errors import UserError
+
+
+@dataclass
+class Best:
+    metric: str
+    mode: str  # "min" or "max"
+    score: float | None = None
+    step: int | None = None
+
+    def improves(self, metrics: Mapping[str, Any], step: int) -> bool:
+        """Take note of a validation. Of equal scores the first stays."""
+        if self.metric not in metrics:
+            known = ", ".join(name.removeprefix("val/") for name in metrics if name.startswith("val/"))
+            raise UserError(
+                f"best.metric={self.metric.removeprefix('val/')} is not among the metrics: {known}."
+            )
+        score = float(metrics[self.metric])
+        sign = 1 if self.mode == "max" else -1
+        if math.isnan(score) or (self.score is not None and sign * score <= sign * self.score):
+            return False
+        self.score, self.step = score, step
+        return True

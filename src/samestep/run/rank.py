@@ -1,0 +1,58 @@
+"""What each rank does before its job: take its device and cores, and meet the others."""
+
+import errno
+import os
+from importlib import import_module
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning.utilities import rank_zero_only
+
+from samestep.data.ranks import PATIENCE, cores_per_rank
+from samestep.errors import RunError
+from samestep.run import console, devices
+from samestep.run.job import Job, Result
+
+_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
+
+
+def main(job: Job, meeting: str) -> Result:
+    trainer = job.cfg["trainer"]
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]  # Lightning read it before the fork
+    console.configure(rank == 0 and not job.quiet)
+    count = devices.count(trainer)
+    if not isinstance(trainer["devices"], list):
+        trainer["devices"] = count
+    on_gpu = devices.accelerator(trainer) == "cuda"
+    if on_gpu:
+        local = int(os.environ["LOCAL_RANK"])
+        torch.cuda.set_device(trainer["devices"][local] if isinstance(trainer["devices"], list) else local)
+    if world > 1:
+        dist.init_process_group("nccl" if on_gpu else "gloo", meeting, PATIENCE, world, rank)
+    # Rounding depends on the number of threads, so that must not depend on the number of loader workers.
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(cores_per_rank())
+    return run(job)
+
+
+def in_place(job: Job) -> Result:
+    """Under torchrun or srun, where this process is a rank."""
+    try:
+        return main(job, "env://")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def run(job: Job) -> Result:
+    action = "study" if job.action == "train" and job.cfg.get("federation") else job.action
+    try:
+        return import_module(f"samestep.run.{action}").run(job)  # type: ignore[no-any-return]
+    except OSError as error:
+        if error.errno not in _DISK:
+            raise
+        raise RunError(
+            f"{error}. Earlier checkpoints are whole. Free some space or mend the path and its permissions, then "
+            "run the same command again."
+        ) from error
