@@ -2,13 +2,14 @@
 
 import signal
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # the last is submitit's
 
 
 class RunError(Exception):
     """A failure that its message explains in full, so it is shown without a traceback."""
 
     exit_code = 1
+    told = False  # under torchrun or srun, the ranks print it themselves
 
 
 class UserError(RunError, ValueError):

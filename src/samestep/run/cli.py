@@ -45,12 +45,16 @@ def job_from(action: str, cfg: DictConfig, state: Any) -> Job:
         values,
         choices=dict(state.runtime.choices),
         overrides=OmegaConf.to_container(state.overrides.task, resolve=False),  # type: ignore[arg-type]
-        command=[Path(sys.executable).name, *sys.orig_argv[1:]],
+        command=_command(),
         config_dirs=[source.path for source in state.runtime.config_sources if source.schema == "file"],
     )
     if state.mode == RunMode.MULTIRUN:
         job.sweep = str(state.sweep.dir), int(state.job.num)
     return job
+
+
+def _command() -> list[str]:
+    return [Path(sys.executable).name, *sys.orig_argv[1:]]
 
 
 def prepared(arguments: list[str], action: str) -> list[str]:
@@ -72,17 +76,26 @@ def prepared(arguments: list[str], action: str) -> list[str]:
 _TEXT_KEYS = ("query", "checkpoint", "gallery", "input", "output")
 
 
-def _task(action: str, cfg: DictConfig) -> float | None:
+def _task(action: str, command: list[str], cfg: DictConfig) -> float | None:
+    """submitit pickles this, and calls it in a process that has seen neither `_main` nor the command."""
     state = HydraConfig.get()
     job = job_from(action, cfg, state)
-    if job.sweep:
-        return sweep.run(job, _start, own_processes="BasicLauncher" not in state.launcher._target_)
-    _start(job)
-    return None
+    job.command = command
+    if not job.sweep:
+        _start(job)
+        return None
+    launcher = state.launcher._target_
+    work = partial(sweep.run, job, _start, own_processes="BasicLauncher" not in launcher)
+    if "submitit" in launcher:
+        from samestep.run import requeue
+
+        return requeue.when_stopped(work)
+    return work()
 
 
 def _start(job: Job) -> dict[str, Any]:
     checks.check(job)
+    cluster.check(job)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that `_target_: my_task.Model` finds ./my_task.py
     if job.action == "train" and job.cfg["verify"]:
@@ -99,19 +112,32 @@ def _main(config_name: str, action: str) -> None:
     sys.argv[1:] = prepared(sys.argv[1:], action)
     os.environ["SAMESTEP_SWEEP"] = sweep.identify(sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
-    task: Callable[..., Any] = partial(_task, action)
+    task: Callable[..., Any] = partial(_task, action, _command())
     task.__module__ = __name__  # Hydra looks for it
     try:
         try:
-            hydra.main(str(CONF), config_name, version_base="1.3")(task)()
-        except (HydraException, OmegaConfBaseException) as error:
-            raise UserError(_explained(error)) from error
+            _through_hydra(config_name, task)
+        except UserError as error:
+            if cluster.started_ranks() and not error.told:
+                launch.join(error)  # or the other nodes would wait for this one
+            raise
     except (RunError, Stopped) as error:
-        if isinstance(error, RunError) and (cluster.rank() == 0 or not isinstance(error, UserError)):
+        if isinstance(error, RunError) and not error.told:
             print(f"error: {error}", file=sys.stderr)
         raise SystemExit(error.exit_code) from None
     finally:
         launch.end_server()
+
+
+def _through_hydra(config_name: str, task: Callable[..., Any]) -> None:
+    try:
+        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explained(error)) from error
+    except RuntimeError as error:
+        if type(error).__module__.startswith("submitit"):
+            raise sweep.abandoned(error) from error
+        raise
 
 
 def _explained(error: Exception) -> str:

@@ -35,10 +35,7 @@ def launch(job: Job) -> Result:
     """Run the job to its end. Raises `Stopped` or `RunError` as its ranks did."""
     trainer = job.cfg["trainer"]
     if cluster.started_ranks():
-        cluster.adopt(trainer)
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        return _call("rank", "in_place", job)  # type: ignore[no-any-return]
+        return join(job, device_count(trainer) if cluster.owns_node() else 1)
     if trainer["num_nodes"] > 1:
         raise UserError(f"trainer.num_nodes={trainer['num_nodes']} needs a launcher: use torchrun or srun.")
     count = device_count(trainer)
@@ -46,13 +43,18 @@ def launch(job: Job) -> Result:
         common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GROUP_RANK": "0"}
         common["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         places = [{**common, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        return _in_fresh_processes(places, "rank", "main", job, f"file://{meeting}/ranks")  # type: ignore[no-any-return]
+        return _in_fresh_processes(places, "rank", "main", job, f"file://{meeting}/ranks")
+
+
+def join(job: Job | UserError, count: int = 1) -> Result:
+    """Start this process's share of the ranks under torchrun or srun."""
+    return _in_fresh_processes(cluster.places(count), "meeting", "main", job)
 
 
 def device_count(trainer: dict[str, Any]) -> int:
     if trainer["devices"] == 1:
         return 1
-    return _in_fresh_processes([{}], "devices", "count", trainer)  # type: ignore[no-any-return]
+    return _in_fresh_processes([{}], "devices", "count", trainer)
 
 
 def stop_now(number: int, frame: object) -> NoReturn:
@@ -118,7 +120,8 @@ def _await(processes: list[Any], pending: dict[Any, int]) -> Any:
                 if -code in STOP_SIGNALS or code - 128 in STOP_SIGNALS:
                     raise Stopped(-code if code < 0 else code - 128) from None
                 how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-                raise RunError(f"Rank {rank} was killed {how}. Run the same command to continue.") from None
+                name = cluster.rank() * len(processes) + rank
+                raise RunError(f"Rank {name} was killed {how}. Run the same command to continue.") from None
             if isinstance(answers[rank], BaseException):
                 failures.append(answers[rank])
                 deadline = deadline or time.monotonic() + (

@@ -3,6 +3,7 @@
 import errno
 import os
 from importlib import import_module
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,11 @@ _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, err
 
 
 def main(job: Job, meeting: str) -> Result:
+    prepare(job, init_method=meeting)
+    return run(job)
+
+
+def prepare(job: Job, **meeting: Any) -> None:
     trainer = job.cfg["trainer"]
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     rank_zero_only.rank = rank  # type: ignore[attr-defined]  # Lightning read it before the fork
@@ -29,26 +35,17 @@ def main(job: Job, meeting: str) -> Result:
         local = int(os.environ["LOCAL_RANK"])
         torch.cuda.set_device(trainer["devices"][local] if isinstance(trainer["devices"], list) else local)
     if world > 1:
-        dist.init_process_group("nccl" if on_gpu else "gloo", meeting, PATIENCE, world, rank)
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, timeout=PATIENCE, world_size=world, rank=rank, **meeting)
     # Rounding depends on the number of threads, so that must not depend on the number of loader workers.
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cores_per_rank())
-    return run(job)
-
-
-def in_place(job: Job) -> Result:
-    """Under torchrun or srun, where this process is a rank."""
-    try:
-        return main(job, "env://")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
 
 def run(job: Job) -> Result:
     action = "study" if job.action == "train" and job.cfg.get("federation") else job.action
     try:
-        return import_module(f"samestep.run.{action}").run(job)  # type: ignore[no-any-return]
+        return import_module(action if "." in action else f"samestep.run.{action}").run(job)
     except OSError as error:
         if error.errno not in _DISK:
             raise

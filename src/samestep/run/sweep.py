@@ -31,6 +31,8 @@ def identify(arguments: list[str]) -> str:
 
     def counts(argument: str) -> bool:
         key, _, value = argument.lstrip("+~").partition("=")
+        if key == "hydra/launcher":  # where the jobs run
+            return False
         return "=" in argument and (not neutral(key) or bool(re.search(r"[,(]", value) and value[0] != "["))
 
     return short_digest(list(filter(counts, arguments)))
@@ -57,7 +59,7 @@ def run(job: Job, start: Callable[[Job], Result], own_processes: bool) -> float 
     try:
         result = start(job)
     except RunError as error:
-        log.error("Job %d failed. %s", number, error)
+        log.error("Job %d failed. %s", number, "" if error.told else error)
         result = {"status": "failed", "error": str(error).splitlines()[-1]}
     except Stopped:
         if not own_processes:
@@ -73,13 +75,26 @@ def run(job: Job, start: Callable[[Job], Result], own_processes: bool) -> float 
 class Summary(Callback):
     """Hydra calls this in the process that was given the command, wherever the jobs run."""
 
+    folder: Path | None = None
+
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        Summary.folder = Path(config.hydra.sweep.dir)
         for record in Path(config.hydra.sweep.dir).glob(".jobs/*.json"):
             record.unlink()  # each job writes its own again
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         if any(row["status"] != "finished" for row in summarize(Path(config.hydra.sweep.dir))):
             raise SystemExit(1)
+
+
+def abandoned(error: Exception) -> RunError:
+    """submitit stops waiting at the first job that is refused or vanishes, and Hydra ends there."""
+    assert Summary.folder
+    summarize(Summary.folder)
+    return RunError(
+        f"{error}\nJobs that were submitted go on. When squeue shows none, run the same command to finish "
+        "the sweep."
+    )
 
 
 def summarize(folder: Path) -> list[Row]:
@@ -145,7 +160,8 @@ def _over_seeds(rows: list[Row], keys: list[str], metrics: list[str]) -> list[Ro
 
 def _write_csv(path: Path, columns: list[str], rows: list[Row]) -> None:
     text = io.StringIO()
-    for line in [columns, *([row.get(key) for key in columns] for row in rows)]:
+    lines: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in rows)]
+    for line in lines:
         csv.writer(text).writerow([csv_text(cell) if isinstance(cell, str) else cell for cell in line])
     write_text(path, text.getvalue())
 
