@@ -57,7 +57,7 @@ def optimizer(cfg: Config, task: Task) -> torch.optim.Optimizer:
         node["fused"] = fusable(cfg)
     try:
         groups = task.parameter_groups(node.get("lr", 0), node.get("weight_decay", 0))
-        return create("optimizer", node, {"params": groups})  # type: ignore[no-any-return]
+        return create("optimizer", node, {"params": groups})
     except (TypeError, ValueError) as error:
         raise error if isinstance(error, UserError) else UserError(f"optimizer {node}: {error}") from error
 
@@ -117,6 +117,7 @@ def trainer(
     folder: Path | None = None,
     callbacks: Sequence[Callback] = (),
     loggers: Sequence[Logger] = (),
+    alone: bool = False,  # without the other ranks, as a federated client trains
 ) -> Trainer:
     options = {key: value for key, value in cfg["trainer"].items() if key != "max_time"}
     options |= {"accelerator": devices.accelerator(options), "precision": devices.precision(options)}
@@ -124,7 +125,7 @@ def trainer(
     options |= {"enable_model_summary": False, "default_root_dir": folder}
     options["max_epochs"] = -1 if options["max_epochs"] is None else options["max_epochs"]
     # Naming the environment keeps Lightning from starting ranks of its own, and from its SLURM handling.
-    several = Ranks.world().count > 1
+    several = Ranks.world().count > 1 and not alone
     options["plugins"] = [TorchElasticEnvironment() if several else LightningEnvironment()]
     options["strategy"] = DDPStrategy(gradient_as_bucket_view=True) if several else "auto"
     try:

@@ -18,6 +18,11 @@ def restore(job: Job) -> Task:
     cfg, path = job.cfg, Path(str(job.cfg["checkpoint"])).expanduser()
     checkpoint = store.read(path)
     about = (checkpoint.get(KEY) or {}).get("run") or {}
+    if "clients" in about:
+        raise UserError(
+            f"{path} holds only the shared weights of a federated study. Each client has a whole model: "
+            "name one such as clients/0/best.ckpt in the study's folder."
+        )
     saved = about.get("config") or {}
     for group, key, default in (("loader", "batch_size", 64), ("trainer", "precision", "32-true")):
         if cfg[group][key] is None:

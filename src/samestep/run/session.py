@@ -42,20 +42,12 @@ class Session:
         )
 
     def about(self, data: Data) -> dict[str, Any]:
-        """What a checkpoint keeps of its run: enough to rebuild the model, and to find the data from anywhere."""
-        cfg = {**self.job.cfg, "dataset": _absolute(self.job.cfg["dataset"], "dataset")}
-        cfg["paths"] = {key: str(Path(path).expanduser().absolute()) for key, path in cfg["paths"].items()}
-        about = {
-            "id": self.folder.id,
-            "settings": self.identity.settings,
-            "config": cfg,
-            "choices": self.job.choices,
-        }
-        return store.plain(about | {"facts": wanted("model", cfg["model"], data.facts)})  # type: ignore[no-any-return]
+        """What a checkpoint keeps of its run."""
+        return {"id": self.folder.id, "settings": self.identity.settings, **describe(self.job, data)}
 
     def finish(self, changes: Result, pictures: Mapping[str, Figure]) -> Result:
         """On rank 0: write the report and, last of all, the result."""
-        result = self.folder.read("result.json") | changes | {"status": "finished"}
+        result: Result = self.folder.read("result.json") | changes | {"status": "finished"}
         if self.job.cfg["run"]["report"]:
             tracking.log_pictures(
                 self.loggers, report.write(self.folder.path, self.job, result, pictures), result["step"]
@@ -98,6 +90,14 @@ def _record_failure(folder: RunFolder, error: Exception) -> None:
         )
     except OSError:
         log.warning("The failure could not be recorded in %s.", folder.path)
+
+
+def describe(job: Job, data: Data) -> dict[str, Any]:
+    """Enough to rebuild the model, and to find the data from anywhere."""
+    cfg = {**job.cfg, "dataset": _absolute(job.cfg["dataset"], "dataset")}
+    cfg["paths"] = {key: str(Path(path).expanduser().absolute()) for key, path in cfg["paths"].items()}
+    about = {"config": cfg, "choices": job.choices, "facts": wanted("model", cfg["model"], data.facts)}
+    return store.plain(about)
 
 
 def _absolute(node: Any, key: str) -> Any:
