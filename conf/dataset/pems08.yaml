@@ -16,3 +16,4 @@ dataset:
   input_steps: 12
   output_steps: 12
   mask_zeros: true  # a label of 0 is an outage, and counts in no loss or metric
+  only: null  # a list of the sensors to keep

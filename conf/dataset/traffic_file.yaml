@@ -10,6 +10,7 @@ dataset:
   input_steps: 12
   output_steps: 12
   mask_zeros: true  # a label of 0 is an outage, and counts in no loss or metric
+  only: null  # a list of the sensors to keep
   # For a file without timestamps:
   start: null  # the first row's time, such as 2012-03-01
   interval: null  # such as 5min

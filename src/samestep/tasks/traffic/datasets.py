@@ -24,7 +24,7 @@ def roads(sensors: int = 24, days: int = 14, seed: int = 0, **settings: Any) -> 
     for key, value, least in (("sensors", sensors, 1), ("days", days, 1), ("seed", seed, 0)):
         if type(value) is not int or value < least:
             raise UserError(f"dataset.{key}={value} must be a whole number, {least} or more.")
-    return cut(simulate(sensors, days, seed), _settings(settings)[0], f"dataset.days={days}")
+    return cut(simulate(sensors, days, seed), _settings(settings, Protocol)[0], f"dataset.days={days}")
 
 
 def traffic_file(path: str | None = None, **settings: Any) -> Data:
@@ -91,8 +91,8 @@ def pick(kind: type[T], settings: Mapping[str, Any]) -> T:
     return kind(**{field.name: settings[field.name] for field in fields(kind) if field.name in settings})
 
 
-def _settings(settings: Mapping[str, Any]) -> tuple[Protocol, Options]:
-    known = [field.name for kind in (Protocol, Options) for field in fields(kind)]
+def _settings(settings: Mapping[str, Any], *kinds: type) -> tuple[Protocol, Options]:
+    known = [field.name for kind in kinds or (Protocol, Options) for field in fields(kind)]
     if unknown := sorted(set(settings) - set(known)):
         raise UserError(f"dataset.{unknown[0]} is not a setting of this data set. Known: {', '.join(known)}.")
     return pick(Protocol, settings), pick(Options, settings)

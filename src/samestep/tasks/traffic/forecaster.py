@@ -36,6 +36,7 @@ class Network:
 
 
 class Forecaster(Task):
+    loss_metric = "mae"  # the score that is the loss of a whole split
     weekday_rows: Tensor
 
     def __init__(self, network: Mapping[str, Any]) -> None:
@@ -65,9 +66,13 @@ class Forecaster(Task):
             raise UserError("trainer.precision rounds the labels to 16 bits. Use bf16-mixed, 32 or 64.")
         return metrics.error_sums(self(batch), batch["targets"], batch["valid"])
 
+    def score(self, outputs: Outputs, dataset: Any) -> dict[str, float]:
+        return self.score_sums(outputs)
+
     @staticmethod
-    def score(outputs: Outputs, dataset: Any = None) -> dict[str, float]:
-        return metrics.scores(outputs)
+    def score_sums(sums: Outputs) -> dict[str, float]:
+        """Rows may be added up first, so a federated server can score without a model or any data."""
+        return metrics.scores(sums)
 
     def check(self, data: Data) -> None:
         if "network" not in data.facts:
@@ -78,7 +83,7 @@ class Forecaster(Task):
             new, old = next(pair for pair in pairs if pair[0] != pair[1])
             raise UserError(
                 f"The model was trained on {len(trained.sensors)} sensors, and the data has "
-                f"{len(given.sensors)}, with {new!r} in place of {old!r}. Order them with dataset.columns."
+                f"{len(given.sensors)}, with {new!r} in place of {old!r}. Choose them with dataset.only."
             )
         self.check_interval(pd.Timedelta(seconds=given.interval))
         for key in ("input_steps", "output_steps"):

@@ -1,7 +1,7 @@
 """Windows over a series, their split in time order, and what a model learns about the training rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ class Protocol:
     input_steps: int = 12
     output_steps: int = 12
     mask_zeros: bool = True
+    only: Sequence[str | int] | None = None  # these sensors, in this order
 
     def __post_init__(self) -> None:
         split = self.split
@@ -97,6 +98,9 @@ class Windows:
 
 def cut(series: Series, protocol: Protocol, source: str) -> Data:
     """The standard split: by windows and in time order, so neighbouring splits share some rows."""
+    if protocol.only is not None:
+        series = series.select(_columns_of(protocol.only, series, source))
+        protocol = replace(protocol, only=None)
     starts = series.window_starts(protocol.length)
     sizes = protocol.sizes(len(starts))
     if any(share and not size for share, size in zip(protocol.split, sizes, strict=True)):
@@ -129,6 +133,16 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
         "scaler": {"mean": mean, "std": std},
     }
     return Data(train, val, test, {"network": facts}, series.digest(), notes=notes)
+
+
+def _columns_of(names: Sequence[str | int], series: Series, source: str) -> list[int]:
+    if not isinstance(names, list | tuple) or not names:
+        raise UserError(f"dataset.only={names} must be a list of sensors, or null.")
+    places = {name: column for column, name in enumerate(series.sensors)}
+    try:
+        return [places.pop(str(name)) for name in names]
+    except KeyError as error:
+        raise UserError(f"dataset.only lists {error} twice, or {source} has no such sensor.") from None
 
 
 def fit_scaler(values: np.ndarray, rows: np.ndarray, source: str) -> tuple[float, float]:

@@ -1,0 +1,217 @@
+"""The transport for clients on other machines: a SuperLink beside the study, and a SuperNode at each site."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.errors import RunError, Stopped, UserError
+from samestep.federated.messages import Message, Transport
+from samestep.resume import signals
+
+log = logging.getLogger(__name__)
+
+OUTBOUND_OFF = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+}
+APP = """
+[project]
+name = "samestep"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "samestep"
+components = {serverapp = "flower_apps:server", clientapp = "flower_apps:client"}
+"""
+# Runs a command, and ends its whole process group when it exits or when our end of its input closes. That
+# happens however this process dies, so no SuperLink is left holding the port.
+TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & "$@"; kill -KILL 0'
+
+
+@dataclass(frozen=True)
+class Link:
+    """The `federation.flower.*` settings."""
+
+    address: str
+    site: int | None = None
+    insecure: bool = False
+    ca_certificate: str | None = None
+    certificate: str | None = None
+    key: str | None = None
+    timeout: float = 3600
+
+    def __post_init__(self) -> None:
+        if not find_spec("flwr"):
+            raise UserError("federation.flower needs Flower. In the checkout: pip install '.[flower]'")
+        parts = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", str(self.address))
+        if not parts or not 0 < int(parts[1]) < 65536:
+            raise UserError(f"federation.flower.address={self.address} must be the server's HOST:PORT.")
+        if type(self.timeout) not in (int, float) or self.timeout <= 0:
+            raise UserError(f"federation.flower.timeout={self.timeout} must be a number of seconds above 0.")
+        if type(self.insecure) is not bool:
+            raise UserError(f"federation.flower.insecure={self.insecure} must be true or false.")
+        needed = ("ca_certificate", "certificate", "key") if self.site is None else ("ca_certificate",)
+        for key in () if self.insecure else needed:
+            if not getattr(self, key) or not Path(self.file(key)).is_file():
+                raise UserError(
+                    f"TLS needs a PEM file in federation.flower.{key}, which is {getattr(self, key)}. To send "
+                    "everything unencrypted, set federation.flower.insecure=true."
+                )
+
+    def file(self, key: str) -> str:
+        return str(Path(str(getattr(self, key))).expanduser().absolute())
+
+
+@contextmanager
+def superlink(link: Link, clients: int) -> Iterator[Transport]:
+    """Start a SuperLink with the relaying app, and yield the way to the sites."""
+    host, port = link.address.split(":")
+    try:
+        socket.create_server((host, int(port))).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on federation.flower.address={link.address}: {error.strerror}."
+        ) from None
+    security, connection = ["--insecure"], "insecure = true"
+    if not link.insecure:
+        files = {"certfile": "certificate", "keyfile": "key", "ca-certfile": "ca_certificate"}
+        security = [f"--ssl-{flag}={link.file(key)}" for flag, key in files.items()]
+        connection = f"root-certificates = {json.dumps(link.file('ca_certificate'), ensure_ascii=False)}"
+
+    with ExitStack() as held:
+        flower = _Flower(held)
+        (app := flower.home / "app").mkdir()
+        (app / "pyproject.toml").write_text(APP)
+        shutil.copy(Path(__file__).with_name("flower_apps.py"), app)
+        (flower.home / "config.toml").write_text(
+            f'[superlink.study]\naddress = "{link.address}"\n{connection}\n'
+        )
+        flower.start("flower-superlink", f"--host={host}", f"--port={port}", *security)
+        flower.until(lambda: _listens(host, int(port)), "The SuperLink did not start")
+        with flower.log.open("ab") as output:
+            submitted = subprocess.run(
+                ["flwr", "run", app, "study"], env=flower.env, stdout=output, stderr=output
+            )
+        if submitted.returncode:
+            raise flower.failure("The SuperLink refused the study. Is its certificate valid for its address?")
+        flower.until(lambda: wait([flower.listener], 0.2), "Flower did not start the study's app")
+        relay = held.enter_context(flower.accept())
+        log.info("Waiting for %d sites at %s.", clients, link.address)
+
+        def exchange(requests: dict[int, Message], timeout: float = link.timeout) -> dict[int, Message]:
+            try:
+                relay.send(({site: _encode(request) for site, request in requests.items()}, timeout))
+                flower.until(lambda: relay.poll(0.2), "The SuperLink went quiet", timeout + 60)
+                return {site: _decode(packet) for site, packet in relay.recv().items()}
+            except (EOFError, ConnectionError):
+                raise flower.failure("Flower ended the study's app") from None
+
+        yield exchange
+        exchange({site: Message({"do": "leave"}) for site in range(clients)}, 15)
+
+
+def serve_site(link: Link, handle: Callable[[Message], Message]) -> None:
+    """Answer the server until its study is finished. The site outlasts a server that stops and resumes."""
+    security = "--insecure" if link.insecure else f"--root-certificates={link.file('ca_certificate')}"
+    log.info("Site %d is connecting to %s.", link.site, link.address)
+    with ExitStack() as held:
+        flower = _Flower(held, SAMESTEP_SITE=str(link.site))
+        while True:
+            with socket.create_server(("127.0.0.1", 0)) as spare:
+                port = spare.getsockname()[1]
+            flower.start("flower-supernode", f"--superlink={link.address}", security, f"--port={port}")
+            while flower.running():
+                if wait([flower.listener], 0.2) and _answer(flower.accept(), handle) == "leave":
+                    time.sleep(3)  # for the SuperNode to pass the reply on
+                    return
+            log.warning("%s", flower.failure("The SuperNode ended, and is started again"))
+            time.sleep(3)
+
+
+def _answer(relay: Connection, handle: Callable[[Message], Message]) -> str | None:
+    with relay, suppress(EOFError, ConnectionError):
+        request = _decode(relay.recv())
+        action = request.info.get("do")
+        try:
+            reply = Message({}) if action == "leave" else handle(request)
+        except Exception as error:
+            # The text may quote the site's data or paths, so it stays here.
+            log.error("Cannot %s: %s", action, error, exc_info=not isinstance(error, RunError))
+            reply = Message({"error": f"It raised {type(error).__name__}; the site's own output says why."})
+        if action == "train" and "error" not in reply.info:
+            log.info("round %d: train loss %.4f", request.info["round"], reply.info["train_loss"])
+        relay.send(_encode(reply))
+        return action
+    return None
+
+
+class _Flower:
+    """One of Flower's services, with a private home that holds its log and the socket for its app."""
+
+    def __init__(self, held: ExitStack, **variables: str) -> None:
+        self.held = held
+        self.home = Path(held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self.log = self.home / "log"
+        self.listener = held.enter_context(socket.socket(socket.AF_UNIX))
+        self.listener.bind(str(self.home / "socket"))
+        self.listener.listen()
+        self.env = os.environ | OUTBOUND_OFF | variables
+        self.env |= {"FLWR_HOME": str(self.home), "SAMESTEP_SOCKET": str(self.home / "socket")}
+        self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+
+    def start(self, *command: str) -> None:
+        with self.log.open("wb") as output:
+            options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+            process = subprocess.Popen(
+                ["sh", "-c", TETHER, "sh", *command], env=self.env, start_new_session=True, **options
+            )
+        self.process = self.held.enter_context(process)
+
+    def running(self) -> bool:
+        if number := signals.requested():
+            raise Stopped(number)
+        return self.process.poll() is None
+
+    def until(self, ready: Callable[[], object], problem: str, seconds: float = 120) -> None:
+        deadline = time.monotonic() + seconds
+        while not ready():
+            if not self.running() or time.monotonic() > deadline:
+                raise self.failure(problem)
+
+    def accept(self) -> Connection:
+        return Connection(self.listener.accept()[0].detach())
+
+    def failure(self, problem: str) -> RunError:
+        lines = re.sub(r"\x1b\[[\d;]*m", "", self.log.read_text(errors="replace")).strip().splitlines()
+        return RunError("\n  ".join([f"{problem}. Flower's last lines:", *lines[-8:]]))
+
+
+def _listens(host: str, port: int) -> bool:
+    time.sleep(0.2)
+    with suppress(OSError), socket.create_connection((host, port), timeout=1):
+        return True
+    return False
+
+
+def _encode(message: Message) -> tuple[str, dict[str, Any]]:
+    return json.dumps(message.info), {name: value.numpy() for name, value in message.tensors.items()}
+
+
+def _decode(packet: tuple[str, dict[str, Any]]) -> Message:
+    return Message(json.loads(packet[0]), {name: torch.tensor(value) for name, value in packet[1].items()})

@@ -1,0 +1,137 @@
+"""Which client gets which of a data set's members, such as its sensors."""
+
+import csv
+import io
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from samestep.data.keys import generator
+from samestep.errors import UserError
+from samestep.federated.settings import Settings
+
+DEFAULT_CLIENTS = 10
+
+
+def client_count(settings: Settings) -> int:
+    if settings.files is not None:
+        count, source = len(settings.files), "federation.files"
+    elif settings.partition == "file":
+        source = str(settings.partition_file)
+        count = len({cells[1] for _, cells in _assignments(Path(source).expanduser())})
+    else:
+        return settings.clients or DEFAULT_CLIENTS
+    if settings.clients not in (None, count):
+        raise UserError(f"federation.clients={settings.clients}, but {source} has {count}. Leave it out.")
+    return count
+
+
+def partition(members: list[str], settings: Settings, seed: int) -> list[list[int]]:
+    """Each client's places in `members`. Sizes differ by one at most, unless a file decides."""
+    count, path = client_count(settings), Path(str(settings.partition_file)).expanduser()
+    if settings.partition == "file":
+        return assigned(members, path)
+    if count > len(members):
+        raise UserError(f"federation.clients={count} is more than the {len(members)} sensors. Lower it.")
+    order = np.arange(len(members))
+    if settings.partition == "random":
+        order = generator(seed, "partition").permutation(order)
+    elif settings.partition == "graph":
+        order = grow_regions(read_graph(members, path), [len(part) for part in np.array_split(order, count)])
+    return [sorted(part.tolist()) for part in np.array_split(order, count)]
+
+
+def grow_regions(links: np.ndarray, sizes: list[int]) -> np.ndarray:
+    """The nodes, region by region. Each starts at the graph's edge and takes in its closest neighbour.
+
+    Unlike a spectral cut this is the same on every machine, also for a graph in several pieces.
+    """
+    free, outside = np.ones(len(links), bool), links.sum(axis=1)
+    order = []
+    for size in sizes:
+        inside = np.zeros(len(links))
+        for _ in range(size):
+            candidates = free & (inside > 0) if inside[free].any() else free
+            node = int(np.where(candidates, inside - outside, -np.inf).argmax())
+            order.append(node)
+            free[node] = False
+            inside += links[node]
+            outside -= links[node]
+    return np.array(order)
+
+
+def read_graph(members: list[str], path: Path) -> np.ndarray:
+    """Symmetric link weights, from a square matrix in the members' order or from from,to[,distance] rows."""
+    count = len(members)
+    try:
+        if path.suffix == ".npy":
+            links = np.load(path, allow_pickle=False).astype(np.float64)
+        else:
+            rows = [cells for _, cells in _rows(path)]
+            square = len(rows) == count and all(len(cells) == count for cells in rows)
+            links = np.array(rows, np.float64) if square else _from_edges(members, rows, path)
+    except (OSError, ValueError, EOFError) as error:
+        reason = "it holds pickled objects" if "pickle" in str(error) else error
+        raise UserError(f"Cannot read the graph in federation.partition_file={path}: {reason}") from None
+    if links.shape != (count, count) or not (np.isfinite(links) & (links >= 0)).all():
+        raise UserError(f"The graph in {path} must be {count} x {count} weights of 0 or more.")
+    links = np.maximum(links, links.T)
+    np.fill_diagonal(links, 0)
+    if not links.any():
+        raise UserError(f"{path} links none of the sensors, whose ids begin {members[:3]}. Check its ids.")
+    return links
+
+
+def _from_edges(members: list[str], rows: list[list[str]], path: Path) -> np.ndarray:
+    if not rows or any(len(cells) not in (2, 3) or len(cells) != len(rows[0]) for cells in rows):
+        raise ValueError(f"expected {len(members)} x {len(members)} numbers, or rows of from,to,distance.")
+    # PEMS03's edges name stations, which a text file beside them lists in the order of the columns.
+    stations = path.with_suffix(".txt")
+    names = stations.read_text().split() if stations.is_file() and stations != path else []
+    places = {name: place for place, name in enumerate(names if len(names) == len(members) else members)}
+    edges = [cells for cells in rows if cells[0] in places and cells[1] in places]
+    weights = np.ones(len(edges))
+    if edges and len(edges[0]) == 3:
+        distances = np.array([cells[2].replace(",", ".") for cells in edges], np.float64)
+        weights = np.exp(-np.square(distances / (distances.std() or np.inf))).round(6) + 1e-6
+    links = np.zeros((len(members), len(members)))
+    links[[places[cells[0]] for cells in edges], [places[cells[1]] for cells in edges]] = weights
+    return links
+
+
+def assigned(members: list[str], path: Path) -> list[list[int]]:
+    places = {name: place for place, name in enumerate(members)}
+    parts: dict[str, list[int]] = {}
+    for line, (member, client) in _assignments(path):
+        if member not in places:
+            raise UserError(f"{path}, line {line}: {member!r} is listed twice, or is not in the data.")
+        parts.setdefault(client, []).append(places.pop(member))
+    if places:
+        raise UserError(f"{path} gives no client to {next(iter(places))!r} ({len(places)} in all). Add them.")
+    return [sorted(parts[client]) for client in sorted(parts, key=lambda name: (len(name), name))]
+
+
+def _assignments(path: Path) -> list[tuple[int, list[str]]]:
+    rows = _rows(path)
+    header = next((at for at, (_, cells) in enumerate(rows) if cells[-1].lower() == "client"), len(rows))
+    for line, cells in rows[header:]:
+        if len(cells) != 2 or not all(cells):
+            raise UserError(f"{path}, line {line} must be a sensor's id and its client's name.")
+    if header + 1 >= len(rows):
+        raise UserError(f"{path} needs the header sensor,client and then a row for each sensor.")
+    return rows[header + 1 :]
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The lines of a small CSV that are not empty, with their numbers."""
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        marks = Counter(text.strip().splitlines()[-1] if text.strip() else "")
+        delimiter = next((mark for mark in "\t;|" if marks[mark]), ",")
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise UserError(f"Cannot read federation.partition_file={path} as UTF-8 CSV: {error}") from None
+    return [(line, cells) for line, cells in rows if any(cells)]
