@@ -125,6 +125,12 @@ def test_each_loss_reaches_every_parameter_and_stays_precise_under_autocast(name
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())  # DDP needs them all
 
 
+@pytest.mark.slow
+def test_the_loss_can_be_traced_for_compiling(batch):
+    model = small(dict.fromkeys(LOSSES, 1), vocabulary_size=512)
+    torch.testing.assert_close(torch.compile(model.loss, backend="eager")(batch), model.loss(batch))
+
+
 @pytest.mark.parametrize("count", [None, 7])
 def test_scores_rank_every_image_once_for_every_caption(count, data):
     model, test = small().double().eval(), data.test

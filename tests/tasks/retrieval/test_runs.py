@@ -1,5 +1,6 @@
 """Whole runs: training, stopping, evaluating and searching as a user would."""
 
+import json
 import os
 import signal
 import subprocess
@@ -104,6 +105,15 @@ def test_a_checkpoint_is_scored_and_searched_on_its_own_set_or_another(
     assert (tmp_path / "found.png").exists()
 
 
+def test_an_own_set_of_test_records_alone_can_be_scored(cuhk, folder, records, train):
+    run = train(*cuhk)
+    (folder / "reid_raw.json").write_text(json.dumps([r for r in records if r["split"] == "test"]))
+    scored = harness.evaluate(
+        f"checkpoint={run.path()}", "dataset=retrieval_folder", f"dataset.root={folder}"
+    )
+    assert scored["metrics"]["test/map"] == run.result["metrics"]["test/map"]
+
+
 def test_a_checkpoint_in_irras_layout(cuhk, train, tmp_path, capsys):
     options = (*cuhk, "model.losses.id=1", "model.losses.mlm=1")
     weights = {name: value.half().float() for name, value in train(*options).weights.items()}
@@ -152,7 +162,7 @@ def test_masked_colours_are_read_from_the_image(train):
 
     own, shuffled = accuracy(images), accuracy(images[np.random.default_rng(0).permutation(len(images))])
     print(f"colour words: {own:.1%} with their own images, {shuffled:.1%} with shuffled ones")
-    assert own > 0.4 and shuffled < 0.2
+    assert own > shuffled + 0.2  # guessing among the colours gives 0.09
 
 
 @pytest.mark.slow

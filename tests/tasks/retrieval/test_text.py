@@ -11,7 +11,7 @@ def test_tokens_are_irras(reference):
 
 
 def test_padding_and_truncation_are_clips():
-    texts = ["A man's RED t-shirt &amp; 42 bags!", "word " * 100]
+    texts = ["A man's RED t-shirt &amp; 42 bags!", "word " * 100, "He's (6ft)  tall,isn't he?", "it’s Ã©"]
     assert np.array_equal(tokenize(texts), open_clip.tokenize(texts))
     assert tokenize(["a", "a red coat"]).shape == (2, 5)
 

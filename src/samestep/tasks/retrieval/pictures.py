@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from samestep.tasks.retrieval.data import EvaluationPairs
+from samestep.tasks.retrieval.images import Images, decode
 from samestep.tasks.retrieval.text import MASK_TEXT, tokenizer
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ class Tile(NamedTuple):
     image: np.ndarray  # [3, height, width]
     label: str = ""
     colour: str | None = None
+
+
+def photo(images: Images, index: int) -> np.ndarray:
+    """From the file, as the model's own size may be too small to look at."""
+    return decode(images.file(index), (240, 80))
 
 
 def sheet(sections: Sequence[tuple[str, Sequence[Tile]]]) -> "Figure":
@@ -57,13 +63,13 @@ def ranked_queries(
     gallery_labels = dataset.labels[dataset.in_gallery]
     sections = []
     for query in chosen.tolist():
-        tiles = [Tile(dataset.images[dataset.image_of[query]], "described")]
+        tiles = [Tile(photo(dataset.images, dataset.image_of[query]), "described")]
         best = np.argsort(-(gallery @ queries[query]), kind="stable")[: COLUMNS - 1].tolist()
         for rank, image in enumerate(best, start=1):
             word, colour = (
                 ("right", RIGHT) if gallery_labels[image] == dataset.labels[query] else ("wrong", WRONG)
             )
-            tiles.append(Tile(dataset.images[image], f"{rank}: {word}", colour))
+            tiles.append(Tile(photo(dataset.images, image), f"{rank}: {word}", colour))
         sections.append((dataset.captions[query], tiles))
     return sheet(sections)
 

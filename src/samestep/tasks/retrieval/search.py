@@ -18,7 +18,7 @@ from samestep.errors import UserError
 from samestep.files import atomic_write
 from samestep.tasks.retrieval.annotations import MAX_CAPTION_CHARACTERS
 from samestep.tasks.retrieval.images import Images
-from samestep.tasks.retrieval.pictures import Tile, sheet
+from samestep.tasks.retrieval.pictures import Tile, photo, sheet
 from samestep.tasks.retrieval.text import CONTEXT_LENGTH, tokenize, tokenizer
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ def answer(
     for rank, index in enumerate(best, start=1):
         print(f"{rank:>4}  {scores[index]:>6.3f}  {images.file(index)}")
     tiles = [
-        Tile(images[i], f"{rank}: {scores[i]:.3f}") for rank, i in enumerate(best[:MAX_PICTURED], start=1)
+        Tile(photo(images, i), f"{rank}: {scores[i]:.3f}")
+        for rank, i in enumerate(best[:MAX_PICTURED], start=1)
     ]
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -29,9 +29,21 @@ def tokenize(captions: Sequence[str]) -> np.ndarray:
     """[captions, length]: start, up to 75 tokens, end, then zeros up to the longest caption's length."""
     tokens = np.zeros((len(captions), CONTEXT_LENGTH), np.int32)
     for row, caption in zip(tokens, captions, strict=True):
-        ids = [START, *tokenizer().encode(caption)[: CONTEXT_LENGTH - 2], END]
+        ids = [START, *_encode(caption)[: CONTEXT_LENGTH - 2], END]
         row[: len(ids)] = ids
     return np.ascontiguousarray(tokens[:, : tokens.argmax(axis=1).max(initial=0) + 1])
+
+
+def _encode(caption: str) -> list[int]:
+    # Repairing text takes most of the time, and plain ASCII needs none: its words can be looked up.
+    if caption.isascii() and caption.isprintable() and "&" not in caption:
+        return [token for word in caption.split() for token in _encode_word(word)]
+    return tokenizer().encode(caption)
+
+
+@cache
+def _encode_word(word: str) -> list[int]:
+    return tokenizer().encode(word)
 
 
 def mask_tokens(tokens: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
