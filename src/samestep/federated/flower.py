@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import socket
 import subprocess
@@ -70,9 +71,14 @@ class Link:
         for key in () if self.insecure else needed:
             if not getattr(self, key) or not Path(self.file(key)).is_file():
                 raise UserError(
-                    f"TLS needs a PEM file in federation.flower.{key}, which is {getattr(self, key)}. To send "
-                    "everything unencrypted, set federation.flower.insecure=true."
+                    f"TLS needs a PEM file in federation.flower.{key}, which is {getattr(self, key)}. "
+                    "To send everything unencrypted, set federation.flower.insecure=true."
                 )
+
+    @property
+    def trust(self) -> str:
+        """The flag with which Flower's programs connect to the SuperLink."""
+        return "--insecure" if self.insecure else f"--root-certificates={self.file('ca_certificate')}"
 
     def file(self, key: str) -> str:
         return str(Path(str(getattr(self, key))).expanduser().absolute())
@@ -102,14 +108,20 @@ def superlink(link: Link, clients: int) -> Iterator[Transport]:
         (flower.home / "config.toml").write_text(
             f'[superlink.study]\naddress = "{link.address}"\n{connection}\n'
         )
-        flower.start("flower-superlink", f"--host={host}", f"--port={port}", *security)
+        # The app's runner is started here, since one that the SuperLink starts leaves its process group.
+        (flower.home / "secret").write_text(secrets.token_hex())
+        secret = f"--superexec-auth-secret-file={flower.home / 'secret'}"
+        flower.start(
+            "flower-superlink", f"--host={host}", f"--port={port}", "--isolation=process", secret, *security
+        )
         flower.until(lambda: _listens(host, int(port)), "The SuperLink did not start")
+        flower.start("flower-superexec", f"--runtime-api-address={link.address}", secret, link.trust)
         with flower.log.open("ab") as output:
             submitted = subprocess.run(
                 ["flwr", "run", app, "study"], env=flower.env, stdout=output, stderr=output
             )
         if submitted.returncode:
-            raise flower.failure("The SuperLink refused the study. Is its certificate valid for its address?")
+            raise flower.failure("Cannot submit the study. Check that the certificate is for that address")
         flower.until(lambda: wait([flower.listener], 0.2), "Flower did not start the study's app")
         relay = held.enter_context(flower.accept())
         log.info("Waiting for %d sites at %s.", clients, link.address)
@@ -128,14 +140,13 @@ def superlink(link: Link, clients: int) -> Iterator[Transport]:
 
 def serve_site(link: Link, handle: Callable[[Message], Message]) -> None:
     """Answer the server until its study is finished. The site outlasts a server that stops and resumes."""
-    security = "--insecure" if link.insecure else f"--root-certificates={link.file('ca_certificate')}"
     log.info("Site %d is connecting to %s.", link.site, link.address)
     with ExitStack() as held:
         flower = _Flower(held, SAMESTEP_SITE=str(link.site))
         while True:
             with socket.create_server(("127.0.0.1", 0)) as spare:
                 port = spare.getsockname()[1]
-            flower.start("flower-supernode", f"--superlink={link.address}", security, f"--port={port}")
+            flower.start("flower-supernode", f"--superlink={link.address}", link.trust, f"--port={port}")
             while flower.running():
                 if wait([flower.listener], 0.2) and _answer(flower.accept(), handle) == "leave":
                     time.sleep(3)  # for the SuperNode to pass the reply on
@@ -162,10 +173,11 @@ def _answer(relay: Connection, handle: Callable[[Message], Message]) -> str | No
 
 
 class _Flower:
-    """One of Flower's services, with a private home that holds its log and the socket for its app."""
+    """Flower's programs, with a private home that holds their log and the socket for the app."""
 
     def __init__(self, held: ExitStack, **variables: str) -> None:
         self.held = held
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.home = Path(held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         self.log = self.home / "log"
         self.listener = held.enter_context(socket.socket(socket.AF_UNIX))
@@ -176,17 +188,17 @@ class _Flower:
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 
     def start(self, *command: str) -> None:
-        with self.log.open("wb") as output:
+        with self.log.open("ab") as output:
             options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
             process = subprocess.Popen(
                 ["sh", "-c", TETHER, "sh", *command], env=self.env, start_new_session=True, **options
             )
-        self.process = self.held.enter_context(process)
+        self.processes[command[0]] = self.held.enter_context(process)
 
     def running(self) -> bool:
         if number := signals.requested():
             raise Stopped(number)
-        return self.process.poll() is None
+        return all(process.poll() is None for process in self.processes.values())
 
     def until(self, ready: Callable[[], object], problem: str, seconds: float = 120) -> None:
         deadline = time.monotonic() + seconds

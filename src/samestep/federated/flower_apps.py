@@ -15,7 +15,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 Packet = tuple[str, dict[str, Any]]
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 def pack(packet: Packet) -> RecordDict:

@@ -29,7 +29,7 @@ class AGCRN(Forecaster):
         graph = (self.sensor_table @ self.sensor_table.T).relu().softmax(dim=1)
 
         def spread(features: Tensor) -> Tensor:
-            return torch.tensordot(graph, features, dims=1)
+            return (graph @ features.flatten(1)).view(features.shape)
 
         steps = list(self.scaled(batch["inputs"]).permute(1, 2, 0)[..., None])  # each [sensors, windows, 1]
         for layer in self.layers:

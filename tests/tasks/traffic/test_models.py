@@ -1,0 +1,174 @@
+"""Each model against its equations, written out sensor by sensor."""
+
+import numpy as np
+import pytest
+import torch
+from harness import job
+
+from samestep.errors import RunError
+from samestep.run import build
+from samestep.tasks.traffic.agcrn import AGCRN
+from samestep.tasks.traffic.baselines import HistoricalAverage, LastValue
+from samestep.tasks.traffic.datasets import roads
+from samestep.tasks.traffic.ddgcrn import DDGCRN
+from samestep.tasks.traffic.forecaster import weekday_rows
+from samestep.tasks.traffic.metrics import error_sums, scores
+from samestep.tasks.traffic.stid import STID
+
+DATA = roads(sensors=3, days=11)
+
+
+def batch_of(*windows):
+    batch = DATA.train.load_batch(np.array(windows))
+    return batch | {name: batch[name].double() for name in ("inputs", "targets")}
+
+
+def stid(model, values, slots, weekdays):
+    outputs = []
+    for sensor in range(values.shape[1]):
+        inputs = model.embed(torch.cat([values[:, sensor], slots.double() / 288, weekdays.double() / 7]))
+        tables = model.sensor_table[sensor], model.slot_table[slots[-1]], model.weekday_table[weekdays[-1]]
+        hidden = torch.cat([inputs, *tables])
+        for first, _, _, second in model.blocks:
+            hidden = hidden + second(first(hidden).relu())
+        outputs.append(model.head(hidden))
+    return torch.stack(outputs)
+
+
+def gru(cell, table, steps, graph):
+    def layer(pools, features, links):
+        rows = []
+        for sensor, embedding in enumerate(table):
+            own, others = sum(share * pool for share, pool in zip(embedding, pools.weight_pool, strict=True))
+            rows.append(
+                features[sensor] @ own + links[sensor] @ features @ others + embedding @ pools.bias_pool
+            )
+        return torch.stack(rows)
+
+    states = [table.new_zeros(len(table), 64)]
+    for step, inputs in enumerate(steps):
+        joined = torch.cat([inputs, states[-1]], 1)
+        gates = layer(cell.gates, joined, graph("gate", step, joined)).sigmoid()
+        joined = torch.cat([inputs, gates[:, :64] * states[-1]], 1)
+        candidate = layer(cell.candidate, joined, graph("candidate", step, joined)).tanh()
+        states.append(gates[:, 64:] * states[-1] + (1 - gates[:, 64:]) * candidate)
+    return states[1:]
+
+
+def agcrn(model, values, slots, weekdays):
+    table, steps = model.sensor_table, values[..., None]
+    for cell in model.layers:
+        steps = gru(cell, table, steps, lambda *_: (table @ table.T).relu().softmax(1))
+    return model.head(steps[-1])
+
+
+def ddgcrn(model, values, slots, weekdays):
+    def encode(encoder, inputs):
+        def graph(kind, step, features):
+            identities = (
+                model.sensor_table * model.slot_table[slots[step]] * model.weekday_table[weekdays[step]]
+            )
+            nodes = (identities * getattr(encoder, f"{kind}_graph").filter(features)).tanh()
+            links = (nodes @ nodes.T).relu()
+            return links / torch.outer(links.sum(1), links.sum(1)).sqrt()
+
+        return gru(encoder.cell, model.sensor_table, inputs[..., None], graph)[-1]
+
+    signal = encode(model.signal, values)
+    return model.signal_head(signal) + model.residual_head(
+        encode(model.residual, values - model.reconstruct(signal).T)
+    )
+
+
+@pytest.mark.parametrize(("kind", "equations"), [(STID, stid), (AGCRN, agcrn), (DDGCRN, ddgcrn)])
+def test_forecasts_and_gradients_follow_the_equations(kind, equations):
+    torch.manual_seed(0)
+    model, batch = kind(**DATA.facts).double().eval(), batch_of(280, 1500)
+    mean, std = DATA.notes["scaler"].values()
+    expected = torch.stack(
+        [
+            equations(model, (inputs - mean) / std, slots[:12], weekdays[:12]).T * std + mean
+            for inputs, slots, weekdays in zip(
+                batch["inputs"], batch["slots"], batch["weekdays"], strict=True
+            )
+        ]
+    )
+    torch.testing.assert_close(model(batch), expected, rtol=0, atol=1e-11)
+    batch["targets"][0, 3, 1], batch["valid"][0, 3, 1] = torch.nan, False
+    losses = model.loss(batch), (expected - batch["targets"])[batch["valid"]].abs().mean()
+    gradients = (torch.autograd.grad(loss, list(model.parameters())) for loss in losses)
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("preset", "count"),
+    [
+        ("stid_pems04", 121_068),
+        ("stid_pems08", 116_684),
+        ("agcrn_pems04", 748_810),
+        ("agcrn_pems08", 150_112),
+        ("ddgcrn_pems04", 515_880),
+        ("ddgcrn_pems08", 260_605),
+    ],
+)
+def test_the_presets_have_the_published_parameter_counts(preset, count):
+    composed = job(f"experiment={preset}")
+    sensors = list(map(str, range(composed.cfg["dataset"]["shape"][1])))
+    model = build.model(composed, {"network": DATA.facts["network"] | {"sensors": sensors}})
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+    assert [name for name, value in model.state_dict().items() if len(value) == len(sensors)] == [
+        *model.private
+    ]
+
+
+@pytest.mark.parametrize("kind", [STID, AGCRN, DDGCRN, LastValue])
+def test_missing_inputs_no_valid_label_and_autocast(kind):
+    model, batch = kind(**DATA.facts), batch_of(0, 1)
+    batch["inputs"][0, :, 0], batch["valid"][:] = torch.nan, False
+    with torch.autocast("cpu", torch.bfloat16):
+        forecast = model(batch)
+        assert forecast.isfinite().all() and forecast.element_size() >= 4 and model.loss(batch) == 0
+
+
+def test_a_sensor_without_links_leaves_ddgcrn_finite():
+    model = DDGCRN(**DATA.facts)
+    model.sensor_table.data[1] = 0
+    model.loss(batch_of(0)).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_no_day_uses_a_table_row_that_training_never_reaches():
+    for bits in range(1, 128):
+        seen = [day for day in range(7) if bits >> day & 1]
+        rows = weekday_rows(seen)
+        assert set(rows) == {rows[day] for day in seen}
+    assert weekday_rows([0, 3, 4, 5, 6]) == [0, 0, 0, 0, 0, 5, 5] and len(set(weekday_rows([*range(7)]))) == 7
+
+
+def test_last_value_steps_back_over_missing_readings():
+    batch = batch_of(0)
+    batch["inputs"][0, 9:, 0], batch["inputs"][0, :, 1] = torch.nan, torch.nan
+    expected = [
+        batch["inputs"][0, 8, 0].item(),
+        DATA.notes["scaler"]["mean"],
+        batch["inputs"][0, 11, 2].item(),
+    ]
+    assert LastValue(**DATA.facts)(batch)[0].tolist() == [expected] * 12
+    assert torch.equal(LastValue(**DATA.facts, period=12)(batch_of(5)), batch_of(5)["inputs"])
+
+
+def test_the_historical_average_leaves_out_zeros_and_later_rows():
+    model = HistoricalAverage(**DATA.facts).double()
+    model.initialize(DATA)
+    seen = np.ma.masked_equal(DATA.train.series.values[: len(DATA.train) + 23].astype(float), 0)
+    assert seen.mask.any()
+    expected = [seen[slot::288].mean(axis=0) for slot in range(288)]
+    np.testing.assert_allclose(model.averages, expected, rtol=1e-14)
+    assert torch.equal(model(batch_of(3))[0], model.averages[15:27])
+
+
+def test_a_nan_forecast_is_an_error_even_under_the_mask():
+    forecast, valid = torch.ones(1, 12, 2), torch.ones(1, 12, 2, dtype=torch.bool)
+    forecast[0, 0, 0], valid[0, 0, 0] = torch.nan, False
+    with pytest.raises(RunError, match="NaN"):
+        scores(error_sums(forecast, torch.ones(1, 12, 2), valid))
