@@ -178,12 +178,12 @@ class Command:
         helpers = psutil.Process(self.process.pid).children()
         return sorted((rank for helper in helpers for rank in helper.children()), key=lambda p: p.pid)
 
-    def until(self, condition, timeout=300):
+    def until(self, condition, timeout=300, pause=0.02):
         deadline = time.monotonic() + timeout
         while not condition():
             assert self.process.poll() is None or condition(), self.output
             assert time.monotonic() < deadline, f"timed out:\n{self.output}"
-            time.sleep(0.005)
+            time.sleep(pause)
         return self
 
     def wait(self, timeout=600, linger=0):

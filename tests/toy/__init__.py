@@ -94,6 +94,29 @@ class Net(samestep.Task):
         }
 
 
+class Counting(Net):
+    def evaluate(self, batch):
+        return {"image": batch["image"]}
+
+    def score(self, outputs, dataset):
+        images = outputs["image"].float()
+        return {"rows": len(images), "in_order": torch.equal(images, dataset.images[: len(images)])}
+
+
+class Growing(torch.utils.data.Sampler):
+    """A batch sampler that uses a global generator and one of its own."""
+
+    def __init__(self, data_source, seeded=True):
+        self.size, self.own = len(data_source), np.random.default_rng(0 if seeded else None)
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        for rows in range(1, 5):
+            yield ((torch.randint(99, (rows,)).numpy() + self.own.integers(99)) % self.size).tolist()
+
+
 class Events(Callback):
     """Names each moment of a run, and at the moment `at` sends this process a signal or crashes."""
 

@@ -47,25 +47,27 @@ class Combination:
             raise UserError("A dict or list of sources is empty. Give it a source, or remove it.")
         shortest_or_longest = min if self.zip == "min_size" else max
         self.lengths = [shortest_or_longest(map(len, group)) for group in self.groups]
-        # By default `mix` draws an entry as often as `concat` would visit it.
-        weights = [[source.weight for source in group if source.weight is not None] for group in self.groups]
-        self.weights = np.array([sum(w) for w in weights] if any(weights) else self.lengths, np.float64)
-        if (
-            mode == "mix"
-            and any(weights)
-            and not (all(weights) and self.weights.min() >= 0 < self.weights.sum())
-        ):
+        self.weights = self._weights() if mode == "mix" else None
+
+    def _weights(self) -> np.ndarray:
+        given = {source.name: source.weight for source in self.sources if source.weight is not None}
+        if not given:  # as often as `concat` would visit each entry
+            return np.array(self.lengths, np.float64)
+        usable = all(isinstance(weight, int | float) and 0 <= weight < np.inf for weight in given.values())
+        by_entry = [[given[s.name] for s in group if s.name in given] for group in self.groups]
+        if not (usable and all(by_entry) and any(given.values())):
             raise UserError(
-                f"combine=mix needs a `weight` of 0 or more for every source, or for none. Got "
-                f"{ {source.name: source.weight for source in self.sources} }."
+                "combine=mix needs a `weight` for every top-level source or for none, each 0 or more and not "
+                f"all 0. Got {given}."
             )
+        return np.array([sum(weights) for weights in by_entry], np.float64)
 
     def __len__(self) -> int:
         return sum(self.lengths)
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[tuple[int, list[Pick]]]:
         """From batch `start` on, the top-level entry that each step belongs to and what it takes."""
-        if self.mode == "mix":
+        if self.weights is not None:
             shares = self.weights / self.weights.sum()
             owners = generator(self.seed, "mix", epoch).choice(len(shares), len(self), p=shares)
         else:

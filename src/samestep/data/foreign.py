@@ -1,6 +1,6 @@
 """Plans from a user's own torch `Sampler` or batch sampler."""
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Sized
 from itertools import islice
 from typing import Any
 
@@ -26,7 +26,7 @@ class TorchSampler(Sampler):
             raise UserError(f"The sampler {self.name} has no __len__. Give it one that is exact.")
         self.declared = len(self.sampler)
         first = self._next_pass()
-        self.batched = bool(first) and isinstance(first[0], Iterable) and np.ndim(first[0]) > 0
+        self.batched = bool(first) and np.ndim(first[0]) > 0
         self._restart()
 
     def __len__(self) -> int:

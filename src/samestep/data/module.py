@@ -50,7 +50,7 @@ class DataModule(LightningDataModule):
         trainer = self.trainer
         assert trainer is not None and self.train is not None
         if "train" not in self.loaders:
-            overfit = bool(trainer.overfit_batches)
+            overfit = bool(trainer.overfit_batches)  # type: ignore[attr-defined]
             loader = self._loader(
                 self.train, "train", replace_bad=self.replace_bad, repeat_first_epoch=overfit
             )

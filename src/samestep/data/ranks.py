@@ -75,7 +75,7 @@ class Ranks:
     def on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result or its failure."""
         result: Any = self.together(work if self.leads else lambda: None)
-        return self.share(result)[0]  # type: ignore[no-any-return,unused-ignore]
+        return self.share(result)[0]
 
     def node_leaders_first(self, work: Callable[[], T]) -> T:
         """Run `work` on one rank per node, then on the rest, which find what the first has written."""

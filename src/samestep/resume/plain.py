@@ -42,7 +42,7 @@ def fit(
     """
     if isinstance(train_dataloaders, LightningDataModule):
         datamodule, train_dataloaders = train_dataloaders, None
-    if trainer.reload_dataloaders_every_n_epochs:
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
         raise UserError(
             "samestep.fit plans every epoch from one loader: unset reload_dataloaders_every_n_epochs."
         )

@@ -52,6 +52,7 @@ RULES: dict[str, Rule] = {
     "loader.num_workers": _or_null(_whole(0)),
     "loader.on_bad_sample": _among("error", "replace"),
     "loader.max_bad_share": _SHARE,
+    "optimizer.lr": (lambda value: type(value) in (int, float), "a number"),
     "best.mode": _among("min", "max"),
     "best.split": _among("val", "test", None),
     "best.patience": _or_null(_whole(1)),
@@ -73,6 +74,15 @@ RULES: dict[str, Rule] = {
     "trainer.use_distributed_sampler": _SWITCH,
 }
 
+# In these groups a key added with + would be ignored, so it can only be a slip.
+CLOSED = {
+    "loader": "batch_size per_device num_workers on_bad_sample max_bad_share",
+    "resume": "policy path every_n_steps every_n_seconds",
+    "best": "metric mode split patience",
+    "run": "dir name trace report",
+    "combine": "mode inner",
+}
+
 # Lightning's arguments that the run sets itself, or that would break its promise, with what to use instead.
 TAKEN = {
     "strategy": "Several devices always use DDP: set trainer.devices.",
@@ -92,6 +102,9 @@ def check(job: Job) -> None:
         from_checkpoint = job.action != "train" and value is None
         if key in RULES and not from_checkpoint and not RULES[key][0](value):
             raise UserError(f"{key}={value!r} must be {RULES[key][1]}.")
+    for group, known in CLOSED.items():
+        for key in cfg[group].keys() - known.split():
+            raise UserError(f"{group}.{key} is not a setting. {group} has: {known.replace(' ', ', ')}.")
     for key in TAKEN.keys() & trainer.keys():
         raise UserError(f"trainer.{key} cannot be set. {TAKEN[key]}")
     if job.action != "train":

@@ -15,7 +15,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from samestep.errors import STOP_SIGNALS, RunError, Stopped, UserError
 from samestep.run import checks, cluster, console, launch, sweep
@@ -49,7 +49,7 @@ def job_from(action: str, cfg: DictConfig, state: Any) -> Job:
         config_dirs=[source.path for source in state.runtime.config_sources if source.schema == "file"],
     )
     if state.mode == RunMode.MULTIRUN:
-        job.sweep = str(state.sweep.dir), int(state.job.num)
+        job.sweep = str(state.sweep.dir), int(state.job.get("num", 0))
     return job
 
 
@@ -76,15 +76,30 @@ def prepared(arguments: list[str], action: str) -> list[str]:
 _TEXT_KEYS = ("query", "checkpoint", "gallery", "input", "output")
 
 
+class _PastHydra(BaseException):
+    """Carries an error out of a job, where Hydra would catch it and add a line of its own."""
+
+
 def _task(action: str, command: list[str], cfg: DictConfig) -> float | None:
     """submitit pickles this, and calls it in a process that has seen neither `_main` nor the command."""
+    try:
+        return _dispatch(action, command, cfg)
+    except (RunError, OmegaConfBaseException) as error:
+        if "submitit" in HydraConfig.get().launcher._target_ and HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise  # to another process, through Hydra
+        raise _PastHydra from error
+
+
+def _dispatch(action: str, command: list[str], cfg: DictConfig) -> float | None:
     state = HydraConfig.get()
     job = job_from(action, cfg, state)
     job.command = command
+    launcher = state.launcher._target_
     if not job.sweep:
+        if "submitit" in launcher:
+            raise UserError("Hydra would ignore hydra/launcher and train on this machine. Add --multirun.")
         _start(job)
         return None
-    launcher = state.launcher._target_
     work = partial(sweep.run, job, _start, own_processes="BasicLauncher" not in launcher)
     if "submitit" in launcher:
         from samestep.run import requeue
@@ -131,7 +146,10 @@ def _main(config_name: str, action: str) -> None:
 
 def _through_hydra(config_name: str, task: Callable[..., Any]) -> None:
     try:
-        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+        try:
+            hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+        except _PastHydra as carrier:
+            raise carrier.__cause__ or carrier from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explained(error)) from error
     except RuntimeError as error:
@@ -153,7 +171,8 @@ def _explained(error: Exception) -> str:
             f"+{unknown[1]}=... to add it."
         )
     if isinstance(error, OmegaConfBaseException):
-        return f"{error.full_key}: {text.splitlines()[0]}. Set it on the command line."
+        reason = "it has no default" if isinstance(error, MissingMandatoryValue) else text.splitlines()[0]
+        return f"Set {error.full_key}=... on the command line: {reason}."
     if isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {str(error.__cause__).splitlines()[0]}"
     return text

@@ -16,6 +16,7 @@ _NOISE = (
     "GPU available but not used",
     "The `srun` command is available",
     "You defined a `validation_step` but have no",
+    "Total length of `list` across ranks is zero",
     "Experiment logs directory",
     r".*isinstance\(treespec, LeafSpec\)",
 )

@@ -19,7 +19,7 @@ def target(key: str, node: Mapping[str, Any]) -> Callable[..., Any]:
     if not isinstance(node, Mapping) or "_target_" not in node:
         raise UserError(f"{key} needs a _target_ that names a class or function. It is {node!r}.")
     try:
-        return get_object(node["_target_"])  # type: ignore[no-any-return]
+        return get_object(node["_target_"])
     except (ImportError, ValueError) as error:
         reason = error.__cause__ or str(error).splitlines()[0]
         if not isinstance(reason, ImportError | AttributeError | str):

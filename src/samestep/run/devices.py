@@ -37,7 +37,7 @@ def count(trainer: Config) -> int:
 def precision(trainer: Config) -> str | int:
     """Lightning's precision, or for `mixed` the best one that the device has."""
     if trainer["precision"] != "mixed":
-        return trainer["precision"]  # type: ignore[no-any-return]
+        return trainer["precision"]
     if accelerator(trainer) != "cuda":
         return "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"

@@ -26,7 +26,8 @@ def run(job: Job) -> Result:
         )
     model.check(data)
     weights = weights_sha256(model.state_dict())
-    name = f"eval-{short_digest([weights, data.fingerprint, cfg['dataset'], split, cfg['trainer']['limit_test_batches']])}"
+    scored = [weights, data.fingerprint, cfg["dataset"], split, cfg["trainer"]["limit_test_batches"]]
+    name = f"eval-{short_digest(scored)}"
     folder = Path(str(cfg["run"]["dir"] or Path(cfg["paths"]["outputs"], name)))
     if job.sweep:
         folder = Path(str(cfg["run"]["dir"] or job.sweep[0]), f"{job.sweep[1]}-{name}")
@@ -58,7 +59,7 @@ def run(job: Job) -> Result:
 def pictures(model: Task, datamodule: DataModule) -> dict[str, Figure]:
     """The task's pictures of each test set that it has just scored."""
     model.eval()
-    figures = {}
+    figures: dict[str, Figure] = {}
     for source in datamodule.sets["test"]:
         if source.name in model.outputs:
             suffix = "" if source.name == "test" else f" ({source.name.removeprefix('test/')})"

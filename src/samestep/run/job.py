@@ -10,7 +10,7 @@ Result = dict[str, Any]
 
 @dataclass
 class Job:
-    action: str  # the module of `samestep.run` whose `run(job)` each rank calls
+    action: str  # each rank calls `run(job)` of this module, which without a dot is one of `samestep.run`
     cfg: Config
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen from each group
     overrides: list[str] = field(default_factory=list)
@@ -31,7 +31,7 @@ class Job:
 
 def flattened(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value of a config with its dotted key. A list is one value unless it holds dicts."""
-    if isinstance(node, list) and any(isinstance(entry, Mapping | list) for entry in node):
+    if isinstance(node, list | tuple) and any(isinstance(entry, Mapping | list | tuple) for entry in node):
         node = dict(enumerate(node))
     if isinstance(node, Mapping):
         for key, value in node.items():

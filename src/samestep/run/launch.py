@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import site
 import sys
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, NoReturn
 
 from samestep.errors import STOP_SIGNALS, RunError, Stopped, UserError
@@ -26,7 +28,6 @@ from samestep.run.job import Job, Result
 
 log = logging.getLogger(__name__)
 
-PRELOAD = ["pytorch_lightning", "torch._dynamo", "hydra"]
 GRACE = 5  # seconds in which the other ranks may wind up after one has failed
 _context = multiprocessing.get_context("forkserver")
 
@@ -91,7 +92,10 @@ def _in_fresh_processes(places: list[dict[str, str]], *call: Any) -> Any:
         with _handling(pass_on):
             answer = _await(processes, answers)
     except (Stopped, RunError) as error:
-        if received and (isinstance(error, Stopped) or "was killed" in str(error)):
+        if received and isinstance(error, _Crash):
+            # SLURM may signal every process, wandb's service among them. It is a stop all the same.
+            print(f"warning: While stopping: {error}", file=sys.stderr)
+        if received and (isinstance(error, Stopped | _Crash) or "was killed" in str(error)):
             raise Stopped(received[0]) from None
         raise
     finally:
@@ -112,7 +116,7 @@ def _await(processes: list[Any], pending: dict[Any, int]) -> Any:
         for pipe in ready:
             rank = pending.pop(pipe)
             try:
-                answers[rank] = pipe.recv()  # type: ignore[union-attr]
+                answers[rank] = pipe.recv()  # type: ignore[union-attr,call-arg]
             except EOFError:
                 # The others can only fail from this, or wait for it for ever.
                 processes[rank].join()
@@ -141,6 +145,9 @@ class _Crash(RunError):
 def _child(pipe: Connection, environment: dict[str, str], *call: Any) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     os.register_at_fork(after_in_child=pipe.close)  # or a loader worker would hide this process's death
+    if environment.get("RANK") == "0":
+        with suppress(OSError):  # multiprocessing has closed it, and breakpoint() needs it
+            sys.stdin = os.fdopen(0, closefd=False)
     os.environ.clear()
     os.environ.update(environment)
     for number in STOP_SIGNALS:
@@ -175,7 +182,11 @@ def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
 def _start_server() -> None:
     # torch reads this when it is imported. Its C++ warnings are about DDP options that the run has chosen.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    _context.set_forkserver_preload(PRELOAD)
+    _context.set_forkserver_preload(["samestep.run.preload"])
+    # The server does not inherit sys.path, and must not find another installed samestep.
+    home, others = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if home not in others and home not in site.getsitepackages():
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [home, *others]))
     # Both helpers inherit blocked signals, so a stop sent to the whole process group leaves them standing.
     for start in (resource_tracker.ensure_running, forkserver.ensure_running):
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -187,8 +198,9 @@ def _start_server() -> None:
 
 def end_server() -> None:
     """Left alone, multiprocessing's two helpers would outlive the command by seconds. It has no public way."""
-    server, tracker = forkserver._forkserver, resource_tracker._resource_tracker  # type: ignore[attr-defined]
-    for helper, pid in ((server, server._forkserver_pid), (tracker, tracker._pid)):  # type: ignore[attr-defined]
+    server: Any = forkserver._forkserver
+    tracker: Any = resource_tracker._resource_tracker
+    for helper, pid in ((server, server._forkserver_pid), (tracker, tracker._pid)):
         if pid:
             os.kill(pid, signal.SIGKILL)
             with suppress(OSError):

@@ -37,7 +37,7 @@ class Progress(Callback):
             None, "train", total, file=file, initial=done, unit="step", mininterval=pause, maxinterval=pause
         )
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if (loss := self.resume.losses.latest) is not None:
             self.bar.set_postfix_str(f"epoch {trainer.current_epoch}, loss {loss:.4g}", refresh=False)
         self.bar.update(trainer.global_step - self.bar.n)
@@ -80,7 +80,7 @@ class Throughput(Callback):
 
     on_validation_end = on_train_epoch_start
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.samples += sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]
         self.batches += 1
         if self.batches == min(trainer.log_every_n_steps, trainer.num_training_batches):  # type: ignore[attr-defined]

@@ -45,9 +45,8 @@ def restore(job: Job) -> Task:
     cfg["model"] = saved["model"] | {key: cfg["model"][key] for key in changed}
     job.choices["model"] = about["choices"].get("model")
     if not job.choices.get("dataset"):
-        cfg["dataset"] = _merged(
-            _here(saved["dataset"], saved["paths"], cfg["paths"]), cfg.get("dataset") or {}
-        )
+        stored = _here(saved["dataset"], saved["paths"], cfg["paths"])
+        cfg["dataset"] = _changed(stored, cfg.get("dataset") or {})
         job.choices["dataset"] = about["choices"].get("dataset")
     trusted = _trusted(job)
     for name in targets({key: cfg[key] for key in ("model", "dataset")}) - trusted:
@@ -85,6 +84,21 @@ def _here(node: Any, theirs: Config, ours: Config, key: str = "") -> Any:
             if Path(node).is_relative_to(theirs[name]) and not Path(node).exists():
                 return str(Path(ours[name], Path(node).relative_to(theirs[name])))
     return node
+
+
+def _changed(stored: Config, changes: Config) -> Config:
+    """A stored config is resolved, so the sources no longer follow the keys beside them, such as `root`."""
+    if "sources" in stored:
+        stored = stored | {"sources": _following(stored["sources"], stored, changes)}
+    return _merged(stored, changes)
+
+
+def _following(node: Any, old: Config, new: Config) -> Any:
+    if isinstance(node, list):
+        return [_following(entry, old, new) for entry in node]
+    if not isinstance(node, dict):
+        return node
+    return {k: new[k] if k in new and old.get(k) == v else _following(v, old, new) for k, v in node.items()}
 
 
 def _merged(base: Any, changes: Any) -> Any:

@@ -57,7 +57,8 @@ def read_alone(node: Config) -> Data:
     prints = [data.fingerprint for data in sets.values()]
     return Data(
         mapped(tree, lambda _, leaf: _Configured(sets[leaf.dataset].train, leaf.options)),
-        *(_by_source(sets, split) for split in ("val", "test")),
+        _by_source(sets, "val"),
+        _by_source(sets, "test"),
         facts=facts,
         fingerprint=" ".join(map(str, prints)) if all(prints) else None,
         revision="".join(data.revision for data in sets.values()),
@@ -85,7 +86,7 @@ def _common_facts(sets: dict[str, Data]) -> dict[str, Any]:
 
 
 def _by_source(sets: dict[str, Data], split: str) -> dict[str, Any] | None:
-    named = {}
+    named: dict[str, Any] = {}
     for name, data in sets.items():
         own = getattr(data, split)
         named |= (

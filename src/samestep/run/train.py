@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> Result:
     cfg = job.cfg
     data = sources.read(cfg)
+    if data.train is None:
+        raise UserError(f"{job.chosen('dataset')} has no samples to train on. Check the dataset.* settings.")
     model = build.model(job, data.facts)
     datamodule = sources.datamodule(cfg, data.train, _selection_split(job, data), data.test)
     assert datamodule.train
@@ -192,7 +194,11 @@ def _trainer(run: Session, resume: ExactResume) -> pl.Trainer:
         monitor = f"val/{best['metric']}"
         callbacks.append(
             EarlyStopping(
-                monitor, patience=best["patience"], mode=best["mode"], check_on_train_epoch_end=False
+                monitor,
+                patience=best["patience"],
+                mode=best["mode"],
+                strict=False,
+                check_on_train_epoch_end=False,
             )
         )
     if run.ranks.leads and cfg["trainer"]["enable_progress_bar"]:

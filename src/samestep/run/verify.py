@@ -100,8 +100,8 @@ def _compare(reference: Trial, other: Trial, tolerance: float) -> str:
         rows = {name: sums for rank in ranks for name, sums in rank["rows"].items()}
         if row := next(_differing(expected["rows"], rows, tolerance), None):
             return (
-                f"the data differs first at step {expected['step']}, in {row}.\n  Likely cause: the data set draws from a "
-                "private generator. Use the global ones in __getitem__, or rows.uniform in load_batch."
+                f"the data differs first at step {expected['step']}, in {row}.\n  Likely cause: the data set "
+                "draws from a private generator. Use the global ones in __getitem__, or rows.uniform in load_batch."
             )
         # Adam makes steps of the rounding in a gradient that is truly zero, so across devices gradients decide.
         for kind in ("loss", "gradient") if split else ("loss", "gradient", "weights"):

@@ -1,0 +1,223 @@
+"""The core's benchmarks: planning, resuming, the cost of a step, and start-up."""
+
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from measure import Row, race
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import samestep
+from samestep.data.combine import Combination
+from samestep.data.loader import Loader
+from samestep.data.module import DataModule
+from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler
+from samestep.data.source import Source
+from samestep.resume import signals
+from samestep.resume.callback import Cadence, ExactResume
+from samestep.resume.journal import Journal
+from samestep.resume.store import Store
+
+PAIRS, PEOPLE, BATCH, K = 68_126, 11_003, 64, 4  # CUHK-PEDES's training split
+
+
+def rows() -> Iterator[Row]:
+    yield identity_plan()
+    yield from first_batch()
+    yield step(width=1024, target=1.05)
+    yield step(width=16, target=None)
+    yield from start_up()
+
+
+def listed_plan(members: dict[int, list[int]]) -> list[list[int]]:
+    """The usual P x K sampler, without its slowest habit, which is to copy the identities for every draw."""
+    groups = {}
+    for person, own in members.items():
+        own = random.sample(own, len(own)) if len(own) >= K else random.choices(own, k=K)
+        groups[person] = [own[start : start + K] for start in range(0, len(own) - K + 1, K)]
+    left, batches = list(groups), []
+    while len(left) >= BATCH // K:
+        batches.append([])
+        for person in random.sample(left, BATCH // K):
+            batches[-1] += groups[person].pop()
+            if not groups[person]:
+                left.remove(person)
+    return batches
+
+
+def identity_plan() -> Row:
+    labels = np.concatenate(
+        [np.arange(PEOPLE).repeat(2), np.random.default_rng(0).integers(PEOPLE, size=PAIRS - 2 * PEOPLE)]
+    )
+    members = defaultdict(list)
+    for index, person in enumerate(labels.tolist()):
+        members[person].append(index)
+    sampler = IdentitySampler(labels, BATCH, K)
+    ours, theirs = sampler.plan(0).indices.reshape(-1, BATCH), np.array(listed_plan(members))
+    assert len(theirs) <= len(ours) <= 1.01 * len(theirs)
+    for plan in (ours, theirs):
+        assert all(set(np.unique(labels[batch], return_counts=True)[1]) == {K} for batch in plan)
+    mine, baseline = race(partial(sampler.plan, 1), partial(listed_plan, members), rounds=7)
+    return Row("identity plan, 68,126 pairs of 11,003 people", mine, baseline, 20)
+
+
+class Samples(Dataset[Tensor]):
+    """Far cheaper to load than an image, which favours the loader that is replayed."""
+
+    def __len__(self) -> int:
+        return PAIRS
+
+    def __getitem__(self, index: int) -> Tensor:
+        return torch.full((3, 32, 32), float(index))
+
+
+def first_batch() -> Iterator[Row]:
+    late = int(0.99 * PAIRS / BATCH)
+
+    def ours(start: int) -> Any:
+        loader = Loader(
+            Combination(Source("train", Samples(), RandomSampler(PAIRS, BATCH))), (0,), num_workers=0
+        )
+        loader.position = lambda: (0, start)
+        return next(iter(loader))
+
+    def stock(kind: Any = DataLoader) -> Any:
+        return kind(Samples(), BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+    def replay() -> Any:
+        return next(batch for number, batch in enumerate(stock()) if number == late)
+
+    def stateful() -> Any:
+        loader = stock(StatefulDataLoader)
+        loader.load_state_dict(state)
+        return next(iter(loader))
+
+    running = stock(StatefulDataLoader)
+    batches = iter(running)
+    for _ in range(late):
+        next(batches)
+    state = running.state_dict()
+    assert torch.equal(stateful(), next(batches))
+    assert ours(late)[:, 0, 0, 0].tolist() == RandomSampler(PAIRS, BATCH).plan(0)[late].tolist()
+    resumed, fresh, restored = race(partial(ours, late), partial(ours, 0), stateful, rounds=41)
+    yield Row("first batch, resuming at 99 % against 0 %", resumed, fresh, 1.2, at_most=True)
+    yield Row("the same, against replaying a DataLoader", resumed, race(replay, rounds=3)[0], None)
+    yield Row("the same, against StatefulDataLoader", resumed, restored, None)
+
+
+class Ready:
+    """The same batches that the stock run is given, with as little loading as a data set can have."""
+
+    in_memory = True
+
+    def __init__(self, batches: list[tuple[Tensor, Tensor]]) -> None:
+        self.batches = batches
+
+    def __len__(self) -> int:
+        return len(self.batches) * BATCH
+
+    def load_batch(self, indices: np.ndarray, rows: Any) -> tuple[Tensor, Tensor]:
+        return self.batches[indices[0] // BATCH]
+
+
+def _network(width: int) -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 10)
+    )
+
+
+class Ours(samestep.Task):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = _network(width)
+        self.optimizers_for = lambda task: torch.optim.Adam(task.parameters(), fused=True)
+
+    def loss(self, batch: Any) -> Tensor:
+        return samestep.mean(F.cross_entropy(self.net(batch[0]), batch[1], reduction="none"))
+
+
+class Stock(pl.LightningModule):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = _network(width)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = F.cross_entropy(self.net(batch[0]), batch[1])
+        self.log("train/loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.Adam(self.parameters(), fused=True)
+
+
+class Clock(pl.Callback):
+    """The time from one batch's start to the next one's, so with everything that happens in between."""
+
+    def __init__(self) -> None:
+        self.starts: list[float] = []
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        if trainer.strategy.root_device.type == "cuda" and len(self.starts) % 50 == 0:
+            torch.cuda.synchronize()
+        self.starts.append(time.perf_counter())
+
+    def per_step(self) -> list[float]:
+        return (np.diff(self.starts[::50]) / 50).tolist()
+
+
+def step(width: int, target: float | None) -> Row:
+    batches = [(torch.randn(BATCH, width), torch.randint(10, (BATCH,))) for _ in range(151)]
+    quiet: dict[str, Any] = {
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    quiet |= {"max_epochs": 1, "devices": 1, "limit_val_batches": 0, "log_every_n_steps": 10}
+    times: tuple[list[float], list[float]] = ([], [])
+    for _ in range(12):
+        with tempfile.TemporaryDirectory() as folder, signals.deferred():
+            ours, stock, clocks = Ours(width), Stock(width), (Clock(), Clock())
+            journal, dataset = Journal(Path(folder)), Ready(batches)
+            resume = ExactResume(Store(Path(folder)), Cadence(every_n_seconds=600), journal=journal)
+            data = DataModule(
+                Combination(Source("train", dataset, SequentialSampler(len(dataset), BATCH))),
+                batch_size=BATCH,
+            )
+            pl.Trainer(callbacks=[clocks[0], resume], logger=journal, **quiet).fit(ours, data)
+            ready = DataLoader(batches, batch_size=None)  # type: ignore[arg-type,var-annotated]
+            pl.Trainer(callbacks=[clocks[1]], logger=pl.loggers.CSVLogger(folder), **quiet).fit(stock, ready)
+        torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+        for own, clock in zip(times, clocks, strict=True):
+            own += clock.per_step()
+    name = f"training step with every guarantee on, MLP of width {width}"
+    return Row(name, median(times[0]), median(times[1]), target, at_most=True)
+
+
+def start_up() -> Iterator[Row]:
+    def python(*arguments: str, code: int = 0) -> None:
+        assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode == code
+
+    train = str(Path(__file__).parents[2] / "src/train.py")
+    commands = {
+        "--help": partial(python, train, "--help"),
+        "--cfg job": partial(python, train, "--cfg", "job"),
+        "a misspelt option": partial(python, train, "sampler=identy", code=2),
+    }
+    baseline, *times = race(partial(python, "-c", "import pytorch_lightning"), *commands.values(), rounds=3)
+    for name, own in zip(commands, times, strict=True):
+        yield Row(f"{name}, against importing Lightning", own, baseline, 0.25, at_most=True)

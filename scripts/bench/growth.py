@@ -1,0 +1,87 @@
+"""How planning, start-up and the loader's memory grow with the data and with the workers."""
+
+import multiprocessing
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from measure import Row, race
+
+from samestep.data.combine import Combination
+from samestep.data.loader import Loader
+from samestep.data.samplers import IdentitySampler, RandomSampler, WeightedSampler
+from samestep.data.source import Source
+
+SMALL, LARGE, BATCH = 1_000_000, 10_000_000, 64
+
+
+class Labelled:
+    def __init__(self, size: int) -> None:
+        self.labels = np.random.default_rng(0).integers(size // 6, size=size)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def load_batch(self, indices: np.ndarray, rows: Any) -> torch.Tensor:
+        return torch.from_numpy(self.labels[indices])
+
+
+def _unique_megabytes() -> float:
+    """Of this process and its workers, with a page that they share counted once."""
+    me = psutil.Process()
+    return (
+        sum(getattr(info := each.memory_full_info(), "pss", info.uss) for each in [me, *me.children()]) / 1e6
+    )
+
+
+def _load(size: int, workers: int) -> tuple[float, float]:
+    """In a fresh process: the seconds to the first batch, and the memory added after 500."""
+    before = _unique_megabytes()
+    dataset = Labelled(size)
+    start = time.perf_counter()
+    loader = Loader(
+        Combination(Source("train", dataset, IdentitySampler(dataset.labels, BATCH))),
+        (0,),
+        num_workers=workers,
+    )
+    batches = iter(loader)
+    next(batches)
+    seconds = time.perf_counter() - start
+    for _ in range(500):
+        next(batches)
+    added = _unique_megabytes() - before
+    loader.close()
+    return seconds, added
+
+
+def _fresh(size: int, workers: int) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_load, size, workers).result()
+
+
+def rows() -> Iterator[Row]:
+    sets = Labelled(LARGE), Labelled(SMALL)
+    samplers = {
+        "random": lambda data: RandomSampler(len(data), BATCH),
+        "weighted": lambda data: WeightedSampler(len(data), BATCH, labels=data.labels),
+        "identity": lambda data: IdentitySampler(data.labels, BATCH),
+    }
+    for name, make in samplers.items():
+        large, small = race(*(partial(make(data).plan, 0) for data in sets), rounds=5)
+        yield Row(f"{name} plan, 10 million samples against 1 million", large, small, 10, at_most=True)
+    small_run, large_run, four_workers = _fresh(SMALL, 1), _fresh(LARGE, 1), _fresh(LARGE, 4)
+    for index, (name, unit) in enumerate([("start-up to the first batch", "s"), ("loader memory", "MB")]):
+        yield Row(
+            f"{name}, 10 million samples against 1 million",
+            large_run[index],
+            small_run[index],
+            10,
+            unit,
+            True,
+        )
+        yield Row(f"{name}, 4 workers against 1", four_workers[index], large_run[index], 4, unit, True)

@@ -1,0 +1,40 @@
+"""Measure samestep beside the usual recipes: make bench, or python scripts/bench/run.py core traffic"""
+
+import json
+import os
+import platform
+import sys
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from samestep.run import console
+
+if __name__ == "__main__":
+    # Each other file here is a suite, so a task's benchmarks go when the task does.
+    suites = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"run", "measure"})
+    console.configure(speaks=False)
+    rows = []
+    for suite in sys.argv[1:] or suites:
+        for row in import_module(suite).rows():
+            print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)
+            rows.append(row)
+    console.table(
+        f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, torch {torch.__version__}",
+        ["work", "ours", "baseline", "unit", "ratio", "target", "met"],
+        (
+            [
+                *(row.name, f"{row.ours:.4g}", f"{row.baseline:.4g}", row.unit, f"{row.ratio:.2f}"),
+                row.target and f"{'at most' if row.at_most else 'at least'} {row.target}",
+                {True: "yes", False: "NO", None: ""}[row.met],
+            ]
+            for row in rows
+        ),
+    )
+    output = Path(os.environ.get("SAMESTEP_OUTPUTS", "outputs"), "bench.json")
+    output.parent.mkdir(exist_ok=True)
+    output.write_text(
+        json.dumps([{**asdict(row), "ratio": row.ratio, "met": row.met} for row in rows], indent=2) + "\n"
+    )

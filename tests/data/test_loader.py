@@ -1,0 +1,147 @@
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+import toy
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import samestep
+from samestep.data.combine import Combination
+from samestep.data.dropout import device_dependent, key_dropout
+from samestep.data.fetch import fetch
+from samestep.data.keys import reseed
+from samestep.data.loader import Loader
+from samestep.data.ranks import Ranks
+from samestep.data.rows import Rows, set_current
+from samestep.data.samplers import RandomSampler
+from samestep.data.source import Source
+
+
+@pytest.fixture(autouse=True)
+def _outside_a_step():
+    yield
+    set_current(None)
+
+
+class Batched:
+    def __len__(self):
+        return 22
+
+    def load_batch(self, indices, rows):
+        return {
+            "image": torch.from_numpy(rows.uniform(2, 3) + rows.uniform(1, 1)),
+            "pid": torch.tensor(os.getpid()),
+        }
+
+
+def loader(dataset, workers=0, ranks=Ranks()):  # noqa: B008
+    return Loader(
+        Combination(Source("train", dataset, RandomSampler(22, 6))), (0,), ranks, num_workers=workers
+    )
+
+
+@pytest.mark.parametrize("dataset", [toy.read().train, Batched()], ids=["by sample", "by batch"])
+def test_random_data_depends_on_neither_workers_nor_ranks(dataset):
+    def images(*arguments):
+        made = loader(dataset, *arguments)
+        loaded = [batch["image"] for batch in made]
+        made.close()
+        return loaded
+
+    expected = images()
+    assert len({image.sum().item() for batch in expected for image in batch}) == 22
+    torch.testing.assert_close(images(3), expected, rtol=0, atol=0)
+    shares = zip(*(images(rank % 2, Ranks(rank, 4)) for rank in range(4)), strict=True)
+    torch.testing.assert_close(list(map(torch.cat, shares)), expected, rtol=0, atol=0)
+
+
+def test_workers_persist_and_an_abandoned_pass_leaves_nothing_behind():
+    made = loader(Batched(), workers=2)
+    first = list(made)
+    next(iter(made))
+    again = list(made)
+    made.close()
+    assert (
+        {batch["pid"].item() for batch in first} == {batch["pid"].item() for batch in again} != {os.getpid()}
+    )
+    torch.testing.assert_close([b["image"] for b in again], [b["image"] for b in first], rtol=0, atol=0)
+
+
+def test_the_worker_count_follows_the_cores_and_ranks(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    dataset = Batched()
+    assert loader(dataset, workers=None).num_workers == 3
+    dataset.in_memory = True
+    assert loader(dataset, workers=None).num_workers == 0
+
+
+@dataclass
+class Record:
+    field: object
+
+
+@pytest.mark.parametrize(
+    ("sample", "problem"),
+    [
+        (None, "sample is None"),
+        ((1, [2, None]), "sample[1][1] is None"),
+        ({"a": Record({"b": None})}, "sample['a']['field']['b'] is None"),
+        (np.array([1, None]), "sample[1] is None"),
+    ],
+)
+def test_none_is_found_at_any_depth(sample, problem):
+    loaded = fetch(
+        Source("s", [0, sample], RandomSampler(2, 2)), np.arange(2), Rows((), 0, 2, 2), replace=False
+    )
+    assert loaded.data is None and [(bad.index, bad.problem) for bad in loaded.bad] == [(1, problem)]
+
+
+def test_mean_divides_by_the_counts():
+    values, counts = torch.tensor([[1.0, 2], [3, 6]]), torch.tensor([1, 2])
+    assert samestep.mean(values) == 3
+    assert samestep.mean(values, counts) == 4
+    assert samestep.mean(values * 0, counts * 0) == 0
+
+
+def dropout(p=0.25):
+    module = nn.Sequential(nn.Dropout(p))
+    key_dropout(module)
+    return module
+
+
+def test_dropout_keeps_its_share_and_belongs_to_global_rows():
+    def masks(start, stop):
+        reseed(1)
+        set_current(Rows((), start, stop, 7))
+        layer, values = dropout(), torch.ones(stop - start, 101, 103)
+        return torch.stack([layer(values), layer(values)], dim=1)
+
+    whole = masks(0, 7)
+    assert whole.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert whole.mean() == pytest.approx(1, abs=0.005)
+    assert len(whole.flatten(0, 1).unique(dim=0)) == 14
+    assert torch.equal(torch.cat([masks(0, 3), masks(3, 4), masks(4, 7)]), whole)
+    assert torch.equal(dropout().eval()(whole), whole)
+
+
+def test_dropout_repeats_under_activation_checkpointing():
+    values = torch.ones(4, 50, requires_grad=True)
+    layer = dropout()
+    dropped = checkpoint(lambda x: layer(x).square(), values, use_reentrant=False)
+    dropped.sum().backward()
+    assert torch.equal(values.grad != 0, dropped != 0)
+
+
+def test_layers_that_depend_on_the_device_count_are_named():
+    layers = [
+        nn.BatchNorm1d(2),
+        nn.LayerNorm(2),
+        nn.MultiheadAttention(2, 1, 0.1),
+        nn.GRU(2, 2),
+        nn.Dropout2d(),
+    ]
+    assert list(device_dependent(nn.Sequential(*layers))) == ["0", "2", "4"]

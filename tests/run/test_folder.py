@@ -1,0 +1,199 @@
+"""Which run a command means, and what each resume policy does with it."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+import toy
+import yaml
+from harness import Run, assert_identical, job
+
+from samestep.errors import UserError
+from samestep.run import listing
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_a_folder_holds_what_the_docs_say(train):
+    run = train("dataset=toy", "run.report=true", "run.name='<b>a/b</b>'")
+    assert run.dir.parent.name == "outputs" and run.dir.name.startswith("_b_a_b_b_-")
+    assert {key: run.result[key] for key in ("status", "step", "epoch", "world_size")} == {
+        "status": "finished",
+        "step": 10,
+        "epoch": 2,
+        "world_size": 1,
+    }
+    assert set(run.result["metrics"]) == {"val/loss", "val/accuracy", "test/loss", "test/accuracy"}
+    assert run.result["best"]["score"] == min(float(row["val/loss"]) for row in run.rows if "val/loss" in row)
+    assert [float(row["train/loss"]) for row in run.rows] == [line["loss"] for line in run.trace]
+    assert sorted(index for line in run.trace[:5] for index in line["samples"]["train"]) == list(range(22))
+    assert yaml.safe_load((run.dir / "config.yaml").read_text())["optimizer"]["lr"] == 0.05
+    assert (
+        f"torch=={torch.__version__.partition('+')[0]}"
+        in next(run.dir.glob("provenance/packages*")).read_text()
+    )
+    page = (run.dir / "report.html").read_text()
+    assert "&lt;b&gt;a/b" in page and "<b>" not in page and "data:image/png" in page and "://" not in page
+
+
+def test_the_test_scores_are_the_best_checkpoints(train):
+    run = train("dataset=toy", "best.mode=max", "trainer.max_epochs=6")
+    assert run.result["best"]["step"] < run.result["step"]
+    model, test = toy.Net(5).eval(), toy.read().test
+    model.load_state_dict(run.checkpoint("best")["state_dict"])
+    loss = torch.nn.functional.cross_entropy(model.head(model.body(test.images)), torch.tensor(test.labels))
+    assert run.result["metrics"]["test/loss"] == pytest.approx(loss.item(), rel=1e-6)
+
+
+def test_the_same_command_finds_its_finished_run(train, notes, capsys):
+    run = train("dataset=toy")
+    before = contents(run.dir)
+    notes("events"), capsys.readouterr()
+    neutral = [
+        "loader.num_workers=3",
+        "logger=csv",
+        "resume.every_n_steps=7",
+        "dataset.root=elsewhere",
+        "tags=[a]",
+    ]
+    assert train("dataset=toy", *neutral) == train("dataset=toy", "resume=must", "trainer.devices=2") == run
+    assert not notes("events") and contents(run.dir) == before
+    assert f"{run.result['metrics']['test/loss']:.4f}" in capsys.readouterr().out
+
+
+def test_whatever_changes_the_result_is_another_run(train):
+    changes = [
+        "seed=0",
+        "seed=1",
+        "optimizer.lr=0.1",
+        "dataset.seed=1",
+        "sampler=weighted",
+        "trainer.precision=64",
+    ]
+    results = [train("dataset=toy", change).result for change in changes]
+    assert (
+        len({each["folder"] for each in results})
+        == len({each["weights_sha256"] for each in results})
+        == len(changes)
+    )
+
+
+def test_data_without_a_fingerprint_is_known_by_its_place(train, monkeypatch):
+    read = toy.read
+    monkeypatch.setattr(
+        toy, "read", lambda **_: type(data := read())(data.train, data.val, data.test, data.facts)
+    )
+    assert train("dataset=toy", "dataset.root=a") != train("dataset=toy", "dataset.root=b")
+
+
+def test_other_settings_or_data_are_refused_and_listed(train, tmp_path):
+    run = train("dataset=toy", dir=tmp_path / "run")
+    before = contents(run.dir)
+    with pytest.raises(UserError) as refusal:
+        train("dataset=toy", "optimizer.lr=0.1", "dataset.seed=4", "trainer.max_epochs=1", dir=run.dir)
+    for difference in ("optimizer.lr: 0.05 -> 0.1", "data: toy 0 -> toy 4", "trainer.max_epochs: 2 -> 1"):
+        assert difference in str(refusal.value)
+    assert contents(run.dir) == before
+
+
+def test_a_strangers_folder_is_not_overwritten(train, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match=r"config\.yaml would be overwritten"):
+        train("dataset=toy", dir=tmp_path)
+
+
+def test_never_starts_beside_the_old_run_and_auto_takes_the_newest(train, tmp_path):
+    old = train("dataset=toy", dir=tmp_path / "run")
+    before = contents(old.dir)
+    train("dataset=toy", "resume=never", dir=old.dir, stop_at="train after 2")
+    assert Run(tmp_path / "run~2").result["step"] == 2
+    new = train("dataset=toy", dir=old.dir)
+    assert new.dir.name == "run~2" and contents(old.dir) == before
+    assert_identical(new, old)
+
+
+def test_must_needs_something_to_continue(train, tmp_path, caplog, capsys):
+    with pytest.raises(UserError, match="resume=must"):
+        train("dataset=toy", "resume=must", dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    train("dataset=toy", dir=tmp_path / "run", stop_at="train after 7")
+    capsys.readouterr()
+    assert train("dataset=toy", "resume=must", dir=tmp_path / "run").result["status"] == "finished"
+    assert "last.ckpt at step 7 (epoch 1, batch 2)" in caplog.text
+    assert " 7/10 " in next(
+        line for line in capsys.readouterr().err.splitlines() if line.startswith("train:")
+    )
+
+
+def test_epoch_saves_at_epoch_boundaries_only(train, tmp_path):
+    run = train(
+        "dataset=toy", "resume=epoch", "resume.every_n_steps=1", dir=tmp_path / "run", stop_at="train after 8"
+    )
+    assert (run.checkpoint("last")["global_step"], run.checkpoint("previous")["global_step"]) == (5, 0)
+
+
+def test_changed_code(train, tmp_path, monkeypatch, caplog):
+    source = tmp_path / "code/my_model.py"
+    source.parent.mkdir()
+    source.write_text("from toy import Net\n")
+    monkeypatch.syspath_prepend(source.parent)
+    monkeypatch.delitem(sys.modules, "my_model", raising=False)
+    settings = ("dataset=toy", "model._target_=my_model.Net")
+    run = train(*settings, dir=tmp_path / "run", stop_at="train after 2")
+    source.write_text("from toy import Net  # edited\n")
+    assert train(*settings, dir=run.dir) == train(*settings, dir=run.dir) == run
+    assert "source code changed" in caplog.text and "Continuing all the same" in caplog.text
+    source.write_text("from toy import Net  # edited again\n")
+    assert train(*settings, dir=run.dir).dir.name == "run~2" and "Training anew" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["last", "previous", "best"])
+def test_a_named_checkpoint_continues_with_its_history(name, train, tmp_path):
+    old = train("dataset=toy", dir=tmp_path / "old", stop_at="train after 7")
+    before, named = contents(old.dir), ("dataset=toy", f"resume.path={old.path(name)}")
+    train(*named, dir=tmp_path / "new", stop_at="train after 9")
+    assert_identical(train(*named, dir=tmp_path / "new"), train("dataset=toy"))
+    assert contents(old.dir) == before and not (tmp_path / "new~2").exists()
+    with pytest.raises(UserError, match="seed: 0 -> 1"):
+        train(*named, "seed=1")
+
+
+def test_going_back_within_a_run_keeps_its_later_checkpoints(train, tmp_path):
+    run = train("dataset=toy", dir=tmp_path / "run")
+    assert train("dataset=toy", f"resume.path={run.path('previous')}", dir=run.dir).dir.name == "run~2"
+
+
+def test_a_checkpoint_that_has_left_its_folder_continues_too(train, tmp_path):
+    old = train("dataset=toy", dir=tmp_path / "old", stop_at="train after 7")
+    run = train("dataset=toy", f"resume.path={shutil.copy(old.path('last'), tmp_path)}")
+    assert run.result["weights_sha256"] == train("dataset=toy", dir=old.dir).result["weights_sha256"]
+    assert [row["step"] for row in run.rows] == list("6789")
+
+
+def test_init_from_takes_weights_only_and_yields_to_the_runs_own_checkpoint(train, tmp_path):
+    teacher = train("dataset=toy", "seed=5")
+    settings = ("dataset=toy", f"init_from={teacher.path('last')}")
+    stopped = train(*settings, dir=tmp_path / "run", stop_at="train after 3")
+    first = stopped.checkpoint("previous")
+    torch.testing.assert_close(first["state_dict"], teacher.weights, rtol=0, atol=0)
+    assert first["global_step"] == 0 and not first["optimizer_states"][0]["state"]
+    reference = train(*settings)
+    shutil.rmtree(teacher.dir)
+    assert_identical(train(*settings, dir=stopped.dir), reference)
+
+
+def test_runs_are_listed(train, tmp_path):
+    finished = train("dataset=toy", dir=tmp_path / "all/a")
+    train("dataset=toy", dir=tmp_path / "all/sweep/b", stop_at="train after 3")
+    assert [[str(row[0]), *row[1:]] for row in listing.rows(tmp_path / "all")] == [
+        ["a", "finished", "10/10", "val/loss", finished.result["best"]["score"]],
+        ["sweep/b", "interrupted", "3/10", None, None],
+    ]
+
+
+def test_the_data_folder_comes_from_the_environment(monkeypatch):
+    monkeypatch.setenv("SAMESTEP_DATA", "/somewhere")
+    assert job("dataset=toy").cfg["paths"]["data"] == "/somewhere"

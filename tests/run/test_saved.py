@@ -1,0 +1,125 @@
+"""Using a checkpoint, which may be a stranger's."""
+
+import os
+import shutil
+
+import pytest
+import torch
+import toy
+from harness import Command, evaluate, job, predict
+
+from samestep.errors import UserError
+
+
+@pytest.fixture
+def run(train):
+    return train("dataset=toy", "trainer.precision=64", "model.width=3", "dataset.test=11")
+
+
+def scores(result, split="test"):
+    return {name: value for name, value in result["metrics"].items() if name.startswith(split)}
+
+
+def test_a_checkpoint_needs_nothing_else(run, tmp_path):
+    expected, path = run.result, shutil.copy(run.path("best"), tmp_path)
+    shutil.rmtree(run.dir)
+    assert evaluate(f"checkpoint={path}")["metrics"] == scores(expected)
+    assert evaluate(f"checkpoint={path}", "split=val")["metrics"] == scores(expected, "val")
+    command = Command(
+        f"checkpoint={path}", "trainer.devices=3", "loader.batch_size=2", "run.report=true", script="eval"
+    )
+    assert command.wait() == 0 and f"{expected['metrics']['test/loss']:.4f}" in command.output
+
+
+def test_on_other_data(run):
+    changed = evaluate(f"checkpoint={run.path()}", "dataset.seed=1", "dataset.test=7")["metrics"]
+    assert changed != scores(run.result)
+    assert (
+        evaluate(f"checkpoint={run.path()}", "dataset=toys")["metrics"]["test/a/loss"] == changed["test/loss"]
+    )
+
+
+def test_a_stored_key_reaches_the_sources_that_followed_it(train):
+    run = train("dataset=toys", "+dataset.test=7", "+dataset.sources.a.test=${dataset.test}")
+    changed = evaluate(f"checkpoint={run.path()}", "dataset.test=3")["metrics"]
+    assert changed["test/a/loss"] != run.result["metrics"]["test/a/loss"]
+    assert changed["test/b.0/loss"] == run.result["metrics"]["test/b.0/loss"]
+
+
+def test_foreign_weights_need_a_model_and_list_what_has_no_place(run, tmp_path, caplog):
+    weights = {f"module.{name}": value for name, value in run.checkpoint("best")["state_dict"].items()}
+    torch.save({"model": weights | {"spare": torch.zeros(1)}, "epoch": 3}, tmp_path / "best.pth")
+    with pytest.raises(UserError, match="Add dataset= and model="):
+        evaluate(f"checkpoint={tmp_path}/best.pth")
+    settings = (
+        "dataset=toy",
+        "trainer.precision=64",
+        "model.width=3",
+        "dataset.test=11",
+        "loader.batch_size=5",
+    )
+    assert evaluate(f"checkpoint={tmp_path}/best.pth", *settings)["metrics"] == scores(run.result)
+    assert "spare: the model has no such tensor" in caplog.text
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_pickle_cannot_run_code(train, tmp_path):
+    torch.save({"state_dict": Payload(tmp_path / "ran")}, tmp_path / "bad.ckpt")
+    for use in (
+        lambda: evaluate(f"checkpoint={tmp_path}/bad.ckpt"),
+        lambda: train("dataset=toy", f"init_from={tmp_path}/bad.ckpt"),
+        lambda: train("dataset=toy", f"resume.path={tmp_path}/bad.ckpt"),
+    ):
+        with pytest.raises(UserError, match="could run code"):
+            use()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("place", ["model", "dataset", "argument", "list", "tuple", "join"])
+def test_nor_can_a_stored_target(place, run, tmp_path):
+    checkpoint = run.checkpoint("best")
+    cfg, payload = (
+        checkpoint["samestep"]["run"]["config"],
+        {"_target_": "os.mkdir", "_args_": [str(tmp_path / "ran")]},
+    )
+    if place in cfg:
+        cfg[place] = payload
+    elif place == "join":
+        cfg["dataset"] = {"sources": {"a": cfg["dataset"]}, "join": payload}
+    else:
+        cfg["model"]["width"] = {"argument": payload, "list": [[payload]], "tuple": (payload,)}[place]
+    torch.save(checkpoint, tmp_path / "bad.ckpt")
+    for use in (evaluate, predict):
+        with pytest.raises(UserError, match=r"asks to run 'os\.mkdir'"):
+            use(f"checkpoint={tmp_path}/bad.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("text", ['red, or "blue" (maybe)', "it's ${oc.env:HOME} = 5", "42", "a\\${b} \\"])
+def test_a_query_stays_text(text):
+    assert job("checkpoint=a", f"query={text}", action="predict").cfg["query"] == text
+
+
+def test_predict_passes_its_keys_by_name(run, monkeypatch):
+    with pytest.raises(UserError, match="no answer"):
+        predict(f"checkpoint={run.path()}")
+    asked = []
+    monkeypatch.setattr(
+        toy.Net,
+        "answer",
+        lambda self, query, data, top=3: asked.append((query, len(data().test), top)),
+        False,
+    )
+    predict(f"checkpoint={run.path()}", "query=a coat")
+    assert asked == [("a coat", 11, 3)]
+    with pytest.raises(UserError, match="needs query="):
+        predict(f"checkpoint={run.path()}")
+    with pytest.raises(UserError, match="input= means nothing"):
+        predict(f"checkpoint={run.path()}", "query=a", "input=b")

@@ -1,0 +1,109 @@
+"""The real wandb client, offline, judged by the files that it would upload."""
+
+import json
+import socket
+
+import pytest
+import toy
+from harness import Command
+from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+
+def records(path):
+    """A .wandb file is a LevelDB log: blocks of 32 KiB, in which each piece has a header of 7 bytes."""
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := 32768 - at % 32768) < 7:
+            at += left
+            continue
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def uploads(folder):
+    starts = []
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        found = list(records(path))
+        rows = [
+            {
+                "/".join(item.nested_key) or item.key: json.loads(item.value_json)
+                for item in record.history.item
+            }
+            for record in found
+            if record.HasField("history")
+        ]
+        config = {
+            item.key or item.nested_key[0]: json.loads(item.value_json)
+            for record in found
+            for item in record.config.update
+        }
+        axes = {record.metric.step_metric for record in found if record.metric.glob_name == "*"}
+        (run, *_), (end,) = (
+            [getattr(r, kind) for r in found if r.HasField(kind)] for kind in ("run", "exit")
+        )
+        starts.append({"run": run, "rows": rows, "config": config, "axes": axes, "exit": end.exit_code})
+    return starts
+
+
+@pytest.fixture(autouse=True)
+def _nobody_is_logged_in(tmp_path, monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    with socket.socket() as silent:  # a server that never answers, so that nothing leaves this machine
+        silent.bind(("127.0.0.1", 0))
+        silent.listen()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        yield
+
+
+def test_a_run_keeps_its_id_and_its_axis_across_a_resume(train, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(toy.Net, "pictures", lambda *_: {"A picture": Figure(figsize=(1, 1))})
+    settings = (
+        "dataset=toy",
+        "logger=[wandb,tensorboard,csv]",
+        "tags=[one,2]",
+        "trainer.log_every_n_steps=1",
+    )
+    train(*settings, dir=tmp_path / "run", stop_at="train after 7")
+    assert caplog.text.count("wandb is offline, since you are not logged in") == 1
+    run = train(*settings, "run.report=true", dir=tmp_path / "run")
+    first, second = uploads(run.dir)
+    assert first["run"].run_id == second["run"].run_id and list(first["run"].tags) == ["one", "2"]
+    assert (first["exit"], second["exit"]) == (143, 0) and second["axes"] == {"trainer/global_step"}
+    assert first["config"]["optimizer"]["lr"] == 0.05
+    rows = first["rows"] + second["rows"]
+    for name in ("train/loss", "val/loss"):
+        expected = [(int(row["step"]), float(row[name])) for row in run.rows if name in row]
+        assert [(row["trainer/global_step"], row[name]) for row in rows if name in row] == expected
+    assert [row["test/loss"] for row in rows if "test/loss" in row] == [run.result["metrics"]["test/loss"]]
+    assert any(key.startswith("pictures/A picture") for key in rows[-1])
+
+    events = EventAccumulator(str(run.dir / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(10))
+    assert events.Tags()["images"] == ["A picture"]
+    assert len(list(run.dir.glob("csv/*/metrics.csv"))) == 2
+
+
+def test_a_server_that_does_not_answer_does_not_hang_the_run(train, caplog, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    run = train("dataset=toy", "logger=wandb", "logger.wandb.timeout=2")
+    assert "wandb is offline, since it could not connect" in caplog.text and uploads(run.dir)[0]["exit"] == 0
+
+
+def test_each_job_of_a_sweep_is_a_run_in_its_group(tmp_path):
+    command = Command("--multirun", "dataset=toy", "logger=wandb", "trainer.devices=1,2")
+    assert command.wait() == 0, command.output
+    (sweep,) = (tmp_path / "outputs").iterdir()
+    (one,), (two,) = map(uploads, sorted(sweep.glob("[01]-*")))
+    assert (
+        one["run"].run_id != two["run"].run_id and one["run"].run_group == two["run"].run_group == sweep.name
+    )
+    assert "warning" not in command.output.lower()

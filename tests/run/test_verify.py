@@ -1,0 +1,48 @@
+import pytest
+from harness import job
+
+from samestep.errors import RunError
+from samestep.run.verify import verify
+
+
+def test_a_sound_task_passes(capsys):
+    verify(job("dataset=toy", "debug=verify", "trainer.accumulate_grad_batches=2"))
+    assert "The promise holds" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("target", "resumed", "split"),
+    [
+        (
+            "model._target_=toy.broken.Normalised",
+            "the same",
+            "step 0, in the loss, then the gradient of body.1.weight.\n  Likely cause: body.4: BatchNorm",
+        ),
+        (
+            "model._target_=toy.broken.PrivateGenerator",
+            "step 2, in the loss, then the gradient of body.1.weight.\n  Likely cause: the model has a private",
+            "the same",
+        ),
+        ("model._target_=toy.broken.LocalMean", "the same", "a mean over the local batch"),
+        pytest.param(
+            "model._target_=toy.broken.LocalNoise", "the same", "drawn per device", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "dataset._target_=toy.broken.noisy_data",
+            "data differs first at step 2, in row 0",
+            "private generator",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["BatchNorm", "a private generator", "a local mean", "F.dropout", "a data set's generator"],
+)
+def test_a_broken_task_is_diagnosed(target, resumed, split, capsys):
+    with pytest.raises(RunError, match="does not hold"):
+        verify(job("dataset=toy", "debug=verify", target))
+    first, second = capsys.readouterr().out.partition("Stopped and resumed:")[2].split("On two devices:")
+    assert resumed in first and split in second
+
+
+def test_batch_norm_is_warned_of_in_any_run(train, caplog):
+    train("dataset=toy", "model._target_=toy.broken.Normalised")
+    assert "depends on the device count" in caplog.text and "BatchNorm" in caplog.text

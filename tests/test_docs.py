@@ -1,0 +1,152 @@
+"""The docs' code and commands run."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from harness import ROOT, Command, assert_equivalent, assert_identical, job
+from PIL import Image
+
+from samestep.run.verify import verify
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A folder with what docs/new-task.md tells its reader to save, and some pictures."""
+    page = (ROOT / "docs/new-task.md").read_text()
+    files = re.findall(r"`([\w/]+\.(?:py|yaml))`[^`]*```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
+    assert len(files) == 3 and len(files[0][1].splitlines()) <= 60
+    for name, text in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    rng = np.random.default_rng(0)
+    for index in range(90):
+        pixels = rng.integers(120, size=(20, 24, 3), dtype=np.uint8)
+        pixels[..., index % 3] += 120
+        (folder := tmp_path / f"data/flowers/{'rgb'[index % 3]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SAMESTEP_DATA", str(tmp_path / "data"))
+    return tmp_path
+
+
+def test_the_new_task_page(project, train):
+    flowers = (
+        f"hydra.searchpath=[{project}/conf]",
+        "dataset=flowers",
+        "dataset.size=16",
+        "loader.batch_size=16",
+    )
+    settings = (*flowers, "trainer.precision=64", "trainer.max_epochs=4")
+    run = train(*settings, "run.report=true")
+    assert run.result["metrics"]["test/accuracy"] == 100 and (run.dir / "report.html").exists()
+    train(*settings, dir=project / "stopped", stop_at="train after 7")
+    assert_identical(train(*settings, dir=project / "stopped"), run)
+    assert_equivalent(train(*settings, "trainer.devices=3", dir=project / "three"), run)
+    assert verify(job(*flowers, "sampler=weighted", "debug=verify"))["status"] == "finished"
+
+
+def test_the_concat_loader_example():
+    (code,) = blocks("docs/combining-data.md", "python")
+    assert "assert" in code
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / link if link else page
+        if target.stem in ("retrieval", "traffic", "search") and not target.exists():
+            continue  # a shipped task may have been deleted
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_readmes_make_targets_exist():
+    named = set(re.findall(r"(?:^|`)make ([a-z-]+)", (ROOT / "README.md").read_text(), re.MULTILINE))
+    listed = subprocess.run(
+        ["make", "-s", "help"], cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout
+    assert {"train", "test"} <= named <= set(re.findall(r"^make (\S+)", listed, re.MULTILINE))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not all((ROOT / f"src/samestep/tasks/{name}").exists() for name in ("retrieval", "traffic")),
+    reason="it shows both tasks",
+)
+def test_the_readmes_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SAMESTEP_OUTPUTS", str(tmp_path / "outputs"))
+    lines = [
+        line
+        for block in blocks("README.md", "bash")
+        for line in block.splitlines()
+        if line.startswith("python")
+    ]
+    assert len(lines) >= 4
+    for line in lines:
+        _, script, *arguments = shlex.split(line, comments=True)
+        brief = ["trainer.max_steps=2"] if script == "src/train.py" and "--help" not in arguments else []
+        command = Command(*arguments, *brief, script=script[4:-3], quick=False)
+        assert command.wait() == 0, f"{line}\n{command.output}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, project, tmp_path_factory):
+    """The new environment borrows this one's dependencies, and has its own samestep."""
+    place = tmp_path_factory.mktemp("install")
+    env = {key: value for key, value in os.environ.items() if not key.startswith(("SAMESTEP", "PYTHONPATH"))}
+
+    def run(*line):
+        done = subprocess.run(list(map(str, line)), env=env, capture_output=True, text=True, timeout=1200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    for name in ("src", "conf"):
+        shutil.copytree(ROOT / name, place / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, place / "clone")
+    (place / "clone/conf/local/default.yaml").write_text("private: [must not be shipped")
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", place, place / "clone")
+        (package,) = place.glob("*.whl")
+    else:
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "all"],
+        ):
+            run("git", "-C", place / "clone", *step)
+        package = f"git+file://{place}/clone"
+    run(sys.executable, "-m", "venv", place / "env")
+    run(place / "env/bin/pip", "install", "--no-deps", package)
+    shutil.rmtree(place / "clone")
+    (packages,) = place.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(os.path.dirname(np.__path__[0]))
+    assert str(packages) in run(place / "env/bin/python", "-c", "import samestep; print(samestep.__file__)")
+
+    train = place / "env/bin/samestep-train"
+    said = run(train, "trainer.max_steps=2", f"trainer.devices={2 if source == 'wheel' else 1}")
+    assert "warning" not in said.lower() and len(list(project.glob("outputs/*/report.html"))) == 1
+    run(train, "--config-dir", "conf", "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
+    assert "accuracy" in run(
+        place / "env/bin/samestep-eval", "--config-dir", "conf", "checkpoint=mine/checkpoints/best.ckpt"
+    )

@@ -1,0 +1,48 @@
+"""Tasks that break the promise in the usual ways."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import samestep
+import toy
+
+
+class Normalised(toy.Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.body.append(nn.BatchNorm1d(width))
+
+
+class PrivateGenerator(toy.Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def loss(self, batch):
+        return super().loss(batch)["loss"] * torch.rand((), generator=self.generator)
+
+
+class LocalMean(toy.Net):
+    def loss(self, batch):
+        return F.cross_entropy(self.head(self.body(batch["image"])), batch["label"])
+
+
+class LocalNoise(toy.Net):
+    def loss(self, batch):
+        return samestep.mean(self.head(F.dropout(self.body(batch["image"]))).square())
+
+
+class _NoisyPoints(toy.Points):
+    own = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"image": sample["image"] + self.own.normal()}
+
+
+def noisy_data(**settings):
+    data = toy.read(**settings)
+    data.train.__class__ = _NoisyPoints
+    return data
