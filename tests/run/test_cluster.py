@@ -9,7 +9,7 @@ from pathlib import Path
 import clusters
 import pytest
 from clusters import HOLD
-from harness import ROOT, Command, Run, assert_identical, job
+from harness import ROOT, Command, Run, assert_identical, job, lines_in
 
 from samestep.errors import UserError
 from samestep.run import cluster, sweep
@@ -79,7 +79,7 @@ def test_two_torchrun_agents_train_as_two_local_ranks(agents, train, tmp_path):
 def test_a_stop_at_one_agent_saves_and_the_rerun_continues(agents, train, tmp_path, notes):
     overrides = (f"run.dir={tmp_path}/run", HOLD)
     nodes = agents(*overrides, each=2)
-    nodes[1].until(lambda: notes("holding")).process.terminate()
+    nodes[1].until(lambda: lines_in(tmp_path / "holding")).process.terminate()
     codes, errors = ended(nodes)
     assert all(codes) and not errors
     run = Run(tmp_path / "run")
@@ -92,9 +92,9 @@ def test_a_stop_at_one_agent_saves_and_the_rerun_continues(agents, train, tmp_pa
 @pytest.mark.slow
 def test_torchrun_restarts_after_a_killed_rank(agents, train, tmp_path, notes):
     nodes = agents(f"run.dir={tmp_path}/run", HOLD, "resume.every_n_steps=1", options=["--max-restarts=1"])
-    nodes[1].until((tmp_path / "holding").exists)
+    nodes[1].until(lambda: lines_in(tmp_path / "holding"))
     os.kill(int(notes("holding")[0]), signal.SIGKILL)
-    nodes[1].until((tmp_path / "holding").exists)
+    nodes[1].until(lambda: lines_in(tmp_path / "holding"))
     assert notes("starts") == ["step 0 on 2", "step 2 on 2"]
     nodes[1].process.terminate()
     assert "error: Rank 1 was killed by SIGKILL. Run the same command to continue." in ended(nodes)[1]
@@ -118,7 +118,7 @@ def test_a_mistake_under_torchrun_is_told_once_and_ends_both_agents(agents, both
 
 def test_tasks_with_sruns_variables_save_on_its_warning(tasks, train, tmp_path, notes):
     started = tasks(f"run.dir={tmp_path}/run", HOLD)
-    started[1].until(lambda: notes("holding"))
+    started[1].until(lambda: lines_in(tmp_path / "holding"))
     for task in started:
         os.killpg(task.process.pid, signal.SIGUSR1)
     assert ended(started) == ([128 + signal.SIGUSR1] * 2, [])
@@ -145,6 +145,14 @@ def test_a_mistake_under_srun_is_told_once(tasks, tmp_path, both, second, messag
     assert codes == [2, 2]
     assert len(errors) == 1 and message in errors[0]
     assert not [*tmp_path.glob("n?/*"), *tmp_path.glob(".samestep-*"), *tmp_path.glob("outputs/*")]
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_in_vain_says_where(network):
+    code = "from samestep.run import meeting as m; m.ARRIVAL /= 300; m._arrive(0, 2, '')"
+    line = [*network, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "RANK=0", "WORLD_SIZE=2", sys.executable]
+    output = subprocess.run([*line, "-c", code], capture_output=True, text=True, timeout=300).stderr
+    assert "RunError: The 2 ranks did not meet at 127.0.0.1:29500" in output
 
 
 @pytest.fixture
@@ -201,6 +209,12 @@ def test_verify_is_refused_under_a_launcher(environment):
     environment(srun_variables(0, 2, 1))
     with pytest.raises(UserError, match="debug=verify"):
         cluster.check(job("dataset=toy", "debug=verify"))
+
+
+def test_the_launcher_without_multirun_is_refused():
+    command = Command("dataset=toy", "hydra/launcher=slurm")
+    assert command.wait() == 2
+    assert "Add --multirun" in command.output
 
 
 def test_the_launcher_does_not_change_which_sweep_it_is():

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 def when_stopped(work: Callable[[], float | None]) -> float | None:
     """Returning tells the waiting sweep that this job is over, so a requeued job exits instead."""
+    logging.getLogger("submitit").propagate = False  # it has handlers of its own
     job = submitit.JobEnvironment()
     warning = signal.Signals[f"SIG{job.USR_SIG}"]
     requeue: Any = signal.getsignal(warning)
