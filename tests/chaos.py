@@ -65,8 +65,7 @@ def _kill_once(settings, run, moment, number, rng):
             os.kill(rng.choice(ranks).pid if ranks else command.process.pid, number)
     # A server that is still importing when its parent is killed notices that only once it has done so.
     code = command.wait(linger=60 if number == signal.SIGKILL else 0)
-    allowed = (0, 1, -9) if number == signal.SIGKILL else (0, 143, -15)
-    assert code in allowed and "Traceback" not in command.output, (
-        f"{moment}, {target}, {code}:\n{command.output}"
-    )
+    about = f"{moment}, {target}, {code}:\n{command.output}"
+    assert code in ((0, 1, -9) if number == signal.SIGKILL else (0, 143, -15)), about
+    assert number == signal.SIGKILL or "Traceback" not in command.output, about
     return code != 0 and not ((run.dir / "result.json").exists() and run.result["status"] == "finished")

@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -228,7 +229,7 @@ class ExactResume(Callback):
         self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if not isinstance(exception, OSError):
+        with suppress(OSError):  # a full disk must not hide the error that it caused
             self._close()
 
     def _close(self) -> None:

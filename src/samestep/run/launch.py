@@ -148,6 +148,7 @@ def _child(pipe: Connection, environment: dict[str, str], *call: Any) -> None:
     if environment.get("RANK") == "0":
         with suppress(OSError):  # multiprocessing has closed it, and breakpoint() needs it
             sys.stdin = os.fdopen(0, closefd=False)
+    multiprocessing.set_start_method(None, force=True)  # a user's own Pool gets the platform's default
     os.environ.clear()
     os.environ.update(environment)
     for number in STOP_SIGNALS:

@@ -78,7 +78,7 @@ def session(job: Job, identity: Identity) -> Iterator[Session]:
             log.info("Stopped. Run the same command to continue from step %s in %s.", step, folder.path)
             raise
         except Exception as error:
-            if ranks.leads and not folder.finished and not isinstance(error, OSError):
+            if ranks.leads and not folder.finished:
                 _record_failure(folder, error)
             raise
 
