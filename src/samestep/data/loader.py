@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.data.combine import Combination, Pick
@@ -81,7 +83,7 @@ class Loader:
     ) -> None:
         self.combination, self.key, self.ranks = combination, key, ranks
         self.replace_bad, self.repeat_first_epoch = replace_bad, repeat_first_epoch
-        self.pin_memory, self.worker_init_fn = pin_memory, worker_init_fn
+        self.pin_memory, self.worker_init_fn = pin_memory and torch.cuda.is_available(), worker_init_fn
         if num_workers is None:
             in_memory = all(getattr(source.dataset, "in_memory", False) for source in combination.sources)
             num_workers = 0 if in_memory else min(8, cores_per_rank() - 1)
@@ -139,7 +141,11 @@ class Loader:
 
     def _load(self, steps: Iterator[Step]) -> Iterator[tuple[Step, dict[str, Any]]]:
         if not self.num_workers:
-            return map(self._fetcher.__getitem__, steps)
+            loaded = map(self._fetcher.__getitem__, steps)
+            if not self.pin_memory:
+                return loaded
+            # A copy from unpinned memory waits for the device.
+            return ((step, apply_to_collection(data, Tensor, Tensor.pin_memory)) for step, data in loaded)
         self._queue.steps = steps
         if self._workers is not None:
             return iter(self._workers)
