@@ -148,6 +148,16 @@ def test_a_mistake_under_srun_is_told_once(tasks, tmp_path, both, second, messag
 
 
 @pytest.mark.slow
+def test_evaluation_under_srun_prints_the_runs_scores_once(network, train):
+    run = train("dataset=toy")
+    options = {"script": "eval", "prefix": [*network, sys.executable], "quick": False}
+    started = [Command(f"checkpoint={run.path()}", env=srun_variables(i, 2, 2), **options) for i in range(2)]
+    assert ended(started) == ([0, 0], [])
+    score = f"{run.result['metrics']['test/loss']:.4f}"
+    assert [task.output.count(score) for task in started] == [1, 0]
+
+
+@pytest.mark.slow
 def test_a_rank_that_waits_in_vain_says_where(network):
     code = "from samestep.run import meeting as m; m.ARRIVAL /= 300; m._arrive(0, 2, '')"
     line = [*network, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "RANK=0", "WORLD_SIZE=2", sys.executable]
