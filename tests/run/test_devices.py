@@ -64,6 +64,11 @@ def test_an_unseeded_sampler_is_caught_across_ranks_and_across_a_resume(train, t
         train(*settings, dir=tmp_path / "run")
 
 
+def test_ranks_that_read_different_data_are_refused(train):
+    with pytest.raises(ValueError, match=r"ranks read different data \(copy 0, copy 1\)"):
+        train("dataset=toy", "dataset._target_=toy.broken.stale_copy", "trainer.devices=2")
+
+
 def test_data_is_prepared_once_and_each_sample_is_scored_once(train, notes):
     run = train(
         *EXACT,

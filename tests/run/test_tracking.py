@@ -5,7 +5,7 @@ import socket
 
 import pytest
 import toy
-from harness import Command
+from harness import Command, Run, lines_in
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
@@ -96,6 +96,17 @@ def test_a_server_that_does_not_answer_does_not_hang_the_run(train, caplog, monk
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     run = train("dataset=toy", "logger=wandb", "logger.wandb.timeout=2")
     assert "wandb is offline, since it could not connect" in caplog.text and uploads(run.dir)[0]["exit"] == 0
+
+
+def test_a_signal_to_every_process_still_saves(tmp_path):
+    run = Run(tmp_path / "run")
+    settings = ("dataset=toy", "dataset.size=100", "logger=wandb", "trainer.log_every_n_steps=1")
+    command = Command(*settings, f"run.dir={run.dir}", env={"TOY_SLEEP_TRAIN": "0.1"})
+    command.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
+    for process in command.processes():
+        process.terminate()
+    assert command.wait(timeout=120) == 143 and "Traceback" not in command.output, command.output
+    assert run.result["step"] == len(run.trace)
 
 
 def test_each_job_of_a_sweep_is_a_run_in_its_group(tmp_path):

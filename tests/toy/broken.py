@@ -1,5 +1,8 @@
 """Tasks that break the promise in the usual ways."""
 
+import os
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -46,3 +49,7 @@ def noisy_data(**settings):
     data = toy.read(**settings)
     data.train.__class__ = _NoisyPoints
     return data
+
+
+def stale_copy(**settings):
+    return replace(toy.read(**settings), fingerprint=f"copy {os.environ['RANK']}")

@@ -14,7 +14,7 @@ from pytorch_lightning.loggers import Logger
 
 from samestep.data.ranks import Ranks
 from samestep.data.splits import Data
-from samestep.errors import RunError, Stopped
+from samestep.errors import RunError, Stopped, UserError
 from samestep.resume import signals, store
 from samestep.run import console, report, tracking
 from samestep.run.create import wanted
@@ -69,6 +69,11 @@ class Session:
 def session(job: Job, identity: Identity) -> Iterator[Session]:
     """Claim the run's folder on all ranks, and record a failure or a stop in it."""
     ranks = Ranks.world()
+    first, *others = ranks.share(identity.settings["data"])
+    if any(other != first for other in others):
+        raise UserError(
+            f"The ranks read different data ({first}, {', '.join(others)}). Give each node the same copy."
+        )
     with ExitStack() as held:
         folder = ranks.on_leader(lambda: claim(job, identity, ranks.count, held))
         try:

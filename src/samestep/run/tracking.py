@@ -6,6 +6,7 @@ import netrc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -44,11 +45,36 @@ def trackers(job: Job, folder: RunFolder) -> Iterator[list[Logger]]:
     finally:
         for logger in loggers:
             logger.finalize("failed" if exit_code else "success")
-            if isinstance(logger, WandbLogger):  # Lightning leaves its run open, and its service running
-                import wandb
+            if isinstance(logger, _Wandb):
+                logger.finish(exit_code)
 
-                logger.experiment.finish(exit_code=exit_code)
-                wandb.teardown()
+
+class _Wandb(WandbLogger):
+    """SLURM signals every process of a job, wandb's service too. Losing it must not cost the checkpoint."""
+
+    lost = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self._at_risk():
+            if not self.lost:
+                super().log_metrics(metrics, step)
+
+    def finish(self, exit_code: int) -> None:
+        """Lightning leaves the run open, and the service running."""
+        import wandb
+
+        for end in (partial(self.experiment.finish, exit_code=exit_code), wandb.teardown):
+            with self._at_risk():
+                end()
+
+    @contextmanager
+    def _at_risk(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.lost:
+                log.warning("wandb failed and gets no more of this run (%r). metrics.csv is whole.", error)
+            self.lost = True
 
 
 def wandb_logger(
@@ -69,7 +95,7 @@ def wandb_logger(
 
     def start(mode: Any) -> WandbLogger:
         settings = wandb.Settings(init_timeout=timeout, login_timeout=timeout, console="off")
-        logger = WandbLogger(
+        logger = _Wandb(
             run_name, save_dir, id=run_id, project=project, entity=entity, group=group, tags=list(tags), mode=mode,
             resume="allow" if mode == "online" else None, settings=settings,
         )  # fmt: skip
