@@ -113,7 +113,7 @@ def test_a_site_with_other_settings_or_another_authority_does_not_train(start, t
     server.until(lambda: "Waiting for 1 sites" in server.output)
 
     site = start(*common, f"federation.flower.ca_certificate={other}", "federation.flower.site=0")
-    site.until(lambda: "certificate" in site.output.lower(), timeout=180)
+    site.until(lambda: "ca_certificate" in site.output, timeout=180)
     site.process.terminate()
     assert site.wait(linger=5) == 143 and server.process.poll() is None
 

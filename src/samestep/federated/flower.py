@@ -143,16 +143,22 @@ def serve_site(link: Link, handle: Callable[[Message], Message]) -> None:
     log.info("Site %d is connecting to %s.", link.site, link.address)
     with ExitStack() as held:
         flower = _Flower(held, SAMESTEP_SITE=str(link.site))
+        pause = 0  # grows while no SuperNode gets through
         while True:
             with socket.create_server(("127.0.0.1", 0)) as spare:
                 port = spare.getsockname()[1]
             flower.start("flower-supernode", f"--superlink={link.address}", link.trust, f"--port={port}")
             while flower.running():
-                if wait([flower.listener], 0.2) and _answer(flower.accept(), handle) == "leave":
-                    time.sleep(3)  # for the SuperNode to pass the reply on
-                    return
-            log.warning("%s", flower.failure("The SuperNode ended, and is started again"))
-            time.sleep(3)
+                if wait([flower.listener], 0.2):
+                    pause = 0
+                    if _answer(flower.accept(), handle) == "leave":
+                        time.sleep(3)  # for the SuperNode to pass the reply on
+                        return
+            if not pause:
+                advice = "If the server is up, check federation.flower.address and .ca_certificate"
+                log.warning("%s", flower.failure(f"No connection; trying on. {advice}"))
+            pause = min(pause + 2, 30)
+            time.sleep(pause)
 
 
 def _answer(relay: Connection, handle: Callable[[Message], Message]) -> str | None:
@@ -210,7 +216,8 @@ class _Flower:
         return Connection(self.listener.accept()[0].detach())
 
     def failure(self, problem: str) -> RunError:
-        lines = re.sub(r"\x1b\[[\d;]*m", "", self.log.read_text(errors="replace")).strip().splitlines()
+        lines = re.sub(r"\x1b\[[\d;]*m", "", self.log.read_text(errors="replace")).splitlines()
+        lines = [line for line in lines if line.strip() and not line.startswith("INFO")]
         return RunError("\n  ".join([f"{problem}. Flower's last lines:", *lines[-8:]]))
 
 

@@ -13,7 +13,7 @@ from samestep.tasks.traffic.datasets import roads
 from samestep.tasks.traffic.ddgcrn import DDGCRN
 from samestep.tasks.traffic.forecaster import weekday_rows
 from samestep.tasks.traffic.metrics import error_sums, scores
-from samestep.tasks.traffic.stid import STID
+from samestep.tasks.traffic.stid import STID, Dense
 
 DATA = roads(sensors=3, days=11)
 
@@ -128,6 +128,15 @@ def test_missing_inputs_no_valid_label_and_autocast(kind):
     with torch.autocast("cpu", torch.bfloat16):
         forecast = model(batch)
         assert forecast.isfinite().all() and forecast.element_size() >= 4 and model.loss(batch) == 0
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 36), (5, 1, 36), (8, 170, 36)])
+def test_the_fast_dense_layer_is_a_linear_one(shape):
+    layer, features = Dense(36, 12), torch.randn(shape, requires_grad=True)
+    outputs = layer(features), torch.nn.Linear.forward(layer, features)
+    torch.testing.assert_close(*outputs)
+    wanted = [features, *layer.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(output.square().mean(), wanted) for output in outputs))
 
 
 def test_a_sensor_without_links_leaves_ddgcrn_finite():

@@ -172,6 +172,7 @@ WRONG = {  # the file, its settings, the message, and the settings that it asks 
         "hardly ever share a time.*dataset.columns",
         {"columns": ["site", "c"]},
     ),
+    "minutes": (timed([0, 5, 10]), UNTIMED, "line 2.*dataset.columns", {**UNTIMED, "columns": ["a"]}),
     "unknown zone": (CLEAN, {"timezone": "Pacific"}, "dataset.timezone=Pacific", {}),
     "empty": ("", {}, "is empty", None),
     "header only": ("time,a,b\n", {}, "no rows", None),
@@ -260,6 +261,15 @@ def test_binary_formats(form, tmp_path):
         with h5py.File(path, "w") as file:
             file["data"], file["timestamps"], file["sensors"] = VALUES, TIMES.as_unit("s").asi8, names
     assert_clean(read_series(path, Options()))
+
+
+def test_columns_of_several_types_keep_their_order(tmp_path):
+    write_fixed_h5(tmp_path / "flow.h5", "df", TIMES, np.array([b"b", b"c"]), VALUES[:, 1:])
+    with h5py.File(tmp_path / "flow.h5", "a") as file:
+        del file["df/axis0"]
+        file["df/axis0"], file["df/block1_items"] = np.array([b"a", b"b", b"c"]), np.array([b"a"])
+        file["df/block1_values"] = VALUES[:, :1]
+    assert_clean(read_series(tmp_path / "flow.h5", Options()))
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "npz", "h5"])

@@ -142,6 +142,8 @@ def test_predict_never_borrows_the_training_files_start(train, flow, tmp_path):
     common = f"checkpoint={run.path()}", f"output={tmp_path / 'next.csv'}"
     with pytest.raises(UserError, match="where the training file began"):
         predict(*common, f"input={tmp_path / 'new.csv'}")
+    predict(*common)  # the end of its own data
+    assert "2024-01-01 12:30:00" in (tmp_path / "next.csv").read_text()
     for name, more, first in (
         ("old", [], "2024-01-01 12:30"),
         ("new", ["dataset.start=2024-02-01"], "2024-02-01 01:40"),

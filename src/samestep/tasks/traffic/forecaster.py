@@ -1,7 +1,8 @@
 """What all traffic models share. A new one writes `forward`: from a batch to a forecast in physical units."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -12,7 +13,9 @@ from samestep.data.rows import mean
 from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.task import Outputs, Task
-from samestep.tasks.traffic import metrics
+from samestep.tasks.traffic import metrics, predict
+from samestep.tasks.traffic.datasets import pick
+from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.series import spell
 from samestep.tasks.traffic.windows import Batch, Windows
 
@@ -105,10 +108,23 @@ class Forecaster(Task):
             "Error by horizon": pictures.horizons(outputs, dataset),
         }
 
-    def answer(self, dataset: Mapping[str, Any], input: str | None = None, output: str | None = None) -> None:
-        from samestep.tasks.traffic.predict import write_forecast  # which imports this module
-
-        write_forecast(self, dataset, input, output)
+    def answer(
+        self,
+        data: Callable[[], Data],
+        dataset: Mapping[str, Any],
+        input: str | None = None,
+        output: str = "forecast.csv",
+    ) -> None:
+        """Write the steps that follow the file `input`, or else the checkpoint's own data set."""
+        source, target = input or dataset.get("path"), Path(str(output)).expanduser()
+        if source and target.resolve() == Path(str(source)).expanduser().resolve():
+            raise UserError(f"The forecast would replace its input {source}. Choose another output=FILE.")
+        if input is None:
+            self.check(own := data())
+            series = own.train.series
+        else:
+            series = predict.read_recent(Path(str(input)).expanduser(), pick(Options, dataset), self.network)
+        predict.write_forecast(predict.next_steps(self, series, source or "The data set"), target)
 
     @torch.no_grad()
     def forecast(self, batch: Batch) -> Tensor:

@@ -4,10 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.tasks.traffic.forecaster import Forecaster
 from samestep.tasks.traffic.windows import Batch
+
+
+class Dense(nn.Linear):
+    """A linear layer on [windows, sensors, features].
+
+    On the CPU it is computed as a 1 x 1 convolution over the same memory. torch gives those to oneDNN, which
+    on AMD processors is much faster than its matrix product.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not features.is_cpu or features.dtype != torch.float32:
+            return super().forward(features)
+        image = features[:, :, None].permute(0, 3, 1, 2)
+        return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)
 
 
 class STID(Forecaster):
@@ -17,20 +32,20 @@ class STID(Forecaster):
         self, network: Mapping[str, Any], width: int = 32, layers: int = 3, dropout: float = 0.15
     ) -> None:
         super().__init__(network)
-        self.embed = nn.Linear(3 * self.network.input_steps, width)
+        self.embed = Dense(3 * self.network.input_steps, width)
         self.slot_table = _table(self.network.slots_per_day, width)
         self.weekday_table = _table(7, width)
         hidden = 4 * width
         self.blocks = nn.ModuleList(
             nn.Sequential(
-                nn.Linear(hidden, hidden),
-                nn.ReLU(inplace=True),
+                Dense(hidden, hidden),
+                nn.ReLU(),
                 nn.Dropout(dropout),
-                nn.Linear(hidden, hidden),
+                Dense(hidden, hidden),
             )
             for _ in range(layers)
         )
-        self.head = nn.Linear(hidden, self.network.output_steps)
+        self.head = Dense(hidden, self.network.output_steps)
         self.sensor_table = _table(len(self.network.sensors), width)
 
     def forward(self, batch: Batch) -> Tensor:

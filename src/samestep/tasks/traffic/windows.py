@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.data.rows import Rows
 from samestep.data.splits import Data
 from samestep.errors import UserError
-from samestep.tasks.traffic.series import Series, calendar, row_blocks, slots_per_day
+from samestep.tasks.traffic.series import Series, calendar, row_blocks, slots_per_day, spell
 
 Batch = dict[str, Tensor]
 
@@ -129,6 +129,8 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
     }
     notes = {
         "mask": "labels that are 0 or missing" if protocol.mask_zeros else "missing labels; for MAPE also 0",
+        "protocol": f"{protocol.input_steps} steps of {spell(series.interval)} in, {protocol.output_steps} out",
+        "split": " / ".join(f"{share:g}" for share in protocol.split),
         "windows": dict(zip(("train", "val", "test"), sizes, strict=True)),
         "scaler": {"mean": mean, "std": std},
     }

@@ -108,6 +108,11 @@ def _pandas_frame(path: Path, group: h5py.Group) -> ArrayTable:
         if (kind := _text([node.attrs.get("value_type", "")])[0]).startswith("datetime64"):
             values = values.view(kind if "[" in kind else "datetime64[ns]")
         blocks.append((names, values))
+    if len(blocks) > 1:  # one per number type, which is not the order of the columns
+        columns = {
+            name: column for names, block in blocks for name, column in zip(names, block.T, strict=True)
+        }
+        blocks = [([name], columns[name]) for name in _text(group["axis0"][()])]
     index = group["axis1"]
     if index.dtype.kind == "S":
         blocks.insert(0, (["time"], index[()]))

@@ -74,7 +74,9 @@ def _roles(table: Table, options: Options) -> tuple[list[int], list[int], list[i
         for column, name in enumerate(table.names)
         if COUNTER_NAME.fullmatch(name) and column not in labels and _counts_rows(table.head(column), name)
     ]
-    time = _time_columns(table, labels, counters)
+    # With columns and a start, a "time" of minutes or hours since the start can be left out.
+    by_name = options.columns is None or options.start is None
+    time = _time_columns(table, labels, counters, by_name)
     rest = [column for column in range(len(table.names)) if column not in time + counters]
     chosen = rest
     if options.columns is not None:
@@ -110,12 +112,12 @@ def _roles(table: Table, options: Options) -> tuple[list[int], list[int], list[i
     return time, sensor, readings
 
 
-def _time_columns(table: Table, labels: list[int], counters: list[int]) -> list[int]:
+def _time_columns(table: Table, labels: list[int], counters: list[int], by_name: bool) -> list[int]:
     def mostly(column: int, test: Callable[[str], object]) -> bool:
         return bool(np.mean([bool(test(str(cell))) for cell in table.head(column)]) > 0.5)
 
     dates = [column for column in labels if mostly(column, looks_like_time)]
-    if not dates:  # numbers are a time only if the name says so
+    if not dates and by_name:  # numbers are a time only if the name says so
         named = (column for column, name in enumerate(table.names) if TIME_NAME.fullmatch(name))
         dates = [column for column in named if column not in counters]
     hours = [column for column in labels if column not in dates[:1] and mostly(column, TIME_OF_DAY.fullmatch)]

@@ -196,9 +196,10 @@ class TextTable(Table):
                     f"{self.path}, line {empty[0]} is empty, and nothing shows whether time passed there. "
                     "Set dataset.empty_rows=missing if it did, or dataset.empty_rows=skip if not."
                 )
-            yield from ((line, [""] * width) for line in empty)
-            empty, started = [], True
-            if len(cells) < width or any(map(str.strip, cells[width:])):
+            while empty:
+                yield empty.pop(0), [""] * width
+            started = True
+            if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
                 raise UserError(
                     f"{self.path}, line {line} has {len(cells)} cells, but the table has {width} columns: "
                     f"{quote(self.delimiter.join(cells))}. Complete or delete that line."

@@ -107,7 +107,8 @@ class _Parser:
             return epoch.dt.tz_localize("UTC")
         self.refuse(
             ~numbers.between(30_000, 80_000),
-            "is neither a date, a Unix time nor a spreadsheet's day number. Write it like 2012-03-01 06:30.",
+            "is neither a date, a Unix time nor a spreadsheet's day number. Write it like 2012-03-01 06:30, "
+            "or give dataset.start, dataset.interval and the sensors' dataset.columns.",
         )
         return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s")
 
