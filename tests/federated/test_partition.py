@@ -59,7 +59,9 @@ def test_a_graph_partition_of_a_real_network_cuts_few_links(shared):
 
 
 def test_a_file_assigns_sensors_to_named_clients(tmp_path):
-    (path := tmp_path / "clients.csv").write_text("Districts\nsensor;client\nb;10\n\nc; 9\na;10\n", "utf-16")
+    (path := tmp_path / "clients.csv").write_text(
+        "Districts\nClient;Sensor;\n10;b;x\n\n9; c;\n10;a;\n", "utf-16"
+    )
     assert split(["a", "b", "c"], partition="file", partition_file=path) == [[2], [0, 1]]
 
 
@@ -69,6 +71,7 @@ def test_a_file_assigns_sensors_to_named_clients(tmp_path):
         ("file", "sensor,client\na,1\nb,2\n", "no client to 'c'"),
         ("file", "sensor,client\na,1\nb,2\na,2\n", "line 4: 'a' is listed twice"),
         ("file", "sensor,client\na,1\nb\nc,2\n", "line 3"),
+        ("file", "sensor,client\na,north\nb,south\nc,North\n", "line 4: is 'North' the client 'north'"),
         ("file", "a,1\nb,2\nc,2\n", "header sensor,client"),
         ("graph", "from,to\n0,1\n", "links none"),
         ("graph", "0,1,0,0\n1,0,0,0\n", "expected 3 x 3"),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -113,14 +114,26 @@ def assigned(members: list[str], path: Path) -> list[list[int]]:
 
 
 def _assignments(path: Path) -> list[tuple[int, list[str]]]:
-    rows = _rows(path)
-    header = next((at for at, (_, cells) in enumerate(rows) if cells[-1].lower() == "client"), len(rows))
-    for line, cells in rows[header:]:
-        if len(cells) != 2 or not all(cells):
-            raise UserError(f"{path}, line {line} must be a sensor's id and its client's name.")
-    if header + 1 >= len(rows):
+    """Each row's line, and its cells under the headings sensor and client."""
+    columns: list[int] = []
+    spellings: dict[str, str] = {}
+    rows = []
+    for line, cells in _rows(path):
+        if not columns:
+            headings = [cell.lower() for cell in cells]
+            if "sensor" in headings and "client" in headings:
+                columns = [headings.index("sensor"), headings.index("client")]
+            continue
+        member, client = (cells[column] if column < len(cells) else "" for column in columns)
+        if not member or not client:
+            raise UserError(f"{path}, line {line} needs a sensor's id and its client's name.")
+        alike = spellings.setdefault(unicodedata.normalize("NFKC", client).casefold().rstrip("."), client)
+        if alike != client:
+            raise UserError(f"{path}, line {line}: is {client!r} the client {alike!r}? Spell both alike.")
+        rows.append((line, [member, client]))
+    if not rows:
         raise UserError(f"{path} needs the header sensor,client and then a row for each sensor.")
-    return rows[header + 1 :]
+    return rows
 
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:

@@ -76,5 +76,6 @@ def write_forecast(forecast: pd.DataFrame, path: Path) -> None:
         write_text(path, text.getvalue())
     except OSError as error:
         raise UserError(f"Cannot write output={path}: {error.strerror}.") from None
-    print(forecast.rename(columns=lambda name: repr(name)[1:-1]).round(2).to_string(max_cols=8))
+    shown = forecast.rename(columns=lambda name: repr(name)[1:-1])  # with control characters spelled out
+    print(shown.to_string(max_cols=8, float_format="{:.2f}".format))
     print(f"Wrote {len(forecast)} steps for {len(forecast.columns)} sensors to {path}")
