@@ -4,6 +4,7 @@ defaults:
   - _self_
   - override dataset: null
 
+seed: null
 loader:
   batch_size: null
 trainer:

@@ -5,7 +5,7 @@ num_nodes: 1
 precision: 32-true # also 64, bf16-mixed, 16-mixed, or mixed: the best on a GPU and 32 on the CPU
 max_epochs: 10
 max_steps: -1
-max_time: null # DD:HH:MM:SS or seconds, for each start; then it stops as on SIGTERM
+max_time: null # "DD:HH:MM:SS" (YAML needs the quotes) or seconds, for each start; then it stops as on SIGTERM
 accumulate_grad_batches: 1
 gradient_clip_val: null
 val_check_interval: 1.0

@@ -198,7 +198,7 @@ def step(width: int, target: float | None) -> Row:
                 Combination(Source("train", dataset, SequentialSampler(len(dataset), BATCH))),
                 batch_size=BATCH,
             )
-            pl.Trainer(callbacks=[clocks[0], resume], logger=journal, **quiet).fit(ours, data)
+            pl.Trainer(callbacks=resume.around([clocks[0]]), logger=journal, **quiet).fit(ours, data)
             ready = DataLoader(batches, batch_size=None)  # type: ignore[arg-type,var-annotated]
             pl.Trainer(callbacks=[clocks[1]], logger=pl.loggers.CSVLogger(folder), **quiet).fit(stock, ready)
         torch.testing.assert_close(ours.state_dict(), stock.state_dict())

@@ -18,6 +18,10 @@ class UserError(RunError, ValueError):
     exit_code = 2
 
 
+class PeerFailed(RunError):
+    """Another rank has failed, and has more to tell."""
+
+
 class Stopped(BaseException):
     """A request to stop was honoured. Like `KeyboardInterrupt`, it passes through `except Exception`."""
 

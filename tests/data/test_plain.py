@@ -64,6 +64,14 @@ def test_a_batch_samplers_batches_go_whole_to_the_devices():
     ]
 
 
+def test_workers_see_a_changed_data_set_unless_they_are_persistent():
+    values = [0]
+    loader = ConcatLoader({"a": DataLoader(values, num_workers=1)})
+    assert [batch.item() for batch, _ in loader] == [0]
+    values[0] = 1
+    assert [batch.item() for batch, _ in loader] == [1]
+
+
 def test_a_stream_is_refused():
     class Stream(IterableDataset):
         def __iter__(self):

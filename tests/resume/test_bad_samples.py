@@ -86,3 +86,16 @@ def test_nor_do_weights_that_an_infinite_gradient_spoiled(train, tmp_path, monke
     with pytest.raises(RunError, match=r"head\.bias is not finite after step 0"):
         train("dataset=toy", "trainer.max_steps=1", dir=tmp_path / "run")
     assert Run(tmp_path / "run").checkpoint("last")["global_step"] == 0
+
+
+def test_a_read_that_fails_only_once_changes_nothing(train, tmp_path, monkeypatch):
+    reference, read, faults = train(*IN_ORDER), toy.Points.__getitem__, [OSError("stale file handle")]
+
+    def flaky(self, index):
+        if index == 12 and faults:
+            raise faults.pop()
+        return read(self, index)
+
+    monkeypatch.setattr(toy.Points, "__getitem__", flaky)
+    assert_identical(train(*IN_ORDER, dir=tmp_path / "run"), reference)
+    assert not faults

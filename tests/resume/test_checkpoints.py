@@ -133,3 +133,16 @@ def test_a_run_of_format_1_is_found_and_continues_on_the_same_batches(train, tmp
     run = train(*FORMAT_1, "trainer.max_epochs=3")
     assert [run.dir] == list((tmp_path / "outputs").iterdir()) and "Resuming from" in caplog.text
     assert_equivalent(run, Run(kept / "finished"))
+
+
+def test_a_damaged_best_checkpoint_is_set_aside(stopped, train, caplog):
+    truncate(stopped.path("best"))
+    assert train(*OFTEN, dir=stopped.dir).result["best"]["step"] == 10
+    assert (
+        "best.ckpt is missing or damaged" in caplog.text and stopped.path().with_suffix(".damaged").exists()
+    )
+
+
+def test_a_rank_that_cannot_write_is_heard_over_its_peers(train):
+    with pytest.raises(RunError, match=r"^\[Errno 28\] No space left"):
+        train("dataset=toy", "model._target_=toy.broken.FullDisk", "trainer.devices=2")

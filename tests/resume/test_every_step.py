@@ -125,3 +125,13 @@ def test_a_longer_run_follows_the_longer_schedule(train, tmp_path):
     settings = ("dataset=toy", "scheduler=cosine")
     train(*settings, "trainer.max_epochs=1", dir=tmp_path / "run")
     assert train(*settings, dir=tmp_path / "run").rows == train(*settings).rows
+
+
+def test_hooks_that_draw_and_data_that_follows_the_epoch(train, tmp_path):
+    settings = ("dataset=toy", "+callbacks.noise._target_=toy.Noise", "dataset._target_=toy.curriculum")
+    for moment in ("train after 3", "train after 5", "train after 7"):
+        train(*settings, "loader.num_workers=1", dir=tmp_path / "run", stop_at=moment)
+    reference = train(*settings)
+    assert_identical(train(*settings, "loader.num_workers=1", dir=tmp_path / "run"), reference)
+    without = train(*settings[:2]).trace
+    assert reference.trace[:5] == without[:5] and reference.trace[5:] != without[5:]

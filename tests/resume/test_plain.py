@@ -61,13 +61,14 @@ class Module(pl.LightningDataModule):
         return DataLoader(toy.read().val, 5)
 
 
-def fit(folder, stop_at=None, with_module=False, devices=1, batch_size=6, **hparams):
+def fit(folder, stop_at=None, with_module=False, devices=1, batch_size=6, max_time=None, **hparams):
     pl.seed_everything(3, verbose=False)
     model, data = Model(**hparams), toy.read(size=18)
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=devices,
         max_epochs=3,
+        max_time=max_time,
         callbacks=[EarlyStopping("val_loss", patience=9), toy.Events(stop_at)],
         default_root_dir=folder,
         enable_progress_bar=False,
@@ -91,12 +92,12 @@ def fit(folder, stop_at=None, with_module=False, devices=1, batch_size=6, **hpar
 @pytest.mark.parametrize("with_module", [False, True])
 def test_a_plain_script_resumes_exactly_from_any_moment(with_module, tmp_path, notes):
     reference = fit(tmp_path / "reference", with_module=with_module)
-    for number, moment in enumerate(notes("events")[:-1]):
+    for number, moment in enumerate(notes("events")):
         with pytest.raises(SystemExit, match="143"):
             fit(tmp_path / str(number), moment, with_module)
         resumed = fit(tmp_path / str(number), with_module=with_module)
         torch.testing.assert_close(resumed.state_dict(), reference.state_dict(), rtol=0, atol=0)
-        assert resumed.means and resumed.means.items() <= reference.means.items(), moment
+        assert resumed.means.items() <= reference.means.items(), moment
     finished = fit(tmp_path / "reference", with_module=with_module)
     torch.testing.assert_close(finished.state_dict(), reference.state_dict(), rtol=0, atol=0)
     assert not finished.means
@@ -115,6 +116,12 @@ def test_a_changed_script_is_refused(change, message, tmp_path):
         fit(tmp_path, "train after 1")
     with pytest.raises(samestep.UserError, match=message):
         fit(tmp_path, **change)
+
+
+def test_max_time_is_a_stop_and_not_the_end(tmp_path):
+    with pytest.raises(SystemExit, match="143"):
+        fit(tmp_path / "run", max_time={"microseconds": 1})
+    torch.testing.assert_close(fit(tmp_path / "run").state_dict(), fit(tmp_path).state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.slow

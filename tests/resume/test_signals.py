@@ -79,7 +79,9 @@ def test_when_a_rank_is_killed_the_others_release_the_run(train, tmp_path):
 
 def test_a_long_validation_does_not_hold_a_stop_up(train, notes, tmp_path):
     run = train("dataset=toy", "dataset.val=1000", dir=tmp_path / "run", stop_at="validating after 5")
-    assert sum(line.startswith("val") for line in notes("reads")) == 10
+    assert (
+        sum(line.startswith("val") for line in notes("reads")) == 8 + 2 * 5
+    )  # the check of best.metric, and two batches
     assert run.result["step"] == 5
 
 

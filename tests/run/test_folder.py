@@ -197,3 +197,63 @@ def test_runs_are_listed(train, tmp_path):
 def test_the_data_folder_comes_from_the_environment(monkeypatch):
     monkeypatch.setenv("SAMESTEP_DATA", "/somewhere")
     assert job("dataset=toy").cfg["paths"]["data"] == "/somewhere"
+
+
+def test_code_that_a_target_imports_counts_too(train, tmp_path, monkeypatch):
+    (tmp_path / "my_nets").mkdir()
+    (tmp_path / "my_hook.py").write_text("from toy import Events\n\ndef later():\n    import my_nets.body\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    runs = []
+    for text in ("a = 1", "a = 1", "a = 2"):
+        (tmp_path / "my_nets/body.py").write_text(text)
+        runs.append(train("dataset=toy", "+callbacks.mine._target_=my_hook.Events"))
+    assert runs[0] == runs[1] != runs[2]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("trainer.limit_train_batches=1", "trainer.limit_train_batches=1.0"),
+        ("seed=0", "+optimizer.foreach=null"),
+    ],
+)
+def test_values_that_python_would_call_equal_are_not(pair, train, tmp_path):
+    train("dataset=toy", pair[0], dir=tmp_path / "run")
+    with pytest.raises(UserError, match="other settings"):
+        train("dataset=toy", pair[1], dir=tmp_path / "run")
+
+
+def test_a_command_prefers_its_own_run_to_one_that_it_could_extend(train, tmp_path):
+    own = train("dataset=toy", "trainer.max_epochs=3", dir=tmp_path / "run", stop_at="train after 2")
+    train("dataset=toy", "trainer.max_epochs=1", "resume=never", dir=own.dir)
+    assert train("dataset=toy", "trainer.max_epochs=3", dir=own.dir) == own
+
+
+def test_a_command_whose_run_was_extended_trains_beside_it(train):
+    run = train("dataset=toy")
+    train("dataset=toy", "trainer.max_epochs=3", dir=run.dir)
+    assert train("dataset=toy").result["step"] == 10 and run.result["step"] == 15
+
+
+def test_a_named_checkpoint_does_not_inherit_a_later_best(train, monkeypatch):
+    monkeypatch.setattr(toy.Net, "score", lambda self, *_: {"loss": float(self.global_step)})
+    old = train("dataset=toy", "trainer.max_epochs=3", "best.mode=max")
+    monkeypatch.setattr(toy.Net, "score", lambda *_: {"loss": -1.0})
+    new = train("dataset=toy", "trainer.max_epochs=3", "best.mode=max", f"resume.path={old.path('previous')}")
+    assert (old.result["best"]["score"], new.result["best"]["score"]) == (15, -1)
+
+
+def test_a_finished_checkpoint_gives_a_whole_result(train, tmp_path):
+    old = train("dataset=toy")
+    assert_identical(train("dataset=toy", f"resume.path={old.path('last')}", dir=tmp_path / "new"), old)
+
+
+def test_a_finished_run_outlives_its_init_from_file_but_not_a_change_of_it(train, tmp_path):
+    weights = train("dataset=toy").weights
+    torch.save(weights, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    settings = ("dataset=toy", f"init_from={tmp_path}/old.pth")
+    run = train(*settings)
+    (tmp_path / "old.pth").unlink()
+    assert train(*settings) == run
+    torch.save({name: -value for name, value in weights.items()}, tmp_path / "old.pth")
+    assert train(*settings) != run

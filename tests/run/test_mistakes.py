@@ -26,6 +26,16 @@ MISTAKES = {
     "trainer.limit_train_batches=0.1": "leaves none of the 5 batches",
     "trainer.max_epochs=null": "no end",
     "optimizer.lr=-1": "optimizer .*Invalid learning rate",
+    "best.metric=r1": "best.metric=r1 is not among the metrics: loss, accuracy",
+    "scheduler=plateau scheduler.factor=2": "scheduler .*Factor should be",
+    "scheduler=multistep scheduler.milestones=3": "scheduler .*milestones",
+    "scheduler=plateau trainer.check_val_every_n_epoch=null trainer.val_check_interval=7": "in each epoch",
+    "sampler=weighted sampler.num_samples=1e2": "sampler.num_samples=100.0 must be a whole number",
+    "+sampler.drop_last=no": "must be true or false",
+    "tags=foo": "tags='foo' must be a list",
+    "paths.outputs=null": "paths.outputs=None must be a path",
+    "loader=5": "loader=5 must be a group",
+    "trainer.max_time=-5": "trainer.max_time=-5 must be",
     "optimizer.lr=fast": "optimizer.lr='fast' must be",
     "+trainer.strategy=ddp_spawn": "trainer.strategy cannot be set",
     "+trainer.max_epoch=1": "max_epoch",
@@ -48,9 +58,9 @@ def test_a_mistake_is_named_before_a_run_begins(mistake, train, tmp_path):
     assert not list(tmp_path.glob("outputs/*/checkpoints"))
 
 
-def test_a_wrong_metric_is_named_with_the_right_ones(train):
+def test_a_wrong_metric_that_a_callback_might_have_logged_is_named_at_the_first_validation(train):
     with pytest.raises(UserError, match=r"best\.metric=r1 is not among the metrics: loss, accuracy"):
-        train("dataset=toy", "best.metric=r1", "best.patience=1")
+        train("dataset=toy", "best.metric=r1", "best.patience=1", "+callbacks.mine._target_=toy.Events")
 
 
 def test_a_stream_is_refused(train, monkeypatch):

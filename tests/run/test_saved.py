@@ -8,7 +8,7 @@ import torch
 import toy
 from harness import Command, evaluate, job, predict
 
-from samestep.errors import UserError
+from samestep import Data, UserError
 
 
 @pytest.fixture
@@ -123,3 +123,19 @@ def test_predict_passes_its_keys_by_name(run, monkeypatch):
         predict(f"checkpoint={run.path()}")
     with pytest.raises(UserError, match="input= means nothing"):
         predict(f"checkpoint={run.path()}", "query=a", "input=b")
+
+
+def test_a_reader_that_splits_at_random_gives_the_same_test_set(train, monkeypatch):
+    def read(**_):
+        return Data(
+            *torch.utils.data.random_split(toy.Points("all", 30, 5, 0), [20, 5, 5]), {"num_classes": 5}
+        )
+
+    monkeypatch.setattr(toy, "read", read)
+    run = train("dataset=toy", "seed=3")
+    assert evaluate(f"checkpoint={run.path()}")["metrics"] == scores(run.result)
+
+
+def test_evaluations_that_differ_are_kept_apart(run):
+    changes = ["split=test", "trainer.precision=32", "seed=1", "dataset.test=4"]
+    assert len({evaluate(f"checkpoint={run.path()}", change)["folder"] for change in changes}) == len(changes)

@@ -41,6 +41,12 @@ def test_a_killed_sweep_skips_what_is_done_and_continues_the_rest(tmp_path, note
     arguments = ("--multirun", "dataset=toy", "trainer.devices=2,1,2")
     command = Command(*arguments, env={"TOY_SLEEP_TRAIN": "0.05"})
     command.until(lambda: any(lines_in(path) >= 7 for path in tmp_path.glob("outputs/*/1-*/trace.jsonl")))
+    for process in (frozen := command.processes()):
+        process.suspend()
+    twin = Command(*arguments)
+    assert twin.wait() == 2 and "running already" in twin.output
+    for process in frozen:
+        process.resume()
     command.process.send_signal(signal.SIGKILL)
     command.wait(linger=10)
     notes("reads")
@@ -84,6 +90,13 @@ def test_a_sweep_is_known_by_what_affects_its_results():
     sweep = identify(["--multirun", "seed=0,1"])
     assert sweep == identify(["-m", "seed=0,1", "trainer.devices=4", "logger=[csv,wandb]"])
     assert len({sweep, identify(["seed=0,2"]), identify(["seed=0,1", "trainer.devices=1,2"])}) == 3
+
+
+@pytest.mark.parametrize(
+    "more", ["run.name=b", "--config-name other", "loader.per_device=true trainer.devices=4"]
+)
+def test_and_by_what_names_its_runs(more):
+    assert identify(["seed=0,1"]) != identify(["seed=0,1", *more.split()])
 
 
 def test_text_stays_text_in_a_spreadsheet():

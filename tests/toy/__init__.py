@@ -117,6 +117,29 @@ class Growing(torch.utils.data.Sampler):
             yield ((torch.randint(99, (rows,)).numpy() + self.own.integers(99)) % self.size).tolist()
 
 
+class Harder(Points):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"image": sample["image"] + self.epoch}
+
+
+def curriculum(**settings):
+    data = read(**settings)
+    data.train.__class__ = Harder
+    data.train = torch.utils.data.Subset(data.train, range(len(data.train)))
+    return data
+
+
+class Noise(Callback):
+    def _shake(self, trainer, module):
+        module.head.bias.data += torch.rand(())
+
+    on_train_epoch_start = on_validation_epoch_end = on_train_epoch_end = _shake
+
+
 class Events(Callback):
     """Names each moment of a run, and at the moment `at` sends this process a signal or crashes."""
 

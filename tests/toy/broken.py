@@ -1,5 +1,6 @@
 """Tasks that break the promise in the usual ways."""
 
+import errno
 import os
 from dataclasses import replace
 
@@ -53,3 +54,9 @@ def noisy_data(**settings):
 
 def stale_copy(**settings):
     return replace(toy.read(**settings), fingerprint=f"copy {os.environ['RANK']}")
+
+
+class FullDisk(toy.Net):
+    def on_train_batch_end(self, *_):
+        if self.global_rank == 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.data.keys import generator, reseed
 from samestep.data.rows import Rows
-from samestep.data.source import Source
+from samestep.data.source import Source, unwrapped
 
 SUBSTITUTES_TRIED = 50
 
@@ -42,11 +42,9 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
     """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step."""
     try:
         return Loaded(_batch(source, indices, rows), indices)
-    except Exception as error:
+    except Exception:
+        # If none fails by itself, the fault was passing or lies in collating. Loading again tells which.
         problems = [_problem(source, index, rows.part(row, row + 1)) for row, index in enumerate(indices)]
-        if not any(problems):
-            error.add_note(f"Samples {indices.tolist()} of {source.name!r} load singly, but not as a batch.")
-            raise
     indices, bad = indices.copy(), []
     for row, problem in enumerate(problems):
         if problem:
@@ -59,12 +57,14 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
 
 
 def _batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
-    if hasattr(source.dataset, "load_batch"):
-        return _without_none(source.dataset.load_batch(indices, rows.part(0, len(rows))))
+    dataset, within = unwrapped(source.dataset, indices.tolist())
+    if hasattr(dataset, "load_batch"):
+        reseed(*rows.key, rows.start)
+        return _without_none(dataset.load_batch(np.array(within), rows.part(0, len(rows))))
     samples = []
-    for row, index in enumerate(indices.tolist(), rows.start):
+    for row, index in enumerate(within, rows.start):
         reseed(*rows.key, row)
-        samples.append(_without_none(source.dataset[index]))
+        samples.append(_without_none(dataset[index]))
     return source.collate(samples)
 
 
@@ -105,10 +105,9 @@ def _substitute(source: Source, index: int, row: Rows) -> int | None:
 
 
 def _file(dataset: Any, index: int) -> str:
+    dataset, (index,) = unwrapped(dataset, [index])
     if hasattr(dataset, "describe"):
         return str(dataset.describe(index))
-    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
-        return _file(dataset.dataset, dataset.indices[index])
     if hasattr(dataset, "loader") and hasattr(dataset, "samples"):  # torchvision's ImageFolder
         return str(dataset.samples[index][0])
     return ""

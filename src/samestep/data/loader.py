@@ -22,7 +22,7 @@ from samestep.data.fetch import BadSample, fetch
 from samestep.data.keys import Key, reseed
 from samestep.data.ranks import Ranks, cores_per_rank
 from samestep.data.rows import Rows, set_current
-from samestep.data.source import Source
+from samestep.data.source import Source, unwrapped
 from samestep.errors import STOP_SIGNALS, UserError
 
 
@@ -47,6 +47,8 @@ class _Fetcher(Dataset[Any]):
     def __getitem__(self, step: Step) -> tuple[Step, dict[str, Any]]:
         batches = {}
         for name, rows in step.rows.items():
+            if tell_epoch := self.sources[name].tell_epoch:
+                tell_epoch(step.epoch)
             loaded = fetch(self.sources[name], step.indices[name], rows, self.replace)
             batches[name], step.indices[name] = loaded.data, loaded.indices
             step.bad += loaded.bad
@@ -79,15 +81,17 @@ class Loader:
         replace_bad: bool = False,
         pin_memory: bool = False,
         repeat_first_epoch: bool = False,
+        persistent: bool = True,
         worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         self.combination, self.key, self.ranks = combination, key, ranks
         self.replace_bad, self.repeat_first_epoch = replace_bad, repeat_first_epoch
         self.pin_memory, self.worker_init_fn = pin_memory and torch.cuda.is_available(), worker_init_fn
         if num_workers is None:
-            in_memory = all(getattr(source.dataset, "in_memory", False) for source in combination.sources)
+            datasets = [unwrapped(source.dataset)[0] for source in combination.sources]
+            in_memory = all(getattr(dataset, "in_memory", False) for dataset in datasets)
             num_workers = 0 if in_memory else min(8, cores_per_rank() - 1)
-        self.num_workers = num_workers
+        self.num_workers, self.persistent = num_workers, persistent
         self.position: Callable[[], tuple[int, int]] = lambda: (0, 0)
         self.gate: Callable[[Step], None] = refuse_bad_samples
         self.step: Step
@@ -147,8 +151,9 @@ class Loader:
             # A copy from unpinned memory waits for the device.
             return ((step, apply_to_collection(data, Tensor, Tensor.pin_memory)) for step, data in loaded)
         self._queue.steps = steps
-        if self._workers is not None:
+        if self._workers is not None and self.persistent:
             return iter(self._workers)
+        self.close()
         # Workers inherit blocked signals, so a stop sent to the whole process group cannot kill them early.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
-from torch.utils.data import default_collate
 
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader
 from samestep.data.ranks import Ranks
 from samestep.data.samplers import SequentialSampler
-from samestep.data.source import Source, require_indexed
+from samestep.data.source import Source, collate_of, require_indexed, unwrapped
 
 
 class DataModule(LightningDataModule):
@@ -39,10 +38,14 @@ class DataModule(LightningDataModule):
         self.loaders: dict[str, list[Loader]] = {}
         self.prepared = False
 
+    @property
+    def sources(self) -> list[Source]:
+        return [*(self.train.sources if self.train else []), *self.sets["val"], *self.sets["test"]]
+
     def prepare_data(self) -> None:
         if not self.prepared:
-            sources = [*(self.train.sources if self.train else []), *self.sets["val"], *self.sets["test"]]
-            for dataset in {id(source.dataset): source.dataset for source in sources}.values():
+            datasets = [unwrapped(source.dataset)[0] for source in self.sources]
+            for dataset in {id(dataset): dataset for dataset in datasets}.values():
                 getattr(dataset, "prepare_data", lambda: None)()
             self.prepared = True
 
@@ -104,6 +107,6 @@ def _in_order(split: str, sets: Any, batch_size: int) -> list[Source]:
     for name, dataset in named.items():
         if dataset is not None:
             require_indexed(f"The split {name!r}", dataset)
-            collate = getattr(dataset, "collate", default_collate)
+            collate = collate_of(dataset)
             sources.append(Source(name, dataset, SequentialSampler(len(dataset), batch_size), collate))
     return sources

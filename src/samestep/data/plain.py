@@ -33,6 +33,7 @@ def planned(loaders: Any, ranks: Ranks, mode: str, inner: str = "min_size", purp
         (seed, purpose),
         ranks,
         num_workers=max(loader.num_workers for loader in flat),
+        persistent=all(loader.persistent_workers for loader in flat if loader.num_workers),
         pin_memory=any(loader.pin_memory for loader in flat),
         worker_init_fn=partial(
             _call_each, [loader.worker_init_fn for loader in flat if loader.worker_init_fn]
@@ -48,7 +49,7 @@ def _source(name: str, loader: Any, devices: int, seed: int) -> Source:
     seed = derive(seed, name)
 
     def fresh(sampler: Any) -> Callable[[], Any]:
-        return lambda: copy.deepcopy(sampler, {id(dataset): dataset})
+        return partial(_copy, sampler, dataset)
 
     if loader.batch_sampler is None:  # batch_size=None: each sample is a batch
         one_by_one = TorchSampler(fresh(loader.sampler), 1, seed)
@@ -69,6 +70,10 @@ def _source(name: str, loader: Any, devices: int, seed: int) -> Source:
         return Source(name, dataset, sampler, loader.collate_fn)
     batches = TorchSampler(fresh(torch_data.BatchSampler(order, batch_size, drop_last)), batch_size, seed)
     return Source(name, dataset, batches, loader.collate_fn)
+
+
+def _copy(sampler: Any, dataset: Any) -> Any:
+    return copy.deepcopy(sampler, {id(dataset): dataset})
 
 
 def _alone(convert: Callable[[Any], Any], samples: list[Any]) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from samestep.errors import RunError, Stopped
+from samestep.errors import PeerFailed, RunError, Stopped
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Ranks:
             result = work()
         except (Exception, Stopped) as error:
             told = isinstance(error, RunError | Stopped)
-            self.share(error if told else RunError(f"Rank {self.rank} failed with {error!r}."))
+            self.share(error if told else PeerFailed(f"Rank {self.rank} failed with {error!r}."))
             raise
         for failure in self.share(None):
             if failure is not None:

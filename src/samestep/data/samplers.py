@@ -13,6 +13,8 @@ class SequentialSampler(Sampler):
 
     def __init__(self, size: int, batch_size: int, drop_last: bool = False, seed: int = 0) -> None:
         self.size, self.batch_size, self.drop_last, self.seed = size, batch_size, drop_last, seed
+        if not isinstance(drop_last, bool):
+            raise UserError(f"sampler.drop_last={drop_last!r} must be true or false.")
         if drop_last and size < batch_size:
             raise UserError(
                 f"sampler.drop_last=true leaves no batch: there are {size} samples and "
@@ -49,9 +51,9 @@ class WeightedSampler(SequentialSampler):
         drop_last: bool = False,
         seed: int = 0,
     ) -> None:
-        if num_samples is not None and num_samples < 1:
+        if num_samples is not None and not (isinstance(num_samples, int) and num_samples >= 1):
             raise UserError(
-                f"sampler.num_samples={num_samples} must be at least 1, or null for the set's size."
+                f"sampler.num_samples={num_samples} must be a whole number from 1, or null for the set's size."
             )
         super().__init__(num_samples or size, batch_size, drop_last, seed)
         if weights is None:

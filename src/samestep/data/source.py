@@ -1,10 +1,10 @@
 """A source: a data set and the sampler that orders it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from samestep.data.plan import Plan, Sampler
 from samestep.errors import UserError
@@ -21,6 +21,7 @@ class Source:
     weight: float | None = None  # under `mix`
     # Plain torch loaders count per device: a step is then this many of the plan's batches, one for each.
     deal: int = 1
+    tell_epoch: Callable[[int], None] | None = None  # called wherever a batch is loaded, workers included
     _latest: tuple[int, Plan] | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -37,6 +38,18 @@ class Source:
                     raise UserError(f"{about} gave index {index}, outside its {len(self.dataset)} samples.")
             self._latest = turn, plan
         return self._latest[1]
+
+
+def unwrapped(dataset: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:
+    """The data set inside any torch `Subset`s, which hide its attributes, and what `indices` are there."""
+    within = list(indices)
+    while type(dataset) is Subset:
+        dataset, within = dataset.dataset, [int(dataset.indices[index]) for index in within]
+    return dataset, within
+
+
+def collate_of(dataset: Any) -> Callable[[list[Any]], Any]:
+    return getattr(unwrapped(dataset)[0], "collate", default_collate)
 
 
 def require_indexed(name: str, dataset: Any) -> None:

@@ -15,6 +15,7 @@ class Data:
     - `collate(samples)`, in place of torch's default;
     - `describe(index)`, which names a sample's file in messages;
     - `prepare_data()`, which runs once per node before training;
+    - `set_epoch(epoch)`, which reaches the workers' copies of a training set, as a hook cannot;
     - `in_memory = True`, if loading is too cheap to be worth a worker.
 
     `val` and `test` may be dicts of data sets, each scored on its own.

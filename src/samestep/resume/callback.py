@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -36,8 +36,24 @@ class Cadence:
     max_seconds: float | None = None
 
 
+class _KeyedHooks(Callback):
+    """Keys the global generators for the hooks that do not follow a batch."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reseed(trainer, "epoch", trainer.current_epoch)  # not the step: a resume runs this mid-epoch
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reseed(trainer, "after", trainer.global_step)
+
+    on_train_epoch_end = on_validation_start
+
+    def _reseed(self, trainer: Trainer, *key: int | str) -> None:
+        if isinstance(loader := trainer.train_dataloader, Loader):
+            reseed(*loader.key, *key)
+
+
 class ExactResume(Callback):
-    """Give it the last place among the callbacks, and run the fit inside `signals.deferred()`.
+    """Put it `around` the other callbacks, and run the fit inside `signals.deferred()`.
 
     `start` is the checkpoint to continue. `about` is kept in every checkpoint, and `on_save` is told of each.
     Only rank 0 has a `journal`.
@@ -65,6 +81,10 @@ class ExactResume(Callback):
         self._expected: int | None = None
         self._window_start: Checkpoint | None = None
         self._began = self._saved_at = self._tick = time.monotonic()
+
+    def around(self, others: Sequence[Callback]) -> list[Callback]:
+        """Generators must be keyed before any other hook, and checkpoints taken after all."""
+        return [_KeyedHooks(), *others, self]
 
     # Continuing.
 
@@ -101,7 +121,6 @@ class ExactResume(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch != self.epoch:  # a hook cut the epoch before short
             self.epoch, self.batch = trainer.current_epoch, 0
-        reseed(*self.loader.key, "epoch", self.epoch)
         self._tick = time.monotonic()
 
     def _arrive(self) -> None:
@@ -116,6 +135,11 @@ class ExactResume(Callback):
 
     def _restore(self) -> None:
         assert self.start
+        for optimizer, saved in zip(self.trainer.optimizers, self.start["optimizer_states"], strict=True):
+            for group in saved["param_groups"] if "fused" in optimizer.defaults else []:
+                group["fused"] = optimizer.defaults[
+                    "fused"
+                ]  # a matter of the device, which may be another now
         internals.restore(self.trainer, self.start)
         if self.start[KEY]["limits"] != self._limits():
             # A longer run has a longer schedule. The saved rate is the old schedule's, and may be 0.
@@ -222,7 +246,6 @@ class ExactResume(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.batch == trainer.num_training_batches:
             self.epoch, self.batch = self.epoch + 1, 0
-        reseed(*self.loader.key, "epoch end", trainer.current_epoch)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save("batch" if self.batch else "epoch", final=True)
@@ -243,6 +266,8 @@ class ExactResume(Callback):
         if not (final or self.cadence.mid_epoch or self.batch == 0):
             return
         if self.start and final:  # the fit had nothing left to do
+            if self.ranks.leads:
+                self.on_save(self.start[KEY])
             return
         checkpoint = (
             self._snapshot(phase, checksum) if final or not self._mid_window() else self._window_start

@@ -8,7 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
+from pytorch_lightning.callbacks import Timer
 from pytorch_lightning.utilities import CombinedLoader
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.utils.data import DistributedSampler
@@ -53,13 +54,18 @@ def fit(
                 original = getattr(owner, hook) if given is None else lambda given=given: given
                 setattr(owner, hook, _planning(original, hook == "train_dataloader", trainer, cleanup))
                 cleanup.callback(delattr, owner, hook)
-        resume = _FolderResume(Store(Path(folder)), Cadence(True, every_n_steps, every_n_seconds))
+        own: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        # Lightning's timer ends a fit for good, and adds up the time of all its starts.
+        limit = next((each.time_remaining() for each in own if isinstance(each, Timer)), None)
+        resume = _FolderResume(Store(Path(folder)), Cadence(True, every_n_steps, every_n_seconds, limit))
         resume.cleanup = cleanup
-        trainer.callbacks.append(resume)  # type: ignore[attr-defined]
-        cleanup.callback(lambda: trainer.callbacks.remove(resume))  # type: ignore[attr-defined]
+        cleanup.callback(setattr, trainer, "callbacks", own)
+        trainer.callbacks = resume.around([each for each in own if not isinstance(each, Timer)])  # type: ignore[attr-defined]
         try:
             with signals.deferred():
                 trainer.fit(model, datamodule=datamodule)
+                if late := signals.requested():
+                    raise Stopped(late)
         except Stopped as stop:
             raise SystemExit(stop.exit_code) from None
 

@@ -39,6 +39,18 @@ class Store:
     def save(self, checkpoint: Checkpoint) -> None:
         write(self.last, checkpoint, keep_old_as=self.previous)
 
+    def has_best(self) -> bool:
+        try:
+            verify(self.best)
+        except (Damaged, FileNotFoundError):
+            log.warning(
+                "%s is missing or damaged. The best is chosen among the validations to come.", self.best
+            )
+            if self.best.exists():
+                self.best.replace(self.best.with_suffix(".damaged"))
+            return False
+        return True
+
     def newest(self) -> Path | None:
         """The newest checkpoint that is whole, or None if there has never been one."""
         problems = []
@@ -121,7 +133,10 @@ def read(path: Path) -> Checkpoint:
         raise UserError(
             f"There is no checkpoint file at {path}. A run keeps them in its checkpoints/ folder."
         )
-    verify(path)
+    with path.open("rb") as file:
+        before_zip = file.read(2) == b"\x80\x02"  # torch before 1.6 wrote no archive, and so no checksums
+    if not before_zip:
+        verify(path)
     return load(path)
 
 

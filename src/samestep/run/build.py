@@ -19,7 +19,7 @@ from samestep.data.ranks import Ranks
 from samestep.errors import UserError
 from samestep.resume import store
 from samestep.run import devices
-from samestep.run.create import Unmet, create
+from samestep.run.create import Unmet, create, explaining
 from samestep.run.job import Config, Job
 from samestep.task import Task
 
@@ -55,11 +55,9 @@ def optimizer(cfg: Config, task: Task) -> torch.optim.Optimizer:
     node = dict(cfg["optimizer"])
     if node.get("fused") == "auto":
         node["fused"] = fusable(cfg)
-    try:
+    with explaining("optimizer", node):
         groups = task.parameter_groups(node.get("lr", 0), node.get("weight_decay", 0))
         return create("optimizer", node, {"params": groups})
-    except (TypeError, ValueError) as error:
-        raise error if isinstance(error, UserError) else UserError(f"optimizer {node}: {error}") from error
 
 
 def fusable(cfg: Config) -> bool:
@@ -85,7 +83,8 @@ def scheduler(cfg: Config, optimizer: torch.optim.Optimizer, steps_per_epoch: in
         "per_epoch": per_epoch,
         "length": -(-steps * per_epoch // steps_per_epoch),
     }
-    described = {"scheduler": create("scheduler", node, offered), "interval": interval}
+    with explaining("scheduler", node):
+        described = {"scheduler": create("scheduler", node, offered), "interval": interval}
     if isinstance(described["scheduler"], ReduceLROnPlateau):
         described |= {
             "monitor": f"val/{cfg['best']['metric']}",

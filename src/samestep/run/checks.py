@@ -1,11 +1,14 @@
 """Checks of the core's settings that need neither torch nor the data."""
 
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
 
 from samestep.errors import UserError
 from samestep.run.job import Job, flattened
+
+log = logging.getLogger(__name__)
 
 Rule = tuple[Callable[[Any], bool], str]
 
@@ -40,11 +43,26 @@ def seconds(duration: Any) -> float | None:
 
 _POSITIVE: Rule = (lambda value: type(value) in (int, float) and value > 0, "a number above 0")
 _SHARE: Rule = (lambda value: type(value) in (int, float) and 0 <= value <= 1, "a number from 0 to 1")
+_TEXT: Rule = (lambda value: isinstance(value, str), "a path")
 _SWITCH = _among(True, False)
+
+# In these groups a key added with + would be ignored, so it can only be a slip.
+CLOSED = {
+    "loader": "batch_size per_device num_workers on_bad_sample max_bad_share",
+    "resume": "policy path every_n_steps every_n_seconds",
+    "best": "metric mode split patience",
+    "run": "dir name trace report",
+    "combine": "mode inner",
+}
 
 RULES: dict[str, Rule] = {
     "seed": _whole(0),
     "compile": _SWITCH,
+    "tags": (lambda value: isinstance(value, list), "a list, such as [a,b]"),
+    "init_from": _or_null(_TEXT),
+    **dict.fromkeys(("paths.data", "paths.outputs", "paths.cache"), _TEXT),
+    **dict.fromkeys((*CLOSED, "trainer", "paths", "optimizer"), (lambda _: False, "a group of settings")),
+    "trainer.gradient_clip_val": _or_null((lambda v: type(v) in (int, float) and v >= 0, "a number from 0")),
     "run.trace": _SWITCH,
     "run.report": _SWITCH,
     "loader.batch_size": _whole(1),
@@ -65,22 +83,15 @@ RULES: dict[str, Rule] = {
     "trainer.num_nodes": _whole(1),
     "trainer.max_epochs": _or_null(_whole(-1)),
     "trainer.max_steps": _whole(-1),
-    "trainer.max_time": _or_null((lambda value: bool(seconds(value)), "DD:HH:MM:SS or a number of seconds")),
+    "trainer.max_time": _or_null(
+        (lambda value: (seconds(value) or 0) > 0, "DD:HH:MM:SS or a number of seconds")
+    ),
     "trainer.accumulate_grad_batches": _whole(1),
     "trainer.log_every_n_steps": _whole(1),
     "trainer.check_val_every_n_epoch": _or_null(_whole(1)),
     "trainer.val_check_interval": (_POSITIVE[0], "a number of batches or a share of an epoch, never a time"),
     "trainer.limit_train_batches": _or_null(_POSITIVE),
     "trainer.use_distributed_sampler": _SWITCH,
-}
-
-# In these groups a key added with + would be ignored, so it can only be a slip.
-CLOSED = {
-    "loader": "batch_size per_device num_workers on_bad_sample max_bad_share",
-    "resume": "policy path every_n_steps every_n_seconds",
-    "best": "metric mode split patience",
-    "run": "dir name trace report",
-    "combine": "mode inner",
 }
 
 # Lightning's arguments that the run sets itself, or that would break its promise, with what to use instead.
@@ -112,6 +123,12 @@ def check(job: Job) -> None:
     for group in ("dataset", "model"):
         if not cfg.get(group):
             raise UserError(f"No {group} is chosen. Add {group}=NAME; --help lists the names.")
+    changed = {override.partition("=")[0] for override in job.overrides}
+    if "best.metric" in changed and "best.mode" not in changed:
+        extreme = "lowest" if cfg["best"]["mode"] == "min" else "highest"
+        log.warning(
+            "The %s %s will count as the best. best.mode changes that.", extreme, cfg["best"]["metric"]
+        )
     if trainer["max_epochs"] in (None, -1) and trainer["max_steps"] == -1:
         raise UserError("The run has no end. Set trainer.max_epochs or trainer.max_steps.")
     if cfg["resume"]["path"] and cfg["resume"]["policy"] == "never":

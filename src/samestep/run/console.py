@@ -78,7 +78,8 @@ def headline(result: Result) -> str:
     best = result.get("best")
     if not best:
         return f"Finished at step {result['step']}. No validation chose a checkpoint, so these are the last weights."
-    chosen = "chosen on the TEST split" if best["split"] == "test" else f"best by {best['metric']}"
+    chosen = f"which had the {'lowest' if best['mode'] == 'min' else 'highest'} {best['metric']}"
+    chosen += " (chosen on the TEST split)" * (best["split"] == "test")
     return f"Finished at step {result['step']}. These are the weights after step {best['step']}, {chosen}."
 
 

@@ -2,7 +2,8 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -55,6 +56,17 @@ def create(key: str, node: Mapping[str, Any], offered: Mapping[str, Any] | None 
     if missing := [name for name, p in named.items() if p.default is p.empty and name not in given]:
         raise Unmet(f"{node['_target_']} needs {', '.join(f'{key}.{name}' for name in missing)}.")
     return make(*positional, **given)
+
+
+@contextmanager
+def explaining(key: str, node: Mapping[str, Any]) -> Iterator[None]:
+    """For a library's constructor, whose complaints are about the values in the config."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{key} {dict(node)}: {error}") from error
 
 
 _SPECIAL = ("_target_", "_partial_", "_args_", "_convert_")

@@ -1,7 +1,5 @@
 """Score a checkpoint on its own data set or another, on any number of devices."""
 
-from pathlib import Path
-
 import torch
 from matplotlib.figure import Figure
 
@@ -11,6 +9,7 @@ from samestep.errors import UserError
 from samestep.files import write_json
 from samestep.resume import store
 from samestep.run import build, console, report, saved, sources
+from samestep.run.folder import place_of
 from samestep.run.identity import short_digest
 from samestep.run.job import Job, Result
 from samestep.run.session import weights_sha256
@@ -26,11 +25,8 @@ def run(job: Job) -> Result:
         )
     model.check(data)
     weights = weights_sha256(model.state_dict())
-    scored = [weights, data.fingerprint, cfg["dataset"], split, cfg["trainer"]["limit_test_batches"]]
-    name = f"eval-{short_digest(scored)}"
-    folder = Path(str(cfg["run"]["dir"] or Path(cfg["paths"]["outputs"], name)))
-    if job.sweep:
-        folder = Path(str(cfg["run"]["dir"] or job.sweep[0]), f"{job.sweep[1]}-{name}")
+    scored = [weights, data.fingerprint, cfg["trainer"]["limit_test_batches"], cfg["trainer"]["precision"]]
+    folder = place_of(job, f"eval-{short_digest([scored, cfg['dataset'], cfg['model'], cfg['seed'], split])}")
     if (folder / "run.json").exists():
         raise UserError(
             f"run.dir={folder} holds a training run, whose result would be overwritten. Name another."

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from glob import escape
 from pathlib import Path
@@ -16,7 +16,7 @@ from samestep.files import atomic_write, write_json
 from samestep.resume import store
 from samestep.resume.store import FORMAT, KEY, Store
 from samestep.run import provenance
-from samestep.run.identity import Identity
+from samestep.run.identity import Identity, short_digest
 from samestep.run.job import Job, Result
 
 log = logging.getLogger(__name__)
@@ -56,54 +56,23 @@ def claim(job: Job, identity: Identity, world_size: int, held: ExitStack) -> Run
     """Find the run, lock it for as long as `held` lasts, and say where it goes on."""
     policy, named = job.cfg["resume"]["policy"], job.cfg["resume"]["path"]
     origin = Path(str(named)).expanduser().resolve() if named else None
-    family = _family(_base(job, identity))
-    run = None if policy == "never" else _existing(family, identity, origin)
-
+    family = _family(place_of(job, f"{re.sub(r'[^A-Za-z0-9_.+=-]+', '_', job.name)[:100]}-{identity.digest}"))
+    named_dir = bool(job.cfg["run"]["dir"]) and not job.sweep
+    run = None if policy == "never" else _existing(family, identity, origin, refuse=named_dir)
     if run:
         held.enter_context(store.locked(run.path))
-        about, result = run.read("run.json"), run.read("result.json")
-        changed = [name for name, key in _CHANGES.items() if about[key] != getattr(identity, key)]
-        run.id, run.finished = (
-            about["id"],
-            result.get("status") == "finished" and about["settings"] == identity.settings,
-        )
-        if run.finished and not changed:
-            return run
-        if run.finished:
-            log.warning(
-                "%s is finished, but its %s changed since. Training anew beside it.",
-                run.path,
-                " and ".join(changed),
-            )
-            run = None
-        else:
-            run.start = run.checkpoints.newest()
-            if not run.start and result.get("step"):
-                raise UserError(
-                    f"{run.path} had reached step {result['step']}, but its checkpoints are gone. Restore them, "
-                    "or start anew with resume=never."
-                )
-            if changed and run.start:
-                log.warning(
-                    "The %s changed since %s was started. Continuing all the same.",
-                    " and ".join(changed),
-                    run.path,
-                )
-
-    if origin and not (run and run.start):
-        _require_fitting(origin, identity)
-    elif policy == "must" and not (run and run.start):
-        raise UserError(
-            f"resume=must, but there is nothing to continue in {family[-1]}. Use resume=auto to start it."
-        )
+        run = _reopen(run, identity)
+    if run and run.finished:
+        return run
+    if not (run and run.start):
+        _require_a_start(job, identity, origin, family[-1])
     if not run:
         run = RunFolder(_free(family), uuid.uuid4().hex[:12])
         run.path.mkdir(parents=True, exist_ok=True)
         held.enter_context(store.locked(run.path))
-    first_origin = run.read("run.json").get("origin", origin and str(origin))
-    write_json(
-        run.path / "run.json", {"format": FORMAT, "id": run.id, "origin": first_origin, **asdict(identity)}
-    )
+    about = {"origin": origin and str(origin), "initial_weights": None} | run.read("run.json")
+    about |= {key: value for key, value in asdict(identity).items() if value is not None}
+    write_json(run.path / "run.json", {"format": FORMAT, "id": run.id} | about)
     if origin and not run.start:
         run.start = _adopt(origin, run)
     provenance.record(job, run.path, identity.code)
@@ -114,15 +83,48 @@ def claim(job: Job, identity: Identity, world_size: int, held: ExitStack) -> Run
     return run
 
 
-_CHANGES = {"source code": "code", "input files": "revision"}
-
-
-def _base(job: Job, identity: Identity) -> Path:
+def place_of(job: Job, name: str) -> Path:
+    """`run.dir`, or else `name` among the outputs. Each job of a sweep has a folder of its own."""
     chosen = job.cfg["run"]["dir"]
-    name = f"{re.sub(r'[^A-Za-z0-9_.+=-]+', '_', job.name)[:100]}-{identity.digest}"
     if job.sweep:
-        return Path(str(chosen or job.sweep[0])).expanduser() / f"{job.sweep[1]}-{name}"
-    return Path(str(chosen)).expanduser() if chosen else Path(job.cfg["paths"]["outputs"]).expanduser() / name
+        return Path(str(chosen or job.sweep[0]), f"{job.sweep[1]}-{name}").expanduser()
+    return (Path(str(chosen)) if chosen else Path(job.cfg["paths"]["outputs"], name)).expanduser()
+
+
+def _reopen(run: RunFolder, identity: Identity) -> RunFolder | None:
+    """The run as finished or with its checkpoint, or None if its result is out of date."""
+    about, result = run.read("run.json"), run.read("result.json")
+    changed, run.id = identity.changes(about), about["id"]
+    if result.get("status") == "finished" and short_digest(about["settings"]) == identity.digest:
+        if changed:
+            log.warning(
+                "%s is finished, but its %s changed since. Training anew beside it.", run.path, changed
+            )
+            return None
+        run.finished = True
+        return run
+    run.start = run.checkpoints.newest()
+    if not run.start and result.get("step"):
+        raise UserError(
+            f"{run.path} had reached step {result['step']}, but its checkpoints are gone. Restore them, "
+            "or start anew with resume=never."
+        )
+    if changed and run.start:
+        log.warning("The %s changed since %s was started. Continuing all the same.", changed, run.path)
+    return run
+
+
+def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: Path) -> None:
+    if origin:
+        _require_fitting(origin, identity)
+    elif job.cfg["resume"]["policy"] == "must":
+        raise UserError(
+            f"resume=must, but there is nothing to continue in {folder}. Use resume=auto to start it."
+        )
+    elif job.cfg["init_from"] and not identity.initial_weights:
+        raise UserError(
+            f"init_from={job.cfg['init_from']} is not a file. Name a checkpoint, such as RUN/checkpoints/best.ckpt."
+        )
 
 
 def _family(base: Path) -> list[Path]:
@@ -138,10 +140,12 @@ def _family(base: Path) -> list[Path]:
     return [base, *sorted(later, key=lambda path: int(path.name.rpartition("~")[2]))]
 
 
-def _existing(family: list[Path], identity: Identity, origin: Path | None) -> RunFolder | None:
-    """The newest run of the family that can go on with these settings."""
-    refusal = None
-    for run in map(RunFolder, reversed(family)):
+def _existing(family: list[Path], identity: Identity, origin: Path | None, refuse: bool) -> RunFolder | None:
+    """The newest run of the family with these settings, or else the newest that can be made longer."""
+    refusal, runs = None, [RunFolder(path) for path in reversed(family)]
+    for run in sorted(
+        runs, key=lambda run: short_digest(run.read("run.json").get("settings")) != identity.digest
+    ):
         if not (about := run.read("run.json")):
             if taken := [name for name in _OURS if (run.path / name).exists()]:
                 refusal = f"{run.path} is not a run's folder, and its {taken[0]} would be overwritten."
@@ -155,7 +159,7 @@ def _existing(family: list[Path], identity: Identity, origin: Path | None) -> Ru
             return run
         else:
             return None  # going back to an earlier checkpoint must not overwrite the later ones
-    if refusal:
+    if refusal and refuse:
         raise UserError(f"{refusal}\nChoose another run.dir, or start anew beside it with resume=never.")
     return None
 
@@ -183,13 +187,13 @@ def _require_fitting(path: Path, identity: Identity) -> None:
 
 def _adopt(origin: Path, run: RunFolder) -> Path:
     """Copy a named checkpoint into the run, with the history and the best weights of the run that it is from."""
-    home = RunFolder(origin.parent.parent)
-    copies = {}
-    if home.read("run.json").get("id") == store.load(origin)[KEY]["run"]["id"]:
-        copies = {
-            home.path / name: run.path / name
-            for name in ("metrics.csv", "trace.jsonl", "checkpoints/best.ckpt")
-        }
+    home, state, names = RunFolder(origin.parent.parent), store.load(origin)[KEY], []
+    if home.read("run.json").get("id") == state["run"]["id"]:
+        names = ["metrics.csv", "trace.jsonl"]
+        with suppress(UserError):  # a later best is not this run's, unless it finds that one again
+            if store.read(home.checkpoints.best)[KEY]["best"] == state["best"]:
+                names.append("checkpoints/best.ckpt")
+    copies = {home.path / name: run.path / name for name in names}
     run.checkpoints.folder.mkdir(exist_ok=True)
     for old, new in [*copies.items(), (origin, run.checkpoints.last)]:
         if old.exists():

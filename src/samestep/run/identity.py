@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import sys
-import sysconfig
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ NEUTRAL = (
 LOCATIONS = ("root", "path", "cache")
 """A data set's keys for where it lies. They do not count where a fingerprint says what it is."""
 
+_ARGUMENTS = ("model.", "dataset.", "optimizer.", "scheduler.", "sampler.", "callbacks.")
+
 RAISABLE = ("trainer.max_epochs", "trainer.max_steps")
 
 
@@ -40,34 +43,30 @@ def is_location(key: str) -> bool:
 class Identity:
     settings: dict[str, Any]
     code: str
-    revision: str  # of the inputs that may change under a run
+    revision: str  # of the data, as far as it may be mended under a run
+    initial_weights: str | None  # None also if the `init_from` file is gone, which a begun run need not mind
 
     @classmethod
     def of(
         cls, cfg: Config, fingerprint: str | None, size: Any, revision: str, batch_factor: int = 1
     ) -> "Identity":
         """`size` stands in for the data where its reader gives no `fingerprint`."""
-        # Nulls are left out, so that a setting added later, and null by default, does not orphan older runs.
-        settings = {
-            key: value
-            for key, value in flattened(cfg)
-            if value is not None and not neutral(key) and not (fingerprint and is_location(key))
-        }
-        if batch_factor > 1:
-            settings |= {
-                key: value * batch_factor for key, value in settings.items() if key.endswith(".batch_size")
-            }
-        if isinstance(
-            cfg["dataset"].get("sources"), dict
-        ):  # dicts compare without order, and `concat` has one
+        settings = {}
+        for key, value in flattened(cfg):
+            # A core setting that is added later, and is null by default, must not orphan older runs.
+            unset = value is None and not key.startswith(_ARGUMENTS)
+            if not (unset or neutral(key) or (fingerprint and is_location(key))):
+                settings[key] = value * batch_factor if value and key.endswith(".batch_size") else value
+        if "sources" in cfg["dataset"]:  # dicts compare without order, and `concat` has one
             settings["order of sources"] = [
-                key for key in settings if key.endswith("._target_") and ".sources." in key
+                key for key in settings if re.search(r"sources\..*_target_$", key)
             ]
         settings["data"] = fingerprint or f"sizes {size}"
-        if cfg["init_from"] and Path(cfg["init_from"]).is_file():
-            with Path(cfg["init_from"]).open("rb") as file:
-                revision += hashlib.file_digest(file, "sha256").hexdigest()
-        return cls(json.loads(json.dumps(settings)), _code_digest(targets(settings)), revision)
+        weights = None
+        if cfg["init_from"] and (path := Path(cfg["init_from"]).expanduser()).is_file():
+            with path.open("rb") as file:
+                weights = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(json.loads(json.dumps(settings)), _code_digest(targets(settings)), revision, weights)
 
     @property
     def digest(self) -> str:
@@ -75,16 +74,26 @@ class Identity:
 
     def differences(self, earlier: dict[str, Any]) -> list[str]:
         """Why a run with the `earlier` settings cannot go on with these. A longer run can."""
-        return [
-            f"{key}: {earlier.get(key)} -> {self.settings.get(key)}"
-            for key in sorted(earlier.keys() | self.settings.keys())
-            if earlier.get(key) != self.settings.get(key)
-            and not (key in RAISABLE and _limit(self.settings.get(key)) >= _limit(earlier.get(key)))
-        ]
+        found = []
+        for key in sorted(earlier.keys() | self.settings.keys()):
+            # As text, since to Lightning 1 is one batch and 1.0 is all of them.
+            old, new = (str(settings.get(key, "unset")) for settings in (earlier, self.settings))
+            if old != new and not (key in RAISABLE and _limit(new) >= _limit(old)):
+                found.append(f"{key}: {old} -> {new}")
+        return found
+
+    def changes(self, about: dict[str, Any]) -> str:
+        """What has changed under a run with the same settings, in words."""
+        weights = self.initial_weights not in (None, about["initial_weights"])
+        changed = {
+            "source code": about["code"] != self.code,
+            "input files": about["revision"] != self.revision or weights,
+        }
+        return " and ".join(name for name in changed if changed[name])
 
 
-def _limit(value: int | None) -> float:
-    return float("inf") if value is None or value == -1 else value
+def _limit(value: str) -> float:
+    return float("inf") if value in ("unset", "-1") else int(value)
 
 
 def short_digest(value: Any) -> str:
@@ -92,24 +101,32 @@ def short_digest(value: Any) -> str:
 
 
 def _code_digest(used: set[str]) -> str:
-    """A digest of samestep and of the user's own code behind the config's targets."""
-    libraries = {sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")}
-    files: set[Path] = set()
-    for name in sorted({"samestep", *(target.partition(".")[0] for target in used)}):
-        module = sys.modules.get(name)
-        places = [*getattr(module, "__path__", []), getattr(module, "__file__", None)]
-        place = next((Path(place) for place in places if place), None)
-        if place is None or (name != "samestep" and any(map(place.is_relative_to, libraries))):
-            continue
-        if place.is_dir():
-            files.update(place.rglob("*.py"))
-        else:  # a single module, with those beside it that it has imported
-            loaded = (
-                getattr(m, "__dict__", {}).get("__file__")
-                for key, m in list(sys.modules.items())
-                if "main__" not in key
+    """A digest of samestep, of the user's code behind the config's targets, and of what that imports."""
+    sources = [file.read_bytes() for file in Path(__file__).parents[1].rglob("*.py")]
+    pending, seen = {target.partition(".")[0] for target in used}, {"samestep"}
+    while pending := pending - seen:
+        seen.add(name := pending.pop())
+        for file in _own_files(name):
+            sources.append(file.read_bytes())
+            pending |= set(
+                re.findall(r"^\s*(?:from|import) +(\w+)", sources[-1].decode(errors="ignore"), re.M)
             )
-            files.update(Path(file) for file in loaded if file and Path(file).parent == place.parent)
-    return short_digest(
-        sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file())
-    )
+    return short_digest(sorted(hashlib.sha256(source).hexdigest() for source in sources))
+
+
+def _own_files(name: str) -> list[Path]:
+    """The files of a top-level module or package, unless it is an installed library."""
+    try:
+        spec = None if name in sys.stdlib_module_names else find_spec(name)
+    except (ImportError, ValueError):
+        spec = None
+    places = map(Path, spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    own = [
+        place for place in places if place.name and not {"site-packages", "dist-packages"} & set(place.parts)
+    ]
+    return [
+        file
+        for place in own
+        for file in ([place] if place.is_file() else place.rglob("*.py"))
+        if file.is_file()
+    ]

@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
-from samestep.errors import STOP_SIGNALS, RunError, Stopped, UserError
+from samestep.errors import STOP_SIGNALS, PeerFailed, RunError, Stopped, UserError
 from samestep.run import cluster
 from samestep.run.job import Job, Result
 
@@ -95,7 +95,7 @@ def _in_fresh_processes(places: list[dict[str, str]], *call: Any) -> Any:
         if received and isinstance(error, _Crash):
             # SLURM may signal every process, wandb's service among them. It is a stop all the same.
             print(f"warning: While stopping: {error}", file=sys.stderr)
-        if received and (isinstance(error, Stopped | _Crash) or "was killed" in str(error)):
+        if received and isinstance(error, Stopped | _Crash | _Killed):
             raise Stopped(received[0]) from None
         raise
     finally:
@@ -125,17 +125,22 @@ def _await(processes: list[Any], pending: dict[Any, int]) -> Any:
                     raise Stopped(-code if code < 0 else code - 128) from None
                 how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
                 name = cluster.rank() * len(processes) + rank
-                raise RunError(f"Rank {name} was killed {how}. Run the same command to continue.") from None
+                raise _Killed(f"Rank {name} was killed {how}. Run the same command to continue.") from None
             if isinstance(answers[rank], BaseException):
                 failures.append(answers[rank])
                 deadline = deadline or time.monotonic() + (
                     3600 if isinstance(failures[0], Stopped) else GRACE
                 )
     if failures:
-        raise next((failure for failure in failures if isinstance(failure, _Crash)), failures[0])
+        # A rank that fails with a clear message makes the others crash on its closed connection.
+        raise min(failures, key=lambda error: (isinstance(error, PeerFailed), isinstance(error, _Crash)))
     for process in processes:
         process.join(GRACE)
     return answers[0]
+
+
+class _Killed(RunError):
+    pass
 
 
 class _Crash(RunError):

@@ -1,7 +1,9 @@
 """What each rank does before its job: take its device and cores, and meet the others."""
 
+import ctypes
 import errno
 import os
+import platform
 from importlib import import_module
 from typing import Any
 
@@ -42,7 +44,16 @@ def prepare(job: Job, **meeting: Any) -> None:
         torch.set_num_threads(cores_per_rank())
 
 
+def _keep_freed_memory() -> None:
+    """glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def run(job: Job) -> Result:
+    _keep_freed_memory()
     action = "study" if job.action == "train" and job.cfg.get("federation") else job.action
     try:
         return import_module(action if "." in action else f"samestep.run.{action}").run(job)

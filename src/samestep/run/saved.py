@@ -27,6 +27,8 @@ def restore(job: Job) -> Task:
     for group, key, default in (("loader", "batch_size", 64), ("trainer", "precision", "32-true")):
         if cfg[group][key] is None:
             cfg[group][key] = saved.get(group, {}).get(key, default)
+    if cfg["seed"] is None:  # a reader may split its data by it
+        cfg["seed"] = saved.get("seed", 0)
 
     if not saved:  # weights from another code base
         if not job.choices.get("dataset"):
@@ -37,6 +39,9 @@ def restore(job: Job) -> Task:
         build.load_weights(model, path, checkpoint)
         return model
 
+    for override in job.overrides:
+        if override.startswith("model=") and override != f"model={about['choices'].get('model')}":
+            raise UserError(f"{path} holds its own model, so {override} has no effect. Leave it out.")
     changed = {
         re.split(r"[.=]", override)[1]
         for override in (o.lstrip("+") for o in job.overrides)

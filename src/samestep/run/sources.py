@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-
-from torch.utils.data import default_collate
 
 from samestep.data.combine import Combination
 from samestep.data.foreign import TorchSampler
@@ -13,10 +12,10 @@ from samestep.data.keys import derive, reseed
 from samestep.data.module import DataModule
 from samestep.data.plan import Sampler
 from samestep.data.ranks import Ranks, leads_node
-from samestep.data.source import Place, Source, mapped, name_of, require_indexed
+from samestep.data.source import Place, Source, collate_of, mapped, name_of, require_indexed, unwrapped
 from samestep.data.splits import Data
 from samestep.errors import UserError
-from samestep.run.create import create
+from samestep.run.create import create, explaining
 from samestep.run.job import Config
 
 log = logging.getLogger(__name__)
@@ -117,8 +116,9 @@ def combination(cfg: Config, train: Any) -> Combination:
             sampler = _sampler(node, dataset, size * batch_factor(cfg), derive(cfg["seed"], name))
         except UserError as error:
             raise UserError(f"In the source {name!r}: {error}" if place else str(error)) from error
+        tell_epoch = getattr(unwrapped(dataset)[0], "set_epoch", None)
         return Source(
-            name, dataset, sampler, getattr(dataset, "collate", default_collate), options.get("weight")
+            name, dataset, sampler, collate_of(dataset), options.get("weight"), tell_epoch=tell_epoch
         )
 
     return Combination(mapped(train, source), seed=cfg["seed"], **cfg["combine"])
@@ -128,22 +128,18 @@ def _sampler(node: Config, dataset: Any, batch_size: int, seed: int) -> Sampler:
     offered = {"size": len(dataset), "batch_size": batch_size, "seed": seed, "dataset": dataset}
     offered |= {"data_source": dataset, "labels": _per_sample(dataset, "labels", "targets")}
     offered |= {"weights": _per_sample(dataset, "weights"), "num_replicas": 1, "rank": 0}
-    made = create("sampler", node, offered)
-    return (
-        made
-        if isinstance(made, Sampler)
-        else TorchSampler(lambda: create("sampler", node, offered), batch_size, seed)
-    )
+    make = partial(create, "sampler", node, offered)
+    with explaining("sampler", node):
+        made = make()
+    return made if isinstance(made, Sampler) else TorchSampler(make, batch_size, seed)
 
 
 def _per_sample(dataset: Any, *names: str) -> Any:
-    for name in names:
-        if hasattr(dataset, name):
-            return getattr(dataset, name)
-    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
-        whole = _per_sample(dataset.dataset, *names)
-        return None if whole is None else [whole[index] for index in dataset.indices]
-    return None
+    whole = unwrapped(dataset)[0]
+    values = next((getattr(whole, name) for name in names if hasattr(whole, name)), None)
+    if values is None or whole is dataset:
+        return values
+    return [values[index] for index in unwrapped(dataset, range(len(dataset)))[1]]
 
 
 def datamodule(cfg: Config, train: Any = None, val: Any = None, test: Any = None) -> DataModule:

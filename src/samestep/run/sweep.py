@@ -7,11 +7,13 @@ import logging
 import math
 import re
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
@@ -29,11 +31,15 @@ Row = dict[str, Any]
 def identify(arguments: list[str]) -> str:
     """The same for the same sweep, so that running it again finds its jobs."""
 
+    per_device = "loader.per_device=true" in map(str.lower, arguments)
+
     def counts(argument: str) -> bool:
         key, _, value = argument.lstrip("+~").partition("=")
-        if key == "hydra/launcher":  # where the jobs run
+        if key in ("-m", "--multirun", "hydra/launcher"):  # where the jobs run
             return False
-        return "=" in argument and (not neutral(key) or bool(re.search(r"[,(]", value) and value[0] != "["))
+        if key in ("run.name", "run.dir") or (per_device and key in ("loader.per_device", "trainer.devices")):
+            return True
+        return not neutral(key) or bool(re.search(r"[,(]", value) and value[0] != "[")
 
     return short_digest(list(filter(counts, arguments)))
 
@@ -76,10 +82,17 @@ class Summary(Callback):
     """Hydra calls this in the process that was given the command, wherever the jobs run."""
 
     folder: Path | None = None
+    lock: BaseFileLock  # not on the instance, which submitit pickles
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         Summary.folder = Path(config.hydra.sweep.dir)
-        for record in Path(config.hydra.sweep.dir).glob(".jobs/*.json"):
+        Summary.lock = FileLock(Summary.folder / ".lock", timeout=0)  # held until this process ends
+        try:
+            Summary.lock.acquire()
+        except Timeout:  # Hydra would turn an ordinary exception into a warning
+            print(f"error: This sweep is running already, in {Summary.folder}.", file=sys.stderr)
+            raise SystemExit(UserError.exit_code) from None
+        for record in Summary.folder.glob(".jobs/*.json"):
             record.unlink()  # each job writes its own again
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:

@@ -8,8 +8,6 @@ import pytorch_lightning as pl
 from matplotlib.figure import Figure
 from pytorch_lightning.callbacks import EarlyStopping
 
-from samestep.data.dropout import device_dependent
-from samestep.data.loader import Loader
 from samestep.data.module import DataModule
 from samestep.data.splits import Data
 from samestep.errors import UserError
@@ -19,7 +17,7 @@ from samestep.resume.best import Best
 from samestep.resume.callback import Cadence, ExactResume
 from samestep.resume.journal import Journal
 from samestep.resume.store import FORMAT, KEY, Checkpoint
-from samestep.run import build, checks, evaluate, sources
+from samestep.run import build, checks, evaluate, preflight, sources
 from samestep.run.create import create
 from samestep.run.identity import Identity
 from samestep.run.job import Config, Job, Result
@@ -40,8 +38,8 @@ def run(job: Job) -> Result:
     assert datamodule.train
     learns = any(parameter.requires_grad for parameter in model.parameters())
     if learns:
-        _check_recipe(cfg, model, datamodule)
-    sizes = [len(source.dataset) for source in (*datamodule.train.sources, *datamodule.sets["test"])]
+        preflight.check(cfg, model, datamodule)
+    sizes = [len(source.dataset) for source in datamodule.sources]
     identity = Identity.of(cfg, data.fingerprint, sizes, data.revision, sources.batch_factor(cfg))
 
     with session(job, identity) as run:
@@ -93,53 +91,9 @@ def _selection_split(job: Job, data: Data) -> Any:
     return getattr(data, split) if split else None
 
 
-def _check_recipe(cfg: Config, model: Task, datamodule: DataModule) -> None:
-    """Try now what Lightning would try only once the run has a folder and has begun."""
-    assert datamodule.train
-    options = cfg["trainer"]
-    build.trainer(cfg)
-    batches = build.batches_per_epoch(cfg, len(datamodule.train))
-    schedule = build.scheduler(cfg, build.optimizer(cfg, model), batches)
-    interval, validates = (
-        options["val_check_interval"],
-        datamodule.sets["val"] and options["limit_val_batches"] != 0,
-    )
-    if validates and interval > batches and options["check_val_every_n_epoch"]:
-        raise UserError(
-            f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches. Lower it, or count "
-            "across epochs with trainer.check_val_every_n_epoch=null."
-        )
-    if not validates and (cfg["best"]["patience"] or (schedule and "monitor" in schedule)):
-        raise UserError(
-            "best.patience and scheduler=plateau need validation, and this run has none. Set best.split=val."
-        )
-    for split in ("val", "test"):
-        limit = (
-            options["overfit_batches"]
-            if split == "val" and options["overfit_batches"]
-            else options[f"limit_{split}_batches"]
-        )
-        if limit and any(int(limit * len(source)) == 0 for source in datamodule.sets[split]):
-            raise UserError(
-                f"trainer.limit_{split}_batches={limit} leaves no {split} batch. Raise it, or give a count."
-            )
-    if not options["sync_batchnorm"] and (layers := device_dependent(model)):
-        name, cause = next(iter(layers.items()))
-        log.warning(
-            "This model's result depends on the device count (%s and %d more). %s.",
-            name,
-            len(layers) - 1,
-            cause,
-        )
-
-
 def _initialize(cfg: Config, model: Task, data: Data) -> None:
     if cfg["init_from"]:
         path = Path(cfg["init_from"]).expanduser()
-        if not path.is_file():
-            raise UserError(
-                f"init_from={path} is not a file. Name a checkpoint, such as <run>/checkpoints/best.ckpt."
-            )
         build.load_weights(model, path, store.read(path))
     else:
         model.initialize(data)
@@ -148,10 +102,11 @@ def _initialize(cfg: Config, model: Task, data: Data) -> None:
 def _resume_callback(run: Session, data: Data, start: Checkpoint | None) -> ExactResume:
     cfg, folder = run.job.cfg, run.folder
     policy = cfg["resume"]
-    if start and start[KEY]["best"]["step"] is not None and not folder.checkpoints.best.exists():
-        log.warning(
-            "%s is missing, so the best is chosen among the validations to come.", folder.checkpoints.best
-        )
+    if (
+        start
+        and start[KEY]["best"]["step"] is not None
+        and not run.ranks.on_leader(folder.checkpoints.has_best)
+    ):
         start[KEY]["best"] = None
 
     def on_save(state: dict[str, Any]) -> None:
@@ -205,7 +160,7 @@ def _trainer(run: Session, resume: ExactResume) -> pl.Trainer:
         callbacks.append(Progress(resume))
     # Every rank has a logger, as callbacks may ask for one. An unopened journal writes nothing.
     loggers = [*run.loggers, resume.journal or Journal(run.folder.path)]
-    return build.trainer(cfg, run.folder.path, [*callbacks, resume], loggers)
+    return build.trainer(cfg, run.folder.path, resume.around(callbacks), loggers)
 
 
 def _save_untrained(run: Session, model: Task, data: Data) -> None:
@@ -229,9 +184,8 @@ def _load_best(run: Session, resume: ExactResume, model: Task) -> Result:
     checkpoint = store.load(checkpoints.best)
     model.load_state_dict(checkpoint["state_dict"])
     state = checkpoint[KEY]
-    metrics = {
-        name: float(value) for name, value in state["logged"][0]["latest"].items() if name.startswith("val/")
-    }
+    latest = state["logged"][0]["latest"]
+    metrics = {name: float(value) for name, value in latest.items() if name.startswith("val/")}
     return {"best": state["best"] | {"split": run.job.cfg["best"]["split"]}, "metrics": metrics}
 
 
@@ -241,7 +195,5 @@ def _pictures(cfg: Config, model: Task, datamodule: DataModule) -> dict[str, Fig
     assert datamodule.train
     pictures = evaluate.pictures(model, datamodule)
     if type(model).batch_pictures is not Task.batch_pictures:
-        loader = Loader(datamodule.train, (cfg["seed"], "train"), num_workers=0, replace_bad=True)
-        pictures = model.batch_pictures(next(loader.parts(next(iter(loader))))) | pictures
-        loader.close()
+        pictures = model.batch_pictures(preflight.first_batch(datamodule.train, cfg["seed"])) | pictures
     return pictures
