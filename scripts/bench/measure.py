@@ -1,5 +1,6 @@
 """How the benchmarks time a pair, and what they report."""
 
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,8 +38,10 @@ def race(
 ) -> list[float]:
     """Each runner's median time. They take turns, so that a change in the machine's load hits all alike."""
     times: list[list[float]] = [[] for _ in runners]
-    for _ in range(rounds):
-        for runner, own in zip(runners, times, strict=True):
+    entries = list(zip(runners, times, strict=True))
+    for number in range(rounds):
+        # Whoever follows another finds its caches and its heap, so the order varies too.
+        for runner, own in random.Random(number).sample(entries, len(entries)):
             start = clock()
             runner()
             own.append(clock() - start)

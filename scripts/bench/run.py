@@ -8,6 +8,7 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
+import pytorch_lightning as pl
 import torch
 
 from samestep.run import console
@@ -22,7 +23,7 @@ if __name__ == "__main__":
             print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)
             rows.append(row)
     console.table(
-        f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, torch {torch.__version__}",
+        f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, torch {torch.__version__}, Lightning {pl.__version__}",
         ["work", "ours", "baseline", "unit", "ratio", "target", "met"],
         (
             [

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from samestep.files import write_text
 from samestep.resume.journal import read_rows
 from samestep.run import console
-from samestep.run.job import Job, Result
+from samestep.run.job import Job, Result, flattened
 
 MAX_CURVES, MAX_POINTS = 12, 1000
 
@@ -32,6 +32,7 @@ def write(folder: Path, job: Job, result: Result, pictures: Mapping[str, Figure]
         columns=columns,
         rows=[map(console.cell, row) for row in rows],
         result=result,
+        notes=[(key.replace(".", " "), note) for key, note in flattened(result.get("notes") or {})],
         pictures={title: base64.b64encode(data).decode() for title, data in shown.items()},
         config=yaml.safe_dump(job.cfg, sort_keys=False, allow_unicode=True),
     )
