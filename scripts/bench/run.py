@@ -23,7 +23,8 @@ if __name__ == "__main__":
             print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)
             rows.append(row)
     console.table(
-        f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, torch {torch.__version__}, Lightning {pl.__version__}",
+        f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, "
+        f"torch {torch.__version__}, Lightning {pl.__version__}",
         ["work", "ours", "baseline", "unit", "ratio", "target", "met"],
         (
             [

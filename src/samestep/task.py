@@ -26,6 +26,9 @@ class Task(LightningModule):
     private: tuple[str, ...] = ()
     """The names, or prefixes of names, of the tensors that never leave a federated client."""
 
+    training_only: tuple[str, ...] = ()
+    """Prefixes of the tensors that `evaluate` does not use, and that a foreign checkpoint may therefore lack."""
+
     optimizers_for: Callable[["Task"], Any]
     """Set by the run, from the `optimizer` and `scheduler` groups."""
 

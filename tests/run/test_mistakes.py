@@ -32,6 +32,7 @@ MISTAKES = {
     "scheduler=plateau trainer.check_val_every_n_epoch=null trainer.val_check_interval=7": "in each epoch",
     "sampler=weighted sampler.num_samples=1e2": "sampler.num_samples=100.0 must be a whole number",
     "+sampler.drop_last=no": "must be true or false",
+    "model.width=2.5": "model .*'width': 2.5",
     "tags=foo": "tags='foo' must be a list",
     "paths.outputs=null": "paths.outputs=None must be a path",
     "loader=5": "loader=5 must be a group",

@@ -139,3 +139,16 @@ def test_a_reader_that_splits_at_random_gives_the_same_test_set(train, monkeypat
 def test_evaluations_that_differ_are_kept_apart(run):
     changes = ["split=test", "trainer.precision=32", "seed=1", "dataset.test=4"]
     assert len({evaluate(f"checkpoint={run.path()}", change)["folder"] for change in changes}) == len(changes)
+
+
+def test_changed_data_is_warned_of(run, monkeypatch):
+    assert not evaluate(f"checkpoint={run.path()}")["notes"]
+    read = toy.read
+    monkeypatch.setattr(toy, "read", lambda **settings: read(**settings | {"seed": 9}))
+    assert "has changed since training" in evaluate(f"checkpoint={run.path()}")["notes"]["warning"]
+
+
+def test_foreign_weights_must_fill_what_is_scored(run, tmp_path):
+    torch.save({"head.bias": run.weights["head.bias"]}, tmp_path / "part.pth")
+    with pytest.raises(UserError, match="leaves 3 tensors of model=toy at random"):
+        evaluate(f"checkpoint={tmp_path}/part.pth", "dataset=toy")

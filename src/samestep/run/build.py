@@ -30,7 +30,8 @@ def model(job: Job, facts: dict[str, Any]) -> Task:
     cfg = job.cfg
     reseed(cfg["seed"], "model")
     try:
-        task = create("model", cfg["model"], facts)
+        with explaining("model", cfg["model"]):
+            task = create("model", cfg["model"], facts)
     except Unmet as error:
         raise UserError(
             f"{job.chosen('model')} does not fit {job.chosen('dataset')}: {error} The data set gives "
@@ -46,9 +47,12 @@ def model(job: Job, facts: dict[str, Any]) -> Task:
     return task
 
 
-def load_weights(task: Task, path: Path, checkpoint: store.Checkpoint) -> None:
+def load_weights(task: Task, path: Path, checkpoint: store.Checkpoint) -> list[str]:
+    """Returns the names of the model's tensors that the file did not fill."""
     if unplaced := task.load_weights(store.weights_in(checkpoint)):
         log.warning("Not every tensor of %s has a place in the model:\n  %s", path, "\n  ".join(unplaced))
+    own = task.state_dict()
+    return [name for line in unplaced if (name := line.partition(":")[0]) in own]
 
 
 def optimizer(cfg: Config, task: Task) -> torch.optim.Optimizer:

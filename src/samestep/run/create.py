@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -60,13 +61,14 @@ def create(key: str, node: Mapping[str, Any], offered: Mapping[str, Any] | None 
 
 @contextmanager
 def explaining(key: str, node: Mapping[str, Any]) -> Iterator[None]:
-    """For a library's constructor, whose complaints are about the values in the config."""
+    """For a constructor, whose complaints are as a rule about the values in the config."""
     try:
         yield
     except UserError:
         raise
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{key} {dict(node)}: {error}") from error
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]  # in case it is a bug after all
+        raise UserError(f"{key} {dict(node)}: {error} ({where.filename}:{where.lineno})") from error
 
 
 _SPECIAL = ("_target_", "_partial_", "_args_", "_convert_")

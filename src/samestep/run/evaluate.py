@@ -1,5 +1,7 @@
 """Score a checkpoint on its own data set or another, on any number of devices."""
 
+import logging
+
 import torch
 from matplotlib.figure import Figure
 
@@ -15,6 +17,8 @@ from samestep.run.job import Job, Result
 from samestep.run.session import weights_sha256
 from samestep.task import Task
 
+log = logging.getLogger(__name__)
+
 
 def run(job: Job) -> Result:
     model, cfg, ranks = saved.restore(job), job.cfg, Ranks.world()
@@ -24,6 +28,11 @@ def run(job: Job) -> Result:
             f"split={split}, but {job.chosen('dataset')} has no such split. Choose the other one."
         )
     model.check(data)
+    if job.trained_on and data.fingerprint not in (None, job.trained_on):
+        data.notes["warning"] = (
+            f"The data has changed since training, so its {split} split may hold training samples."
+        )
+        log.warning(data.notes["warning"])
     weights = weights_sha256(model.state_dict())
     scored = [weights, data.fingerprint, cfg["trainer"]["limit_test_batches"], cfg["trainer"]["precision"]]
     folder = place_of(job, f"eval-{short_digest([scored, cfg['dataset'], cfg['model'], cfg['seed'], split])}")

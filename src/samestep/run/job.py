@@ -18,6 +18,9 @@ class Job:
     config_dirs: list[str] = field(default_factory=list)
     sweep: tuple[str, int] | None = None  # the sweep's folder, and this job's number in it
     quiet: bool = False
+    trained_on: str | None = (
+        None  # the fingerprint of the data, where that is taken from a checkpoint unchanged
+    )
 
     @property
     def name(self) -> str:

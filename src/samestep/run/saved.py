@@ -36,7 +36,12 @@ def restore(job: Job) -> Task:
                 f"{path} was not written by a samestep run, so it names no model. Add dataset= and model=."
             )
         model = build.model(job, sources.read(cfg).facts)
-        build.load_weights(model, path, checkpoint)
+        unfilled = build.load_weights(model, path, checkpoint)
+        if needed := [name for name in unfilled if not name.startswith(model.training_only)]:
+            raise UserError(
+                f"{path} leaves {len(needed)} tensors of {job.chosen('model')} at random, such as {needed[0]}. "
+                "Choose the model= and sizes that it was trained with."
+            )
         return model
 
     for override in job.overrides:
@@ -50,6 +55,7 @@ def restore(job: Job) -> Task:
     cfg["model"] = saved["model"] | {key: cfg["model"][key] for key in changed}
     job.choices["model"] = about["choices"].get("model")
     if not job.choices.get("dataset"):
+        job.trained_on = None if cfg.get("dataset") else about.get("settings", {}).get("data")
         stored = _here(saved["dataset"], saved["paths"], cfg["paths"])
         cfg["dataset"] = _changed(stored, cfg.get("dataset") or {})
         job.choices["dataset"] = about["choices"].get("dataset")

@@ -46,6 +46,15 @@ def test_image_modes_read_like_rgb(mode, tmp_path):
     assert np.array_equal(decode(file, (30, 12)), np.stack([grey] * 3))
 
 
+def test_16_bit_pgm_is_read_and_floats_are_refused(tmp_path):
+    grey = np.random.default_rng(0).integers(256, size=(30, 12), dtype=np.uint8)
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "a.pgm")
+    assert np.array_equal(decode(tmp_path / "a.pgm", (30, 12))[0], grey)
+    Image.fromarray(grey.astype(np.float32) / 255).save(tmp_path / "a.tif")
+    with pytest.raises(UserError, match="no known range"):
+        decode(tmp_path / "a.tif", (30, 12))
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(*SIZE, 3), dtype=np.uint8)
     exif = Image.Exif()

@@ -195,3 +195,9 @@ def test_the_full_size_model_is_killed_on_two_ranks_and_resumes_exactly(drawn_fo
     finally:
         for file in tmp_path.rglob("*.ckpt*"):  # 2 GB each
             file.unlink()
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_every_loss_is_finite_in_16_bits(precision, cuhk, train):
+    run = train(*cuhk, *EVERY_LOSS, f"trainer.precision={precision}", "trainer.max_steps=1")
+    assert all(np.isfinite(float(run.rows[0][f"train/{name}"])) for name in LOSSES)

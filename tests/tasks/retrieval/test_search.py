@@ -57,6 +57,19 @@ def test_only_changed_images_are_encoded_again(search, model, folder, monkeypatc
     shutil.copy(first[0], first[2])
     assert set(search(**options)[:2]) == {first[0], first[2]}
     assert counts == [1]
+    added = str(shutil.copy(first[0], folder / "added.jpg"))
+    assert set(search(**options)) == {first[0], first[2], added}
+    assert counts == [1, 1]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "pdf", "svg"])
+def test_the_picture_replaces_only_an_earlier_one(suffix, search, tmp_path):
+    output = tmp_path / f"found.{suffix}"
+    assert search(output=output) == search(output=output)
+    output.write_bytes(b"a photo")
+    with pytest.raises(UserError, match="not the picture of an earlier search"):
+        search(output=output)
+    assert output.read_bytes() == b"a photo"
 
 
 def test_an_untidy_folder(search, model, folder, caplog):

@@ -45,7 +45,9 @@ def decode(file: Path, size: tuple[int, int]) -> np.ndarray:
                 raise Image.DecompressionBombError
             ImageOps.exif_transpose(opened, in_place=True)
             image: Image.Image = opened
-            if image.mode.startswith("I;16"):  # convert() would clip these to white
+            if image.mode == "F" or (image.mode == "I" and np.asarray(image).max() >= 2**16):
+                raise ValueError("its pixels are floats or have 32 bits, and so no known range")
+            if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             pixels = torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
     except Image.DecompressionBombError:
@@ -86,8 +88,8 @@ class Images:
     def __init__(self, folder: Path, paths: Sequence[str], size: tuple[int, int], cache: Path | None) -> None:
         self.folder, self.paths, self.size = folder, paths, size
         self.stamps = np.array([_stamp(f"{folder}/{path}") for path in paths], np.int64).reshape(-1, 3)
-        self.key = digest([str(folder.resolve()), paths, size, PIL.__version__, torch.__version__])
-        self.cache = cache / f"images-{self.key}.u8" if cache else None
+        key = digest([str(folder.resolve()), paths, size, PIL.__version__, torch.__version__])
+        self.cache = cache / f"images-{key}.u8" if cache else None
         self._image_bytes = 3 * size[0] * size[1]
         self._cache_bytes = self.stamps.nbytes + len(paths) * self._image_bytes
         self._mapped: tuple[np.ndarray, np.ndarray] | None = None

@@ -35,6 +35,8 @@ LOSSES = ("sdm", "itc", "cmpm", "tal", "id", "mlm")
 class Retriever(Task):
     """`losses` maps names to weights. The default sizes are CLIP ViT-B/16's. See conf/model/irra.yaml."""
 
+    training_only = ("classifier", "cross_", "ln_", "mlm_head")
+
     def __init__(
         self,
         num_identities: int,
@@ -158,7 +160,8 @@ class Retriever(Task):
         identities = gather(identity)
 
         def classify(features: Tensor) -> Tensor:
-            return F.cross_entropy(self.classifier(features), identity, reduction="none")
+            weight, bias = (each.to(features.dtype) for each in self.classifier.parameters())
+            return F.cross_entropy(F.linear(features, weight, bias), identity, reduction="none")
 
         recipes = {
             "sdm": lambda: losses.sdm(images, texts, identities, self.temperature),

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.files import atomic_write
 from samestep.tasks.retrieval.annotations import MAX_CAPTION_CHARACTERS
-from samestep.tasks.retrieval.images import Images
+from samestep.tasks.retrieval.images import Images, digest
 from samestep.tasks.retrieval.pictures import Tile, photo, sheet
 from samestep.tasks.retrieval.text import CONTEXT_LENGTH, tokenize, tokenizer
 
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 BATCH_SIZE = 64
 MAX_PICTURED = 50
+MARK = "samestep search"  # in the picture's metadata, so that no other file is taken for one and replaced
 
 
 def answer(
@@ -45,6 +46,10 @@ def answer(
         raise UserError(f"top={top} should be a whole number, 1 or more.")
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise UserError(f"output={output} should end in .png, .jpg, .pdf or .svg.")
+    if output.is_file() and MARK.encode() not in output.read_bytes():
+        raise UserError(
+            f"output={output} exists, and is not the picture of an earlier search. Choose another file."
+        )
     if gallery is not None:
         images = _folder_gallery(Path(str(gallery)).expanduser(), model.image_size, leave_out=output)
     elif (test := data().test) is not None:
@@ -78,7 +83,9 @@ def answer(
     ]
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        sheet([(query, tiles)]).savefig(output, dpi=100)
+        jpeg = output.suffix.lower() in (".jpg", ".jpeg")
+        mark: Any = {"pil_kwargs": {"comment": MARK}} if jpeg else {"metadata": {"Title": MARK}}
+        sheet([(query, tiles)]).savefig(output, dpi=100, **mark)
     except OSError as error:
         raise UserError(
             f"output={output} cannot be written: {error.strerror}. Choose another file."
@@ -88,12 +95,17 @@ def answer(
 
 def embed_gallery(model: "Retriever", images: Images, cache: Path) -> tuple[np.ndarray, np.ndarray]:
     """Each image's feature, and whether it could be read. Only new and changed files are encoded."""
-    file = cache / f"gallery-{images.key}.npz"
+    file = cache / f"gallery-{digest([str(images.folder.resolve()), images.size])}.npz"
     features = np.zeros((len(images), model.base_model.text_projection.shape[1]), np.float32)
     known = np.zeros(len(images), bool)
     # A missing or damaged file only means encoding again.
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as kept:
-        features, known = kept["features"], (kept["stamps"] == images.stamps).all(axis=1)
+        place = {path: row for row, path in enumerate(kept["paths"].tolist())}
+        rows = np.array([place.get(path, -1) for path in images.paths])
+        features, known = (
+            kept["features"][rows],
+            (rows >= 0) & (kept["stamps"][rows] == images.stamps).all(axis=1),
+        )
     todo, count_before = np.flatnonzero(~known), np.count_nonzero(known)
     console = Console(stderr=True)
     starts = range(0, len(todo), BATCH_SIZE)
@@ -112,7 +124,7 @@ def embed_gallery(model: "Retriever", images: Images, cache: Path) -> tuple[np.n
         try:
             cache.mkdir(parents=True, exist_ok=True)
             with atomic_write(file) as out:
-                np.savez(out, features=features, stamps=images.stamps * known[:, None])
+                np.savez(out, paths=images.paths, features=features, stamps=images.stamps * known[:, None])
         except OSError as error:
             log.warning(
                 f"The gallery will be encoded again next time: cannot write {file} ({error.strerror})."
@@ -122,9 +134,7 @@ def embed_gallery(model: "Retriever", images: Images, cache: Path) -> tuple[np.n
 
 def _checked_query(query: object) -> str:
     if isinstance(query, list | dict) or query is None or not any(map(str.isalnum, str(query))):
-        raise UserError(
-            f"""query={query} should describe a person, as in query="'a red coat, blue jeans'"."""
-        )
+        raise UserError(f"""query={query} should describe a person, as in query="a red coat, blue jeans".""")
     text = " ".join(str(query).split())
     if len(text) > MAX_CAPTION_CHARACTERS:
         raise UserError(f"query is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
