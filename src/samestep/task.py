@@ -23,8 +23,8 @@ Outputs = dict[str, Tensor]
 class Task(LightningModule):
     """A model with its loss and its metrics. Constructor arguments come from its YAML and from `Data.facts`."""
 
-    private: tuple[str, ...] = ()
-    """The names, or prefixes of names, of the tensors that never leave a federated client."""
+    private: tuple[str, ...]
+    """The names, or prefixes, of the tensors that never leave a federated client. To federate, declare it."""
 
     training_only: tuple[str, ...] = ()
     """Prefixes of the tensors that `evaluate` does not use, and that a foreign checkpoint may therefore lack."""

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 from federated import meters
-from harness import Command, Run, evaluate, lines_in
+from harness import Command, Run, evaluate, job, lines_in
 
 from samestep.errors import RunError, Stopped, UserError
 from samestep.federated.client import Client
+from samestep.federated.settings import Settings
+from samestep.run import create
+from samestep.run.study.identity import agreed
 
 STUDY = (*meters.TASK, "federation=fedavg", "federation.clients=3", "federation.rounds=3")
 BUSY = (*STUDY, "federation=fedprox", "federation.fraction=0.7", "scheduler=cosine", "federation.rounds=4")
@@ -299,3 +302,33 @@ def test_mistakes_are_told_before_training(mistake, message, train, messages):
         train(*STUDY, mistake)
     assert not messages.of("train")
     assert not list(Path(os.environ["SAMESTEP_OUTPUTS"]).glob("*/checkpoints"))
+
+
+def test_a_model_must_say_what_is_private(train, monkeypatch):
+    monkeypatch.delattr(create.target("model", job(*STUDY).cfg["model"]), "private")
+    with pytest.raises(UserError, match="does not say which tensors"):
+        train(*STUDY)
+
+
+def test_a_client_that_has_changed_since_its_introduction_refuses(train, monkeypatch):
+    describe = Client.describe
+
+    def then_change(client, request):
+        reply = describe(client, request)
+        client.introduction["digest"] = "as after a restart with other data"
+        return reply
+
+    monkeypatch.setattr(Client, "describe", then_change)
+    with pytest.raises(RunError, match="changed since the study began"):
+        train(*STUDY)
+
+
+@pytest.mark.parametrize("change", ["federation.clients=2", "++dataset.split=[1,0,0]", "optimizer.lr=9"])
+def test_sites_must_agree_on(change):
+    def terms(*overrides):
+        cfg = job(*overrides).cfg
+        return agreed(
+            cfg, Settings(**{key: value for key, value in cfg["federation"].items() if key != "flower"})
+        )
+
+    assert terms(*STUDY, change) != terms(*STUDY) == terms(*STUDY, "++dataset.decimal=comma")

@@ -49,6 +49,8 @@ class Client:
         self._shared = public if self.settings.exchange else []
 
     def handle(self, request: Message) -> Message:
+        if request.info.get("as", self.introduction["digest"]) != self.introduction["digest"]:
+            raise RunError("Its data or settings have changed since the study began. Restore them.")
         actions = {"describe": self.describe, "train": self.train, "score": self.score, "keep": self.keep}
         return actions[request.info["do"]](request)
 
@@ -65,6 +67,8 @@ class Client:
         watch = _Round((number - 1) * epochs)
         steps_left = max(cap - before["steps"], 1) if cap > 0 else -1
         trainer = self.trainer([watch], max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
+        if before["loss_scale"]:  # or each round would skip its first steps to find the scale again
+            trainer.precision_plugin.load_state_dict(before["loss_scale"])
         with self._continuing(before["optimizer"], watch.first_epoch), self._proximal():
             trainer.fit(self.model, datamodule=self._module(train=self.data.train))
         weights = self.model.state_dict()
@@ -74,6 +78,7 @@ class Client:
         state = {
             "private": {name: value for name, value in weights.items() if name not in self._shared},
             "optimizer": {} if self.settings.reset_optimizer else trainer.optimizers[0].state_dict()["state"],
+            "loss_scale": trainer.precision_plugin.state_dict(),
             "steps": before["steps"] + trainer.global_step,
         }
         store.write(self._path(request, number), state)
@@ -107,7 +112,7 @@ class Client:
 
     def _restore(self, request: Message) -> Checkpoint:
         """Join the request's shared weights with the private ones of the round that it names."""
-        state: Checkpoint = {"private": {}, "optimizer": {}, "steps": 0}
+        state: Checkpoint = {"private": {}, "optimizer": {}, "loss_scale": {}, "steps": 0}
         if number := request.info["private_round"]:
             if not (path := self._path(request, number)).exists():
                 raise UserError(f"{path} is gone. Restore it, or start the study anew with resume=never.")

@@ -54,12 +54,26 @@ def introductions(transport: Transport, clients: int) -> list[Message]:
                 f"The tensor {name!r} of client {client} is unlike client 0's. If it belongs to a client's "
                 "sensors, add it to the model's `private`; otherwise give all the same interval and steps."
             )
-        for key in ("splits", "notes"):
+        for key in ("splits", "notes", "partition"):
             if reply.info[key] != first.info[key]:
                 raise UserError(
                     f"Client {client} has the {key} {reply.info[key]}, and client 0 {first.info[key]}."
                 )
     return [replies[client] for client in range(clients)]
+
+
+def pinned(transport: Transport, known: list[Message]) -> Transport:
+    """Each request names the client as it introduced itself, so that one restarted otherwise refuses it."""
+
+    def send(requests: dict[int, Message]) -> dict[int, Message]:
+        return transport(
+            {
+                k: Message(each.info | {"as": known[k].info["digest"]}, each.tensors)
+                for k, each in requests.items()
+            }
+        )
+
+    return send
 
 
 @dataclass

@@ -18,7 +18,7 @@ class Best:
     def improves(self, metrics: Mapping[str, Any], step: int) -> bool:
         """Take note of a validation. Of equal scores the first stays."""
         if self.metric not in metrics:
-            known = ", ".join(name.removeprefix("val/") for name in metrics if name.startswith("val/"))
+            known = ", ".join(name.removeprefix("val/") for name in metrics if not name.startswith("train/"))
             raise UserError(
                 f"best.metric={self.metric.removeprefix('val/')} is not among the metrics: {known}."
             )

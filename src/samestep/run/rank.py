@@ -54,7 +54,7 @@ def _keep_freed_memory() -> None:
 
 def run(job: Job) -> Result:
     _keep_freed_memory()
-    action = "study" if job.action == "train" and job.cfg.get("federation") else job.action
+    action = "samestep.run.study.main" if job.action == "train" and job.cfg.get("federation") else job.action
     try:
         return import_module(action if "." in action else f"samestep.run.{action}").run(job)
     except OSError as error:

@@ -342,3 +342,45 @@ def test_a_large_series_loads_in_at_most_twice_its_size(suffix, rows, tmp_path):
     path.unlink()
     print(f"{suffix}: {ratio:.2f} times its size")
     assert ratio <= 2
+
+
+def test_text_among_a_long_files_readings_does_not_make_another_column_the_series(read):
+    table = LONG.assign(value=LONG["value"].astype(object), lanes=3)
+    table.loc[:6, "value"] = "offline"
+    with pytest.raises(UserError, match="several columns"):
+        read(table.to_csv(index=False))
+
+
+@pytest.mark.parametrize(("delimiter", "mark"), [(";", ","), (",", ".")])
+def test_marks_that_may_group_thousands_are_asked_about(delimiter, mark, read):
+    cells = ["987", f"1{mark}234", f"1{mark}050"] * 20
+    text = "".join(
+        f"{time}{delimiter}{cell}\n" for time, cell in zip(["time", *TIMES], ["a", *cells], strict=True)
+    )
+    with pytest.raises(UserError, match=r"line 3.*dataset\.decimal"):
+        read(text)
+    assert read(text, decimal="point" if mark == "," else "comma").values[:3, 0].tolist() == [987, 1234, 1050]
+
+
+def test_a_range_of_times_is_not_taken_for_an_offset(read):
+    times = pd.date_range("2024-03-01 07:00", periods=20, freq="15min")
+    ranges = [f"{time:%Y-%m-%d %H:%M}-{time + times.freq:%H:%M}" for time in times]
+    with pytest.raises(UserError, match=r"line 2.*range of times"):
+        read(pd.DataFrame({"time": ranges, "a": 1.5}).to_csv(index=False))
+
+
+@pytest.mark.parametrize("name", ["index", "Unnamed: 0", "step"])
+def test_an_index_with_a_hole_is_no_sensor_and_without_timestamps_is_refused(name, read):
+    table = FRAME.reset_index().assign(**{name: np.delete(np.arange(61), 30)})
+    assert_clean(read(table.to_csv(index=False)))
+    with pytest.raises(UserError, match=r"line 32: the index .* from 29 to 31"):
+        read(table.drop(columns="time").to_csv(index=False), **UNTIMED)
+
+
+def test_a_dead_sensor_is_not_taken_for_a_column_of_ids(read):
+    assert read(FRAME.assign(a=0).to_csv(), columns=["a", "b"]).sensors == ["a", "b"]
+
+
+def test_a_second_header_of_ids_is_refused(read):
+    with pytest.raises(UserError, match=r"line 2.*Keep one row of names"):
+        read(with_line(FRAME.to_csv(index=False), 2, "773869,767541,767542"), **UNTIMED)

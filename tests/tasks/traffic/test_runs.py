@@ -205,3 +205,58 @@ def test_baselines_on_real_data(model, expected, train, los_loop):
 @pytest.mark.slow
 def test_stid_on_real_data(train, los_loop):
     assert train(*los_loop, "model=stid", "trainer.max_epochs=12").result["metrics"]["test/mae"] <= 3.70
+
+
+def test_eval_never_borrows_the_training_files_start(train, flow, tmp_path):
+    for name, rows in (("march", flow[0]), ("april", flow[0][5:])):
+        rows.fillna(1).to_csv(tmp_path / f"{name}.csv", index=False)
+    untimed = (f"dataset.path={tmp_path}/march.csv", "dataset.start=2024-03-01", "dataset.interval=5min")
+    april = (
+        f"checkpoint={train('dataset=traffic_file', *untimed, 'model=last_value').path()}",
+        f"dataset.path={tmp_path}/april.csv",
+    )
+    with pytest.raises(UserError, match="where the training file began"):
+        evaluate(*april)
+    assert evaluate(*april, "dataset.start=2024-04-01")["status"] == "finished"
+
+
+def test_predict_replaces_only_an_earlier_forecast(train, flow, tmp_path):
+    run = train(*flow[1], "model=last_value")
+    asked = (
+        f"checkpoint={run.path()}",
+        f"input={shutil.copy(tmp_path / 'flow.csv', tmp_path / 'today.csv')}",
+    )
+    for output in (tmp_path / "flow.csv", run.path(), tmp_path):
+        with pytest.raises(UserError, match="output="):
+            predict(*asked, f"output={output}")
+    for _ in range(2):
+        predict(*asked, f"output={tmp_path}/next.csv")
+    assert (len(pd.read_csv(tmp_path / "next.csv")), len(pd.read_csv(tmp_path / "flow.csv"))) == (12, 150)
+
+
+def test_a_weekday_with_a_few_rows_is_not_seen(train, tmp_path):
+    times = pd.date_range("2012-03-01 23:00", periods=24 * 8, freq="1h")
+    pd.DataFrame({"a": 1.0 + times.hour}, times).to_csv(tmp_path / "week.csv")
+    run = train(
+        "dataset=traffic_file",
+        f"dataset.path={tmp_path}/week.csv",
+        "dataset.split=[0.75,0.05,0.2]",
+        "model=last_value",
+    )
+    assert run.checkpoint("last")["samestep"]["run"]["facts"]["network"]["weekdays"] == [0, 1, 2, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "mistake", ["model=agcrn model.layers=0", "model=ddgcrn model.embedding=null", "model.width=0"]
+)
+def test_a_wrong_size_is_named(mistake, train):
+    with pytest.raises(UserError, match="must be a whole number from 1"):
+        train(*SMALL, *mistake.split())
+
+
+@pytest.mark.parametrize("model", ["stid", "agcrn", "ddgcrn"])
+def test_mixed_precision_is_close(model, train):
+    settings = (*SHORT, f"model={model}", "trainer.max_steps=1")
+    assert train(*settings, "trainer.precision=bf16-mixed").trace[0]["loss"] == pytest.approx(
+        train(*settings).trace[0]["loss"], rel=0.02
+    )

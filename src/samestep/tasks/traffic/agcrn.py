@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.tasks.traffic.forecaster import Forecaster
+from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
 from samestep.tasks.traffic.recurrent import GraphGRU, redraw
 from samestep.tasks.traffic.windows import Batch
 
@@ -18,6 +18,7 @@ class AGCRN(Forecaster):
         self, network: Mapping[str, Any], embedding: int = 10, units: int = 64, layers: int = 2
     ) -> None:
         super().__init__(network)
+        require_sizes(embedding=embedding, units=units, layers=layers)
         self.layers = nn.ModuleList(
             GraphGRU(units if layer else 1, units, embedding) for layer in range(layers)
         )

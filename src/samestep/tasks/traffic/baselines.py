@@ -17,6 +17,8 @@ from samestep.tasks.traffic.windows import Batch, Windows
 class LastValue(Forecaster):
     """Repeats the last `period` inputs. A missing one is the reading before it, or else the training mean."""
 
+    private = ()
+
     def __init__(self, network: Mapping[str, Any], period: int = 1) -> None:
         super().__init__(network)
         if type(period) is not int or not 1 <= period <= self.network.input_steps:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.tasks.traffic.forecaster import Forecaster
+from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
 from samestep.tasks.traffic.recurrent import GraphGRU, redraw
 from samestep.tasks.traffic.windows import Batch
 
@@ -22,11 +22,14 @@ class DynamicGraph(nn.Module):
 
     def forward(self, identities: Tensor, features: Tensor) -> Tensor:
         nodes = (identities * self.filter(features)).tanh().transpose(0, 1)  # [windows, sensors, embedding]
-        links = (nodes @ nodes.mT).relu_()
-        # Scaling the features on both sides normalises the graph without another [sensors, sensors] array.
-        # The floor keeps a sensor without links from making every output NaN.
-        scale = links.sum(-1, keepdim=True).clamp_min(1e-12).rsqrt()
-        return (scale * (links @ (scale * features.transpose(0, 1)))).transpose(0, 1)
+        # In float16 the first links are subnormal, and their scale overflows.
+        with torch.autocast(nodes.device.type, enabled=False):
+            nodes, features = nodes.to(identities.dtype), features.to(identities.dtype)
+            links = (nodes @ nodes.mT).relu_()
+            # Scaling the features on both sides normalises the graph without another [sensors, sensors] array.
+            # The floor keeps a sensor without links from making every output NaN.
+            scale = links.sum(-1, keepdim=True).clamp_min(1e-12).rsqrt()
+            return (scale * (links @ (scale * features.transpose(0, 1)))).transpose(0, 1)
 
 
 class Encoder(nn.Module):
@@ -51,6 +54,7 @@ class DDGCRN(Forecaster):
         self, network: Mapping[str, Any], embedding: int = 10, units: int = 64, dropout: float = 0.1
     ) -> None:
         super().__init__(network)
+        require_sizes(embedding=embedding, units=units)
         self.signal, self.residual = Encoder(units, embedding, dropout), Encoder(units, embedding, dropout)
         self.signal_head = nn.Linear(units, self.network.output_steps)
         self.residual_head = nn.Linear(units, self.network.output_steps)

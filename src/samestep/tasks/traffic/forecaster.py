@@ -47,6 +47,10 @@ class Forecaster(Task):
         self.network = Network(**network)
         self.register_buffer("weekday_rows", torch.tensor(weekday_rows(self.network.weekdays)), False)
 
+    def setup(self, stage: str) -> None:
+        if self.trainer.strategy.root_device.type == "mps":
+            raise UserError("Traffic's metrics need float64, which MPS lacks. Use trainer=cpu.")
+
     def forward(self, batch: Batch) -> Tensor:
         """[windows, output steps, sensors], from the batch's `inputs`, `slots` and `weekdays`."""
         raise NotImplementedError
@@ -89,6 +93,7 @@ class Forecaster(Task):
                 f"{len(given.sensors)}, with {new!r} in place of {old!r}. Choose them with dataset.only."
             )
         self.check_interval(pd.Timedelta(seconds=given.interval))
+        data.train.series.refuse_start_of(trained.origin)
         for key in ("input_steps", "output_steps"):
             if getattr(given, key) != getattr(trained, key):
                 raise UserError(f"The model needs dataset.{key}={getattr(trained, key)}.")
@@ -119,6 +124,7 @@ class Forecaster(Task):
         source, target = input or dataset.get("path"), Path(str(output)).expanduser()
         if source and target.resolve() == Path(str(source)).expanduser().resolve():
             raise UserError(f"The forecast would replace its input {source}. Choose another output=FILE.")
+        predict.check_output(target, self.network.output_steps)
         if input is None:
             self.check(own := data())
             series = own.train.series
@@ -130,6 +136,12 @@ class Forecaster(Task):
     def forecast(self, batch: Batch) -> Tensor:
         """`forward` for a batch on the CPU, outside a Trainer."""
         return self({name: values.to(self.device) for name, values in batch.items()}).cpu()
+
+
+def require_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise UserError(f"model.{name}={size} must be a whole number from 1.")
 
 
 def weekday_rows(seen: list[int]) -> list[int]:

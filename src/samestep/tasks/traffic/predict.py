@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,12 +34,7 @@ def read_recent(path: Path, options: Options, network: "Network") -> Series:
             f"{path} lacks the model's sensors {listing(absent)}. It has {listing(series.sensors)}."
         )
     series = series.select([places[name] for name in network.sensors])
-    (start, readings), (trained_start, trained_readings) = series.origin().split(), network.origin.split()
-    if not series.has_timestamps and start == trained_start and readings != trained_readings:
-        raise UserError(
-            f"{path} has no timestamps, and dataset.start={options.start} is where the training file began. "
-            "Give the time of this file's first row, such as dataset.start=2012-03-08T06:00."
-        )
+    series.refuse_start_of(network.origin)
     return series
 
 
@@ -64,6 +60,17 @@ def next_steps(model: "Forecaster", series: Series, source: str) -> pd.DataFrame
     if not forecast.isfinite().all():
         raise RunError(f"The model forecast NaN or infinity. Check the scale of the readings in {source}.")
     return pd.DataFrame(forecast.numpy(), times, series.sensors)
+
+
+def check_output(path: Path, steps: int) -> None:
+    """Only an earlier forecast may be replaced."""
+    if path.suffix.lower() != ".csv" or path.is_dir():
+        raise UserError(f"output={path} must name a .csv file.")
+    if path.exists():
+        with path.open("rb") as file:
+            lines = list(islice(file, steps + 2))
+        if lines and not (len(lines) == steps + 1 and lines[0].startswith(b"time,")):
+            raise UserError(f"output={path} exists, and is not an earlier forecast. Choose another file.")
 
 
 def write_forecast(forecast: pd.DataFrame, path: Path) -> None:

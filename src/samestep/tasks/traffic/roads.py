@@ -1,5 +1,7 @@
 """A small simulated road network, for trying things out without a download."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -31,4 +33,4 @@ def simulate(sensors: int, days: int, seed: int) -> Series:
     speed = np.maximum(speed + rng.normal(0, 1.2, speed.shape), 1).round(1)
     speed[(rng.random((days * 48, sensors)) < 0.003).repeat(6, axis=0)] = 0
     names = [f"road{number + 1}-{position + 1}" for number, position in zip(road, place, strict=True)]
-    return Series.regular(speed.astype(np.float32), names, start, interval)
+    return replace(Series.regular(speed.astype(np.float32), names, start, interval), has_timestamps=True)

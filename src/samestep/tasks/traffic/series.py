@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from samestep.errors import UserError
+
 DAY = pd.Timedelta(days=1)
 
 
@@ -41,6 +43,14 @@ class Series:
         """Pairs the first time with the first readings, to notice a `start` that belongs to another file."""
         first = np.nan_to_num(self.values[0].astype(np.float64))
         return f"{self.clock[0].isoformat()} {hashlib.sha256(first.data).hexdigest()[:16]}"
+
+    def refuse_start_of(self, origin: str) -> None:
+        (start, readings), (other_start, other_readings) = self.origin().split(), origin.split()
+        if not self.has_timestamps and start == other_start and readings != other_readings:
+            raise UserError(
+                f"The file has no timestamps, and dataset.start={start} is where the training file began. "
+                "Give the time of this file's first row, such as dataset.start=2012-03-08T06:00."
+            )
 
     def digest(self) -> str:
         """Of the content: the same for every spelling and format of one series."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samestep.tasks.traffic.forecaster import Forecaster
+from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
 from samestep.tasks.traffic.windows import Batch
 
 
@@ -32,6 +32,7 @@ class STID(Forecaster):
         self, network: Mapping[str, Any], width: int = 32, layers: int = 3, dropout: float = 0.15
     ) -> None:
         super().__init__(network)
+        require_sizes(width=width, layers=layers)
         self.embed = Dense(3 * self.network.input_steps, width)
         self.slot_table = _table(self.network.slots_per_day, width)
         self.weekday_table = _table(7, width)

@@ -116,13 +116,17 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
     assert train is not None
     seen = train.rows(0, protocol.input_steps)
     mean, std = fit_scaler(series.values, seen, source)
+    # A weekday counts as seen once half a day of windows end on it. A few rows leave its table row untrained.
+    endings = np.bincount(train.weekdays[parts[0] + protocol.input_steps - 1])
     facts = {
         "sensors": series.sensors,
         "interval": series.interval.total_seconds(),
         "slots_per_day": slots_per_day(series.interval),
         "input_steps": protocol.input_steps,
         "output_steps": protocol.output_steps,
-        "weekdays": np.unique(train.weekdays[seen]).tolist(),
+        "weekdays": np.flatnonzero(
+            2 * endings >= min(slots_per_day(series.interval), endings.max())
+        ).tolist(),
         "mean": mean,
         "std": std,
         "origin": series.origin(),

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from samestep.errors import UserError
+from samestep.tasks.traffic.readers import numbers as spelling
 from samestep.tasks.traffic.readers.binary import ParquetTable, h5_table, npz_table
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import Table, listing, quote
@@ -41,12 +42,16 @@ def read_series(path: Path, options: Options) -> Series:
         opener = BINARY.get(path.suffix.lower())
         table = opener(path) if opener else TextTable(path, options)
         time, sensor, readings = _roles(table, options)
-        labels, values = table.read(time + sensor, readings)
+        counters = [] if time else _counters(table)[:1]
+        labels, values = table.read(time + sensor, readings + counters)
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if isinstance(error, UserError):
             raise
         reason = "it holds pickled objects" if "pickle" in str(error) else error
         raise UserError(f"Cannot read {path} as a {path.suffix} file: {reason}.") from None
+    if counters:
+        _require_consecutive(values[:, -1], table.names[counters[0]], table)
+        values = values[:, :-1]
     names = [table.names[column] for column in readings]
     values = _checked(values, names, table, options)
     if not time:
@@ -68,12 +73,7 @@ def _roles(table: Table, options: Options) -> tuple[list[int], list[int], list[i
     """The columns of the time (none, one, or date and time of day), the sensor id (none or one), readings."""
     if not table.names or table.head(0).empty:
         raise UserError(f"{table.path} has no rows of readings.")
-    labels = table.label_columns()
-    counters = [
-        column
-        for column, name in enumerate(table.names)
-        if COUNTER_NAME.fullmatch(name) and column not in labels and _counts_rows(table.head(column), name)
-    ]
+    labels, counters = table.label_columns(), _counters(table)
     # With columns and a start, a "time" of minutes or hours since the start can be left out.
     by_name = options.columns is None or options.start is None
     time = _time_columns(table, labels, counters, by_name)
@@ -88,8 +88,8 @@ def _roles(table: Table, options: Options) -> tuple[list[int], list[int], list[i
     elif options.columns is None or len(chosen) < 2:
         sensor = _sensor_column(table, time, rest, labels)
     else:  # several sensors, or [time, sensor, value]
-        ids = table.head(chosen[0])
-        long = len(chosen) == 2 and (chosen[0] in labels or _repeats(table, time) or ids.nunique() < 5)
+        named = SENSOR_NAME.fullmatch(table.names[chosen[0]]) and _repeats(table, chosen[:1])
+        long = len(chosen) == 2 and (chosen[0] in labels or _repeats(table, time) or named)
         sensor = chosen[:1] if long else []
     readings = [column for column in chosen if column not in sensor]
     if options.columns is None:
@@ -140,23 +140,47 @@ def _repeats(table: Table, columns: list[int]) -> bool:
     return bool(pd.concat([table.head(column) for column in columns], axis=1).duplicated().mean() > 0.45)
 
 
+def _counters(table: Table) -> list[int]:
+    labels = table.label_columns()
+    return [
+        column
+        for column, name in enumerate(table.names)
+        if COUNTER_NAME.fullmatch(name) and column not in labels and _counts_rows(table.head(column), name)
+    ]
+
+
 def _counts_rows(head: pd.Series, name: str) -> bool:
-    """An index that pandas or a database wrote: distinct whole numbers, in any order if it has no name."""
+    """An index that pandas or a database wrote: distinct whole numbers, in any order if pandas named it."""
     numbers = pd.to_numeric(head, errors="coerce")
     if not ((numbers % 1 == 0).all() and numbers.is_unique and numbers.max() < 1e7):
         return False
-    return not name or bool((numbers.diff()[1:].abs() == 1).all() and len(numbers) > 12)
+    if re.fullmatch(r"(?i)|index|unnamed: \d+", name):
+        return True
+    return bool((numbers.diff()[1:].abs() == 1).mean() > 0.8 and len(numbers) > 12)
 
 
-def _likely_readings(table: Table, columns: list[int], remarks: list[int]) -> list[int]:
-    if skipped := [table.names[column] for column in columns if table.names[column] in PEMS_BOOKKEEPING]:
-        log.warning(f"{table.path}: left out {listing(skipped)}, which are no sensors. See dataset.columns.")
+def _require_consecutive(numbers: np.ndarray, name: str, table: Table) -> None:
+    """Without timestamps a row's place is its time, so a dropped row would shift all that follow."""
+    steps = np.diff(numbers.astype(np.float64))
+    if (jumps := np.flatnonzero((steps != 1) & ~np.isnan(steps))).size:
+        row = int(jumps[0]) + 1
+        raise UserError(
+            f"{table.where(row)}: the index {quote(name)} goes from {numbers[row - 1]:g} to {numbers[row]:g}, and "
+            "there are no timestamps. Put the missing rows back with empty cells or, if no time is missing, "
+            "delete that column."
+        )
+
+
+def _likely_readings(table: Table, columns: list[int], texts: list[int]) -> list[int]:
+    """In a long file, a column of `texts` is a remark, unless it has numbers too."""
+    remarks = [c for c in texts if not any(spelling.readings(str(cell)) for cell in table.head(c))]
+    skipped = [column for column in columns if column in remarks or table.names[column] in PEMS_BOOKKEEPING]
+    if names := [table.names[column] for column in skipped]:
+        log.warning(f"{table.path}: left out {listing(names)}, which are no sensors. See dataset.columns.")
     return [
         column
         for column in columns
-        if table.names[column] not in skipped
-        and column not in remarks
-        and (table.names[column] or table.head(column).fillna("").astype(bool).any())
+        if column not in skipped and (table.names[column] or table.head(column).fillna("").astype(bool).any())
     ]
 
 

@@ -143,6 +143,8 @@ class TextTable(Table):
         if first:
             line, names = max(reversed(sample[:first]), key=likeness)
             if len(_trimmed(names)) >= used or 2 * sum(map(bool, names)) > used:
+                if not times and first < len(sample):
+                    self._refuse_second_header(*sample[first], numeric, body)
                 return line, _trimmed(names)
         if first == len(sample):
             raise UserError(f"{self.path} has no rows of readings. Its first line is {quote(sample[0][1])}.")
@@ -152,14 +154,32 @@ class TextTable(Table):
         log.warning(f"{self.path} has no header: line {line} is read as data, and columns are named from 0.")
         return line - 1, [str(column) for column in range(used)]
 
-    def _are_sensor_ids(self, line: int, cells: list[str], numeric: list[int], body: list[list[str]]) -> bool:
-        """Whether a first row of numbers is a header, as 773869,767541,... is."""
+    def _as_ids(
+        self, cells: list[str], numeric: list[int], body: list[list[str]]
+    ) -> tuple[list[float], np.ndarray]:
+        """A row's numbers if they are whole and distinct, and the readings below them."""
         columns = [column for column in numeric if cells[column]][:30]
         ids = [max(spelling.values(cells[column]), default=math.nan) for column in columns]
         if not ids or not all(value.is_integer() for value in ids) or len(set(ids)) < len(ids):
-            return False
+            return [], np.zeros(1)
         rest = (row[column] for row in body[-30:] if len(row) > columns[-1] for column in columns)
-        below = np.array([min(values) for cell in rest if (values := spelling.values(cell))] or [0])
+        return ids, np.array([min(values) for cell in rest if (values := spelling.values(cell))] or [0])
+
+    def _refuse_second_header(
+        self, line: int, cells: list[str], numeric: list[int], body: list[list[str]]
+    ) -> None:
+        ids, below = self._as_ids(cells, numeric, body)
+        if ids and min(ids) > max(10 * below.max(), 9999):
+            raise UserError(
+                f"{self.path}, line {line}: {quote(self.delimiter.join(cells))} looks like sensor ids under the "
+                "header. Keep one row of names."
+            )
+
+    def _are_sensor_ids(self, line: int, cells: list[str], numeric: list[int], body: list[list[str]]) -> bool:
+        """Whether a first row of numbers is a header, as 773869,767541,... is."""
+        ids, below = self._as_ids(cells, numeric, body)
+        if not ids:
+            return False
         counting = ids[0] <= 1 and (np.diff(ids) == 1).all()
         if min(ids) > 10 * below.max() or (len(ids) > 2 and (counting or np.mean(below % 1 > 0) > 0.9)):
             return True
@@ -219,9 +239,11 @@ class TextTable(Table):
         line, cell = next(marked, (0, "."))
         mark = "point" if "." in cell else "comma"
         usual = {",": "point", ";": "comma"}.get(self.delimiter) if len(self.names) > 1 else "point"
-        if not line or mark == usual:
+        if not line:
             return mark
-        if usual is None and all(spelling.has_mark(cell) for _, cell in cells() if spelling.readings(cell)):
+        if usual in (mark, None) and all(
+            spelling.has_mark(cell) for _, cell in cells() if spelling.readings(cell)
+        ):
             return mark
         raise UserError(
             f"{self.path}, line {line}: the mark in {quote(cell)} could start decimals or group thousands. "

@@ -140,6 +140,10 @@ class _Parser:
             return text, None
         self.refuse(parts[0].isna(), "has no offset from UTC, but other rows have. Spell all alike.")
         minutes = 60 * parts[3].fillna("0").astype(int) + parts[4].fillna("0").astype(int)
+        self.refuse(
+            (minutes > 14 * 60) | (minutes.nunique() > 4),
+            "seems to be a range of times, not a time and its offset from UTC. Keep only the range's start.",
+        )
         return parts[0], pd.to_timedelta(minutes.where(parts[2] != "-", -minutes), unit="min")
 
     def refuse(self, bad: pd.Series, problem: str) -> None:

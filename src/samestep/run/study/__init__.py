@@ -1,0 +1,1 @@
+"""Joins `samestep.federated` to the config and to a run's folder."""
