@@ -4,24 +4,34 @@ import json
 import os
 import platform
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from measure import Row
 
 from samestep.run import console
+
+
+def run(suite: str) -> list[Row]:
+    console.configure(speaks=False)
+    rows = []
+    for row in import_module(suite).rows():
+        print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)
+        rows.append(row)
+    return rows
+
 
 if __name__ == "__main__":
     # Each other file here is a suite, so a task's benchmarks go when the task does.
     suites = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"run", "measure"})
-    console.configure(speaks=False)
-    rows = []
-    for suite in sys.argv[1:] or suites:
-        for row in import_module(suite).rows():
-            print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)
-            rows.append(row)
+    # A process for each, so that none inherits another's heap and threads.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        rows = [row for own in pool.map(run, sys.argv[1:] or suites) for row in own]
     console.table(
         f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, "
         f"torch {torch.__version__}, Lightning {pl.__version__}",

@@ -44,7 +44,7 @@ def rows() -> Iterator[Row]:
         runners = [lambda epoch=epoch: steps.update({epoch: epoch()}) for epoch in epochs]
         ours, *others = race(*runners, rounds=3 if len(epochs) == 2 else 2)
         # BasicTS leaves out a run's last step.
-        assert list(steps.values()) == [STEPS, STEPS, STEPS - 1][: len(epochs)], steps
+        assert [steps[epoch] for epoch in epochs] == [STEPS, STEPS, STEPS - 1][: len(epochs)], steps
     for baseline, seconds in zip(baselines, others, strict=True):
         yield Row(f"STID epoch on {288 * DAYS:,} x {SENSORS}, against {baseline}", ours, seconds, 1.3)
 

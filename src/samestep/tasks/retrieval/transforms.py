@@ -55,17 +55,13 @@ def erase(images: np.ndarray, uniform: np.ndarray) -> None:
 def normalize(images: Tensor, dtype: torch.dtype) -> Tensor:
     """Runs on the model's device, so that a quarter of the bytes travel there."""
     if not images.is_cpu or torch.compiler.is_compiling():
-        return _normalize_in_place(images.to(dtype))
+        channels = zip(images.to(dtype).unbind(dim=1), MEAN, STD, strict=True)
+        return torch.stack([(channel - 255 * mean) / (255 * std) for channel, mean, std in channels], dim=1)
     # On a CPU, memory is the cost: NumPy asks for huge pages, and a small block stays in the cache.
     memory = torch.from_numpy(np.empty(images.numel() * dtype.itemsize, np.uint8))
     normalized = memory.view(dtype).view(images.shape)
     block = max(1, 2**19 // images[0].numel())
     for out, pixels in zip(normalized.split(block), images.split(block), strict=True):
-        _normalize_in_place(out.copy_(pixels))
+        for channel, mean, std in zip(out.copy_(pixels).unbind(dim=1), MEAN, STD, strict=True):
+            torch.add(channel.new_full((), -mean / std), channel, alpha=1 / (255 * std), out=channel)
     return normalized
-
-
-def _normalize_in_place(images: Tensor) -> Tensor:
-    for channel, mean, std in zip(images.unbind(dim=1), MEAN, STD, strict=True):
-        channel.sub_(255 * mean).mul_(1 / (255 * std))
-    return images
