@@ -4,12 +4,13 @@ import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -165,47 +166,62 @@ class Stock(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), fused=True)
 
 
-class Clock(pl.Callback):
-    """The time from one batch's start to the next one's, so with everything that happens in between."""
+class Turns(pl.Callback):
+    """Times a fit from one batch's start to the next one's, and then lets another fit take a step.
+
+    A shared machine's speed drifts by more than the difference to be measured, so the two must be close in time.
+    """
+
+    other: "Turns"
 
     def __init__(self) -> None:
-        self.starts: list[float] = []
+        self.turn, self.times, self.since = threading.Semaphore(0), list[float](), 0.0
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
-        if trainer.strategy.root_device.type == "cuda" and len(self.starts) % 50 == 0:
-            torch.cuda.synchronize()
-        self.starts.append(time.perf_counter())
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.since:
+            self.times.append(time.perf_counter() - self.since)
+        self.other.turn.release()
+        self.turn.acquire()
+        self.since = time.perf_counter()
 
-    def per_step(self) -> list[float]:
-        return (np.diff(self.starts[::50]) / 50).tolist()
+    def on_train_end(self, *_: Any) -> None:
+        self.other.turn.release(1000)
 
 
 def step(width: int, target: float | None) -> Row:
-    batches = [(torch.randn(BATCH, width), torch.randint(10, (BATCH,))) for _ in range(151)]
-    quiet: dict[str, Any] = {
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
+    batches = [(torch.randn(BATCH, width), torch.randint(10, (BATCH,))) for _ in range(600)]
+    options: dict[str, Any] = {
+        "max_epochs": 1,
+        "accelerator": "cpu",
+        "log_every_n_steps": 10,
+        "limit_val_batches": 0,
     }
-    quiet |= {"max_epochs": 1, "devices": 1, "limit_val_batches": 0, "log_every_n_steps": 10}
-    times: tuple[list[float], list[float]] = ([], [])
-    for _ in range(12):
-        with tempfile.TemporaryDirectory() as folder, signals.deferred():
-            ours, stock, clocks = Ours(width), Stock(width), (Clock(), Clock())
-            journal, dataset = Journal(Path(folder)), Ready(batches)
-            resume = ExactResume(Store(Path(folder)), Cadence(every_n_seconds=600), journal=journal)
-            data = DataModule(
-                Combination(Source("train", dataset, SequentialSampler(len(dataset), BATCH))),
-                batch_size=BATCH,
-            )
-            pl.Trainer(callbacks=resume.around([clocks[0]]), logger=journal, **quiet).fit(ours, data)
-            ready = DataLoader(batches, batch_size=None)  # type: ignore[arg-type,var-annotated]
-            pl.Trainer(callbacks=[clocks[1]], logger=pl.loggers.CSVLogger(folder), **quiet).fit(stock, ready)
-        torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-        for own, clock in zip(times, clocks, strict=True):
-            own += clock.per_step()
-    name = f"training step with every guarantee on, MLP of width {width}"
-    return Row(name, median(times[0]), median(times[1]), target, at_most=True)
+    options |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    ours, stock, mine, theirs = Ours(width), Stock(width), Turns(), Turns()
+    mine.other, theirs.other = theirs, mine
+    with tempfile.TemporaryDirectory() as folder, signals.deferred(), ThreadPoolExecutor(2) as pool:
+        journal, dataset = Journal(Path(folder)), Ready(batches)
+        resume = ExactResume(Store(Path(folder)), Cadence(every_n_seconds=600), journal=journal)
+        source = Source("train", dataset, SequentialSampler(len(dataset), BATCH))
+        guarded = pl.Trainer(callbacks=resume.around([mine]), logger=journal, **options)
+        plain = pl.Trainer(callbacks=[theirs], logger=pl.loggers.CSVLogger(folder), **options)
+
+        def fit(trainer: pl.Trainer, model: pl.LightningModule, data: Any) -> None:
+            torch.set_num_threads(1)
+            trainer.fit(model, data)
+
+        first = pool.submit(fit, guarded, ours, DataModule(Combination(source), batch_size=BATCH))
+        theirs.turn.acquire()  # the first has reached its first batch, and waits there for the second
+        second = pool.submit(fit, plain, stock, DataLoader(batches, batch_size=None))
+        first.result(), second.result()
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    # Means over ten steps, so that the stock logger's every tenth step counts.
+    own, baseline = (
+        float(np.median(np.reshape(each.times[:590], (-1, 10)).mean(axis=1))) for each in (mine, theirs)
+    )
+    return Row(
+        f"training step with every guarantee on, MLP of width {width}", own, baseline, target, at_most=True
+    )
 
 
 def start_up() -> Iterator[Row]:
