@@ -40,7 +40,7 @@ def from_epoch(column: pd.Series) -> pd.Series | None:
     """Unix times from 1973 to 2286, in any unit, or None if the numbers are something else."""
     for unit, scale in {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}.items():
         if len(column) and column.between(1e8 * scale, 1e10 * scale).all():
-            return pd.to_datetime(column, unit=unit)  # type: ignore[call-overload]
+            return pd.to_datetime(column, unit=unit)
     return None
 
 
