@@ -51,7 +51,7 @@ def test_a_signal_saves_once_and_leaves_nothing(number, target, train, tmp_path)
 def test_a_second_ctrl_c_exits_at_once(tmp_path, notes):
     run = Run(tmp_path / "run")
     command = Command(*LONG, f"run.dir={run.dir}", env={"TOY_SLEEP_TRAIN": "1000"})
-    command.until(lambda: lines_in(tmp_path / "reads"))
+    command.until(lambda: lines_in(tmp_path / "reads") and "train" in (tmp_path / "reads").read_text())
     send(command, SIGINT, "group")
     with pytest.raises(AssertionError, match="timed out"):  # the first one waits for the step
         command.until(lambda: False, timeout=1)
