@@ -87,3 +87,9 @@ def test_several_callbacks_at_once(train):
         (run.dir / "metrics.csv").read_text().split()[0].split(",")
     )
     assert "EarlyStopping" in str(run.checkpoint("last")["callbacks"])
+
+
+@pytest.mark.slow
+def test_compiling_changes_only_rounding(train, tmp_path):
+    compiled, plain = train("dataset=toy", "compile=true", dir=tmp_path / "run"), train("dataset=toy")
+    torch.testing.assert_close(compiled.weights, plain.weights)

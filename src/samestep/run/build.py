@@ -42,7 +42,8 @@ def model(job: Job, facts: dict[str, Any]) -> Task:
     if str(cfg["trainer"]["precision"]).startswith("64"):
         task.double()  # ahead of Lightning, so that loaded weights keep their digits
     if cfg["compile"]:
-        task.loss = torch.compile(task.loss)  # type: ignore[method-assign]
+        # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
+        task.loss = torch.compile(task.loss, options={"fallback_random": True})  # type: ignore[method-assign]
     task.optimizers_for = partial(_optimizers, cfg)
     return task
 
