@@ -64,20 +64,20 @@ def with_defaults(overrides):
 
 
 @cache
-def _composed(action, overrides, environment):
+def _composed(action, overrides, conf, environment):
     name = {"evaluate": "eval"}.get(action, action)
     search = (
         [] if any(o.startswith("hydra.searchpath") for o in overrides) else [f"hydra.searchpath=[{TOY_CONF}]"]
     )
-    with initialize_config_dir(str(cli.CONF), version_base="1.3"):
+    with initialize_config_dir(str(conf), version_base="1.3"):
         cfg = compose(
             name, [*search, *cli.prepared(with_defaults(overrides), action)], return_hydra_config=True
         )
     return cli.job_from(action, OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"]), cfg.hydra)
 
 
-def job(*overrides, action="train"):
-    return copy.deepcopy(_composed(action, overrides, tuple(map(os.environ.get, ENVIRONMENT))))
+def job(*overrides, action="train", conf=cli.CONF):
+    return copy.deepcopy(_composed(action, overrides, conf, tuple(map(os.environ.get, ENVIRONMENT))))
 
 
 def execute(job):

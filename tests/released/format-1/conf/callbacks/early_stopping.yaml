@@ -1,0 +1,4 @@
+# @package _global_
+# Stop when the validation metric has stopped improving.
+best:
+  patience: 5

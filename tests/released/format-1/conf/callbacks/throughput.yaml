@@ -1,0 +1,3 @@
+# Log samples per second.
+throughput:
+  _target_: samestep.run.progress.Throughput

@@ -1,0 +1,2 @@
+# A batch from each source per step, until the shortest ends.
+mode: min_size

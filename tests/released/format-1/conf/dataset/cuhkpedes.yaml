@@ -1,0 +1,13 @@
+# @package _global_
+# CUHK-PEDES: 13,003 people with 80,440 descriptions, given out on request.
+defaults:
+  - override /model: irra
+
+dataset:
+  _target_: samestep.tasks.retrieval.data.read
+  root: ${paths.data} # the folder that holds imgs/, or the one above CUHK-PEDES/
+  layout: cuhkpedes
+  annotations: null # JSON files, if they are not found by themselves
+  image_size: ${oc.select:model.image_size,[384,128]}
+  augment: true # shift and erase; false only flips
+  cache: ${paths.cache} # for decoded images; null decodes at each use, with the same result

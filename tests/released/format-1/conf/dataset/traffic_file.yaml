@@ -1,0 +1,25 @@
+# @package _global_
+# Your own readings: a CSV, Parquet, .npz or .h5 file, wide or long. See docs/traffic.md.
+defaults:
+  - override /model: stid
+
+dataset:
+  _target_: samestep.tasks.traffic.datasets.traffic_file
+  path: null
+  split: [0.7, 0.1, 0.2]  # shares of the windows, in time order
+  input_steps: 12
+  output_steps: 12
+  mask_zeros: true  # a label of 0 is an outage, and counts in no loss or metric
+  only: null  # a list of the sensors to keep
+  # For a file without timestamps:
+  start: null  # the first row's time, such as 2012-03-01
+  interval: null  # such as 5min
+  # For a file that leaves something open; a message then names the setting:
+  columns: null  # the sensors to use; in a long file, the column of readings
+  sensor_column: null  # in a long file, the column of sensor ids
+  timezone: null  # of the local clock, such as America/Los_Angeles
+  day_first: null  # true if 01/03/2012 is in March
+  decimal: null  # point or comma
+  missing: []  # what marks a missing reading besides empty cells and NA, such as [ERR, -1]
+  duplicates: null  # first or last: the row to keep when two of one time differ
+  empty_rows: null  # skip or missing: what an empty row is when there are no timestamps

@@ -1,0 +1,14 @@
+# The model, and whatever is not given here, come from the checkpoint.
+defaults:
+  - train
+  - _self_
+  - override dataset: null
+
+seed: null
+loader:
+  batch_size: null
+trainer:
+  precision: null
+
+split: test # or val
+checkpoint: ???

@@ -1,0 +1,10 @@
+# @package _global_
+# AGCRN on PEMS08 with the published settings.
+defaults:
+  - override /dataset: pems08
+  - override /model: agcrn
+
+dataset:
+  mask_zeros: false # as published: zeros count in the loss, MAE and RMSE
+model:
+  embedding: 2

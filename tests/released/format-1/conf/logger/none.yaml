@@ -1,0 +1,1 @@
+# No tracker. metrics.csv is written regardless.

@@ -1,0 +1,5 @@
+# Save at epoch boundaries only. A stop loses the epoch under way.
+defaults:
+  - auto
+
+policy: epoch

@@ -1,0 +1,5 @@
+# Like auto, but fail if there is nothing to continue.
+defaults:
+  - auto
+
+policy: must

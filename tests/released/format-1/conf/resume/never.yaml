@@ -1,0 +1,5 @@
+# Start anew, beside any earlier run.
+defaults:
+  - auto
+
+policy: never

@@ -1,0 +1,2 @@
+# Every sample once per epoch, in file order.
+_target_: samestep.data.samplers.SequentialSampler

@@ -1,0 +1,53 @@
+# Later entries win: a data set picks its model, a model its optimiser and schedule, and the command line outranks all.
+defaults:
+  - _self_
+  - trainer: default
+  - resume: auto
+  - logger: wandb
+  - optimizer: adam
+  - scheduler: none
+  - sampler: random
+  - combine: concat
+  - model: null
+  - dataset: pedestrians
+  - federation: none
+  - callbacks: null
+  - experiment: null
+  - sweep: null
+  - optional local: default # conf/local/default.yaml, which git ignores
+  - debug: null
+  - hydra: default
+
+seed: 0 # every random choice follows from it
+init_from: null # weights to start from; a run's own checkpoint outranks them
+compile: false # torch.compile the loss
+verify: false # see debug=verify
+tags: []
+
+run:
+  dir: null # default: <paths.outputs>/<name>-<hash of the settings>
+  name: null # default: the experiment, or the data set and the model
+  trace: true # write trace.jsonl
+  report: true # write report.html
+
+paths:
+  data: ${oc.env:SAMESTEP_DATA,data}
+  outputs: ${oc.env:SAMESTEP_OUTPUTS,outputs}
+  cache: ${oc.env:SAMESTEP_CACHE,${paths.outputs}/.cache}
+
+loader:
+  batch_size: 64 # of the global batch
+  per_device: false # true: batch_size counts per device, so the device count changes the result
+  num_workers: null # per rank; null chooses from the cores. Never changes a result
+  on_bad_sample: error # or replace
+  max_bad_share: 0.05 # of a source's samples, under replace
+
+best: # how the best checkpoint is chosen
+  metric: loss
+  mode: min
+  split: val # test: choose on the test split; null: take the last weights
+  patience: null # stop after this many validations without a better score
+
+optimizer:
+  lr: 1e-3
+  weight_decay: 0.0

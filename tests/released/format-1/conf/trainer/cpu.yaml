@@ -1,0 +1,5 @@
+# The CPU, even where there is a GPU.
+defaults:
+  - default
+
+accelerator: cpu

@@ -1,0 +1,6 @@
+# Every GPU of this machine.
+defaults:
+  - default
+
+accelerator: gpu
+devices: auto

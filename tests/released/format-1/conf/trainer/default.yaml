@@ -1,0 +1,22 @@
+# A GPU if there is one, else the CPU. These are Lightning's names; add others with +trainer.NAME=VALUE.
+accelerator: auto
+devices: 1 # on the CPU, that many ranks
+num_nodes: 1
+precision: 32-true # also 64, bf16-mixed, 16-mixed, or mixed: the best on a GPU and 32 on the CPU
+max_epochs: 10
+max_steps: -1
+max_time: null # "DD:HH:MM:SS" (YAML needs the quotes) or seconds, for each start; then it stops as on SIGTERM
+accumulate_grad_batches: 1
+gradient_clip_val: null
+val_check_interval: 1.0
+check_val_every_n_epoch: 1
+limit_train_batches: null
+limit_val_batches: null
+limit_test_batches: null
+overfit_batches: 0
+num_sanity_val_steps: 0
+use_distributed_sampler: true # false: every rank sees every row
+sync_batchnorm: false
+deterministic: false # true: deterministic GPU kernels, which a bit-for-bit resume on a GPU needs
+log_every_n_steps: 10 # for the trackers; metrics.csv has every step
+enable_progress_bar: true

@@ -1,0 +1,5 @@
+# One CUDA GPU.
+defaults:
+  - default
+
+accelerator: gpu

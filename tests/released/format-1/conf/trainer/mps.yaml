@@ -1,0 +1,5 @@
+# Apple silicon's GPU.
+defaults:
+  - default
+
+accelerator: mps
