@@ -35,7 +35,7 @@ bench: $(READY) ## Measure against the usual recipes; writes outputs/bench.json
 	$(BIN)/python scripts/bench/run.py $(ARGS)
 
 runs: $(READY) ## List the runs in outputs/
-	@$(BIN)/python -m samestep.run.listing
+	@$(BIN)/python -m samestep.runs.listing
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# The keys below reach the task's answer() method by name. Add your own with +key=value.
+# The keys below reach the task's answer() method by name. Add your own here, or with +key=value.
 defaults:
   - eval
   - _self_

@@ -1,3 +1,4 @@
+# src/samestep/config/settings.py declares the core's keys.
 # Later entries win: a data set picks its model, a model its optimiser and schedule, and the command line outranks all.
 defaults:
   - _self_

@@ -18,7 +18,7 @@ def torment(overrides, devices, kills, folder, seed=0):
     settings = [*overrides, f"trainer.devices={devices}", "resume.every_n_steps=2"]
     reference = train(*settings)
     rng, tally, life = random.Random(f"{seed} {settings}"), Counter(), 0
-    settings += ["loader.num_workers=1", "+callbacks.probe._target_=toy.Events"]
+    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events"]
     while tally.total() < kills:
         life += 1
         run = Run(folder / f"life-{life}")
@@ -63,8 +63,7 @@ def _kill_once(settings, run, moment, number, rng):
         else:
             ranks = command.ranks() if target == "rank" and moment != "start-up" else []
             os.kill(rng.choice(ranks).pid if ranks else command.process.pid, number)
-    # A server that is still importing when its parent is killed notices that only once it has done so.
-    code = command.wait(linger=60 if number == signal.SIGKILL else 0)
+    code = command.wait(linger=10 if number == signal.SIGKILL else 0)
     about = f"{moment}, {target}, {code}:\n{command.output}"
     assert code in ((0, 1, -9) if number == signal.SIGKILL else (0, 143, -15)), about
     assert number == signal.SIGKILL or "Traceback" not in command.output, about

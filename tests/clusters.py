@@ -14,9 +14,9 @@ import pytest
 from pytorch_lightning import Callback
 from toy import note
 
-from samestep.resume import signals
+from samestep import signals
 
-HOLD = "+callbacks.probe._target_=clusters.Hold"
+HOLD = "+callbacks.hold._target_=clusters.Hold"
 
 
 class Hold(Callback):

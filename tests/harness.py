@@ -3,23 +3,32 @@
 import copy
 import csv
 import json
+import multiprocessing
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import toy
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from samestep.errors import Stopped
-from samestep.run import checks, cli, console, launch, rank
+from samestep.commands import evaluate as evaluate_command
+from samestep.commands import main
+from samestep.commands import predict as predict_command
+from samestep.commands import train as train_command
+from samestep.errors import Crash, Stopped
+from samestep.launch import command_line
+from samestep.reporting import console
 
 ROOT = Path(__file__).parents[1]
 TOY_CONF = ROOT / "tests/toy/conf"
@@ -63,52 +72,80 @@ def with_defaults(overrides):
     return [*(f"{key}={value}" for key, value in QUICK.items() if key not in given), *map(str, overrides)]
 
 
+WORK = {"train": train_command.train, "eval": evaluate_command.evaluate, "predict": predict_command.predict}
+
+
 @cache
-def _composed(action, overrides, conf, environment):
-    name = {"evaluate": "eval"}.get(action, action)
+def _composed(script, overrides, conf, environment):
     search = (
         [] if any(o.startswith("hydra.searchpath") for o in overrides) else [f"hydra.searchpath=[{TOY_CONF}]"]
     )
     with initialize_config_dir(str(conf), version_base="1.3"):
-        cfg = compose(
-            name, [*search, *cli.prepared(with_defaults(overrides), action)], return_hydra_config=True
-        )
-    return cli.job_from(action, OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"]), cfg.hydra)
+        arguments = command_line.prepared(with_defaults(overrides), script)
+        cfg = compose(script, [*search, *arguments], return_hydra_config=True)
+    own = OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"])
+    return command_line.job_from(WORK[script], script, own, cfg.hydra)
 
 
-def job(*overrides, action="train", conf=cli.CONF):
-    return copy.deepcopy(_composed(action, overrides, conf, tuple(map(os.environ.get, ENVIRONMENT))))
+def job(*overrides, script="train", conf=command_line.CONF):
+    return copy.deepcopy(_composed(script, overrides, conf, tuple(map(os.environ.get, ENVIRONMENT))))
 
 
 def execute(job):
-    """In this process on one device, and in real ranks on more."""
-    checks.check(job)
-    if job.cfg["trainer"]["devices"] != 1:
-        return launch.launch(job)
-    console.configure(True)
-    return rank.run(job)
+    """As the command does it: in this process on one device, and in real ranks on more."""
+    if job.cfg["trainer"]["devices"] == 1 and not job.cfg["verify"]:
+        return main.start(job)
+    # This process has trained, and so may not fork ranks. A server that has only imported forks the command.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["harness"])
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.NamedTemporaryFile("r") as output:
+        process = context.Process(target=_as_a_command, args=(job, dict(os.environ), output.name, theirs))
+        process.start()
+        theirs.close()
+        try:
+            answer = ours.recv()
+        finally:
+            process.kill()
+            process.join()
+            print(output.read(), end="")
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer
+
+
+def _as_a_command(job, environment, output, pipe):
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(output, "a", buffering=1) as sys.stdout:
+        sys.stderr = sys.stdout
+        console.configure(True)
+        try:
+            pipe.send(main.start(job))
+        except (Exception, Stopped) as error:
+            pipe.send(error)
 
 
 def train(*overrides, dir=None, stop_at=None, how="SIGTERM"):
     """`stop_at` is a moment as `toy.Events` names them, such as "train after 3"."""
-    training = job(*overrides)
+    training = replace(job(*overrides), probes=[toy.Events(stop_at, how)])
     if dir:
-        training.cfg["run"]["dir"] = str(dir)
-    probe = {"_target_": "toy.Events", "at": stop_at, "how": how}
-    training.cfg["callbacks"] = {**(training.cfg.get("callbacks") or {}), "probe": probe}
+        training = training.changed(run={"dir": str(dir)})
     if stop_at is None:
         return Run(Path(execute(training)["folder"]))
-    with pytest.raises(Exception if how in ("crash", "SIGKILL") else Stopped):
+    endings = {"crash": (toy.PlannedCrash, None), "SIGKILL": (Crash, "was killed by SIGKILL")}
+    kind, message = endings.get(how, (Stopped, None))
+    with pytest.raises(kind, match=message):
         execute(training)
     return Run(Path(dir))
 
 
 def evaluate(*overrides):
-    return execute(job(*overrides, action="evaluate"))
+    return execute(job(*overrides, script="eval"))
 
 
 def predict(*overrides):
-    return execute(job(*overrides, action="predict"))
+    return execute(job(*overrides, script="predict"))
 
 
 def assert_identical(run, reference):
@@ -142,14 +179,13 @@ class Command:
     """A real `python src/train.py ...` in a process group of its own."""
 
     def __init__(self, *arguments, script="train", env=None, prefix=(sys.executable,), quick=True):
-        flags = [argument for argument in map(str, arguments) if argument.startswith("--")]
-        overrides = [argument for argument in map(str, arguments) if argument not in flags]
-        line = [*prefix, ROOT / f"src/{script}.py", f"--config-dir={TOY_CONF}", *flags]
+        arguments = list(map(str, arguments))
+        line = [*prefix, ROOT / f"src/{script}.py", f"--config-dir={TOY_CONF}"]
         self.mark = f"{os.getpid()}-{time.monotonic_ns()}"
         self.log = Path(os.environ["SAMESTEP_OUTPUTS"]).with_name(f"command-{self.mark}.log")
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*line, *(with_defaults(overrides) if quick else overrides)],
+                [*line, *(with_defaults(arguments) if quick else arguments)],
                 env={**os.environ, "TEST_COMMAND": self.mark, **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -174,9 +210,11 @@ class Command:
         return found
 
     def ranks(self):
-        """The children of the server that the command forks its ranks from."""
-        helpers = psutil.Process(self.process.pid).children()
-        return sorted((rank for helper in helpers for rank in helper.children()), key=lambda p: p.pid)
+        """On one device the command is its own rank. On several, its children are."""
+        command = psutil.Process(self.process.pid)
+        if not any(re.fullmatch(r"trainer\.devices=[2-9]", str(word)) for word in self.process.args):
+            return [command]
+        return sorted(command.children(), key=lambda process: process.pid)
 
     def until(self, condition, timeout=300, pause=0.02):
         deadline = time.monotonic() + timeout

@@ -1,18 +1,29 @@
 """The docs' code and commands run."""
 
+import ast
+import doctest
+import inspect
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, Command, assert_equivalent, assert_identical, job
+import torch
+from harness import ROOT, Command, assert_equivalent, assert_identical, execute, job
 from PIL import Image
 
-from samestep.run.verify import verify
+import samestep
+from samestep import schedules
+from samestep.commands import main
+from samestep.config import checks
+from samestep.data import samplers
+from samestep.federated.study import settings_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,22 +33,28 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    """A folder with what docs/new-task.md tells its reader to save, and some pictures."""
+def saved_task(tmp_path, monkeypatch):
+    """A working directory with what docs/new-task.md tells its reader to save."""
     page = (ROOT / "docs/new-task.md").read_text()
     files = re.findall(r"`([\w/]+\.(?:py|yaml))`[^`]*```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
     assert len(files) == 3 and len(files[0][1].splitlines()) <= 60
     for name, text in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def project(saved_task, tmp_path, monkeypatch):
+    """The same, with some pictures."""
     rng = np.random.default_rng(0)
     for index in range(90):
         pixels = rng.integers(120, size=(20, 24, 3), dtype=np.uint8)
         pixels[..., index % 3] += 120
         (folder := tmp_path / f"data/flowers/{'rgb'[index % 3]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index}.png")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("SAMESTEP_DATA", str(tmp_path / "data"))
     return tmp_path
 
@@ -55,13 +72,86 @@ def test_the_new_task_page(project, train):
     train(*settings, dir=project / "stopped", stop_at="train after 7")
     assert_identical(train(*settings, dir=project / "stopped"), run)
     assert_equivalent(train(*settings, "trainer.devices=3", dir=project / "three"), run)
-    assert verify(job(*flowers, "sampler=weighted", "debug=verify"))["status"] == "finished"
+    assert execute(job(*flowers, "sampler=weighted", "debug=verify"))["status"] == "finished"
 
 
 def test_the_concat_loader_example():
     (code,) = blocks("docs/combining-data.md", "python")
     assert "assert" in code
     exec(code, {})
+
+
+PUBLIC = [getattr(samestep, name) for name in samestep.__all__]
+PUBLIC += [schedules.cosine, schedules.multistep]
+PUBLIC += [getattr(samplers, f"{kind}Sampler") for kind in ("Identity", "Random", "Sequential", "Weighted")]
+
+
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+def test_every_public_name_has_an_example_that_runs(public, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = vars(inspect.getmodule(public)) | {"samestep": samestep, "torch": torch}
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+def commands_in(text):
+    """Each call of one of the three scripts, from its name on, as a shell would split it."""
+    text = text.replace("\\\n", " ")
+    for template in re.findall(r".* SETTINGS$", text, re.MULTILINE):  # it stands for each row of a table
+        rows = re.findall(r"^\| `(model=[^`]+)`", text, re.MULTILINE)
+        text = text.replace(template, "\n".join(template.replace("SETTINGS", row) for row in rows))
+    for name, value in re.findall(r'^(\w+)="([^"]*)"', text, re.MULTILINE):
+        text = text.replace(f"${name}", " ".join(value.split()))
+    for script, rest in re.findall(
+        r"(src/(?:train|eval|predict)\.py|scripts/slurm\.sbatch)( [^`\n]*|$)", text, re.M
+    ):
+        yield ["src/train.py" if "slurm" in script else script, *shlex.split(rest, comments=True)]
+
+
+def documented_commands():
+    found = [command for page in PAGES for command in commands_in(page.read_text())]
+    for script in (ROOT / "src").glob("*.py"):
+        found += commands_in(ast.get_docstring(ast.parse(script.read_text())))
+    examples = re.findall(r"python src/.*?(?=  |$)", (ROOT / "conf/hydra/default.yaml").read_text(), re.M)
+    return list(
+        {shlex.join(command): command for command in [*found, *commands_in("\n".join(examples))]}.values()
+    )
+
+
+class Composed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("command", documented_commands(), ids=shlex.join)
+def test_every_command_parses_and_composes_as_it_is_written(command, saved_task, monkeypatch):
+    """Through the script, argparse and Hydra, up to the point where a job would be launched."""
+    if not all((ROOT / f"src/samestep/tasks/{name}").exists() for name in ("retrieval", "traffic")):
+        pytest.skip("the docs show both tasks")
+
+    def check(job):
+        checks.check(job)
+        if job.settings.federation:
+            settings_of(job)
+        raise Composed
+
+    def submit(*_, **__):
+        raise Composed
+
+    for name in ("ca.pem", "hub.pem", "hub.key"):
+        Path(name).touch()
+    shutil.copytree(
+        ROOT / "conf", "conf", dirs_exist_ok=True
+    )  # the clone's, with the reader's new task in it
+    monkeypatch.setattr(main.command_line, "CONF", saved_task / "conf")
+    monkeypatch.setattr(main, "start", check)
+    monkeypatch.setattr("submitit.AutoExecutor", submit)
+    monkeypatch.setattr(main.signals, "exit_at_once", lambda: None)
+    for name in ("SAMESTEP_SWEEP", "HYDRA_FULL_ERROR"):
+        monkeypatch.setenv(name, "")  # `main` sets them
+    monkeypatch.setattr(sys, "argv", list(command))
+    with pytest.raises(SystemExit, match="0") if "--help" in command else pytest.raises(Composed):
+        runpy.run_path(str(ROOT / command[0]), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,3 +1,3 @@
 # Log samples per second.
 throughput:
-  _target_: samestep.run.progress.Throughput
+  _target_: samestep.reporting.progress.Throughput

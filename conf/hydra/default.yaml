@@ -11,7 +11,7 @@ sweep:
   subdir: .
 callbacks:
   summary:
-    _target_: samestep.run.sweep.Summary
+    _target_: samestep.commands.sweep.Summary
 help:
   template: |
     samestep: stop a run at any moment, rerun the same command on any number of devices, get the same model.

@@ -1,6 +1,6 @@
 # Weights & Biases: online if you are logged in, else offline.
 wandb:
-  _target_: samestep.run.tracking.wandb_logger
+  _target_: samestep.reporting.tracking.wandb_logger
   project: ${oc.env:WANDB_PROJECT,samestep}
   entity: null
   group: null # default: the sweep

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +24,15 @@ from torch.utils.data import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import samestep
+from samestep import signals
 from samestep.data.combine import Combination
-from samestep.data.loader import Loader
-from samestep.data.module import DataModule
+from samestep.data.loader import Loader, Supervisor
+from samestep.data.module import DataModule, Sources
 from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler
 from samestep.data.source import Source
-from samestep.resume import signals
-from samestep.resume.callback import Cadence, ExactResume
-from samestep.resume.journal import Journal
+from samestep.reporting.history import History
+from samestep.resume.callback import ExactResume, Policy
+from samestep.resume.state import TrainingState
 from samestep.resume.store import Store
 
 PAIRS, PEOPLE, BATCH, K = 68_126, 11_003, 64, 4  # CUHK-PEDES's training split
@@ -86,15 +88,20 @@ class Samples(Dataset[Tensor]):
         return torch.full((3, 32, 32), float(index))
 
 
+@dataclass
+class StartAt(Supervisor):
+    batch: int
+
+    def position(self) -> tuple[int, int]:
+        return 0, self.batch
+
+
 def first_batch() -> Iterator[Row]:
     late = int(0.99 * PAIRS / BATCH)
 
     def ours(start: int) -> Any:
-        loader = Loader(
-            Combination(Source("train", Samples(), RandomSampler(PAIRS, BATCH))), (0,), num_workers=0
-        )
-        loader.position = lambda: (0, start)
-        return next(iter(loader))
+        source = Source("train", Samples(), RandomSampler(PAIRS, BATCH))
+        return next(iter(Loader(Combination(source), (0,), supervisor=StartAt(start), num_workers=0)))
 
     def stock(kind: Any = DataLoader) -> Any:
         return kind(Samples(), BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
@@ -200,17 +207,17 @@ def step(width: int, target: float | None) -> Row:
     ours, stock, mine, theirs = Ours(width), Stock(width), Turns(), Turns()
     mine.other, theirs.other = theirs, mine
     with tempfile.TemporaryDirectory() as folder, signals.deferred(), ThreadPoolExecutor(2) as pool:
-        journal, dataset = Journal(Path(folder)), Ready(batches)
-        resume = ExactResume(Store(Path(folder)), Cadence(every_n_seconds=600), journal=journal)
+        history, dataset = History(Path(folder)), Ready(batches)
+        resume = ExactResume(Store(Path(folder)), Policy(every_n_seconds=600), TrainingState(), history)
         source = Source("train", dataset, SequentialSampler(len(dataset), BATCH))
-        guarded = pl.Trainer(callbacks=resume.around([mine]), logger=journal, **options)
+        guarded = pl.Trainer(callbacks=resume.around([mine]), logger=history, **options)
         plain = pl.Trainer(callbacks=[theirs], logger=pl.loggers.CSVLogger(folder), **options)
 
         def fit(trainer: pl.Trainer, model: pl.LightningModule, data: Any) -> None:
             torch.set_num_threads(1)
             trainer.fit(model, data)
 
-        first = pool.submit(fit, guarded, ours, DataModule(Combination(source), batch_size=BATCH))
+        first = pool.submit(fit, guarded, ours, DataModule(Sources(Combination(source)), resume))
         theirs.turn.acquire()  # the first has reached its first batch, and waits there for the second
         second = pool.submit(fit, plain, stock, DataLoader(batches, batch_size=None))
         first.result(), second.result()

@@ -14,11 +14,11 @@ import pytorch_lightning as pl
 import torch
 from measure import Row
 
-from samestep.run import console
+from samestep.reporting import console
 
 
 def run(suite: str) -> list[Row]:
-    console.configure(speaks=False)
+    console.configure(verbose=False)
     rows = []
     for row in import_module(suite).rows():
         print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)

@@ -22,9 +22,12 @@ from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from samestep.build.data import read_dataset
+from samestep.commands.train import train
+from samestep.config.job import Job
 from samestep.data.splits import Data
-from samestep.run import cli, rank, sources
-from samestep.run.job import Job
+from samestep.launch import command_line
+from samestep.launch.local import launch
 from samestep.tasks.traffic.roads import simulate
 from samestep.tasks.traffic.stid import STID
 
@@ -34,7 +37,7 @@ DAYS, SENSORS, BATCH, STEPS = 62, 170, 64, 168
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         np.savez("PEMS08.npz", data=simulate(SENSORS, DAYS, seed=0).values[:, :, None])
-        data = sources.read_alone(_job().cfg["dataset"])
+        data = read_dataset(_job().cfg["dataset"])
         _check_same_work(data)
         baselines = {"a plain loop with 1 x 1 convolutions": partial(plain_epoch, data)}
         if find_spec("basicts"):
@@ -62,17 +65,16 @@ def _job() -> Job:
         "accelerator=cpu max_epochs=1 limit_val_batches=0 limit_test_batches=0 enable_progress_bar=false"
     )
     overrides += [f"trainer.{setting}" for setting in trainer.split()]
-    with initialize_config_dir(str(cli.CONF), version_base="1.3"):
+    with initialize_config_dir(str(command_line.CONF), version_base="1.3"):
         cfg = compose("train", overrides, return_hydra_config=True)
-    return cli.job_from(
-        "train", OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"]), cfg.hydra
-    )
+    own = OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"])
+    return command_line.job_from(train, "train", own, cfg.hydra)
 
 
 def our_epoch() -> int:
     """The whole run, which also reads the file and writes the trace, the metrics and the checkpoints."""
     with contextlib.redirect_stdout(io.StringIO()):
-        return rank.run(_job())["step"]
+        return launch(_job())["step"]
 
 
 class Samples(Dataset[tuple[Tensor, Tensor]]):

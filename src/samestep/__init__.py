@@ -3,27 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from samestep.errors import UserError
+
 if TYPE_CHECKING:
-    from samestep.data.plain import ConcatLoader
-    from samestep.data.rows import gather, mean, rand_like, randn_like
-    from samestep.data.splits import Data
-    from samestep.errors import UserError
-    from samestep.resume.plain import fit
+    from samestep.compat.fit import fit
+    from samestep.compat.loaders import ConcatLoader
+    from samestep.data.splits import Data, Split
+    from samestep.elastic.rows import gather, mean, rand_like, randn_like
     from samestep.task import Task
 
-__all__ = ["ConcatLoader", "Data", "Task", "UserError", "fit", "gather", "mean", "rand_like", "randn_like"]
+__all__ = ["Data", "Split", "Task", "UserError", "gather", "mean", "rand_like", "randn_like"]  # for a task
+__all__ += ["ConcatLoader", "fit"]  # for a plain Lightning script
 
-_HOMES = {
-    "ConcatLoader": "data.plain",
-    "Data": "data.splits",
-    "Task": "task",
-    "UserError": "errors",
-    "fit": "resume.plain",
-}
+_MODULES = {"ConcatLoader": "compat.loaders", "fit": "compat.fit", "Task": "task"}
+_MODULES |= dict.fromkeys(("Data", "Split"), "data.splits")
+_MODULES |= dict.fromkeys(("gather", "mean", "rand_like", "randn_like"), "elastic.rows")
 
 
 def __getattr__(name: str) -> Any:
-    # Importing Lightning takes seconds, which `--help` and a sweep's parent should not pay.
-    if name not in __all__:
+    # A name is imported at its first use, because torch takes seconds to import and `--help` does not need it.
+    if name not in _MODULES:
         raise AttributeError(f"module 'samestep' has no attribute {name!r}")
-    return getattr(import_module(f"samestep.{_HOMES.get(name, 'data.rows')}"), name)
+    return getattr(import_module(f"samestep.{_MODULES[name]}"), name)

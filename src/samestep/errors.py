@@ -1,30 +1,36 @@
 """The ways in which a run ends early, each with its exit code."""
 
-import signal
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # the last is submitit's
-
 
 class RunError(Exception):
     """A failure that its message explains in full, so it is shown without a traceback."""
 
     exit_code = 1
-    told = False  # under torchrun or srun, the ranks print it themselves
+    printed = False  # under torchrun or srun, the ranks print it themselves
 
 
 class UserError(RunError, ValueError):
-    """A mistake in the config or the data. The message names the key or file, the value and the way out."""
+    """A mistake in the config or the data. The command prints the message alone, and exits with code 2.
+
+    Name the key or file, the value and the way out:
+
+    >>> UserError("dataset.root=birds has no images. Name the folder that holds them.").exit_code
+    2
+    """
 
     exit_code = 2
 
 
+class Crash(RunError):
+    """A rank's process was killed, or raised an unexpected exception. The message holds any traceback."""
+
+
 class PeerFailed(RunError):
-    """Another rank has failed, and has more to tell."""
+    """Another rank has failed. Its error is the one to show."""
 
 
 class Stopped(BaseException):
-    """A request to stop was honoured. Like `KeyboardInterrupt`, it passes through `except Exception`."""
+    """The run has stopped for a signal. Like `KeyboardInterrupt`, this passes through `except Exception`."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.exit_code = 128 + number
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_code = 128 + signal_number

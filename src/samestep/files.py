@@ -1,8 +1,10 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -41,6 +43,13 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    for line in (columns, *([row.get(key) for key in columns] for row in rows)):
+        csv.writer(text).writerow([csv_text(cell) if isinstance(cell, str) else cell for cell in line])
+    write_text(path, text.getvalue())
 
 
 def csv_text(text: str) -> str:

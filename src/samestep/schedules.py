@@ -1,7 +1,13 @@
-"""Learning-rate schedules. Each is a pure function of the epoch or step, so a longer run simply goes on."""
+"""Learning-rate schedules. Each is a pure function of the epoch or step, so a run can be made longer.
+
+A schedule counts in ticks: epochs or steps, as `scheduler.interval` says. The run passes in `length`, the
+ticks of the whole run, and `per_epoch`, those of one epoch.
+"""
 
 import math
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -12,7 +18,9 @@ def cosine(
 ) -> LambdaLR:
     """Rise linearly from `warmup_factor` for `warmup` epochs, then fall to 0 along half a cosine.
 
-    `length` is the run's length and `per_epoch` an epoch's, both in the schedule's unit: epochs or steps.
+    >>> (factor,) = cosine(torch.optim.SGD([torch.zeros(1)]), length=3, warmup=1).lr_lambdas
+    >>> [factor(epoch) for epoch in range(4)]
+    [0.1, 1.0, 0.5, 0.0]
     """
     rise = warmup * per_epoch
 
@@ -27,6 +35,20 @@ def cosine(
 def multistep(
     optimizer: Optimizer, length: int, milestones: Sequence[float], per_epoch: int = 1, gamma: float = 0.1
 ) -> LambdaLR:
-    """Multiply by `gamma` at each milestone: a number of epochs, or below 1 a share of the run."""
+    """Multiply the rate by `gamma` at each milestone: a number of epochs, or below 1 a share of the run.
+
+    >>> (factor,) = multistep(torch.optim.SGD([torch.zeros(1)]), 4, [1, 0.75], gamma=0.5).lr_lambdas
+    >>> [factor(epoch) for epoch in range(4)]
+    [1.0, 0.5, 0.5, 0.25]
+    """
     ticks = [max(1, round(at * length)) if at < 1 else at * per_epoch for at in milestones]
     return LambdaLR(optimizer, lambda tick: gamma ** sum(tick >= at for at in ticks))
+
+
+def advance(scheduler: Any, tick: int) -> None:
+    """Bring a torch scheduler, and its optimiser's rates, forward to `tick` without training."""
+    if isinstance(scheduler, LambdaLR):  # its next step computes the rates from the tick alone
+        scheduler.last_epoch = tick - 1
+    with warnings.catch_warnings(action="ignore"):  # torch warns of steps before the optimiser's first
+        for _ in range(tick - getattr(scheduler, "last_epoch", 0)):
+            scheduler.step()

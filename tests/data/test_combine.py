@@ -7,10 +7,10 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from samestep.data.combine import MODES, ZIPS, Combination
-from samestep.data.loader import Loader
-from samestep.data.ranks import Ranks
+from samestep.data.loader import Loader, Supervisor
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import Source, mapped, name_of
+from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 
 shapes = st.builds(lambda size, batch: f"{size}/{batch}", st.integers(1, 14), st.integers(1, 5))
@@ -25,13 +25,16 @@ def nest(inner):
 nestings = nest(st.recursive(shapes, nest, max_leaves=3))
 
 
-def loader(nesting, mode, ranks=Ranks(), sampler=RandomSampler, inner="min_size", at=(0, 0)):  # noqa: B008
+def loader(nesting, mode, ranks=Ranks(), sampler=RandomSampler, inner="min_size", at=(0, 0)):
     def source(place, shape):
         size, batch = map(int, shape.split("/"))
         return Source(name_of(place), range(size), sampler(size, batch))
 
-    made = Loader(Combination(mapped(nesting, source), mode, inner), (0,), ranks, num_workers=0)
-    made.position = lambda: at
+    class StartingAt(Supervisor):
+        def position(self):
+            return at
+
+    made = Loader(Combination(mapped(nesting, source), mode, inner), (0,), ranks, StartingAt(), num_workers=0)
     return made
 
 

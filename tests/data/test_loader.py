@@ -10,20 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 import samestep
 from samestep.data.combine import Combination
-from samestep.data.dropout import device_dependent, key_dropout
 from samestep.data.fetch import fetch
-from samestep.data.keys import reseed
 from samestep.data.loader import Loader
-from samestep.data.ranks import Ranks
-from samestep.data.rows import Rows, set_current
 from samestep.data.samplers import RandomSampler
 from samestep.data.source import Source
-
-
-@pytest.fixture(autouse=True)
-def _outside_a_step():
-    yield
-    set_current(None)
+from samestep.elastic.dropout import device_dependent, use_row_dropout
+from samestep.elastic.ranks import Ranks
+from samestep.elastic.rows import Rows
+from samestep.elastic.seeding import reseed
 
 
 class Batched:
@@ -37,7 +31,7 @@ class Batched:
         }
 
 
-def loader(dataset, workers=0, ranks=Ranks()):  # noqa: B008
+def loader(dataset, workers=0, ranks=Ranks()):
     return Loader(
         Combination(Source("train", dataset, RandomSampler(22, 6))), (0,), ranks, num_workers=workers
     )
@@ -109,16 +103,16 @@ def test_mean_divides_by_the_counts():
 
 def dropout(p=0.25):
     module = nn.Sequential(nn.Dropout(p))
-    key_dropout(module)
+    use_row_dropout(module)
     return module
 
 
 def test_dropout_keeps_its_share_and_belongs_to_global_rows():
     def masks(start, stop):
         reseed(1)
-        set_current(Rows((), start, stop, 7))
         layer, values = dropout(), torch.ones(stop - start, 101, 103)
-        return torch.stack([layer(values), layer(values)], dim=1)
+        with Rows((), start, stop, 7):
+            return torch.stack([layer(values), layer(values)], dim=1)
 
     whole = masks(0, 7)
     assert whole.unique().tolist() == pytest.approx([0, 4 / 3])

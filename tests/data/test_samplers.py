@@ -6,9 +6,9 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from samestep.data.foreign import TorchSampler
-from samestep.data.keys import derive
+from samestep.compat.samplers import TorchSampler
 from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler, WeightedSampler
+from samestep.elastic.seeding import derive_seed
 from samestep.errors import UserError
 
 
@@ -35,8 +35,11 @@ def test_random_is_a_new_permutation_for_each_seed_and_epoch():
 
 
 def test_keys_that_sums_would_confuse_differ():
-    assert len({derive(1, 2), derive(2, 1), derive(1, 2, 0), derive(12), derive(3)}) == 5
-    assert derive(np.int64(1), 2) == derive(1, 2)
+    assert (
+        len({derive_seed(1, 2), derive_seed(2, 1), derive_seed(1, 2, 0), derive_seed(12), derive_seed(3)})
+        == 5
+    )
+    assert derive_seed(np.int64(1), 2) == derive_seed(1, 2)
 
 
 def test_weighted_follows_weights_and_balances_labels():

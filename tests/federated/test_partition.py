@@ -3,7 +3,7 @@ import pytest
 
 from samestep.errors import UserError
 from samestep.federated.partition import partition
-from samestep.federated.settings import Settings
+from samestep.federated.settings import FederationSettings
 
 NAMES = [f"s{number}" for number in range(12)]
 ROADS = np.random.default_rng(0).permutation(12).reshape(3, 4)  # three separate roads of four sensors
@@ -11,7 +11,7 @@ EDGES = [(int(road[k]), int(road[k + 1])) for road in ROADS for k in range(3)]
 
 
 def split(members, seed=0, **settings):
-    return partition(members, Settings(rounds=1, **settings), seed)
+    return partition(members, FederationSettings(rounds=1, **settings), seed, "sensor")
 
 
 @pytest.mark.parametrize("kind", ["blocks", "random"])

@@ -9,11 +9,10 @@ import torch
 from federated import meters
 from harness import Command, Run, evaluate, job, lines_in
 
+from samestep.config.instantiate import target
 from samestep.errors import RunError, Stopped, UserError
 from samestep.federated.client import Client
-from samestep.federated.settings import Settings
-from samestep.run import create
-from samestep.run.study.identity import agreed
+from samestep.federated.study import agreed_settings, settings_of
 
 STUDY = (*meters.TASK, "federation=fedavg", "federation.clients=3", "federation.rounds=3")
 BUSY = (*STUDY, "federation=fedprox", "federation.fraction=0.7", "scheduler=cosine", "federation.rounds=4")
@@ -247,7 +246,8 @@ def test_a_killed_study_resumes_by_the_same_command(train, tmp_path):
         command = Command(*settings, f"run.dir={run.dir}", f"trainer.devices={devices}")
         command.until(lambda rounds=rounds: lines_in(run.dir / "trace.jsonl") >= rounds)
         os.kill(command.ranks()[-1].pid, number)
-        assert command.wait(linger=5) == (143 if number == signal.SIGTERM else 1), command.output
+        killed = 1 if devices > 1 else -signal.SIGKILL  # on one device the rank is the command itself
+        assert command.wait(linger=5) == (143 if number == signal.SIGTERM else killed), command.output
     assert_same_study(train(*settings, dir=run.dir), train(*settings))
 
 
@@ -305,7 +305,7 @@ def test_mistakes_are_told_before_training(mistake, message, train, messages):
 
 
 def test_a_model_must_say_what_is_private(train, monkeypatch):
-    monkeypatch.delattr(create.target("model", job(*STUDY).cfg["model"]), "private")
+    monkeypatch.delattr(target("model", job(*STUDY).cfg["model"]), "private")
     with pytest.raises(UserError, match="does not say which tensors"):
         train(*STUDY)
 
@@ -326,9 +326,6 @@ def test_a_client_that_has_changed_since_its_introduction_refuses(train, monkeyp
 @pytest.mark.parametrize("change", ["federation.clients=2", "++dataset.split=[1,0,0]", "optimizer.lr=9"])
 def test_sites_must_agree_on(change):
     def terms(*overrides):
-        cfg = job(*overrides).cfg
-        return agreed(
-            cfg, Settings(**{key: value for key, value in cfg["federation"].items() if key != "flower"})
-        )
+        return agreed_settings(job(*overrides), settings_of(job(*overrides)))
 
     assert terms(*STUDY, change) != terms(*STUDY) == terms(*STUDY, "++dataset.decimal=comma")

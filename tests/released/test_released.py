@@ -14,8 +14,8 @@ from harness import ROOT, Command, Run, evaluate, execute, job, predict
 from hydra.utils import get_object
 from released import cases
 
-from samestep.run.identity import Identity
-from samestep.run.sweep import identify
+from samestep.commands.sweep import identify
+from samestep.runs.identity import Identity
 
 KEPT = Path(__file__).with_name("format-1")
 FOLDERS = json.loads((KEPT / "folders.json").read_text())

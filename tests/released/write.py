@@ -4,7 +4,7 @@ In an empty folder, with the release's `src` and `tests` first on PYTHONPATH and
 
     python CHECKOUT/tests/released/write.py CHECKOUT/tests/released/format-N
 
-It calls the release's own code, so it is written for the latest one: format 1, commit 0c30133.
+It calls the release's own code, and is written for format 1, commit 0c30133. For a later one, adapt its imports.
 """
 
 import contextlib

@@ -12,8 +12,13 @@ import toy
 from pytorch_lightning import Trainer
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.trainer.connectors.data_connector import _get_distributed_sampler
+from pytorch_lightning.trainer.states import RunningStage
+from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
+from torch.utils.data import DataLoader
 
-from samestep.resume import signals
+from samestep import signals
+from samestep.resume import internals
 
 
 @pytest.mark.parametrize(
@@ -28,6 +33,29 @@ from samestep.resume import signals
 )
 def test_lightning_still_uses_what_is_replaced(caller, use):
     assert use in inspect.getsource(caller)
+
+
+def test_lightning_still_reads_the_rank_that_is_set():
+    calls = []
+    for rank in (1, 0):
+        internals.set_rank(rank)
+        rank_zero_only(calls.append)(rank)
+    assert calls == [0]
+
+
+def test_lightning_still_marks_prediction_by_its_sampler():
+    modes = (RunningStage.PREDICTING, RunningStage.TESTING)
+    samplers = [
+        _get_distributed_sampler(DataLoader(range(4)), False, 0, mode, num_replicas=2, rank=0)
+        for mode in modes
+    ]
+    assert list(map(internals.is_for_prediction, samplers)) == [True, False]
+
+
+def test_what_is_only_read_is_still_there():
+    assert internals.mode_of(CombinedLoader([[0]], "max_size")) == "max_size"
+    trainers = [Trainer(use_distributed_sampler=split, logger=False) for split in (True, False)]
+    assert list(map(internals.splits_batches, trainers)) == [True, False]
 
 
 def test_lightning_installs_no_signal_handler(train, monkeypatch):

@@ -11,8 +11,9 @@ import pytest
 from clusters import HOLD
 from harness import ROOT, Command, Run, assert_identical, job, lines_in
 
+from samestep.commands import sweep
 from samestep.errors import UserError
-from samestep.run import cluster, sweep
+from samestep.launch import cluster
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def test_torchrun_restarts_after_a_killed_rank(agents, train, tmp_path, notes):
     assert notes("starts") == ["step 0 on 2", "step 2 on 2"]
     nodes[1].process.terminate()
     assert "error: Rank 1 was killed by SIGKILL. Run the same command to continue." in ended(nodes)[1]
-    run = train("dataset=toy", "trainer.devices=2", dir=tmp_path / "run")
+    run = train("dataset=toy", HOLD, "trainer.devices=2", dir=tmp_path / "run")
     assert_identical(run, train("dataset=toy", "trainer.devices=2"))
 
 
@@ -123,7 +124,7 @@ def test_tasks_with_sruns_variables_save_on_its_warning(tasks, train, tmp_path, 
         os.killpg(task.process.pid, signal.SIGUSR1)
     assert ended(started) == ([128 + signal.SIGUSR1] * 2, [])
     assert Run(tmp_path / "run").result["step"] == 3
-    run = train("dataset=toy", "trainer.devices=2", dir=tmp_path / "run")
+    run = train("dataset=toy", HOLD, "trainer.devices=2", dir=tmp_path / "run")
     assert_identical(run, train("dataset=toy", "trainer.devices=2"))
 
 
@@ -159,7 +160,7 @@ def test_evaluation_under_srun_prints_the_runs_scores_once(network, train):
 
 @pytest.mark.slow
 def test_a_rank_that_waits_in_vain_says_where(network):
-    code = "from samestep.run import meeting as m; m.ARRIVAL /= 300; m._arrive(0, 2, '')"
+    code = "from samestep.launch import rendezvous as r; r.START_TIMEOUT /= 300; r._rendezvous(r.Ranks(0, 2), '')"
     line = [*network, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "RANK=0", "WORLD_SIZE=2", sys.executable]
     output = subprocess.run([*line, "-c", code], capture_output=True, text=True, timeout=300).stderr
     assert "RunError: The 2 ranks did not meet at 127.0.0.1:29500" in output
@@ -179,8 +180,8 @@ def test_a_task_per_device_and_a_task_per_node_give_the_same_ranks(environment, 
     places = []
     for task in range(count):
         environment(srun_variables(task, count, 2))
-        assert cluster.owns_node() == (each > 1)
-        places += cluster.places(each)
+        assert cluster.one_task_per_node() == (each > 1)
+        places += cluster.rank_environments(each)
     names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     assert [[int(place[name]) for name in names] for place in places] == [
         [rank, rank % 3, rank // 3, 6, 3] for rank in range(6)
@@ -189,7 +190,7 @@ def test_a_task_per_device_and_a_task_per_node_give_the_same_ranks(environment, 
 
 def test_a_batch_script_without_srun_starts_its_own_ranks(environment):
     environment({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"})
-    assert not cluster.started_ranks()
+    assert not cluster.under_launcher()
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_a_batch_script_without_srun_starts_its_own_ranks(environment):
 def test_a_layout_that_does_not_fit_is_refused(environment, variables, devices, message):
     environment({"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"} | variables)
     with pytest.raises(UserError, match=message):
-        cluster.adopt({"devices": devices, "num_nodes": 1})
+        cluster.layout(job("dataset=toy").changed(trainer={"devices": devices}).settings.trainer)
 
 
 def test_resume_never_is_refused_once_requeued(environment):

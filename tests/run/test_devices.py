@@ -1,10 +1,12 @@
 """The device count changes nothing. 22 rows in batches of 5: no count here divides them, and 2 come last."""
 
+from dataclasses import replace
+
 import pytest
-from harness import assert_equivalent, job
+from harness import assert_equivalent, execute, job
+from toy import predicting
 
 from samestep.data.combine import MODES
-from samestep.run import launch
 
 EXACT = ("dataset=toy", "trainer.precision=64")
 
@@ -82,6 +84,8 @@ def test_data_is_prepared_once_and_each_sample_is_scored_once(train, notes):
 
 
 def test_prediction_has_no_repeats():
-    predicting = job("dataset=toy", "trainer.devices=3")
-    predicting.action = "toy.predicting"
-    assert launch.launch(predicting) == [[0, 1, 5], [2, 3, 6], [4]]
+    assert execute(replace(job("dataset=toy", "trainer.devices=3"), work=predicting.run)) == [
+        [0, 1, 5],
+        [2, 3, 6],
+        [4],
+    ]

@@ -10,7 +10,7 @@ import yaml
 from harness import Run, assert_identical, job
 
 from samestep.errors import UserError
-from samestep.run import listing
+from samestep.runs import listing
 
 
 def contents(folder):
@@ -257,3 +257,10 @@ def test_a_finished_run_outlives_its_init_from_file_but_not_a_change_of_it(train
     assert train(*settings) == run
     torch.save({name: -value for name, value in weights.items()}, tmp_path / "old.pth")
     assert train(*settings) != run
+
+
+@pytest.mark.parametrize("name", ["probe", "learning_rate", "model_summary", "throughput"])
+def test_a_users_callback_counts_whatever_its_name(name, train):
+    plain, noisy = train("dataset=toy"), train("dataset=toy", f"+callbacks.{name}._target_=toy.Noise")
+    assert plain != noisy and plain.result["weights_sha256"] != noisy.result["weights_sha256"]
+    assert train("dataset=toy", "callbacks=[learning_rate,model_summary,throughput]") == plain

@@ -7,10 +7,10 @@ import torch
 from harness import ROOT, execute, job
 from omegaconf import MissingMandatoryValue
 
+from samestep.config import checks
+from samestep.config.instantiate import target
+from samestep.config.nodes import flattened
 from samestep.errors import UserError
-from samestep.run import checks
-from samestep.run.create import target
-from samestep.run.job import flattened
 
 CONF = ROOT / "conf"
 OPTIONS = sorted(
@@ -26,6 +26,17 @@ SHORT = (
     "trainer.limit_val_batches=1",
     "trainer.limit_test_batches=1",
 )
+LACKS = {
+    "cuhkpedes": r"CUHK-PEDES.*dataset\.root",
+    "icfgpedes": r"ICFG-PEDES.*dataset\.root",
+    "rstpreid": r"RSTPReid.*dataset\.root",
+    "pedes_all": r"CUHK-PEDES.*dataset\.root",
+    "retrieval_folder": r"something.*imgs",
+    "traffic_file": r"dataset\.path=FILE",
+    "metr_la": r"metr-la\.h5.*dataset\.root",
+    "pems_bay": r"pems-bay\.h5.*dataset\.root",
+    **{f"pems0{number}": rf"PEMS0{number}\.npz.*dataset\.root" for number in "3478"},
+}
 
 
 def filled(*overrides):
@@ -68,10 +79,13 @@ def test_every_general_option_trains(option, train, tmp_path):
 
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith("dataset=")])
 def test_every_data_set_trains_or_says_what_it_lacks(option):
-    try:
-        assert execute(filled(option, *SHORT))["step"] <= 2
-    except UserError as error:
-        assert "dataset." in str(error)
+    """A data set whose name is not here must train without a download. Each task's tests read files for these."""
+    lacks = LACKS.get(option.removeprefix("dataset="))
+    if lacks is None:
+        assert execute(filled(option, *SHORT))["step"] == 2
+    else:
+        with pytest.raises(UserError, match=lacks):
+            execute(filled(option, *SHORT))
 
 
 def test_overfitting_overfits(train):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import toy
-from harness import Command, evaluate, job, predict
+from harness import Command, evaluate, predict
 
 from samestep import Data, UserError
 
@@ -102,9 +102,60 @@ def test_nor_can_a_stored_target(place, run, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("text", ['red, or "blue" (maybe)', "it's ${oc.env:HOME} = 5", "42", "a\\${b} \\"])
-def test_a_query_stays_text(text):
-    assert job("checkpoint=a", f"query={text}", action="predict").cfg["query"] == text
+def test_a_query_stays_text_and_a_number_a_number(run, monkeypatch):
+    asked = []
+
+    def answer(self, query: str | None = None, top=3):
+        asked.append((query, top))
+
+    monkeypatch.setattr(toy.Net, "answer", answer)
+    texts = [
+        'red, or "blue" (maybe)',
+        "it's ${oc.env:HOME} = 5",
+        "42",
+        "007",
+        "1e3",
+        "true",
+        "[red]",
+        "a\\${b} \\",
+    ]
+    for text in texts:
+        predict(f"checkpoint={run.path()}", f"query={text}", "top=5")
+    assert asked == [(text, 5) for text in texts]
+
+
+class WithOptions(toy.Net):
+    seen = None
+
+    def __init__(self, num_classes, width, opts):
+        super().__init__(num_classes, width)
+        WithOptions.seen = opts
+
+
+@pytest.mark.parametrize(
+    ("override", "change"),
+    [
+        ("model.opts.a=5", {"a": 5}),
+        ("model.opts.deep.x=5", {"deep": {"x": 5, "y": 2}}),
+        ("model.opts.sizes.1=5", {"sizes": [1, 5]}),
+        ("model.opts.sizes=[5]", {"sizes": [5]}),
+        ("model.opts={a:5}", {"a": 5}),
+    ],
+)
+def test_a_changed_model_key_keeps_those_beside_it(override, change, train, monkeypatch):
+    monkeypatch.setattr(toy, "Net", WithOptions)
+    run = train("dataset=toy", "+model.opts={a:1,b:2,deep:{x:1,y:2},sizes:[1,2]}", "trainer.max_steps=1")
+    evaluate(f"checkpoint={run.path()}", override)
+    assert WithOptions.seen == {"a": 1, "b": 2, "deep": {"x": 1, "y": 2}, "sizes": [1, 2]} | change
+
+
+def test_so_does_a_changed_source_in_a_list(train):
+    run = train("dataset=toys")
+    changed = evaluate(f"checkpoint={run.path()}", "dataset.sources.b.1.test=3")["metrics"]
+    assert [changed[key] == run.result["metrics"][key] for key in ("test/b.0/loss", "test/b.1/loss")] == [
+        True,
+        False,
+    ]
 
 
 def test_predict_passes_its_keys_by_name(run, monkeypatch):

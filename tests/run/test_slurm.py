@@ -175,7 +175,7 @@ def test_a_sweep_reports_its_failed_cancelled_and_timed_out_jobs(slurm, submit, 
 
 def test_a_sweep_whose_job_vanishes_says_so(submit, tmp_path, notes):
     sweep = submit(HOLD).until(lambda: lines_in(tmp_path / "holding"))
-    _server, task, *_ = psutil.Process(int(notes("holding")[0])).parents()
+    task = psutil.Process(int(notes("holding")[0])).parent()
     task.kill()
     assert sweep.wait(linger=60) == 1
     assert "run the same command to finish the sweep" in sweep.output

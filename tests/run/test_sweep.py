@@ -7,8 +7,8 @@ import pytest
 import yaml
 from harness import Command, Run, assert_equivalent, assert_identical, lines_in
 
+from samestep.commands.sweep import identify
 from samestep.files import csv_text
-from samestep.run.sweep import identify
 
 
 def table(tmp_path, name="summary.csv"):

@@ -1,12 +1,11 @@
 import pytest
-from harness import job
+from harness import execute, job
 
 from samestep.errors import RunError
-from samestep.run.verify import verify
 
 
 def test_a_sound_task_passes(capsys):
-    verify(job("dataset=toy", "debug=verify", "trainer.accumulate_grad_batches=2"))
+    execute(job("dataset=toy", "debug=verify", "trainer.accumulate_grad_batches=2"))
     assert "The promise holds" in capsys.readouterr().out
 
 
@@ -38,7 +37,7 @@ def test_a_sound_task_passes(capsys):
 )
 def test_a_broken_task_is_diagnosed(target, resumed, split, capsys):
     with pytest.raises(RunError, match="does not hold"):
-        verify(job("dataset=toy", "debug=verify", target))
+        execute(job("dataset=toy", "debug=verify", target))
     first, second = capsys.readouterr().out.partition("Stopped and resumed:")[2].split("On two devices:")
     assert resumed in first and split in second
 

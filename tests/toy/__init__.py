@@ -140,6 +140,10 @@ class Noise(Callback):
     on_train_epoch_start = on_validation_epoch_end = on_train_epoch_end = _shake
 
 
+class PlannedCrash(Exception):
+    pass
+
+
 class Events(Callback):
     """Names each moment of a run, and at the moment `at` sends this process a signal or crashes."""
 
@@ -152,7 +156,7 @@ class Events(Callback):
             note("events", moment)
         if moment == self.at and trainer.global_rank == trainer.world_size - 1:
             if self.how == "crash":
-                raise RuntimeError("a crash")
+                raise PlannedCrash
             os.kill(os.getpid(), signal.Signals[self.how])
 
     def on_train_batch_end(self, trainer, *_):

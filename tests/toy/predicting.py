@@ -2,13 +2,17 @@
 
 import torch
 
-from samestep.data.ranks import Ranks
-from samestep.run import build, sources
+from samestep.build.data import build_datamodule, evaluation_sources, read_data
+from samestep.build.model import build_model
+from samestep.build.trainer import build_trainer
+from samestep.data.loader import Supervisor
+from samestep.data.module import Sources
+from samestep.elastic.ranks import Ranks
 
 
 def run(job):
-    data = sources.read(job.cfg)
-    datamodule = sources.datamodule(job.cfg, test=data.test)
-    batches = build.trainer(job.cfg).predict(build.model(job, data.facts), datamodule=datamodule)
+    data = read_data(job)
+    datamodule = build_datamodule(job, Sources(test=evaluation_sources(job, "test", data.test)), Supervisor())
+    batches = build_trainer(job).predict(build_model(job, data.facts)[0], datamodule=datamodule)
     assert all(len(batch["loss"]) == len(batch["index"]) for batch in batches)
-    return Ranks.world().share(torch.cat([batch["index"] for batch in batches]).tolist())
+    return Ranks.world().all_gather(torch.cat([batch["index"] for batch in batches]).tolist())

@@ -1,1 +1,1 @@
-"""Which samples each device sees at each step. Knows no task."""
+"""Which samples each rank sees at each step, and loading them."""

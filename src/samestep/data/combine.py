@@ -1,14 +1,15 @@
-"""One order of steps out of several sources."""
+"""Combines the plans of several sources into one sequence of steps."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from samestep.data.keys import generator
 from samestep.data.plan import Plan
 from samestep.data.source import Source, leaves, mapped
+from samestep.elastic.seeding import generator
 from samestep.errors import UserError
 
 ZIPS = ("min_size", "max_size", "max_size_cycle")
@@ -27,8 +28,8 @@ class Pick:
 class Combination:
     """Sources nested in dicts and lists, combined by `mode`.
 
-    The three zips take a batch from every source in each step, and mean what they do in Lightning. `concat`
-    and `mix` give each step to one top-level entry, and zip the sources below it by `inner`.
+    `min_size`, `max_size` and `max_size_cycle` zip: they take a batch from every source in each step, as in
+    Lightning. `concat` and `mix` give each step to one top-level entry, and zip the sources below it by `inner`.
     """
 
     def __init__(self, sources: Any, mode: str = "min_size", inner: str = "min_size", seed: int = 0) -> None:
@@ -69,36 +70,37 @@ class Combination:
         """From batch `start` on, the top-level entry that each step belongs to and what it takes."""
         if self.weights is not None:
             shares = self.weights / self.weights.sum()
-            owners = generator(self.seed, "mix", epoch).choice(len(shares), len(self), p=shares)
+            entries = generator(self.seed, "mix", epoch).choice(len(shares), len(self), p=shares)
         else:
-            owners = np.repeat(np.arange(len(self.groups)), self.lengths)
-        visits = np.bincount(owners[:start], minlength=len(self.groups)).tolist()
-        for owner in map(int, owners[start:]):
-            yield owner, list(self._picks(epoch, owner, visits[owner]))
-            visits[owner] += 1
+            entries = np.repeat(np.arange(len(self.groups)), self.lengths)
+        visits = np.bincount(entries[:start], minlength=len(self.groups)).tolist()
+        for entry in map(int, entries[start:]):
+            yield entry, list(self._picks(epoch, entry, visits[entry]))
+            visits[entry] += 1
 
-    def _picks(self, epoch: int, owner: int, visit: int) -> Iterator[Pick]:
-        length = self.lengths[owner]
-        lap, place = divmod(visit, length)
-        laps = -(-len(self) // length) if self.mode == "mix" else 1
-        for source in self.groups[owner]:
-            if self.zip == "max_size" and place >= len(source):
+    def _picks(self, epoch: int, entry: int, visit: int) -> Iterator[Pick]:
+        """The batches for the step that is number `visit` among the entry's steps of this epoch."""
+        length = self.lengths[entry]
+        lap, position = divmod(visit, length)  # under `mix`, an entry may be gone through in several laps
+        laps = math.ceil(len(self) / length) if self.mode == "mix" else 1
+        for source in self.groups[entry]:
+            if self.zip == "max_size" and position >= len(source):
                 continue
-            cycle, batch = divmod(place, len(source))
-            cycles = -(-length // len(source)) if self.zip == "max_size_cycle" else 1
+            cycle, batch = divmod(position, len(source))
+            cycles = math.ceil(length / len(source)) if self.zip == "max_size_cycle" else 1
             # Every pass over a source has a turn of its own, and so an order of its own.
             yield Pick(source, source.plan((epoch * laps + lap) * cycles + cycle), batch)
 
-    def assemble(self, owner: int, batches: Mapping[str, Any]) -> Any:
+    def assemble(self, entry: int, batches: Mapping[str, Any]) -> Any:
         """Nest the batches like their sources, with None for one that has run out."""
-        nested = mapped(self.trees[owner], lambda _, source: batches.get(source.name))
-        return (nested, self.labels[owner]) if self.labelled else nested
+        nested = mapped(self.trees[entry], lambda _, source: batches.get(source.name))
+        return (nested, self.labels[entry]) if self.labelled else nested
 
-    def take_apart(self, owner: int, batch: Any) -> dict[str, Any]:
+    def take_apart(self, entry: int, batch: Any) -> dict[str, Any]:
         """Undo `assemble`, for a batch that has since moved to its device."""
         batches = {}
-        for place, source in leaves(self.trees[owner]):
+        for path, source in leaves(self.trees[entry]):
             batches[source.name] = batch[0] if self.labelled else batch
-            for key in place:
+            for key in path:
                 batches[source.name] = batches[source.name][key]
         return batches

@@ -1,4 +1,4 @@
-"""Loading a device's rows of one batch, and dealing with the samples that fail."""
+"""Loading a rank's rows of one batch, and dealing with the samples that fail."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data.keys import generator, reseed
-from samestep.data.rows import Rows
-from samestep.data.source import Source, unwrapped
+from samestep.data.source import Source
+from samestep.data.splits import Split, hook, unwrapped
+from samestep.elastic.rows import Rows
+from samestep.elastic.seeding import generator, reseed
+from samestep.hooks import overrides
 
 SUBSTITUTES_TRIED = 50
 
@@ -22,9 +24,8 @@ class BadSample:
     substitute: int | None = None
 
     def __str__(self) -> str:
-        return (
-            f"sample {self.index} of {self.source!r}{f' ({self.file})' if self.file else ''}: {self.problem}"
-        )
+        file = f" ({self.file})" if self.file else ""
+        return f"sample {self.index} of {self.source!r}{file}: {self.problem}"
 
 
 @dataclass
@@ -41,9 +42,10 @@ class _HoldsNone(Exception):
 def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loaded:
     """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step."""
     try:
-        return Loaded(_batch(source, indices, rows), indices)
+        return Loaded(_load_batch(source, indices, rows), indices)
     except Exception:
-        # If none fails by itself, the fault was passing or lies in collating. Loading again tells which.
+        # Try each sample alone. If none fails, the fault was temporary or is in `collate`, and then
+        # the last line loads the batch or raises.
         problems = [_problem(source, index, rows.part(row, row + 1)) for row, index in enumerate(indices)]
     indices, bad = indices.copy(), []
     for row, problem in enumerate(problems):
@@ -53,12 +55,12 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
             bad.append(BadSample(source.name, index, _file(source.dataset, index), problem, substitute))
             indices[row] = index if substitute is None else substitute
     whole = all(sample.substitute is not None for sample in bad)
-    return Loaded(_batch(source, indices, rows) if whole else None, indices, bad)
+    return Loaded(_load_batch(source, indices, rows) if whole else None, indices, bad)
 
 
-def _batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
+def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
     dataset, within = unwrapped(source.dataset, indices.tolist())
-    if hasattr(dataset, "load_batch"):
+    if overrides(dataset, Split, "load_batch"):
         reseed(*rows.key, rows.start)
         return _without_none(dataset.load_batch(np.array(within), rows.part(0, len(rows))))
     samples = []
@@ -88,7 +90,7 @@ def _without_none(value: Any, name: str = "sample") -> Any:
 
 def _problem(source: Source, index: int, row: Rows) -> str | None:
     try:
-        _batch(source, np.array([index]), row)
+        _load_batch(source, np.array([index]), row)
     except _HoldsNone as error:
         return str(error)
     except Exception as error:
@@ -106,8 +108,5 @@ def _substitute(source: Source, index: int, row: Rows) -> int | None:
 
 def _file(dataset: Any, index: int) -> str:
     dataset, (index,) = unwrapped(dataset, [index])
-    if hasattr(dataset, "describe"):
-        return str(dataset.describe(index))
-    if hasattr(dataset, "loader") and hasattr(dataset, "samples"):  # torchvision's ImageFolder
-        return str(dataset.samples[index][0])
-    return ""
+    is_image_folder = hasattr(dataset, "loader") and hasattr(dataset, "samples")  # torchvision's
+    return str(hook(dataset, "describe")(index) or (dataset.samples[index][0] if is_image_folder else ""))

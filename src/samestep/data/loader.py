@@ -1,14 +1,14 @@
-"""The one loader: it walks a combination's plans and hands this device its rows of each global batch."""
+"""The loader: it follows the plans, and yields this rank's rows of each global batch."""
 
 import atexit
+import math
 import os
-import signal
 import sys
-import threading
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,46 +17,65 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from samestep import signals
+from samestep.data import internals
 from samestep.data.combine import Combination, Pick
 from samestep.data.fetch import BadSample, fetch
-from samestep.data.keys import Key, reseed
-from samestep.data.ranks import Ranks, cores_per_rank
-from samestep.data.rows import Rows, set_current
-from samestep.data.source import Source, unwrapped
-from samestep.errors import STOP_SIGNALS, UserError
+from samestep.data.source import Source
+from samestep.data.splits import hook
+from samestep.elastic.ranks import Ranks, cores_per_rank
+from samestep.elastic.rows import Rows
+from samestep.elastic.seeding import Key, reseed
+from samestep.errors import UserError
 
 
 @dataclass
 class Step:
-    """One global batch as this device sees it, by source name."""
+    """One global batch as this rank sees it. The dicts are by source name."""
 
     epoch: int
     batch: int
-    owner: int
-    checksum: int
-    rows: dict[str, Rows]
-    indices: dict[str, np.ndarray]  # as planned; once loaded, with any substitutes
+    entry: int  # the top-level entry of the sources that it comes from
+    checksum: int  # of the plans that it is part of
+    rows: dict[str, Rows] = field(default_factory=dict)
+    indices: dict[str, np.ndarray] = field(default_factory=dict)  # once loaded, with any substitutes
     bad: list[BadSample] = field(default_factory=list)
+
+
+class Supervisor:
+    """Tells a loader where to start, and may stop it between batches. `ExactResume` is one that saves first."""
+
+    def position(self) -> tuple[int, int]:
+        """The (epoch, batch) at which the next pass over the training data starts."""
+        return 0, 0
+
+    def before_batch(self, loader: "Loader", step: Step) -> None:
+        """Called just before a loaded batch is yielded. The model has then finished with the batch before."""
+        signals.raise_if_requested()
+        if fatal := [sample for sample in step.bad if sample.substitute is None]:
+            raise UserError(f"Cannot load {fatal[0]}")
 
 
 @dataclass
 class _Fetcher(Dataset[Any]):
+    """Loads a whole step as one "sample", so that torch's DataLoader can run it in worker processes."""
+
     sources: dict[str, Source]
     replace: bool
 
     def __getitem__(self, step: Step) -> tuple[Step, dict[str, Any]]:
         batches = {}
         for name, rows in step.rows.items():
-            if tell_epoch := self.sources[name].tell_epoch:
-                tell_epoch(step.epoch)
+            if set_epoch := self.sources[name].set_epoch:
+                set_epoch(step.epoch)
             loaded = fetch(self.sources[name], step.indices[name], rows, self.replace)
             batches[name], step.indices[name] = loaded.data, loaded.indices
             step.bad += loaded.bad
         return step, batches
 
 
-class _Queue:
-    """A DataLoader's sampler cannot be swapped, but what this one yields can."""
+class _StepSampler:
+    """The workers' sampler. A DataLoader's sampler cannot be swapped between passes, but its `steps` can."""
 
     steps: Iterator[Step]
 
@@ -64,146 +83,128 @@ class _Queue:
         return self.steps
 
 
+@dataclass(eq=False)
 class Loader:
     """Yields batches nested like their sources; under `concat` and `mix`, as `(batch, label)`.
 
-    `position` says where a pass starts, as (epoch, batch). `gate` sees each step just before it is handed
-    over, which is the one moment when nothing is in flight. `step` is the one handed over last.
+    `step` describes the batch that was yielded last.
     """
 
-    def __init__(
-        self,
-        combination: Combination,
-        key: Key,
-        ranks: Ranks = Ranks(),  # noqa: B008
-        *,
-        num_workers: int | None = None,
-        replace_bad: bool = False,
-        pin_memory: bool = False,
-        repeat_first_epoch: bool = False,
-        persistent: bool = True,
-        worker_init_fn: Callable[[int], None] | None = None,
-    ) -> None:
-        self.combination, self.key, self.ranks = combination, key, ranks
-        self.replace_bad, self.repeat_first_epoch = replace_bad, repeat_first_epoch
-        self.pin_memory, self.worker_init_fn = pin_memory and torch.cuda.is_available(), worker_init_fn
-        if num_workers is None:
-            datasets = [unwrapped(source.dataset)[0] for source in combination.sources]
-            in_memory = all(getattr(dataset, "in_memory", False) for dataset in datasets)
-            num_workers = 0 if in_memory else min(8, cores_per_rank() - 1)
-        self.num_workers, self.persistent = num_workers, persistent
-        self.position: Callable[[], tuple[int, int]] = lambda: (0, 0)
-        self.gate: Callable[[Step], None] = refuse_bad_samples
+    combination: Combination
+    key: Key  # from which all its random numbers follow
+    ranks: Ranks = Ranks()
+    supervisor: Supervisor = field(default_factory=Supervisor)
+    training: bool = True  # an evaluation always starts at its first batch
+    num_workers: int | None = None
+    replace_bad: bool = False
+    pin_memory: bool = False
+    repeat_first_epoch: bool = False
+    persistent: bool = True
+    worker_init_fns: Sequence[Callable[[int], None]] = ()
+
+    def __post_init__(self) -> None:
+        sources = self.combination.sources
+        if self.num_workers is None:
+            in_memory = all(hook(source.dataset, "in_memory") for source in sources)
+            self.num_workers = 0 if in_memory else min(8, cores_per_rank() - 1)
+        self.pin_memory = self.pin_memory and torch.cuda.is_available()
         self.step: Step
-        self._fetcher = _Fetcher({source.name: source for source in combination.sources}, replace_bad)
-        self._queue = _Queue()
+        self._rows_block = ExitStack()
+        self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
+        self._sampler = _StepSampler()
         self._workers: DataLoader[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.combination)
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, so that `position` is read at the first `next`: Lightning calls `iter` too early.
-        for step, batches in self._load(self.steps(*self.position())):
+        # A generator, so that the position is read at the first `next`: Lightning calls `iter` too early.
+        epoch, start = self.supervisor.position() if self.training else (0, 0)
+        for step, batches in self._load(self.steps(epoch, start)):
             self.step = step
-            self.gate(step)
-            set_current(next(iter(step.rows.values())))
+            self.supervisor.before_batch(self, step)
             reseed(*self.key, "step", step.epoch, step.batch)
-            yield self.combination.assemble(step.owner, batches)
+            with ExitStack() as self._rows_block:  # open while the model works on this batch
+                self._rows_block.enter_context(next(iter(step.rows.values())))
+                yield self.combination.assemble(step.entry, batches)
 
     def parts(self, batch: Any) -> Iterator[Any]:
-        """Each source's share of the batch handed over last, with its rows made current meanwhile."""
-        batches = self.combination.take_apart(self.step.owner, batch)
+        """Yield each source's part of the latest batch, and make that source's rows the current ones."""
+        batches = self.combination.take_apart(self.step.entry, batch)
         for name, rows in self.step.rows.items():
-            set_current(rows)
+            self._rows_block.enter_context(rows)
             yield batches[name]
 
+    def end_step(self) -> None:
+        """Leave the latest batch's rows. Asking for the next batch does so too, but none follows the last."""
+        self._rows_block.close()
+
     def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
-        """This device's steps from batch `start` on. Nothing is loaded."""
+        """This rank's steps from batch `start` on. Nothing is loaded."""
         planned = self.combination.steps(0 if self.repeat_first_epoch else epoch, start)
-        for batch, (owner, picks) in enumerate(planned, start):
-            step = Step(
-                epoch, batch, owner, sum(pick.plan.checksum + pick.source.deal for pick in picks), {}, {}
-            )
+        for batch, (entry, picks) in enumerate(planned, start):
+            checksum = sum(pick.plan.checksum + pick.source.batches_per_step for pick in picks)
+            step = Step(epoch, batch, entry, checksum)
             for pick in picks:
                 name = pick.source.name
-                step.rows[name], step.indices[name] = self._share(pick, (*self.key, name, epoch, batch))
+                step.rows[name], step.indices[name] = self._own_rows(pick, (*self.key, name, epoch, batch))
             yield step
 
-    def _share(self, pick: Pick, key: Key) -> tuple[Rows, np.ndarray]:
-        rank, count, deal = self.ranks.rank, self.ranks.count, pick.source.deal
-        edges = pick.plan.bounds[pick.batch * deal : (pick.batch + 1) * deal + 1].tolist()
+    def _own_rows(self, pick: Pick, key: Key) -> tuple[Rows, np.ndarray]:
+        """This rank's rows of a global batch, and their indices in the data set."""
+        rank, world_size, batches = self.ranks.rank, self.ranks.world_size, pick.source.batches_per_step
+        # Rank r takes the plan's indices from edges[r] to edges[r + 1].
+        edges = pick.plan.bounds[pick.batch * batches : (pick.batch + 1) * batches + 1].tolist()
         first, total = edges[0], edges[-1] - edges[0]
-        if deal == 1:
-            edges = [first - (-total * other // count) for other in range(count + 1)]
-        start, stop = edges[rank : rank + 2] if rank + 1 < len(edges) else (first, first)
-        placeholder = start == stop
-        if placeholder:
-            start, stop = edges[:2]
-        rows = Rows(key, start - first, stop - first, total, count > 1, placeholder)
+        if batches == 1:
+            edges = [first + math.ceil(total * other / world_size) for other in range(world_size + 1)]
+        placeholder = rank + 1 >= len(edges) or edges[rank] == edges[rank + 1]
+        start, stop = edges[:2] if placeholder else edges[rank : rank + 2]
+        rows = Rows(key, start - first, stop - first, total, world_size > 1, placeholder)
         return rows, pick.plan.indices[start:stop]
 
     def _load(self, steps: Iterator[Step]) -> Iterator[tuple[Step, dict[str, Any]]]:
         if not self.num_workers:
-            loaded = map(self._fetcher.__getitem__, steps)
+            loaded = (self._fetcher[step] for step in steps)
             if not self.pin_memory:
                 return loaded
             # A copy from unpinned memory waits for the device.
             return ((step, apply_to_collection(data, Tensor, Tensor.pin_memory)) for step, data in loaded)
-        self._queue.steps = steps
+        self._sampler.steps = steps
         if self._workers is not None and self.persistent:
             return iter(self._workers)
         self.close()
-        # Workers inherit blocked signals, so a stop sent to the whole process group cannot kill them early.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # more workers than cores is the user's choice
-                self._workers = DataLoader(
-                    self._fetcher,
-                    batch_size=None,
-                    sampler=self._queue,
-                    num_workers=self.num_workers,
-                    collate_fn=_unchanged,
-                    pin_memory=self.pin_memory,
-                    persistent_workers=True,
-                    worker_init_fn=_WorkerStart(os.getpid(), self.worker_init_fn),
-                    multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
-                    generator=torch.Generator(),
-                )
-                atexit.register(self.close)
-                return iter(self._workers)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        # The warning would be of more workers than cores, which is the user's choice.
+        with signals.blocked(), warnings.catch_warnings(action="ignore"):
+            self._workers = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=self._sampler,
+                num_workers=self.num_workers,
+                collate_fn=_unchanged,
+                pin_memory=self.pin_memory,
+                persistent_workers=True,
+                worker_init_fn=partial(_start_worker, os.getpid(), self.worker_init_fns),
+                multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+                generator=torch.Generator(),
+            )
+            atexit.register(self.close)
+            return iter(self._workers)
 
     def close(self) -> None:
-        """End the workers, which no signal does."""
-        if self._workers is not None and self._workers._iterator is not None:
-            self._workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        """End the workers. No signal does, since they block them."""
+        if self._workers is not None:
+            internals.shut_down_workers(self._workers)
         self._workers = None
-        set_current(None)
+        self.end_step()
         atexit.unregister(self.close)
-
-
-def refuse_bad_samples(step: Step) -> None:
-    if fatal := [sample for sample in step.bad if sample.substitute is None]:
-        raise UserError(f"Cannot load {fatal[0]}")
 
 
 def _unchanged(value: Any) -> Any:
     return value
 
 
-@dataclass
-class _WorkerStart:
-    parent: int
-    then: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        threading.Thread(target=self._follow_parent, daemon=True).start()
-        if self.then:
-            self.then(worker)
-
-    def _follow_parent(self) -> None:
-        while os.getppid() == self.parent:
-            time.sleep(0.1)
-        os._exit(1)
+def _start_worker(parent_pid: int, init_fns: Sequence[Callable[[int], None]], worker: int) -> None:
+    signals.exit_with_parent(parent_pid)
+    for init_fn in init_fns:
+        init_fn(worker)

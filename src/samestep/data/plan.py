@@ -31,12 +31,15 @@ class Plan:
 
     @cached_property
     def checksum(self) -> int:
-        """Lets ranks, and a resumed run, notice that they do not share one order."""
+        """Ranks compare it with each other, and a resumed run with its checkpoint, to notice another order."""
         return zlib.crc32(np.concatenate([self.bounds, self.indices]).astype(np.int64, copy=False).data)
 
 
 class Sampler(ABC):
-    """Makes plans. Lightning skips validation after a short epoch, so `len` must be exact."""
+    """Makes a plan for each turn. A turn is one pass over the data set, which is usually one epoch.
+
+    Lightning skips validation after an epoch that is shorter than declared, so `len` must be exact.
+    """
 
     @abstractmethod
     def __len__(self) -> int:
@@ -44,7 +47,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def plan(self, turn: int) -> Plan:
-        """A pure function of the seed and `turn`: the epoch, or the pass where a source cycles within one."""
+        """The batches of pass number `turn`. They must follow from the seed and `turn` alone."""
 
     def substitutes(self, index: int) -> np.ndarray | None:
         """The samples that may stand in for a bad one. None allows any."""

@@ -1,15 +1,21 @@
 """The shipped samplers."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from samestep.data.keys import generator
 from samestep.data.plan import Plan, Sampler
+from samestep.elastic.seeding import generator
 from samestep.errors import UserError
 
 
 class SequentialSampler(Sampler):
-    """Every sample once, in file order."""
+    """Every sample once, in file order.
+
+    >>> SequentialSampler(size=5, batch_size=3).plan(turn=0)[1]
+    array([3, 4])
+    """
 
     def __init__(self, size: int, batch_size: int, drop_last: bool = False, seed: int = 0) -> None:
         self.size, self.batch_size, self.drop_last, self.seed = size, batch_size, drop_last, seed
@@ -22,7 +28,7 @@ class SequentialSampler(Sampler):
             )
 
     def __len__(self) -> int:
-        return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
+        return self.size // self.batch_size if self.drop_last else math.ceil(self.size / self.batch_size)
 
     def order(self, turn: int) -> np.ndarray:
         return np.arange(self.size)
@@ -32,14 +38,22 @@ class SequentialSampler(Sampler):
 
 
 class RandomSampler(SequentialSampler):
-    """Every sample once, shuffled anew in each turn."""
+    """Every sample once, shuffled anew in each turn.
+
+    >>> sorted(RandomSampler(size=5, batch_size=3).plan(turn=0).indices.tolist())
+    [0, 1, 2, 3, 4]
+    """
 
     def order(self, turn: int) -> np.ndarray:
         return generator(self.seed, "order", turn).permutation(self.size)
 
 
 class WeightedSampler(SequentialSampler):
-    """Draws with replacement, by `weights` or else so that all `labels` are equally likely."""
+    """Draws with replacement, by `weights` or else so that all `labels` are equally likely.
+
+    >>> WeightedSampler(size=3, batch_size=3, weights=[0, 0, 1]).plan(turn=0)[0]
+    array([2, 2, 2])
+    """
 
     def __init__(
         self,
@@ -65,9 +79,8 @@ class WeightedSampler(SequentialSampler):
             _, inverse, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
             weights = 1 / counts[inverse]
         weights = np.asarray(weights, np.float64)
-        if weights.shape != (size,) or not (
-            np.isfinite(weights).all() and weights.min() >= 0 < weights.sum()
-        ):
+        usable = np.isfinite(weights).all() and (weights >= 0).all() and weights.any()
+        if weights.shape != (size,) or not usable:
             raise UserError(
                 f"sampler.weights must be {size} finite numbers, one per sample, none negative and not all 0. "
                 f"Got {np.array2string(weights, threshold=8)}."
@@ -76,10 +89,9 @@ class WeightedSampler(SequentialSampler):
 
     def order(self, turn: int) -> np.ndarray:
         rng = generator(self.seed, "order", turn)
-        # Counts and a shuffle are linear in the data; a search for each draw is not.
-        return rng.permutation(
-            np.repeat(np.arange(len(self.shares)), rng.multinomial(self.size, self.shares))
-        )
+        # Draw how often each sample comes, then shuffle. That takes linear time, unlike a search per draw.
+        counts = rng.multinomial(self.size, self.shares)
+        return rng.permutation(np.repeat(np.arange(len(counts)), counts))
 
 
 class IdentitySampler(Sampler):
@@ -88,6 +100,11 @@ class IdentitySampler(Sampler):
     Each identity's samples are shuffled and cut into groups of K, and the remainder waits for another turn.
     One with fewer than K repeats its samples to fill a group. A plan has as many batches as these groups
     allow.
+
+    >>> labels = np.array([7, 7, 8, 8, 9, 9])
+    >>> batch = IdentitySampler(labels, batch_size=4, num_instances=2).plan(turn=0)[0]
+    >>> np.unique(labels[batch], return_counts=True)[1]
+    array([2, 2])
     """
 
     def __init__(
@@ -102,12 +119,8 @@ class IdentitySampler(Sampler):
                 f"loader.batch_size={batch_size} must be a multiple of sampler.num_instances={num_instances}, "
                 "a whole number from 1. Change one of them."
             )
-        self.labels, self.k, self.p, self.seed = (
-            np.asarray(labels),
-            num_instances,
-            batch_size // num_instances,
-            seed,
-        )
+        self.labels, self.seed = np.asarray(labels), seed
+        self.k, self.p = num_instances, batch_size // num_instances
         by_label = np.argsort(self.labels, kind="stable")
         _, firsts, sizes = np.unique(self.labels[by_label], return_index=True, return_counts=True)
         if len(sizes) < self.p:

@@ -1,15 +1,16 @@
 """A source: a data set and the sampler that orders it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from samestep.data.plan import Plan, Sampler
 from samestep.errors import UserError
 
-Place = tuple[Any, ...]  # the keys that lead to a leaf of nested dicts and lists
+KeyPath = tuple[Any, ...]  # the keys that lead to a leaf of nested dicts and lists
 
 
 @dataclass(eq=False)
@@ -19,13 +20,13 @@ class Source:
     sampler: Sampler
     collate: Callable[[list[Any]], Any] = default_collate
     weight: float | None = None  # under `mix`
-    # Plain torch loaders count per device: a step is then this many of the plan's batches, one for each.
-    deal: int = 1
-    tell_epoch: Callable[[int], None] | None = None  # called wherever a batch is loaded, workers included
+    # A plain DataLoader's batch sampler makes batches per device, so a step takes one for each rank.
+    batches_per_step: int = 1
+    set_epoch: Callable[[int], None] | None = None  # called wherever a batch is loaded, workers included
     _latest: tuple[int, Plan] | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
-        return -(-len(self.sampler) // self.deal)
+        return math.ceil(len(self.sampler) / self.batches_per_step)
 
     def plan(self, turn: int) -> Plan:
         if self._latest is None or self._latest[0] != turn:
@@ -40,18 +41,6 @@ class Source:
         return self._latest[1]
 
 
-def unwrapped(dataset: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:
-    """The data set inside any torch `Subset`s, which hide its attributes, and what `indices` are there."""
-    within = list(indices)
-    while type(dataset) is Subset:
-        dataset, within = dataset.dataset, [int(dataset.indices[index]) for index in within]
-    return dataset, within
-
-
-def collate_of(dataset: Any) -> Callable[[list[Any]], Any]:
-    return getattr(unwrapped(dataset)[0], "collate", default_collate)
-
-
 def require_indexed(name: str, dataset: Any) -> None:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise UserError(
@@ -62,23 +51,24 @@ def require_indexed(name: str, dataset: Any) -> None:
         raise UserError(f"{name} has no samples. Check the data set's settings.")
 
 
-def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each leaf of nested dicts and lists, with the keys that lead to it."""
     if not isinstance(tree, Mapping | list | tuple):
-        yield place, tree
+        yield path, tree
     else:
         for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from leaves(branch, (*place, key))
+            yield from leaves(branch, (*path, key))
 
 
-def mapped(tree: Any, change: Callable[[Place, Any], Any], place: Place = ()) -> Any:
-    """The same nesting, with each leaf changed."""
+def mapped(tree: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    """The same nesting, with each leaf replaced by `change(path, leaf)`."""
     if not isinstance(tree, Mapping | list | tuple):
-        return change(place, tree)
+        return change(path, tree)
     if isinstance(tree, Mapping):
-        return {key: mapped(branch, change, (*place, key)) for key, branch in tree.items()}
-    branches = [mapped(branch, change, (*place, key)) for key, branch in enumerate(tree)]
+        return {key: mapped(branch, change, (*path, key)) for key, branch in tree.items()}
+    branches = [mapped(branch, change, (*path, key)) for key, branch in enumerate(tree)]
     return tuple(branches) if isinstance(tree, tuple) else branches
 
 
-def name_of(place: Place, default: str = "train") -> str:
-    return ".".join(map(str, place)) or default
+def name_of(path: KeyPath, default: str = "train") -> str:
+    return ".".join(map(str, path)) or default

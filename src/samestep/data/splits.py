@@ -1,24 +1,27 @@
-"""What a data set's reader returns."""
+"""What a data set's reader returns: `Data`, whose splits may have the hooks of `Split`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset, default_collate
+
+from samestep.elastic.rows import Rows
 
 
 @dataclass
 class Data:
-    """Three map-style data sets, and what a model needs to know about them.
+    """A training, a validation and a test set, and what a model needs to know about them.
 
-    A split has `__len__`, and either `__getitem__` or the faster `load_batch(indices, rows)`, which takes its
-    randomness from `rows.uniform`. It may also have:
+    Each is a map-style data set; see `Split`. `val` and `test` may be dicts of them, each scored on its own.
 
-    - `labels` (or `targets`) and `weights`, one per sample, for the samplers;
-    - `collate(samples)`, in place of torch's default;
-    - `describe(index)`, which names a sample's file in messages;
-    - `prepare_data()`, which runs once per node before training;
-    - `set_epoch(epoch)`, which reaches the workers' copies of a training set, as a hook cannot;
-    - `in_memory = True`, if loading is too cheap to be worth a worker.
-
-    `val` and `test` may be dicts of data sets, each scored on its own.
+    >>> def read(size):
+    ...     points = torch.utils.data.TensorDataset(torch.randn(size, 3), torch.randn(size))
+    ...     train, val = torch.utils.data.random_split(points, [0.8, 0.2])
+    ...     return samestep.Data(train, val, facts={"num_features": 3})
+    >>> len(read(size=100).val)
+    20
     """
 
     train: Any
@@ -27,8 +30,69 @@ class Data:
     facts: dict[str, Any] = field(default_factory=dict)
     """Plain values that reach the model's constructor by name, and are kept in checkpoints."""
     fingerprint: str | None = None
-    """A digest of the samples. With one, the data may move without making another run of it."""
+    """A digest of the samples. With one, the data may move to another folder and the run stays the same."""
     revision: str = ""
     """A digest of what may be mended during a run. A change is treated like a change of code."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Recorded in `result.json`."""
+
+
+class Split:
+    """The optional hooks of a data set. Any object with `__len__` and `__getitem__` works without them.
+
+    Hooks are found by name, so inheriting from this class is optional too.
+
+    >>> class Words(samestep.Split):
+    ...     in_memory = True
+    ...
+    ...     def __len__(self):
+    ...         return 2
+    ...
+    ...     def __getitem__(self, index):
+    ...         return torch.ones(index + 1)
+    ...
+    ...     def collate(self, samples):
+    ...         return torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)
+    >>> Words().collate([Words()[0], Words()[1]]).tolist()
+    [[1.0, 0.0], [1.0, 1.0]]
+    """
+
+    labels: Any = None
+    """A class or identity for each sample, for `sampler=identity` and `sampler=weighted`."""
+    targets: Any = None
+    """torchvision's name for `labels`."""
+    weights: Any = None
+    """A weight for each sample, for `sampler=weighted`."""
+    in_memory: bool = False
+    """True if loading is too cheap to be worth worker processes."""
+
+    def load_batch(self, indices: np.ndarray, rows: Rows) -> Any:
+        """Load a batch at once, in place of `__getitem__` and `collate`. Draw randomness from `rows.uniform`."""
+        raise NotImplementedError
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a batch of samples."""
+        return default_collate(samples)
+
+    def describe(self, index: int) -> str:
+        """The sample's file, for the message if it fails to load."""
+        return ""
+
+    def prepare_data(self) -> None:
+        """Runs once per node before training, to fill a cache for example."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Called on a training set before each batch is loaded, in the worker process that loads it."""
+
+
+def hook(dataset: Any, name: str) -> Any:
+    """The data set's own version of one of `Split`'s hooks, or else the default."""
+    return getattr(unwrapped(dataset)[0], name, getattr(Split(), name))
+
+
+def unwrapped(dataset: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:
+    """The data set inside any torch `Subset`s, which hide its hooks, and what `indices` are there."""
+    within = list(indices)
+    while type(dataset) is Subset:
+        dataset, within = dataset.dataset, [int(dataset.indices[index]) for index in within]
+    return dataset, within

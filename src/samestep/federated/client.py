@@ -5,48 +5,99 @@ was lost, leaves no mark, and asking again gives the same reply.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningDataModule, Trainer
+from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from samestep.data.keys import reseed
-from samestep.data.module import DataModule
+from samestep import schedules
+from samestep.build import devices
+from samestep.build.data import build_datamodule, evaluation_sources, training_sources
+from samestep.build.model import build_model, learns, load_weights
+from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
+from samestep.build.trainer import build_callbacks, build_trainer
+from samestep.config.job import Job
+from samestep.config.nodes import Config
+from samestep.data.module import DataModule, Sources
 from samestep.data.splits import Data
-from samestep.errors import RunError, Stopped, UserError
+from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Tensors
-from samestep.federated.settings import Settings
-from samestep.resume import internals, signals, store
-from samestep.resume.store import Checkpoint
-from samestep.task import Task
+from samestep.federated.settings import FederationSettings
+from samestep.files import write_json
+from samestep.reporting.history import History
+from samestep.resume import store
+from samestep.resume.prologue import Prologue
+from samestep.resume.state import TrainingState
+from samestep.runs.identity import identifying_settings, short_digest
+from samestep.task import LossFunction
 
 
 @dataclass
-class Client:
-    model: Any  # a `Task` with `score_sums` and `loss_metric`
-    data: Data
-    settings: Settings
-    datamodule: Callable[..., DataModule]  # takes `train=` or `test=`
-    trainer: Callable[..., Trainer]  # takes the callbacks, and options of `Trainer`
-    folder: Callable[[str], Path]  # takes the study's id
-    limits: dict[str, Any]  # of the `trainer` group
-    introduction: dict[str, Any]  # what the server should know before it starts
-    export: Callable[[Path, str], str]  # saves the model for eval.py and predict.py, and returns its digest
+class PrivateState:
+    """What a client keeps from one round to the next, in `round-<number>.ckpt`."""
 
-    def __post_init__(self) -> None:
+    private: Tensors = field(default_factory=dict)
+    optimizer: dict[int, Any] = field(default_factory=dict)
+    loss_scale: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0
+
+
+class Client:
+    """`folder` gives its folder for a study's id. `about` is added to its introduction."""
+
+    def __init__(
+        self, job: Job, settings: FederationSettings, data: Data, folder: Callable[[str], Path], about: Config
+    ) -> None:
+        on_gpu = devices.accelerator(job.settings.trainer) == "cuda"
+        alone: Config = {"devices": [torch.cuda.current_device()] if on_gpu else 1}
+        alone |= {"num_nodes": 1, "use_distributed_sampler": True}
+        self.job = job.changed(trainer=alone, loader={"per_device": False})
+        self.settings, self.data, self.folder = settings, data, folder
+        self.samples = len(data.train) * len(data.train.members)
+        self.model: Any  # a `Task` that is `Federatable`
+        self.model, self.description = build_model(self.job, data.facts)
+        self._initialize()
         self._initial = {name: value.clone() for name, value in self.model.state_dict().items()}
-        for prefix in self.model.private:
-            if not any(name.startswith(prefix) for name in self._initial):
-                raise UserError(f"{type(self.model).__name__}.private names {prefix!r}, which is no tensor.")
-        public = [name for name in self._initial if not name.startswith(tuple(self.model.private))]
-        self._shared = public if self.settings.exchange else []
+        self._shared = [name for name in self._initial if settings.exchange and not self._is_private(name)]
+        self._anchor: Tensors = {}  # FedProx: the shared parameters at the round's start
+        if settings.mu:
+            self.model.wrap_loss(self._with_proximal_term)
+
+        identity = identifying_settings({"dataset": job.cfg["dataset"]}, data.fingerprint, len(data.train))
+        # Of the notes, numbers stay private.
+        notes = {key: note for key, note in data.notes.items() if isinstance(note, str)}
+        self.introduction = about | {"data": short_digest(identity), "notes": notes}
+        self.introduction["digest"] = short_digest(self.introduction)
+
+    def _is_private(self, name: str) -> bool:
+        return name.startswith(tuple(self.model.private))
+
+    def _initialize(self) -> None:
+        job, model, own = self.job, self.model, self.model.state_dict()
+        if not hasattr(model, "private"):
+            raise UserError(
+                f"{type(model).__name__} does not say which tensors belong to a client alone, so all would be "
+                "sent and averaged. Declare them, as in private = ('embedding',), or declare private = ()."
+            )
+        for prefix in model.private:
+            if not any(name.startswith(prefix) for name in own):
+                raise UserError(f"{type(model).__name__}.private names {prefix!r}, which is no tensor.")
+        if path := job.settings.init_from:
+            # The file's private rows belong to other members, even if the shapes happen to fit.
+            shared = {k: v for k, v in store.weights_in(store.read(path)).items() if not self._is_private(k)}
+            load_weights(model, path, shared | {k: v for k, v in own.items() if self._is_private(k)})
+        else:
+            model.initialize(self.data)
+        if learns(model):
+            batches = batches_per_epoch(job.settings.trainer, len(training_sources(job, self.data.train)))
+            if "monitor" in build_schedule(job, build_optimizer(job, model), batches):
+                raise UserError(
+                    f"{job.chosen('scheduler')} does not follow the round. Choose another schedule."
+                )
 
     def handle(self, request: Message) -> Message:
         if request.info.get("as", self.introduction["digest"]) != self.introduction["digest"]:
@@ -56,42 +107,37 @@ class Client:
 
     def describe(self, request: Message) -> Message:
         info = {"samples": self.samples, "members": len(self.data.train.members), **self.introduction}
-        info["learns"] = any(parameter.requires_grad for parameter in self.model.parameters())
-        info["splits"] = [split for split in ("val", "test") if getattr(self.data, split) is not None]
-        return Message(info, {name: self._initial[name] for name in self._shared})
+        splits = [split for split in ("val", "test") if getattr(self.data, split) is not None]
+        shared = {name: self._initial[name] for name in self._shared}
+        return Message(info | {"learns": learns(self.model), "splits": splits}, shared)
 
     def train(self, request: Message) -> Message:
         """Local epochs from the server's shared weights. The losses are those before averaging."""
-        before, number, cap = self._restore(request), request.info["round"], self.limits["max_steps"]
-        epochs = self.settings.local_epochs
-        watch = _Round((number - 1) * epochs)
-        steps_left = max(cap - before["steps"], 1) if cap > 0 else -1
-        trainer = self.trainer([watch], max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
-        if before["loss_scale"]:  # or each round would skip its first steps to find the scale again
-            trainer.precision_plugin.load_state_dict(before["loss_scale"])
-        with self._continuing(before["optimizer"], watch.first_epoch), self._proximal():
-            trainer.fit(self.model, datamodule=self._module(train=self.data.train))
-        weights = self.model.state_dict()
-        loss = float(watch.total / watch.rows)
+        before, number, epochs = self._restore(request), request.info["round"], self.settings.local_epochs
+        max_steps, this_round = self.job.settings.trainer.max_steps, _Round(before, (number - 1) * epochs)
+        steps_left = max(max_steps - before.steps, 1) if max_steps > 0 else -1
+        callbacks = [this_round, *build_callbacks(self.job)]
+        trainer = self._trainer(callbacks, max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
+        self._anchor = {k: v.detach().clone() for k, v in self.model.named_parameters() if k in self._shared}
+        sources = Sources(training_sources(self.job, self.data.train))
+        trainer.fit(self.model, datamodule=self._datamodule(sources, this_round))
+
+        weights, loss = self.model.state_dict(), float(this_round.loss_sum / this_round.rows)
         if not (math.isfinite(loss) and all(value.isfinite().all() for value in weights.values())):
             raise RunError(f"Its loss is {loss}, or a weight is not finite. Lower optimizer.lr.")
-        state = {
-            "private": {name: value for name, value in weights.items() if name not in self._shared},
-            "optimizer": {} if self.settings.reset_optimizer else trainer.optimizers[0].state_dict()["state"],
-            "loss_scale": trainer.precision_plugin.state_dict(),
-            "steps": before["steps"] + trainer.global_step,
-        }
-        store.write(self._path(request, number), state)
+        after = PrivateState(
+            private={name: value for name, value in weights.items() if name not in self._shared},
+            optimizer={} if self.settings.reset_optimizer else trainer.optimizers[0].state_dict()["state"],
+            loss_scale=trainer.precision_plugin.state_dict(),
+            steps=before.steps + trainer.global_step,
+        )
+        store.write(self._path(request, number), vars(after))
         needed = {self._path(request, kept) for kept in (number, *request.info["needed"])}
         for old in set(self._path(request, number).parent.glob("round-*.ckpt")) - needed:
             old.unlink()
 
-        info = {
-            "samples": self.samples,
-            "lr": watch.rate,
-            "train_loss": loss,
-            "done": 0 < cap <= state["steps"],
-        }
+        info: dict[str, Any] = {"samples": self.samples, "lr": this_round.lr, "train_loss": loss}
+        info["done"] = 0 < max_steps <= after.steps
         for split in ("val", "test"):
             scores = scores_or_nothing(self.model.score_sums, self._sums(split))
             info[f"{split}_loss"] = scores.get(self.model.loss_metric)
@@ -102,91 +148,59 @@ class Client:
         return Message({}, self._sums(request.info["split"]))
 
     def keep(self, request: Message) -> Message:
+        """Save the whole model for eval.py and predict.py, and reply with its digest."""
         self._restore(request)
-        name = "best" if request.info["best"] else "last"
-        return Message({"digest": self.export(self.folder(request.info["study"]), name)})
+        folder, weights = self.folder(request.info["study"]), self.model.state_dict()
+        checkpoint = TrainingState(self.description.as_dict()).added_to({"state_dict": weights})
+        store.write(folder / ("best.ckpt" if request.info["best"] else "last.ckpt"), checkpoint)
+        about = {"members": self.data.train.members, "notes": self.data.notes}
+        write_json(folder / "client.json", store.plain(about))
+        return Message({"digest": store.weights_sha256(weights)})
 
-    @property
-    def samples(self) -> int:
-        return len(self.data.train) * len(self.data.train.members)
-
-    def _restore(self, request: Message) -> Checkpoint:
+    def _restore(self, request: Message) -> PrivateState:
         """Join the request's shared weights with the private ones of the round that it names."""
-        state: Checkpoint = {"private": {}, "optimizer": {}, "loss_scale": {}, "steps": 0}
+        state = PrivateState()
         if number := request.info["private_round"]:
             if not (path := self._path(request, number)).exists():
                 raise UserError(f"{path} is gone. Restore it, or start the study anew with resume=never.")
-            state = store.read(path)
+            state = PrivateState(**store.read(path))
         shared = {name: request.tensors[name] for name in self._shared}
-        self.model.load_state_dict(self._initial | state["private"] | shared)
+        self.model.load_state_dict(self._initial | state.private | shared)
         return state
 
     def _path(self, request: Message, number: int) -> Path:
         return self.folder(request.info["study"]) / f"round-{number:d}.ckpt"
 
-    def _module(self, **splits: Any) -> DataModule:
-        module: Any = self.datamodule(**splits)
-        module.prepare_data()
-        # Around this hook, if it is overridden, Lightning waits for all ranks. They have other clients.
-        module.prepare_data = MethodType(LightningDataModule.prepare_data, module)
-        return module
+    def _trainer(self, callbacks: list[Callback], **options: Any) -> Trainer:
+        # A user's callback may ask for a logger, and this one writes nothing.
+        return build_trainer(self.job.changed(trainer=options), callbacks, [History()], alone=True)
+
+    def _datamodule(self, sources: Sources, prologue: Prologue) -> DataModule:
+        sources.prepare()
+        return build_datamodule(self.job, sources, prologue)
 
     def _sums(self, split: str) -> Tensors:
         """The rows of `evaluate` added up to one, which is all that the server learns of the samples."""
-        dataset, limit = getattr(self.data, split), self.limits[f"limit_{split}_batches"]
+        dataset, limit = getattr(self.data, split), self.job.cfg["trainer"][f"limit_{split}_batches"]
         if dataset is None or limit == 0:
             return {}
-        trainer = self.trainer([_Stoppable()], limit_predict_batches=limit)
-        batches: Any = trainer.predict(self.model, datamodule=self._module(test=dataset))
+        prologue = Prologue()
+        datamodule = self._datamodule(Sources(test=evaluation_sources(self.job, "test", dataset)), prologue)
+        batches: Any = self._trainer([prologue], limit_predict_batches=limit).predict(self.model, datamodule)
         names = [name for name in batches[0] if name != "index"]
         return {name: torch.cat([rows[name] for rows in batches]).sum(0, keepdim=True) for name in names}
 
-    @contextmanager
-    def _continuing(self, moments: dict[int, Any], epoch: int) -> Iterator[None]:
-        """Give a new optimiser the old one's state, and move the schedule on to this round."""
-        configure = self.model.optimizers_for
-
-        def continued(task: Task) -> Any:
-            made = configure(task)
-            optimizer = made["optimizer"] if isinstance(made, dict) else made
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-            if isinstance(made, dict):
-                schedule, trainer = made["lr_scheduler"], task.trainer
-                trainer.fit_loop.setup_data()
-                steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-                with warnings.catch_warnings(action="ignore"):  # about steps before the optimiser's first
-                    for _ in range(epoch * (steps if schedule["interval"] == "step" else 1)):
-                        schedule["scheduler"].step()
-            return made
-
-        self.model.optimizers_for = continued
-        try:
-            yield
-        finally:
-            self.model.optimizers_for = configure
-
-    @contextmanager
-    def _proximal(self) -> Iterator[None]:
+    def _with_proximal_term(self, loss: LossFunction) -> LossFunction:
         """FedProx: add mu / 2 times the squared distance of the shared parameters from the round's start."""
-        model, loss, mu = self.model, self.model.loss, self.settings.mu
-        start = {
-            name: value.detach().clone() for name, value in model.named_parameters() if name in self._shared
-        }
 
-        def pulled(batch: Any) -> dict[str, Tensor]:
+        def proximal_loss(batch: Any) -> dict[str, Tensor]:
             terms = loss(batch)
             own = terms["loss"] if isinstance(terms, dict) else terms
-            start.update({name: value.to(model.device) for name, value in start.items()})
-            distance = sum(
-                (model.get_parameter(name) - value).square().sum() for name, value in start.items()
-            )
-            return {"loss": own + mu / 2 * distance, "own": own}
+            self._anchor = {name: value.to(self.model.device) for name, value in self._anchor.items()}
+            distance = sum((self.model.get_parameter(k) - v).square().sum() for k, v in self._anchor.items())
+            return {"loss": own + self.settings.mu / 2 * distance, "own": own}
 
-        model.loss = pulled if mu else loss
-        try:
-            yield
-        finally:
-            model.loss = loss
+        return proximal_loss
 
 
 def scores_or_nothing(score: Callable[[Tensors], dict[str, float]], sums: Tensors) -> dict[str, float]:
@@ -197,35 +211,26 @@ def scores_or_nothing(score: Callable[[Tensors], dict[str, float]], sums: Tensor
         return {}
 
 
-class _Stoppable(Callback):
-    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        internals.take_over(trainer)
+class _Round(Prologue):
+    """Makes a new fit go on from the client's last round as central training would, and adds up its loss."""
 
-    def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
-        if number := signals.requested():
-            raise Stopped(number)
-
-    on_train_batch_start = on_predict_batch_start
-
-
-class _Round(_Stoppable):
-    """Numbers the epochs through all rounds, as central training would, and averages the loss."""
-
-    def __init__(self, first_epoch: int) -> None:
-        self.first_epoch, self.rows, self.rate = first_epoch, 0, 0.0
-        self.total: Any = 0.0
-        self.loader: Any = None
+    def __init__(self, before: PrivateState, earlier_epochs: int) -> None:
+        super().__init__(earlier_epochs, before.steps)
+        self.before, self.rows, self.lr = before, 0, 0.0
+        self.loss_sum: Any = 0.0
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        loader: Any = trainer.train_dataloader
-        loader.position = lambda: (self.first_epoch + trainer.current_epoch, 0)
-        self.loader = loader
-        self.rate = float(trainer.optimizers[0].param_groups[0]["lr"])
-
-    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        reseed(*self.loader.key, "epoch", self.first_epoch + trainer.current_epoch)
+        optimizer = trainer.optimizers[0]
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": self.before.optimizer})
+        if self.before.loss_scale:  # or each round would skip its first steps to find the scale again
+            trainer.precision_plugin.load_state_dict(self.before.loss_scale)
+        steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        for config in trainer.lr_scheduler_configs:  # by the round, also for a client that sat some out
+            ticks_per_epoch = steps if config.interval == "step" else 1
+            schedules.advance(config.scheduler, self.earlier_epochs * ticks_per_epoch)
+        self.lr = float(optimizer.param_groups[0]["lr"])
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, outputs: Any, *_: Any) -> None:
-        rows = sum(rows.total for rows in self.loader.step.rows.values())
-        self.total += rows * outputs["terms"].get("own", outputs["terms"]["loss"])
+        rows = sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]
+        self.loss_sum += rows * outputs["terms"].get("own", outputs["terms"]["loss"])
         self.rows += rows

@@ -13,17 +13,16 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from samestep.errors import RunError, Stopped, UserError
+from samestep import signals
+from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Transport
-from samestep.resume import signals
+from samestep.federated.settings import FlowerSettings
 
 log = logging.getLogger(__name__)
 
@@ -45,49 +44,19 @@ components = {serverapp = "flower_apps:server", clientapp = "flower_apps:client"
 TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & "$@"; kill -KILL 0'
 
 
-@dataclass(frozen=True)
-class Link:
-    """The `federation.flower.*` settings."""
+def _trust(link: FlowerSettings) -> str:
+    """The flag with which Flower's programs connect to the SuperLink."""
+    return "--insecure" if link.insecure else f"--root-certificates={_absolute(link.ca_certificate)}"
 
-    address: str
-    site: int | None = None
-    insecure: bool = False
-    ca_certificate: str | None = None
-    certificate: str | None = None
-    key: str | None = None
-    timeout: float = 3600
 
-    def __post_init__(self) -> None:
-        if not find_spec("flwr"):
-            raise UserError("federation.flower needs Flower. In the checkout: pip install '.[flower]'")
-        parts = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", str(self.address))
-        if not parts or not 0 < int(parts[1]) < 65536:
-            raise UserError(f"federation.flower.address={self.address} must be the server's HOST:PORT.")
-        if type(self.timeout) not in (int, float) or self.timeout <= 0:
-            raise UserError(f"federation.flower.timeout={self.timeout} must be a number of seconds above 0.")
-        if type(self.insecure) is not bool:
-            raise UserError(f"federation.flower.insecure={self.insecure} must be true or false.")
-        needed = ("ca_certificate", "certificate", "key") if self.site is None else ("ca_certificate",)
-        for key in () if self.insecure else needed:
-            if not getattr(self, key) or not Path(self.file(key)).is_file():
-                raise UserError(
-                    f"TLS needs a PEM file in federation.flower.{key}, which is {getattr(self, key)}. "
-                    "To send everything unencrypted, set federation.flower.insecure=true."
-                )
-
-    @property
-    def trust(self) -> str:
-        """The flag with which Flower's programs connect to the SuperLink."""
-        return "--insecure" if self.insecure else f"--root-certificates={self.file('ca_certificate')}"
-
-    def file(self, key: str) -> str:
-        return str(Path(str(getattr(self, key))).expanduser().absolute())
+def _absolute(path: Path | None) -> str:
+    return str(Path(str(path)).absolute())
 
 
 @contextmanager
-def superlink(link: Link, clients: int) -> Iterator[Transport]:
+def superlink(link: FlowerSettings, clients: int) -> Iterator[Transport]:
     """Start a SuperLink with the relaying app, and yield the way to the sites."""
-    host, port = link.address.split(":")
+    host, port = str(link.address).split(":")
     try:
         socket.create_server((host, int(port))).close()
     except OSError as error:
@@ -96,12 +65,12 @@ def superlink(link: Link, clients: int) -> Iterator[Transport]:
         ) from None
     security, connection = ["--insecure"], "insecure = true"
     if not link.insecure:
-        files = {"certfile": "certificate", "keyfile": "key", "ca-certfile": "ca_certificate"}
-        security = [f"--ssl-{flag}={link.file(key)}" for flag, key in files.items()]
-        connection = f"root-certificates = {json.dumps(link.file('ca_certificate'), ensure_ascii=False)}"
+        files = {"certfile": link.certificate, "keyfile": link.key, "ca-certfile": link.ca_certificate}
+        security = [f"--ssl-{flag}={_absolute(path)}" for flag, path in files.items()]
+        connection = f"root-certificates = {json.dumps(_absolute(link.ca_certificate), ensure_ascii=False)}"
 
-    with ExitStack() as held:
-        flower = _Flower(held)
+    with ExitStack() as cleanup:
+        flower = _Flower(cleanup)
         (app := flower.home / "app").mkdir()
         (app / "pyproject.toml").write_text(APP)
         shutil.copy(Path(__file__).with_name("flower_apps.py"), app)
@@ -115,7 +84,7 @@ def superlink(link: Link, clients: int) -> Iterator[Transport]:
             "flower-superlink", f"--host={host}", f"--port={port}", "--isolation=process", secret, *security
         )
         flower.until(lambda: _listens(host, int(port)), "The SuperLink did not start")
-        flower.start("flower-superexec", f"--runtime-api-address={link.address}", secret, link.trust)
+        flower.start("flower-superexec", f"--runtime-api-address={link.address}", secret, _trust(link))
         with flower.log.open("ab") as output:
             submitted = subprocess.run(
                 ["flwr", "run", app, "study"], env=flower.env, stdout=output, stderr=output
@@ -123,7 +92,7 @@ def superlink(link: Link, clients: int) -> Iterator[Transport]:
         if submitted.returncode:
             raise flower.failure("Cannot submit the study. Check that the certificate is for that address")
         flower.until(lambda: wait([flower.listener], 0.2), "Flower did not start the study's app")
-        relay = held.enter_context(flower.accept())
+        relay = cleanup.enter_context(flower.accept())
         log.info("Waiting for %d sites at %s.", clients, link.address)
 
         def exchange(requests: dict[int, Message], timeout: float = link.timeout) -> dict[int, Message]:
@@ -138,16 +107,16 @@ def superlink(link: Link, clients: int) -> Iterator[Transport]:
         exchange({site: Message({"do": "leave"}) for site in range(clients)}, 15)
 
 
-def serve_site(link: Link, handle: Callable[[Message], Message]) -> None:
+def serve_site(link: FlowerSettings, handle: Callable[[Message], Message]) -> None:
     """Answer the server until its study is finished. The site outlasts a server that stops and resumes."""
     log.info("Site %d is connecting to %s.", link.site, link.address)
-    with ExitStack() as held:
-        flower = _Flower(held, SAMESTEP_SITE=str(link.site))
+    with ExitStack() as cleanup:
+        flower = _Flower(cleanup, SAMESTEP_SITE=str(link.site))
         pause = 0  # grows while no SuperNode gets through
         while True:
             with socket.create_server(("127.0.0.1", 0)) as spare:
                 port = spare.getsockname()[1]
-            flower.start("flower-supernode", f"--superlink={link.address}", link.trust, f"--port={port}")
+            flower.start("flower-supernode", f"--superlink={link.address}", _trust(link), f"--port={port}")
             while flower.running():
                 if wait([flower.listener], 0.2):
                     pause = 0
@@ -181,12 +150,12 @@ def _answer(relay: Connection, handle: Callable[[Message], Message]) -> str | No
 class _Flower:
     """Flower's programs, with a private home that holds their log and the socket for the app."""
 
-    def __init__(self, held: ExitStack, **variables: str) -> None:
-        self.held = held
+    def __init__(self, cleanup: ExitStack, **variables: str) -> None:
+        self.cleanup = cleanup
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self.home = Path(held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self.home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         self.log = self.home / "log"
-        self.listener = held.enter_context(socket.socket(socket.AF_UNIX))
+        self.listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self.listener.bind(str(self.home / "socket"))
         self.listener.listen()
         self.env = os.environ | OUTBOUND_OFF | variables
@@ -199,11 +168,10 @@ class _Flower:
             process = subprocess.Popen(
                 ["sh", "-c", TETHER, "sh", *command], env=self.env, start_new_session=True, **options
             )
-        self.processes[command[0]] = self.held.enter_context(process)
+        self.processes[command[0]] = self.cleanup.enter_context(process)
 
     def running(self) -> bool:
-        if number := signals.requested():
-            raise Stopped(number)
+        signals.raise_if_requested()
         return all(process.poll() is None for process in self.processes.values())
 
     def until(self, ready: Callable[[], object], problem: str, seconds: float = 120) -> None:

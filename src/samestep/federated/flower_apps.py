@@ -73,18 +73,14 @@ class _Sites:
                 if node is not None and node not in online:
                     replies[site] = _failure("Its SuperNode is offline.")
                 elif node is not None and sent.get(site, (None,))[0] != node:
-                    (message,) = self.grid.push_messages(
-                        [Message(pack(requests[site]), node, "train", ttl=timeout)]
-                    )
+                    request = Message(pack(requests[site]), node, "train", ttl=timeout)
+                    (message,) = self.grid.push_messages([request])
                     sent[site] = node, message
             waiting = {message: site for site, (_, message) in sent.items() if site not in replies}
             for reply in self.grid.pull_messages(list(waiting)) if waiting else []:
                 site = waiting[reply.metadata.reply_to_message_id]
-                replies[site] = (
-                    _failure(f"Flower says: {reply.error.reason!r}")
-                    if reply.has_error()
-                    else unpack(reply.content)
-                )
+                failure = reply.has_error() and _failure(f"Flower says: {reply.error.reason!r}")
+                replies[site] = failure or unpack(reply.content)
             time.sleep(0.2)
         late = _failure(f"It gave no answer within federation.flower.timeout={timeout} seconds.")
         return {site: replies.get(site, late) for site in requests}

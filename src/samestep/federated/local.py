@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from samestep.data.ranks import Ranks
+from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.federated.client import Client
 from samestep.federated.messages import Message
@@ -12,16 +12,17 @@ from samestep.federated.messages import Message
 
 @dataclass
 class LocalTransport:
-    clients: Mapping[int, Client]  # this rank's: those whose number leaves it as the remainder
+    clients: Mapping[int, Client]  # this rank's: client k is on rank k % world_size
     ranks: Ranks
 
     def __call__(self, requests: dict[int, Message]) -> dict[int, Message]:
-        queues = [[k for k in requests if k % self.ranks.count == rank] for rank in range(self.ranks.count)]
+        world_size = self.ranks.world_size
+        queues = [[k for k in requests if k % world_size == rank] for rank in range(world_size)]
         replies: dict[int, Message] = {}
-        # The ranks meet after each client, so that a stop or an error on one soon reaches all.
+        # The ranks all-gather after each client, so that a stop or an error on one soon reaches all.
         for turn in range(max(map(len, queues))):
             own = {client: requests[client] for client in queues[self.ranks.rank][turn : turn + 1]}
-            for some in self.ranks.share(self.ranks.together(partial(self._answer, own))):
+            for some in self.ranks.all_gather(self.ranks.on_all(partial(self._answer, own))):
                 replies |= some
         return replies
 

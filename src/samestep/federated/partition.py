@@ -1,4 +1,4 @@
-"""Which client gets which of a data set's members, such as its sensors."""
+"""Which client gets which of a data set's members."""
 
 import csv
 import io
@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.data.keys import generator
+from samestep.elastic.seeding import generator
 from samestep.errors import UserError
-from samestep.federated.settings import Settings
+from samestep.federated.settings import FederationSettings
 
 DEFAULT_CLIENTS = 10
 
 
-def client_count(settings: Settings) -> int:
+def client_count(settings: FederationSettings, member_name: str) -> int:
     if settings.files is not None:
         count, source = len(settings.files), "federation.files"
     elif settings.partition == "file":
         source = str(settings.partition_file)
-        count = len({cells[1] for _, cells in _assignments(Path(source).expanduser())})
+        count = len({cells[1] for _, cells in _assignments(Path(source), member_name)})
     else:
         return settings.clients or DEFAULT_CLIENTS
     if settings.clients not in (None, count):
@@ -28,13 +28,17 @@ def client_count(settings: Settings) -> int:
     return count
 
 
-def partition(members: list[str], settings: Settings, seed: int) -> list[list[int]]:
-    """Each client's places in `members`. Sizes differ by one at most, unless a file decides."""
-    count, path = client_count(settings), Path(str(settings.partition_file)).expanduser()
+def partition(
+    members: list[str], settings: FederationSettings, seed: int, member_name: str
+) -> list[list[int]]:
+    """Each client's positions in `members`. Sizes differ by one at most, unless a file decides."""
+    count, path = client_count(settings, member_name), Path(str(settings.partition_file))
     if settings.partition == "file":
-        return assigned(members, path)
+        return assigned(members, path, member_name)
     if count > len(members):
-        raise UserError(f"federation.clients={count} is more than the {len(members)} sensors. Lower it.")
+        raise UserError(
+            f"federation.clients={count} is more than the {len(members)} {member_name}s. Lower it."
+        )
     order = np.arange(len(members))
     if settings.partition == "random":
         order = generator(seed, "partition").permutation(order)
@@ -80,59 +84,65 @@ def read_graph(members: list[str], path: Path) -> np.ndarray:
     links = np.maximum(links, links.T)
     np.fill_diagonal(links, 0)
     if not links.any():
-        raise UserError(f"{path} links none of the sensors, whose ids begin {members[:3]}. Check its ids.")
+        raise UserError(f"{path} links none of the data's ids, which begin {members[:3]}. Check its own.")
     return links
 
 
 def _from_edges(members: list[str], rows: list[list[str]], path: Path) -> np.ndarray:
     if not rows or any(len(cells) not in (2, 3) or len(cells) != len(rows[0]) for cells in rows):
         raise ValueError(f"expected {len(members)} x {len(members)} numbers, or rows of from,to,distance.")
-    # PEMS03's edges name stations, which a text file beside them lists in the order of the columns.
-    stations = path.with_suffix(".txt")
-    names = stations.read_text().split() if stations.is_file() and stations != path else []
-    places = {name: place for place, name in enumerate(names if len(names) == len(members) else members)}
-    edges = [cells for cells in rows if cells[0] in places and cells[1] in places]
+    # The edges may use other ids, which a text file beside them then lists in the members' order.
+    ids = path.with_suffix(".txt")
+    names = ids.read_text().split() if ids.is_file() and ids != path else []
+    names = names if len(names) == len(members) else members
+    positions = {name: position for position, name in enumerate(names)}
+    edges = [cells for cells in rows if cells[0] in positions and cells[1] in positions]
     weights = np.ones(len(edges))
     if edges and len(edges[0]) == 3:
         distances = np.array([cells[2].replace(",", ".") for cells in edges], np.float64)
         weights = np.exp(-np.square(distances / (distances.std() or np.inf))).round(6) + 1e-6
     links = np.zeros((len(members), len(members)))
-    links[[places[cells[0]] for cells in edges], [places[cells[1]] for cells in edges]] = weights
+    links[[positions[cells[0]] for cells in edges], [positions[cells[1]] for cells in edges]] = weights
     return links
 
 
-def assigned(members: list[str], path: Path) -> list[list[int]]:
-    places = {name: place for place, name in enumerate(members)}
+def assigned(members: list[str], path: Path, member_name: str) -> list[list[int]]:
+    positions = {name: position for position, name in enumerate(members)}
     parts: dict[str, list[int]] = {}
-    for line, (member, client) in _assignments(path):
-        if member not in places:
+    for line, (member, client) in _assignments(path, member_name):
+        if member not in positions:
             raise UserError(f"{path}, line {line}: {member!r} is listed twice, or is not in the data.")
-        parts.setdefault(client, []).append(places.pop(member))
-    if places:
-        raise UserError(f"{path} gives no client to {next(iter(places))!r} ({len(places)} in all). Add them.")
+        parts.setdefault(client, []).append(positions.pop(member))
+    if positions:
+        raise UserError(
+            f"{path} gives no client to {next(iter(positions))!r} ({len(positions)} in all). Add them."
+        )
     return [sorted(parts[client]) for client in sorted(parts, key=lambda name: (len(name), name))]
 
 
-def _assignments(path: Path) -> list[tuple[int, list[str]]]:
-    """Each row's line, and its cells under the headings sensor and client."""
+def _assignments(path: Path, member_name: str) -> list[tuple[int, list[str]]]:
+    """Each row's line, with its member and its client. Beside `client`, a lone heading may be any word."""
     columns: list[int] = []
     spellings: dict[str, str] = {}
     rows = []
     for line, cells in _rows(path):
         if not columns:
             headings = [cell.lower() for cell in cells]
-            if "sensor" in headings and "client" in headings:
-                columns = [headings.index("sensor"), headings.index("client")]
+            others = [member_name] if member_name in headings else list(set(headings) - {"client", ""})
+            if "client" in headings and len(others) == 1:
+                columns = [headings.index(others[0]), headings.index("client")]
             continue
         member, client = (cells[column] if column < len(cells) else "" for column in columns)
         if not member or not client:
-            raise UserError(f"{path}, line {line} needs a sensor's id and its client's name.")
+            raise UserError(f"{path}, line {line} needs a {member_name}'s id and its client's name.")
         alike = spellings.setdefault(unicodedata.normalize("NFKC", client).casefold().rstrip("."), client)
         if alike != client:
             raise UserError(f"{path}, line {line}: is {client!r} the client {alike!r}? Spell both alike.")
         rows.append((line, [member, client]))
     if not rows:
-        raise UserError(f"{path} needs the header sensor,client and then a row for each sensor.")
+        raise UserError(
+            f"{path} needs the header {member_name},client and then a row for each {member_name}."
+        )
     return rows
 
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from samestep.data.keys import generator
+from samestep.config.settings import BestSettings
+from samestep.elastic.seeding import generator
 from samestep.errors import RunError, UserError
 from samestep.federated.client import scores_or_nothing
 from samestep.federated.messages import Message, Tensors, Transport
-from samestep.federated.settings import Settings
+from samestep.federated.settings import FederationSettings
 from samestep.resume.best import Best
+from samestep.resume.state import TrainingState
 
 log = logging.getLogger(__name__)
 Sums = dict[int, Tensors]  # by client
@@ -29,21 +31,39 @@ class Model:
     validation: Sums = field(default_factory=dict)
 
 
+@dataclass
+class Study:
+    """The server's part of the training state."""
+
+    latest: Model
+    best: Model
+    needed: list[list[int]] = field(default_factory=list)  # the `private_rounds` that previous.ckpt refers to
+    reports: list[dict[str, Any]] = field(default_factory=list)  # the rows of clients.csv
+    row: dict[str, Any] | None = None  # the last one of metrics.csv
+    done: bool = False  # by early stopping or `max_steps`
+
+    @classmethod
+    def of(cls, state: TrainingState) -> "Study":
+        assert state.study
+        models: dict[str, Any] = {name: Model(**state.study[name]) for name in ("latest", "best")}
+        return cls(**state.study | models)
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"latest": vars(self.latest), "best": vars(self.best)}
+
+
 def average(states: Sequence[Tensors], samples: Sequence[int]) -> Tensors:
     """The mean weighted by samples, in float64 and in the clients' order, so it is the same everywhere."""
-    mean = {}
+    mean, shares = {}, [count / sum(samples) for count in samples]
     for name, first in states[0].items():
-        terms = [
-            state[name].double() * (count / sum(samples))
-            for state, count in zip(states, samples, strict=True)
-        ]
+        terms = [state[name].double() * share for state, share in zip(states, shares, strict=True)]
         total = sum(terms[1:], terms[0])
         mean[name] = (total if first.is_floating_point() else total.round()).to(first.dtype)
     return mean
 
 
-def introductions(transport: Transport, clients: int) -> list[Message]:
-    """What every client says of itself, checked against what the first says."""
+def introductions(transport: Transport, clients: int, settings: dict[str, Any]) -> list[Message]:
+    """What every client says of itself, checked against the first one and against the server's `settings`."""
     replies = transport({client: Message({"do": "describe"}) for client in range(clients)})
     for client in range(clients):
         first, reply = replies[0], replies[client]
@@ -51,81 +71,62 @@ def introductions(transport: Transport, clients: int) -> list[Message]:
             raise RunError(f"Client {client} failed before the first round. {reply.info['error']}")
         if name := _misfit(reply.tensors, first.tensors):
             raise UserError(
-                f"The tensor {name!r} of client {client} is unlike client 0's. If it belongs to a client's "
-                "sensors, add it to the model's `private`; otherwise give all the same interval and steps."
+                f"The tensor {name!r} of client {client} is unlike client 0's. If it belongs to a client "
+                "alone, add it to the model's `private`. Otherwise, make the clients' data agree in its shape."
+            )
+        theirs = reply.info["settings"]
+        for key in sorted(key for key in settings | theirs if settings.get(key) != theirs.get(key)):
+            raise UserError(
+                f"Site {client} has {key}={theirs.get(key)!r}, and the server {settings.get(key)!r}."
             )
         for key in ("splits", "notes", "partition"):
             if reply.info[key] != first.info[key]:
-                raise UserError(
-                    f"Client {client} has the {key} {reply.info[key]}, and client 0 {first.info[key]}."
-                )
+                raise UserError(f"Client {client} has {key} {reply.info[key]}, client 0 {first.info[key]}.")
     return [replies[client] for client in range(clients)]
-
-
-def pinned(transport: Transport, known: list[Message]) -> Transport:
-    """Each request names the client as it introduced itself, so that one restarted otherwise refuses it."""
-
-    def send(requests: dict[int, Message]) -> dict[int, Message]:
-        return transport(
-            {
-                k: Message(each.info | {"as": known[k].info["digest"]}, each.tensors)
-                for k, each in requests.items()
-            }
-        )
-
-    return send
 
 
 @dataclass
 class Server:
     transport: Transport
-    settings: Settings
+    clients: list[Message]  # their introductions
+    settings: FederationSettings
+    best: BestSettings
     score: Callable[[Tensors], dict[str, float]]
-    metric: str
-    mode: str
     seed: int
-    study: str
-    latest: Model
-    best: Model
-    needed: list[list[int]] = field(
-        default_factory=list
-    )  # `private_rounds` that a checkpoint still refers to
+    study_id: str
+    study: Study
 
-    @property
-    def clients(self) -> range:
-        return range(len(self.latest.private_rounds))
-
-    def train(self) -> dict[int, dict[str, Any]]:
-        """One round. Returns what each of its clients reported."""
-        number, count = self.latest.round + 1, len(self.clients)
+    def run_round(self, validates: bool) -> tuple[dict[int, dict[str, Any]], dict[str, float]]:
+        """Returns what each of the round's clients reported, and the averaged model's validation scores."""
+        study, count = self.study, len(self.clients)
+        number, needed = study.latest.round + 1, [study.latest.private_rounds, study.best.private_rounds]
         drawn = generator(self.seed, "clients", number).permutation(count)[: self.settings.per_round(count)]
-        replies = self._ask(sorted(drawn.tolist()), self.latest, do="train", round=number)
-        samples = [reply.info["samples"] for reply in replies.values()]
+        replies = self._ask(study.latest, sorted(drawn.tolist()), do="train", round=number)
+        reports = {client: reply.info for client, reply in replies.items()}
+        samples = [report["samples"] for report in reports.values()]
         shared = average([reply.tensors for reply in replies.values()], samples)
-        rounds = [
-            number if client in replies else old for client, old in enumerate(self.latest.private_rounds)
-        ]
-        self.latest = Model(number, shared, rounds)
-        return {client: reply.info for client, reply in replies.items()}
+        rounds = [number if k in replies else old for k, old in enumerate(study.latest.private_rounds)]
+        study.latest = Model(number, shared, rounds)
+        scores = self.validate() if validates else {}
+        study.best, study.needed = study.best if validates else study.latest, needed
+        study.reports += [{"round": number, "client": client, **report} for client, report in reports.items()]
+        out_of_patience = self.best.patience is not None and number - study.best.round >= self.best.patience
+        study.done = out_of_patience or any(report["done"] for report in reports.values())
+        return reports, scores
 
     def validate(self) -> dict[str, float]:
         """Score the averaged model, and make it the best if it is."""
-        new = self.latest.validation = self.sums(self.latest, "val")
-        scores, old = self.pooled(new), self.best.validation
+        new = self.study.latest.validation = self.sums(self.study.latest, "val")
+        old, best = self.study.best.validation, Best(self.best.metric, self.best.mode)
         # Under a quorum the two may lack different clients, so compare them on those that both have.
-        common = sorted(new.keys() & old.keys())
-        best = Best(self.metric, self.mode)
-        if common:
+        if common := sorted(new.keys() & old.keys()):
             best.improves(self.pooled({client: old[client] for client in common}), 0)
         if best.improves(self.pooled({client: new[client] for client in common or new}), 1):
-            self.best = self.latest
-        return scores
+            self.study.best = self.study.latest
+        return self.pooled(new)
 
     def sums(self, model: Model, split: str) -> Sums:
-        return {
-            client: reply.tensors
-            for client, reply in self._ask(self.clients, model, do="score", split=split).items()
-        }
+        return {client: reply.tensors for client, reply in self._ask(model, do="score", split=split).items()}
 
     def pooled(self, sums: Sums) -> dict[str, float]:
         """Divides once, after all clients' sums are added: a mean of their RMSEs would be too low."""
@@ -137,38 +138,33 @@ class Server:
 
     def export(self) -> str:
         """Have each client save its best and last model. Returns a digest of all clients' last weights."""
-        self._ask(self.clients, self.best, do="keep", best=True)
+        self._ask(self.study.best, do="keep", best=True)
         digests = [
-            reply.info["digest"]
-            for reply in self._ask(self.clients, self.latest, do="keep", best=False).values()
+            each.info["digest"] for each in self._ask(self.study.latest, do="keep", best=False).values()
         ]
-        return (
-            digests[0] if len(self.clients) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()
-        )
+        joined = " ".join(digests)
+        return joined if len(self.clients) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
-    def _ask(self, clients: Iterable[int], model: Model, **info: Any) -> dict[int, Message]:
-        """The good replies, in the clients' order. Too few of them are an error."""
-        needed = [*self.needed, self.latest.private_rounds, self.best.private_rounds]
-        requests = {}
-        for client in clients:
+    def _ask(self, model: Model, clients: Iterable[int] = (), **info: Any) -> dict[int, Message]:
+        """The good replies of some clients, or of all, in their order. Too few of them are an error."""
+        study, requests = self.study, {}
+        needed = [*study.needed, study.latest.private_rounds, study.best.private_rounds]
+        for client in clients or range(len(self.clients)):
             own = {"private_round": model.private_rounds[client], "needed": [each[client] for each in needed]}
-            requests[client] = Message({**info, **own, "study": self.study}, model.shared)
-        replies = self.transport(requests)
+            # "as" names the client as it introduced itself, so that one restarted with other data refuses.
+            names = {"study": self.study_id, "as": self.clients[client].info["digest"]}
+            requests[client] = Message(info | own | names, model.shared)
+        replies, number = self.transport(requests), info.get("round", study.latest.round)
         good, failures = {}, []
         for client in requests:
-            problem = replies[client].info.get("error")
-            if (
-                not problem
-                and info["do"] == "train"
-                and (name := _misfit(replies[client].tensors, model.shared))
-            ):
+            reply = replies[client]
+            problem = reply.info.get("error")
+            if not problem and info["do"] == "train" and (name := _misfit(reply.tensors, model.shared)):
                 problem = f"Its tensor {name!r} does not fit the model, or is not finite."
             if problem:
-                failures.append(
-                    f"Client {client} failed in round {info.get('round', self.latest.round)}. {problem}"
-                )
+                failures.append(f"Client {client} failed in round {number}. {problem}")
             else:
-                good[client] = replies[client]
+                good[client] = reply
         if len(good) < (self.settings.quorum or len(requests)):
             failures.append("The same command continues. With federation.quorum=N, N answers are enough.")
             raise RunError("\n".join(failures))
@@ -178,6 +174,7 @@ class Server:
 
 
 def _misfit(given: Tensors, expected: Tensors) -> str | None:
+    """The name of the first tensor that is missing, spare, of another shape or type, or not finite."""
     for name in sorted(given.keys() | expected.keys()):
         if name not in given or name not in expected:
             return name

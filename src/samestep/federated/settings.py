@@ -1,50 +1,95 @@
-"""The `federation.*` settings. conf/federation/fedavg.yaml explains each."""
+"""The `federation.*` settings. Their values are in conf/federation/."""
 
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Annotated, Literal
 
+from samestep.config.fields import setting
+from samestep.config.types import Count, Index, NonNegative, OptionalPath, Positive, Rule, is_number
 from samestep.errors import UserError
 
-PARTITIONS = ("blocks", "random", "graph", "file")
+Fraction = Annotated[float, Rule("above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)]
 
 
-@dataclass(frozen=True)
-class Settings:
-    rounds: int
-    local_epochs: int = 1
-    fraction: float = 1.0
-    quorum: int | None = None
-    reset_optimizer: bool = False
-    exchange: bool = True
-    mu: float = 0.0
-    clients: int | None = None
-    partition: str = "blocks"
-    partition_file: str | None = None
-    files: Sequence[str] | None = None
+@dataclass(frozen=True, kw_only=True)
+class FlowerSettings:
+    """`federation.flower.*`, for clients on other machines, which are called sites."""
+
+    address: str | None = setting(identity="never", default=None)
+    """The server's HOST:PORT. Null runs all clients on this machine."""
+    site: Index | None = setting(identity="never", default=None)
+    """This site's number. Null on the server."""
+    insecure: bool = setting(identity="never", default=False)
+    """Whether to do without TLS."""
+    ca_certificate: OptionalPath = setting(identity="never", default=None)
+    """A PEM file, like the next two, which only the server needs."""
+    certificate: OptionalPath = setting(identity="never", default=None)
+    key: OptionalPath = setting(identity="never", default=None)
+    timeout: Positive = setting(identity="never", default=3600)
+    """Seconds for which the server waits for a site's answer."""
 
     def __post_init__(self) -> None:
-        for key in ("rounds", "local_epochs", "quorum", "clients"):
-            value, optional = getattr(self, key), key in ("quorum", "clients")
-            whole = type(value) is int and value > 0
-            self._require(key, whole or (optional and value is None), "a whole number from 1")
-        for key in ("reset_optimizer", "exchange"):
-            self._require(key, type(getattr(self, key)) is bool, "true or false")
-        share = type(self.fraction) in (int, float) and 0 < self.fraction <= 1
-        self._require("fraction", share, "above 0 and at most 1")
-        self._require("mu", type(self.mu) in (int, float) and 0 <= self.mu < float("inf"), "a number from 0")
-        self._require("partition", self.partition in PARTITIONS, f"one of {', '.join(PARTITIONS)}")
-        if self.files is not None:
-            listed = isinstance(self.files, list | tuple) and 0 < len(self.files) == len(set(self.files))
-            self._require("files", listed, "a list with another file for each client, such as [a.csv,b.csv]")
-            self._require("partition", self.partition == "blocks", "left out beside federation.files")
-        if self.partition in ("graph", "file"):
-            self._require("partition_file", bool(self.partition_file), f"set for partition={self.partition}")
-        else:
-            self._require("partition_file", not self.partition_file, "used with partition=graph or file")
+        if self.address is None and self.site is None:
+            return
+        if not find_spec("flwr"):
+            raise UserError("federation.flower needs Flower. In the checkout: pip install '.[flower]'")
+        parts = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", str(self.address))
+        if not parts or not 0 < int(parts[1]) < 65536:
+            raise UserError(f"federation.flower.address={self.address} must be the server's HOST:PORT.")
+        files = {"ca_certificate": self.ca_certificate}
+        if self.site is None:
+            files |= {"certificate": self.certificate, "key": self.key}
+        for key, path in files.items():
+            if not (self.insecure or (path and path.is_file())):
+                raise UserError(
+                    f"TLS needs a PEM file in federation.flower.{key}, which is {path}. "
+                    "To send everything unencrypted, set federation.flower.insecure=true."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FederationSettings:
+    """How the members are divided counts in a study's identity through the clients' data, not through its keys."""
+
+    rounds: Count = setting(identity="never")
+    """Times `local_epochs`, this replaces `trainer.max_epochs`. It counts as that, and so may be raised."""
+    local_epochs: Count = setting(identity="always", default=1)
+    """A client's epochs in each round."""
+    fraction: Fraction = setting(identity="always", default=1.0)
+    """The share of the clients that train in a round."""
+    quorum: Count | None = setting(identity="never", default=None)
+    """A round goes on if this many clients answer. Null needs all that were asked."""
+    reset_optimizer: bool = setting(identity="always", default=False)
+    """Whether a client's optimiser forgets its state after each round."""
+    exchange: bool = setting(identity="always", default=True)
+    """False shares no weights, so that each client trains alone."""
+    mu: NonNegative = setting(identity="always", default=0.0)
+    """FedProx's weight for the squared distance from the round's shared weights."""
+    clients: Count | None = setting(identity="never", default=None)
+    """Null is as many as `files` or the partition file has, or else 10."""
+    partition: Literal["blocks", "random", "graph", "file"] = setting(identity="always", default="blocks")
+    """How the members are divided among the clients."""
+    partition_file: OptionalPath = setting(identity="never", default=None)
+    """For `graph` and `file`."""
+    files: list[str] | None = setting(identity="never", default=None)
+    """In place of a partition, a `dataset.path` for each client."""
+    flower: FlowerSettings = setting(identity="never", default=FlowerSettings())
+
+    def __post_init__(self) -> None:
+        if self.files is not None and not 0 < len(self.files) == len(set(self.files)):
+            raise UserError(
+                f"federation.files={self.files} needs another file for each client: [a.csv,b.csv]."
+            )
+        if self.files and self.partition != "blocks":
+            raise UserError(
+                f"federation.partition={self.partition} must be left out beside federation.files."
+            )
+        if (self.partition in ("graph", "file")) != bool(self.partition_file):
+            raise UserError(
+                f"federation.partition_file={self.partition_file} does not go with partition={self.partition}. "
+                "The partitions graph and file need one, and the others take none."
+            )
 
     def per_round(self, clients: int) -> int:
         return max(1, round(self.fraction * clients))
-
-    def _require(self, key: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise UserError(f"federation.{key}={getattr(self, key)} must be {rule}.")

@@ -1,1 +1,1 @@
-"""Stopping and continuing a run. Knows no task."""
+"""Stopping and continuing: the training state, the checkpoint store, and the callback that uses them."""

@@ -1,4 +1,4 @@
-"""The one exchange between ranks before each step: whether to stop or save, and what was really loaded."""
+"""The all-reduce before each batch, by which the ranks agree to stop or save, and compare their plans."""
 
 from dataclasses import dataclass
 
@@ -6,29 +6,31 @@ import numpy as np
 
 from samestep.data.fetch import BadSample
 from samestep.data.loader import Step
-from samestep.data.ranks import Ranks
+from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 
 
 @dataclass
 class Agreement:
-    signal: int
-    save: bool
-    diverged: bool
+    signal: int  # a stop signal that any rank has noted, or 0
+    save: bool  # whether a checkpoint is due by any rank's clock
+    diverged: bool  # whether any rank has seen a loss that is not finite
     samples: dict[str, np.ndarray]  # the global batch, by source
     bad: list[BadSample]
 
 
 def agree(ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool) -> Agreement:
-    if ranks.count == 1:
+    if ranks.world_size == 1:
         return Agreement(signal, save, diverged, step.indices, step.bad)
+    # One array carries everything, reduced by maximum. The checksum and its negative give the highest and the
+    # lowest. Each rank fills in the indices of its own rows, and leaves -1 for the others'.
     flags = [signal, save, diverged, bool(step.bad), step.checksum, -step.checksum]
     slots = []
     for name, rows in step.rows.items():
         slots.append(np.full(rows.total, -1))
         if not rows.placeholder:
             slots[-1][rows.start : rows.stop] = step.indices[name]
-    agreed = ranks.maximum(np.concatenate([flags, *slots], dtype=np.int64))
+    agreed = ranks.all_reduce_max(np.concatenate([flags, *slots], dtype=np.int64))
     signal, save, diverged, any_bad, highest, lowest = agreed[: len(flags)].tolist()
     if highest != -lowest:
         raise UserError(
@@ -36,5 +38,6 @@ def agree(ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool) -> 
             "generator of its own: seed it, or let it use the global generators."
         )
     samples = np.split(agreed[len(flags) :], np.cumsum([len(slot) for slot in slots])[:-1])
-    bad = list(dict.fromkeys(sample for own in ranks.share(step.bad) for sample in own)) if any_bad else []
+    bad_by_rank = ranks.all_gather(step.bad) if any_bad else []
+    bad = list(dict.fromkeys(sample for own in bad_by_rank for sample in own))
     return Agreement(signal, bool(save), bool(diverged), dict(zip(step.rows, samples, strict=True)), bad)

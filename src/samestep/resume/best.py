@@ -16,7 +16,7 @@ class Best:
     step: int | None = None
 
     def improves(self, metrics: Mapping[str, Any], step: int) -> bool:
-        """Take note of a validation. Of equal scores the first stays."""
+        """Whether this validation is the new best, which is then recorded. An equal score does not count."""
         if self.metric not in metrics:
             known = ", ".join(name.removeprefix("val/") for name in metrics if not name.startswith("train/"))
             raise UserError(

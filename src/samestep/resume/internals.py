@@ -5,36 +5,26 @@ steps. Here its loops never learn that they resume: they begin an ordinary epoch
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.overrides.distributed import UnrepeatedDistributedSampler
 from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.utilities import CombinedLoader
+from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 
-Phase = Literal["epoch", "batch", "validation", "validated"]
-
-
-@dataclass(frozen=True)
-class Position:
-    """`batch` batches of `epoch` are trained, and `phase` is what comes next or, for "validated", came last."""
-
-    epoch: int
-    batch: int
-    phase: Phase
-    step: int
-    batches_in_all: int
-    logger_step: int
+from samestep.resume.state import Phase, Position
 
 
 def position(trainer: Trainer, epoch: int, batch: int, phase: Phase) -> Position:
     loop = trainer.fit_loop.epoch_loop
-    return Position(epoch, batch, phase, trainer.global_step, loop.total_batch_idx + 1, logger_step(trainer))
+    batches_in_all, logger_step = loop.total_batch_idx + 1, loop._batches_that_stepped
+    return Position(epoch, batch, phase, trainer.global_step, batches_in_all, logger_step)
 
 
-def logger_step(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+def set_rank(rank: int) -> None:
+    """Lightning reads the rank when it is imported, which is before the ranks are forked."""
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
 def take_over(trainer: Trainer) -> None:
@@ -49,11 +39,12 @@ def take_over(trainer: Trainer) -> None:
 
 
 def dump(trainer: Trainer) -> dict[str, Any]:
+    """Lightning's checkpoint, in memory."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Everything but the loops: model, datamodule, callbacks, optimisers, schedulers and loss scale."""
+    """Restore everything but the loops: model, datamodule, callbacks, optimisers, schedulers and loss scale."""
     connector = trainer._checkpoint_connector
     connector._loaded_checkpoint = {key: value for key, value in checkpoint.items() if key != "loops"}
     connector.restore_model()
@@ -100,25 +91,15 @@ def logged(trainer: Trainer) -> dict[str, Any]:
     for metric in trainer.fit_loop.epoch_loop._results.values():
         meta = metric.meta
         if metric.is_tensor and meta.on_epoch and not metric.has_reset:
-            reduction = next(
-                name for name in ("mean", "sum", "max", "min") if getattr(meta, f"is_{name}_reduction")
-            )
-            options = {
-                key: getattr(meta, key)
-                for key in ("name", "prog_bar", "logger", "on_step", "add_dataloader_idx")
-            }
-            options |= {
-                "reduce_fx": reduction,
-                "sync_dist": meta.sync.should,
-                "rank_zero_only": meta.sync.rank_zero_only,
-            }
+            reductions = ("mean", "sum", "max", "min")
+            reduction = next(name for name in reductions if getattr(meta, f"is_{name}_reduction"))
+            kept = ("name", "prog_bar", "logger", "on_step", "add_dataloader_idx")
+            options = {key: getattr(meta, key) for key in kept} | {"reduce_fx": reduction}
+            options |= {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
             count = int(getattr(metric, "cumulated_batch_size", 0))
             running.append({"hook": meta.fx, "options": options, "value": metric.value.cpu(), "count": count})
-    latest = trainer._logger_connector._callback_metrics
-    return {
-        "latest": {name: torch.as_tensor(value).cpu() for name, value in latest.items()},
-        "running": running,
-    }
+    latest = trainer._logger_connector._callback_metrics.items()
+    return {"latest": {name: torch.as_tensor(value).cpu() for name, value in latest}, "running": running}
 
 
 def restore_logged(trainer: Trainer, state: dict[str, Any]) -> None:
@@ -140,3 +121,8 @@ def mode_of(loader: CombinedLoader) -> str:
 
 def splits_batches(trainer: Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
+
+
+def is_for_prediction(sampler: object) -> bool:
+    """Whether Lightning has chosen this sampler for `Trainer.predict`, in which no sample may come twice."""
+    return isinstance(sampler, UnrepeatedDistributedSampler)

@@ -1,5 +1,6 @@
-"""Checkpoints on disk: written atomically, checked when read, and never able to run code."""
+"""The checkpoint store. Files are written atomically and checked when read, and they cannot run code."""
 
+import hashlib
 import logging
 import pickle
 import zipfile
@@ -13,68 +14,75 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
+from samestep.data.internals import copy_layer_versions
+from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.files import atomic_write
+from samestep.resume.state import FORMAT, KEY, Checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
-Checkpoint = dict[str, Any]
-
 
 class Damaged(UserError):
-    pass
+    """A file is not a whole checkpoint."""
 
 
 class Store:
-    """A folder with `last.ckpt`, the `previous.ckpt` before it, and `best.ckpt`."""
+    """A run's checkpoints: `last.ckpt`, the `previous.ckpt` before it, and `best.ckpt`.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.last, self.previous, self.best = (
-            folder / f"{name}.ckpt" for name in ("last", "previous", "best")
-        )
+    Call each method on all of `ranks`. Rank zero writes, and if that fails it raises on all.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks = Ranks()) -> None:
+        self.folder, self.ranks = folder, ranks
+        self.last, self.previous = folder / "last.ckpt", folder / "previous.ckpt"
+        self.best = folder / "best.ckpt"
 
     def save(self, checkpoint: Checkpoint) -> None:
-        write(self.last, checkpoint, keep_old_as=self.previous)
+        self.ranks.on_rank_zero(lambda: write(self.last, checkpoint, keep_old_as=self.previous))
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        self.ranks.on_rank_zero(lambda: write(self.best, checkpoint))
+
+    def load_best(self) -> Checkpoint:
+        self.ranks.on_rank_zero(lambda: verify(self.best))
+        return load(self.best)
+
+    def newest(self) -> Path | None:
+        """The newest checkpoint that is whole, or None if there has never been one."""
+        return self.ranks.on_rank_zero(self._find_newest)
 
     def has_best(self) -> bool:
+        """Whether `best.ckpt` is whole. If not, this warns and moves a damaged file aside."""
+        return self.ranks.on_rank_zero(self._check_best)
+
+    def _check_best(self) -> bool:
         try:
             verify(self.best)
         except (Damaged, FileNotFoundError):
-            log.warning(
-                "%s is missing or damaged. The best is chosen among the validations to come.", self.best
-            )
+            log.warning("%s is missing or damaged. The best is chosen among later validations.", self.best)
             if self.best.exists():
                 self.best.replace(self.best.with_suffix(".damaged"))
             return False
         return True
 
-    def newest(self) -> Path | None:
-        """The newest checkpoint that is whole, or None if there has never been one."""
+    def _find_newest(self) -> Path | None:
         problems = []
-        for path in (self.last, self.previous):
-            if not path.exists():
-                continue
+        for path in filter(Path.exists, (self.last, self.previous)):
             try:
                 verify(path)
             except Damaged as error:
                 problems.append(str(error))
                 continue
-            if path == self.previous:
-                log.warning(
-                    "%s Continuing from %s.", problems[0] if problems else f"{self.last} is gone.", path.name
-                )
-                if problems:  # or the next save would put it in the place of the good one
-                    self.last.replace(self.last.with_suffix(".damaged"))
+            if problems:  # move it aside, or the next save would make it the previous one
+                log.warning("%s Continuing from %s.", problems[0], path.name)
+                self.last.replace(self.last.with_suffix(".damaged"))
+            elif path == self.previous:
+                log.warning("%s is gone. Continuing from %s.", self.last, path.name)
             return path
         if problems:
-            raise UserError(
-                "\n".join(
-                    [*problems, "No good checkpoint is left. Restore one, or start anew with resume=never."]
-                )
-            )
+            way_out = "No good checkpoint is left. Restore one, or start anew with resume=never."
+            raise UserError("\n".join([*problems, way_out]))
         return None
 
 
@@ -110,7 +118,7 @@ def verify(path: Path) -> None:
 
 
 def load(path: Path) -> Checkpoint:
-    """Any torch file of plain data. Use `read` for a file that has not been verified."""
+    """Load a torch file of plain data. For a file that has not been verified yet, use `read`."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
@@ -129,10 +137,9 @@ def load(path: Path) -> Checkpoint:
 
 
 def read(path: Path) -> Checkpoint:
+    """Verify and load a file that a user has named."""
     if not path.is_file():
-        raise UserError(
-            f"There is no checkpoint file at {path}. A run keeps them in its checkpoints/ folder."
-        )
+        raise UserError(f"There is no checkpoint file at {path}. A run keeps its own in checkpoints/.")
     with path.open("rb") as file:
         before_zip = file.read(2) == b"\x80\x02"  # torch before 1.6 wrote no archive, and so no checksums
     if not before_zip:
@@ -142,23 +149,28 @@ def read(path: Path) -> Checkpoint:
 
 def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """The tensors of a Lightning checkpoint, of a dict with a `model` entry, or of a bare state dict."""
-    state = next(
-        (checkpoint[key] for key in ("state_dict", "model") if isinstance(checkpoint.get(key), dict)),
-        checkpoint,
-    )
+    candidates = (checkpoint.get("state_dict"), checkpoint.get("model"), checkpoint)
+    state = next(each for each in candidates if isinstance(each, dict))
     return {name.removeprefix("module."): value for name, value in state.items() if torch.is_tensor(value)}
 
 
+def weights_sha256(state_dict: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(state_dict.items()):
+        if torch.is_tensor(value):
+            digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
+            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def plain(value: Any) -> Any:
-    """A copy without the types that save well and then fail to load. Tensors are not copied."""
+    """A copy that `weights_only=True` can load: paths, NumPy numbers and configs become plain. Tensors stay."""
     if isinstance(value, Counter):
         return value.copy()
     if isinstance(value, Mapping):
-        copy = (OrderedDict if isinstance(value, OrderedDict) else dict)(
-            (k, plain(v)) for k, v in value.items()
-        )
-        if isinstance(copy, OrderedDict) and hasattr(value, "_metadata"):  # a state dict's layer versions
-            copy._metadata = value._metadata  # type: ignore[attr-defined]
+        copy = {key: plain(entry) for key, entry in value.items()}
+        if isinstance(value, OrderedDict):
+            copy_layer_versions(value, copy := OrderedDict(copy))
         return copy
     if isinstance(value, tuple):
         return tuple(map(plain, value))
@@ -171,7 +183,8 @@ def plain(value: Any) -> Any:
 
 @contextmanager
 def locked(folder: Path, patience: float = 3) -> Iterator[None]:
-    """Be the only process on a run. The system drops the lock with the process, however that ends."""
+    """Keep other processes out of a run's folder. The system releases the lock when this process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", timeout=patience)  # a killed run's workers take a moment to follow it
     try:
         lock.acquire()

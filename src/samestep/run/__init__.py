@@ -1,1 +1,1 @@
-"""From a command line to a finished run. The only package that knows Hydra."""
+"""The installed commands, and import paths that released configs and docs name. The code lives elsewhere."""

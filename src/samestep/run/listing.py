@@ -1,40 +1,4 @@
-"""List the runs with their status, progress and best metric: python -m samestep.run.listing [FOLDER]"""
-
-import json
-import os
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
-
-from samestep.run import console
-
-
-def rows(outputs: Path) -> Iterator[list[Any]]:
-    found = [path for pattern in ("*/run.json", "*/*/run.json") for path in outputs.glob(pattern)]
-    for folder in (path.parent for path in sorted(found, key=lambda path: path.stat().st_mtime)):
-        try:
-            result = json.loads((folder / "result.json").read_text())
-        except (OSError, ValueError):
-            result = {"status": "unreadable"}
-        status = "running" if _live(folder) else result["status"]
-        progress = "/".join(str(result[key]) for key in ("step", "total_steps") if key in result)
-        best = result.get("best") or {}
-        yield [folder.relative_to(outputs), status, progress, best.get("metric"), best.get("score")]
-
-
-def _live(folder: Path) -> bool:
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            return False
-    except Timeout:
-        return True
-    except OSError:  # another user's folder
-        return False
-
+from samestep.runs.listing import main, rows
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1] if sys.argv[1:] else os.environ.get("SAMESTEP_OUTPUTS", "outputs"))
-    console.table(f"Runs in {root}", ["run", "status", "steps", "best by", "score"], rows(root))
+    main()

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 
-from samestep.data.rows import Rows
+from samestep.elastic.rows import Rows
 from samestep.errors import UserError
 from samestep.tasks.retrieval.clip import resize_positions
 from samestep.tasks.retrieval.data import read

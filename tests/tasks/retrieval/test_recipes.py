@@ -6,30 +6,31 @@ import harness
 import pytest
 import torch
 
-from samestep.run import build
+from samestep.build.model import build_model
+from samestep.build.optimizer import build_optimizer, build_schedule
 
 
 @pytest.fixture(scope="module")
 def irra():
     job = harness.job("dataset=cuhkpedes", "optimizer.fused=false")
     with torch.device("meta"):
-        model = build.model(job, {"num_identities": 11_003})
-    return job.cfg, model
+        model, _ = build_model(job, {"num_identities": 11_003})
+    return job, model
 
 
 def test_size_and_settings(irra):
-    cfg, model = irra
+    job, model = irra
     assert sum(parameter.numel() for parameter in model.parameters()) == 194_535_419
-    optimizer = build.optimizer(cfg, model)
+    optimizer = build_optimizer(job, model)
     assert type(optimizer) is torch.optim.Adam
     assert {(group["eps"], *group["betas"]) for group in optimizer.param_groups} == {(1e-3, 0.9, 0.999)}
-    assert (cfg["loader"]["batch_size"], cfg["best"]["split"]) == (64, "val")
+    assert (job.settings.loader.batch_size, job.settings.best.split) == (64, "val")
 
 
 def test_every_tensor_has_irras_shape_rate_and_decay(irra, shared):
-    cfg, model = irra
+    job, model = irra
     layout = json.loads((shared / "reference" / "irra_checkpoint_layout.json").read_text())
-    groups = {p: group for group in build.optimizer(cfg, model).param_groups for p in group["params"]}
+    groups = {p: group for group in build_optimizer(job, model).param_groups for p in group["params"]}
     assert model.state_dict().keys() == layout.keys()
     for name, parameter in model.named_parameters():
         assert list(parameter.shape) == layout[name]["shape"], name
@@ -38,11 +39,11 @@ def test_every_tensor_has_irras_shape_rate_and_decay(irra, shared):
 
 
 def test_the_schedule_is_irras(irra, reference):
-    cfg, model = irra
-    optimizer = build.optimizer(cfg, model)
-    schedule, rates = build.scheduler(cfg, optimizer, steps_per_epoch=1065), []
+    job, model = irra
+    optimizer = build_optimizer(job, model)
+    schedule, rates = build_schedule(job, optimizer, steps_per_epoch=1065), []
     assert schedule["interval"] == "epoch"
-    for _ in range(cfg["trainer"]["max_epochs"]):
+    for _ in range(job.settings.trainer.max_epochs):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         schedule["scheduler"].step()

@@ -14,8 +14,9 @@ import safetensors.torch
 import torch
 from harness import assert_equivalent, assert_identical
 
+from samestep.build import saved
+from samestep.build.data import read_data
 from samestep.errors import UserError
-from samestep.run import saved, sources
 from samestep.tasks.retrieval.annotations import LAYOUTS
 from samestep.tasks.retrieval.model import LOSSES
 from samestep.tasks.retrieval.pedestrians import COLOURS, draw_set
@@ -145,8 +146,8 @@ def test_the_quick_start_learns(train):
 @pytest.mark.slow
 def test_masked_colours_are_read_from_the_image(train):
     run = train("model.losses.mlm=1", "model.vocabulary_size=2048", "trainer.max_epochs=5")
-    job = harness.job(f"checkpoint={run.path('last')}", action="evaluate")
-    model, test = saved.restore(job).eval(), sources.read(job.cfg).test
+    job, model, _ = saved.restore(harness.job(f"checkpoint={run.path('last')}", script="eval"))
+    model, test = model.eval(), read_data(job).test
     tokens = torch.from_numpy(
         np.pad(test.tokens, [(0, 0), (0, CONTEXT_LENGTH - test.tokens.shape[1])])
     ).long()

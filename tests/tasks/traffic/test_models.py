@@ -5,8 +5,8 @@ import pytest
 import torch
 from harness import job
 
+from samestep.build.model import build_model
 from samestep.errors import RunError
-from samestep.run import build
 from samestep.tasks.traffic.agcrn import AGCRN
 from samestep.tasks.traffic.baselines import HistoricalAverage, LastValue
 from samestep.tasks.traffic.datasets import roads
@@ -114,7 +114,7 @@ def test_forecasts_and_gradients_follow_the_equations(kind, equations):
 def test_the_presets_have_the_published_parameter_counts(preset, count):
     composed = job(f"experiment={preset}")
     sensors = list(map(str, range(composed.cfg["dataset"]["shape"][1])))
-    model = build.model(composed, {"network": DATA.facts["network"] | {"sensors": sensors}})
+    model, _ = build_model(composed, {"network": DATA.facts["network"] | {"sensors": sensors}})
     assert sum(parameter.numel() for parameter in model.parameters()) == count
     assert [name for name, value in model.state_dict().items() if len(value) == len(sensors)] == [
         *model.private

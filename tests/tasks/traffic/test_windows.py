@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 from harness import job
 
+from samestep.build.data import read_dataset
 from samestep.errors import UserError
-from samestep.run.sources import read_alone
 from samestep.tasks.traffic.datasets import roads, traffic_file
 from samestep.tasks.traffic.series import Series
 from samestep.tasks.traffic.windows import Protocol, cut
@@ -64,7 +64,7 @@ def test_a_client_has_its_own_scaler():
         (lambda: traffic_file(), "dataset.path=FILE"),
         (lambda: traffic_file("absent.csv"), "dataset.path: there is no file"),
         (
-            lambda: read_alone(job("dataset=pems04").cfg["dataset"]),
+            lambda: read_dataset(job("dataset=pems04").cfg["dataset"]),
             r"no PEMS04\.npz in /.*STSGCN.*dataset\.root",
         ),
     ],
@@ -100,7 +100,7 @@ def test_the_benchmarks_have_the_standard_windows(name, file, rows, first, windo
                 [400001, 400017] if zone else np.array([b"7738", b"7675"])
             )
             frame["axis1"], frame["block0_values"] = clock.as_unit("ns").asi8, values
-    data = read_alone(job(f"dataset={name}", f"dataset.root={tmp_path}").cfg["dataset"])
+    data = read_dataset(job(f"dataset={name}", f"dataset.root={tmp_path}").cfg["dataset"])
     assert list(data.notes["windows"].values()) == windows
     last = data.test.load_batch(np.array([windows[2] - 1]))
     assert last["targets"][0].tolist() == values[-12:].tolist()

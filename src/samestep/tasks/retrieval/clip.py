@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samestep.errors import UserError
+from samestep.tasks.retrieval import internals
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
 WAYS_OUT = (
@@ -53,10 +54,7 @@ class Encoders(open_clip.CLIP):
 
     def text_tokens(self, tokens: Tensor) -> Tensor:
         """[rows, length, width]. Attention is causal, so padding may be left off."""
-        length = tokens.shape[1]
-        x = self.token_embedding(tokens % self.vocab_size) + self.positional_embedding[:length]
-        x = self.transformer(x, attn_mask=self.attn_mask[:length, :length])
-        return self.ln_final(x) @ self.text_projection
+        return internals.text_tokens(self, tokens)
 
     def fit_positions(self, positions: Tensor) -> Tensor:
         """Resize position embeddings made for a square image; leave any others as they are."""

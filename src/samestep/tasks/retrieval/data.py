@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.rows import Rows
-from samestep.data.splits import Data
+from samestep.data.splits import Data, Split
+from samestep.elastic.rows import Rows
 from samestep.errors import UserError
 from samestep.tasks.retrieval.annotations import (
     LAYOUTS,
@@ -29,7 +29,7 @@ from samestep.tasks.retrieval.transforms import ERASE_ATTEMPTS, erase, flip_and_
 log = logging.getLogger(__name__)
 
 
-class Pairs:
+class Pairs(Split):
     """One split's image-caption pairs, in file order. An image that several records name is held once."""
 
     def __init__(

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from open_clip.transformer import QuickGELU, Transformer
 from torch import Tensor, nn
 
-from samestep.data.rows import gather, mean
 from samestep.data.source import leaves
 from samestep.data.splits import Data
+from samestep.elastic.rows import gather, mean
 from samestep.errors import UserError
 from samestep.task import Task
 from samestep.tasks.retrieval import losses, metrics, pictures, search
@@ -58,7 +58,7 @@ class Retriever(Task):
     ) -> None:
         super().__init__()
         self.loss_weights = _chosen_losses(losses)
-        self.image_size = check_image_size(image_size)
+        self.image_size, self.feature_width = check_image_size(image_size), width
         if not temperature > 0:
             raise UserError(f"model.temperature={temperature} must be above 0. IRRA's is 0.02.")
         if any(side % patch_size for side in self.image_size):

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,9 +21,6 @@ from samestep.tasks.retrieval.images import Images, digest
 from samestep.tasks.retrieval.pictures import Tile, photo, sheet
 from samestep.tasks.retrieval.text import CONTEXT_LENGTH, tokenize, tokenizer
 
-if TYPE_CHECKING:
-    from samestep.tasks.retrieval.model import Retriever
-
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -32,8 +29,22 @@ MAX_PICTURED = 50
 MARK = "samestep search"  # in the picture's metadata, so that no other file is taken for one and replaced
 
 
+class Embedder(Protocol):
+    """What a search needs of a model."""
+
+    image_size: tuple[int, int]
+    feature_width: int
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def embed_images(self, images: torch.Tensor) -> torch.Tensor: ...
+
+    def embed_texts(self, tokens: torch.Tensor) -> torch.Tensor: ...
+
+
 def answer(
-    model: "Retriever",
+    model: Embedder,
     data: Callable[[], Data],
     cache: Path,
     query: str | None,
@@ -93,10 +104,10 @@ def answer(
     print(f"Picture: {output}")
 
 
-def embed_gallery(model: "Retriever", images: Images, cache: Path) -> tuple[np.ndarray, np.ndarray]:
+def embed_gallery(model: Embedder, images: Images, cache: Path) -> tuple[np.ndarray, np.ndarray]:
     """Each image's feature, and whether it could be read. Only new and changed files are encoded."""
     file = cache / f"gallery-{digest([str(images.folder.resolve()), images.size])}.npz"
-    features = np.zeros((len(images), model.base_model.text_projection.shape[1]), np.float32)
+    features = np.zeros((len(images), model.feature_width), np.float32)
     known = np.zeros(len(images), bool)
     # A missing or damaged file only means encoding again.
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as kept:

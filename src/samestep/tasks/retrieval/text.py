@@ -1,11 +1,12 @@
 """CLIP's tokens, and their masking for masked language modelling."""
 
-import re
 from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 from open_clip import SimpleTokenizer
+
+from samestep.tasks.retrieval.internals import tokenizer_with_mask
 
 CONTEXT_LENGTH = 77
 # As in IRRA, the mask borrows the slot of CLIP's last merge, so that no pretrained tensor changes shape.
@@ -16,13 +17,7 @@ VOCABULARY_SIZE = END + 1
 
 @cache
 def tokenizer() -> SimpleTokenizer:
-    clip = SimpleTokenizer()
-    clip.bpe_ranks.popitem()  # "jekyll" is now spelt in two pieces
-    clip.encoder[MASK_TEXT], clip.decoder[MASK], clip.cache[MASK_TEXT] = MASK, MASK_TEXT + "</w>", MASK_TEXT
-    # Only the mask can be spelt out: a caption that names the end token must not end there.
-    words = clip.pat.pattern.split("|", len(clip.all_special_ids))[-1]
-    clip.pat = f"{re.escape(MASK_TEXT)}|{words}"
-    return clip
+    return tokenizer_with_mask(MASK_TEXT, MASK)
 
 
 def tokenize(captions: Sequence[str]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """What all traffic models share. A new one writes `forward`: from a batch to a forecast in physical units."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,37 +8,26 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from samestep.data.rows import mean
 from samestep.data.splits import Data
+from samestep.elastic.rows import mean
 from samestep.errors import UserError
 from samestep.task import Outputs, Task
 from samestep.tasks.traffic import metrics, predict
 from samestep.tasks.traffic.datasets import pick
+from samestep.tasks.traffic.network import Network
 from samestep.tasks.traffic.readers.options import Options
-from samestep.tasks.traffic.series import spell
 from samestep.tasks.traffic.windows import Batch, Windows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True)
-class Network:
-    """What the training data tells a model. It is kept in the checkpoint."""
-
-    sensors: list[str]
-    interval: float  # seconds
-    slots_per_day: int
-    input_steps: int
-    output_steps: int
-    weekdays: list[int]  # those that training sees
-    mean: float
-    std: float
-    origin: str
-
-
 class Forecaster(Task):
-    loss_metric = "mae"  # the score that is the loss of a whole split
+    # For federation; see samestep/federated/interfaces.py.
+    loss_metric = "mae"
+    member_name = "sensor"
+    agreed_dataset_keys = ("split", "mask_zeros", "input_steps", "output_steps")
+
     weekday_rows: Tensor
 
     def __init__(self, network: Mapping[str, Any]) -> None:
@@ -92,18 +80,11 @@ class Forecaster(Task):
                 f"The model was trained on {len(trained.sensors)} sensors, and the data has "
                 f"{len(given.sensors)}, with {new!r} in place of {old!r}. Choose them with dataset.only."
             )
-        self.check_interval(pd.Timedelta(seconds=given.interval))
+        trained.check_interval(pd.Timedelta(seconds=given.interval))
         data.train.series.refuse_start_of(trained.origin)
         for key in ("input_steps", "output_steps"):
             if getattr(given, key) != getattr(trained, key):
                 raise UserError(f"The model needs dataset.{key}={getattr(trained, key)}.")
-
-    def check_interval(self, interval: pd.Timedelta) -> None:
-        if interval != (trained := pd.Timedelta(seconds=self.network.interval)):
-            raise UserError(
-                f"The model was trained on a reading every {spell(trained)}, and the data has one every "
-                f"{spell(interval)}. Resample it, or check dataset.interval."
-            )
 
     def pictures(self, outputs: Outputs, dataset: Windows) -> dict[str, "Figure"]:
         from samestep.tasks.traffic import pictures  # matplotlib is slow to import
@@ -130,7 +111,9 @@ class Forecaster(Task):
             series = own.train.series
         else:
             series = predict.read_recent(Path(str(input)).expanduser(), pick(Options, dataset), self.network)
-        predict.write_forecast(predict.next_steps(self, series, source or "The data set"), target)
+        predict.write_forecast(
+            predict.next_steps(self.forecast, self.network, series, source or "The data set"), target
+        )
 
     @torch.no_grad()
     def forecast(self, batch: Batch) -> Tensor:

@@ -3,29 +3,28 @@
 import csv
 import io
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from samestep.errors import RunError, UserError
 from samestep.files import csv_text, write_text
+from samestep.tasks.traffic.network import Network
 from samestep.tasks.traffic.readers.layout import read_series
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import listing
 from samestep.tasks.traffic.series import Series
-from samestep.tasks.traffic.windows import Protocol, Windows
-
-if TYPE_CHECKING:
-    from samestep.tasks.traffic.forecaster import Forecaster, Network
+from samestep.tasks.traffic.windows import Batch, Protocol, Windows
 
 log = logging.getLogger(__name__)
 
 
-def read_recent(path: Path, options: Options, network: "Network") -> Series:
+def read_recent(path: Path, options: Options, network: Network) -> Series:
     """`options` are those of the training data, so a file of the same kind needs none of its own."""
     series = read_series(path, options)
     places = {name: column for column, name in enumerate(series.sensors)}
@@ -38,9 +37,11 @@ def read_recent(path: Path, options: Options, network: "Network") -> Series:
     return series
 
 
-def next_steps(model: "Forecaster", series: Series, source: str) -> pd.DataFrame:
-    model.check_interval(series.interval)
-    steps, inputs = model.network.input_steps, series.values[-model.network.input_steps :]
+def next_steps(
+    model: Callable[[Batch], Tensor], network: Network, series: Series, source: str
+) -> pd.DataFrame:
+    network.check_interval(series.interval)
+    steps, inputs = network.input_steps, series.values[-network.input_steps :]
     unbroken = len(series.values) - int(max(np.flatnonzero(~series.joined) + 1, default=0))
     if unbroken < steps:
         raise UserError(
@@ -49,14 +50,14 @@ def next_steps(model: "Forecaster", series: Series, source: str) -> pd.DataFrame
         )
     if silent := [series.sensors[column] for column in np.flatnonzero(np.isnan(inputs).all(axis=0))]:
         log.warning(f"The last {steps} rows have no reading of {listing(silent)}; expect a poor forecast.")
-    times = pd.date_range(series.end, periods=model.network.output_steps + 1, freq=series.interval)[1:]
+    times = pd.date_range(series.end, periods=network.output_steps + 1, freq=series.interval)[1:]
     window = replace(
         series,
         values=np.concatenate([inputs, np.full((len(times), inputs.shape[1]), np.nan, np.float32)]),
         clock=pd.DatetimeIndex(series.clock[-steps:].append(times.tz_localize(None))),
     )
     first, protocol = np.array([0]), Protocol(input_steps=steps, output_steps=len(times))
-    forecast = model.forecast(Windows(window, first, protocol).load_batch(first))[0]
+    forecast = model(Windows(window, first, protocol).load_batch(first))[0]
     if not forecast.isfinite().all():
         raise RunError(f"The model forecast NaN or infinity. Check the scale of the readings in {source}.")
     return pd.DataFrame(forecast.numpy(), times, series.sensors)

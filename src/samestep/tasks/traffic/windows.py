@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.rows import Rows
-from samestep.data.splits import Data
+from samestep.data.splits import Data, Split
+from samestep.elastic.rows import Rows
 from samestep.errors import UserError
 from samestep.tasks.traffic.series import Series, calendar, row_blocks, slots_per_day, spell
 
@@ -53,7 +53,7 @@ class Protocol:
         return ~np.isnan(labels) & (labels != 0) if self.mask_zeros else ~np.isnan(labels)
 
 
-class Windows:
+class Windows(Split):
     """A split. It keeps only each window's first row: a batch is one gather from the series' array."""
 
     in_memory = True

@@ -1,0 +1,1 @@
+"""From the config to the data, the model and the Trainer."""

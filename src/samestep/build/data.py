@@ -1,0 +1,192 @@
+"""From the `dataset`, `sampler`, `combine` and `loader` groups to the data, its sources and a datamodule."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from samestep.compat.samplers import TorchSampler
+from samestep.config.instantiate import blaming_config, instantiate
+from samestep.config.job import Job
+from samestep.config.nodes import Config
+from samestep.config.types import Count, checked
+from samestep.data.combine import Combination
+from samestep.data.loader import Supervisor
+from samestep.data.module import DataModule, Sources
+from samestep.data.plan import Sampler
+from samestep.data.samplers import SequentialSampler
+from samestep.data.source import KeyPath, Source, mapped, name_of, require_indexed
+from samestep.data.splits import Data, Split, hook, unwrapped
+from samestep.elastic.ranks import Ranks, is_local_rank_zero
+from samestep.elastic.seeding import derive_seed, reseed
+from samestep.errors import UserError
+from samestep.hooks import warn_of_near_misses
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _TrainingSet:
+    """One of several sources, with the keys in its config that are not arguments of its reader."""
+
+    dataset: Any
+    sampler: Config | None = None
+    batch_size: int | None = None
+    weight: float | None = None
+
+
+def read_data(job: Job) -> Data:
+    """Run the data set's readers on all ranks."""
+    reseed(job.settings.seed, "read")
+    return Ranks.world().local_rank_zero_first(lambda: read_dataset(job.cfg["dataset"]))
+
+
+def read_dataset(node: Config) -> Data:
+    """Run the readers of a `dataset` config in this process. With several, `train` is nested like them."""
+    if "sources" not in node:
+        return _read_one("dataset", node)
+    sets: dict[str, Data] = {}
+
+    def read_all(entry: Any, path: KeyPath) -> Any:
+        if isinstance(entry, Mapping) and "_target_" in entry:
+            reader = dict(entry)
+            options = {key: reader.pop(key, None) for key in ("sampler", "batch_size", "weight")}
+            sets[name_of(path)] = _read_one(f"dataset.sources.{name_of(path)}", reader)
+            return _TrainingSet(None, **options)  # its data set follows below, as `join` may replace it
+        if isinstance(entry, Mapping):
+            return {key: read_all(value, (*path, key)) for key, value in entry.items() if value is not None}
+        if isinstance(entry, list):
+            return [read_all(value, (*path, index)) for index, value in enumerate(entry)]
+        raise UserError(f"dataset.sources.{name_of(path, '')} is {entry!r}. A source needs a _target_.")
+
+    tree = read_all(node["sources"], ())
+    facts = instantiate("dataset.join", node["join"], sets=sets) if node.get("join") else _common_facts(sets)
+    fingerprints = [data.fingerprint for data in sets.values()]
+    return Data(
+        mapped(tree, lambda path, leaf: replace(leaf, dataset=sets[name_of(path)].train)),
+        _by_source(sets, "val"),
+        _by_source(sets, "test"),
+        facts=facts,
+        fingerprint=" ".join(map(str, fingerprints)) if all(fingerprints) else None,
+        revision="".join(data.revision for data in sets.values()),
+        notes={name: data.notes for name, data in sets.items() if data.notes},
+    )
+
+
+def _read_one(key: str, node: Config) -> Data:
+    data = instantiate(key, node)
+    if not isinstance(data, Data):
+        raise UserError(f"{key}._target_ returned a {type(data).__name__}. A reader returns samestep.Data.")
+    return data
+
+
+def _common_facts(sets: dict[str, Data]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for name, data in sets.items():
+        for key, value in data.facts.items():
+            if repr(facts.setdefault(key, value)) != repr(value):
+                raise UserError(
+                    f"The source {name!r} has {key}={value}, and an earlier one has {facts[key]}. Add a "
+                    "dataset.join that makes the sources fit together."
+                )
+    return facts
+
+
+def _by_source(sets: dict[str, Data], split: str) -> dict[str, Any] | None:
+    return _named({name: getattr(data, split) for name, data in sets.items()}) or None
+
+
+def _named(sets: Any, name: str = "") -> dict[str, Any]:
+    """The data sets within nested dicts, each named by its keys, as in `val/photos`."""
+    if not isinstance(sets, Mapping):
+        return {} if sets is None else {name: sets}
+    inner = [_named(each, f"{name}/{key}" if name else key) for key, each in sets.items()]
+    return {key: dataset for named in inner for key, dataset in named.items()}
+
+
+def build_sources(job: Job, data: Data) -> Sources:
+    """The sources of a training run. `best.split` says which split it validates on."""
+    split = job.settings.best.split
+    if data.train is None:
+        raise UserError(f"{job.chosen('dataset')} has no samples to train on. Check the dataset.* settings.")
+    if split and getattr(data, split) is None:
+        other_way = ", or best.split=test to choose on the test split" if split == "val" else ""
+        raise UserError(
+            f"best.split={split}, but {job.chosen('dataset')} has no {split} split. Use best.split=null to "
+            f"report the last epoch{other_way}."
+        )
+    if split == "test":
+        log.warning("best.split=test: val/* are test scores, and choosing on them flatters the result.")
+    val = evaluation_sources(job, "val", getattr(data, split) if split else None)
+    return Sources(training_sources(job, data.train), val, evaluation_sources(job, "test", data.test))
+
+
+def training_sources(job: Job, train: Any) -> Combination:
+    settings = job.settings
+
+    def source(path: KeyPath, leaf: Any) -> Source:
+        name, own = name_of(path), leaf if isinstance(leaf, _TrainingSet) else _TrainingSet(leaf)
+        _check(f"The training set {name!r}", own.dataset)
+        size = checked(f"dataset.sources.{name}.batch_size", Count | None, own.batch_size)
+        size = (size or settings.loader.batch_size) * batch_factor(job)
+        node, seed = own.sampler or settings.sampler, derive_seed(settings.seed, name)
+        try:
+            sampler = _sampler(node, own.dataset, size, seed)
+        except UserError as error:
+            raise UserError(f"In the source {name!r}: {error}" if path else str(error)) from error
+        collate, set_epoch = hook(own.dataset, "collate"), hook(own.dataset, "set_epoch")
+        return Source(name, own.dataset, sampler, collate, own.weight, set_epoch=set_epoch)
+
+    return Combination(mapped(train, source), settings.combine.mode, settings.combine.inner, settings.seed)
+
+
+def evaluation_sources(job: Job, split: str, sets: Any) -> list[Source]:
+    """Each set in its own order. `sets` is a data set, a dict of them or None."""
+    size, sources = job.settings.loader.batch_size * batch_factor(job), []
+    for name, dataset in _named(sets, split).items():
+        _check(f"The split {name!r}", dataset)
+        sources.append(Source(name, dataset, SequentialSampler(len(dataset), size), hook(dataset, "collate")))
+    return sources
+
+
+def _check(name: str, dataset: Any) -> None:
+    require_indexed(name, dataset)
+    warn_of_near_misses(unwrapped(dataset)[0], Split)
+
+
+def batch_factor(job: Job) -> int:
+    """The global batch size divided by the configured one."""
+    per_device = job.settings.loader.per_device and job.settings.trainer.use_distributed_sampler
+    return Ranks.world().world_size if per_device else 1
+
+
+def _sampler(node: Config, dataset: Any, batch_size: int, seed: int) -> Sampler:
+    offered = {"size": len(dataset), "batch_size": batch_size, "seed": seed, "dataset": dataset}
+    offered |= {"data_source": dataset, "labels": _per_sample(dataset, "labels", "targets")}
+    offered |= {"weights": _per_sample(dataset, "weights"), "num_replicas": 1, "rank": 0}
+    make = partial(instantiate, "sampler", node, **offered)
+    with blaming_config("sampler", node):
+        made = make()
+    return made if isinstance(made, Sampler) else TorchSampler(make, batch_size, seed)
+
+
+def _per_sample(dataset: Any, *names: str) -> Any:
+    """The first of these hooks that the data set has, cut down to its samples if it is a `Subset`."""
+    values = next((hook(dataset, name) for name in names if hook(dataset, name) is not None), None)
+    if values is None or unwrapped(dataset)[0] is dataset:
+        return values
+    return [values[index] for index in unwrapped(dataset, range(len(dataset)))[1]]
+
+
+def prepare(sources: Sources) -> None:
+    """Run `prepare_data` once per node. Lightning's own call would leave the others waiting if it failed."""
+    Ranks.world().on_all(sources.prepare if is_local_rank_zero() else lambda: None)
+
+
+def build_datamodule(job: Job, sources: Sources, supervisor: Supervisor) -> DataModule:
+    loader, split_batches = job.settings.loader, job.settings.trainer.use_distributed_sampler
+    if not split_batches and Ranks.world().world_size > 1:
+        log.warning("trainer.use_distributed_sampler=false: the work is repeated on every rank.")
+    replace_bad = loader.on_bad_sample == "replace"
+    return DataModule(sources, supervisor, job.settings.seed, split_batches, loader.num_workers, replace_bad)

@@ -1,0 +1,90 @@
+"""From the `model` group to a `Task`, and the description from which a checkpoint can build it again."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.build.optimizer import configure_optimizers
+from samestep.config.instantiate import Instantiate, MissingArgument, blaming_config
+from samestep.config.job import Job
+from samestep.config.nodes import Config
+from samestep.config.settings import is_location
+from samestep.elastic.seeding import reseed
+from samestep.errors import UserError
+from samestep.hooks import warn_of_near_misses
+from samestep.resume import store
+from samestep.resume.state import Checkpoint, TrainingState
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Description:
+    """What a checkpoint says of its run: enough to build the model again, and to find the data from anywhere."""
+
+    config: Config = field(default_factory=dict)
+    choices: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # those that the model took
+    facts_in_kwargs: bool = False  # the first release passed none in `**kwargs`, and its runs stay so
+    id: str | None = None  # of the run
+    settings: dict[str, Any] | None = None  # its identity
+    clients: int | None = None  # only in a federated server's checkpoint, which holds no whole model
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Description":
+        saved = TrainingState.of(checkpoint).run
+        return cls(**{name: saved[name] for name in vars(cls()) if name in saved})
+
+    def as_dict(self) -> dict[str, Any]:
+        return store.plain({name: value for name, value in vars(self).items() if value is not None})
+
+
+def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -> tuple[Task, Description]:
+    node, instantiate = job.cfg["model"], Instantiate(facts, facts_in_kwargs)
+    reseed(job.settings.seed, "model")
+    try:
+        with blaming_config("model", node):
+            model = instantiate("model", node)
+    except MissingArgument as error:
+        raise UserError(
+            f"{job.chosen('model')} does not fit {job.chosen('dataset')}: {error} The data set gives "
+            f"{', '.join(facts) or 'nothing'}.\nChoose a model of the data set's task, or leave model= out."
+        ) from error
+    if not isinstance(model, Task):
+        raise UserError(f"model._target_={node['_target_']} must be a subclass of samestep.Task.")
+    warn_of_near_misses(model, Task)
+    if str(job.settings.trainer.precision).startswith("64"):
+        model.double()  # ahead of Lightning, so that loaded weights keep their digits
+    if job.settings.compile:
+        # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
+        model.wrap_loss(partial(torch.compile, options={"fallback_random": True}))
+    model.optimizers_for = partial(configure_optimizers, job)
+    return model, Description(_absolute(job.cfg), job.choices, instantiate.taken, facts_in_kwargs)
+
+
+def learns(model: Task) -> bool:
+    """False for a baseline without parameters, which is only scored."""
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
+def load_weights(model: Task, path: Path, checkpoint: Checkpoint) -> list[str]:
+    """Returns the names of the model's tensors that the file did not fill."""
+    if problems := model.load_weights(store.weights_in(checkpoint)):
+        log.warning("Not every tensor of %s has a place in the model:\n  %s", path, "\n  ".join(problems))
+    own = model.state_dict()
+    return [name for line in problems if (name := line.partition(":")[0]) in own]
+
+
+def _absolute(node: Any, key: str = "") -> Any:
+    """A config with its paths made absolute."""
+    if isinstance(node, dict):
+        return {name: _absolute(value, f"{key}.{name}".lstrip(".")) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_absolute(value, key) for value in node]
+    is_path = isinstance(node, str) and (key.startswith("paths.") or is_location(key))
+    return str(Path(node).expanduser().absolute()) if is_path else node

@@ -1,0 +1,96 @@
+"""Mistakes that show only with the data and the model at hand. They are found before a run has a folder."""
+
+import copy
+import logging
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from samestep.build.model import learns
+from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
+from samestep.build.trainer import build_trainer
+from samestep.config.job import Job
+from samestep.config.settings import observers
+from samestep.data.combine import Combination
+from samestep.data.loader import Loader
+from samestep.data.module import Sources
+from samestep.data.samplers import SequentialSampler
+from samestep.data.source import Source
+from samestep.elastic.dropout import device_dependent
+from samestep.errors import UserError
+from samestep.hooks import overrides
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def check(job: Job, model: Task, sources: Sources) -> None:
+    """Try now what Lightning would try only once the run has begun."""
+    if not (learns(model) and sources.train):
+        return
+    trainer, best = job.settings.trainer, job.settings.best
+    build_trainer(job)
+    batches = batches_per_epoch(trainer, len(sources.train))
+    plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
+    interval, validates = trainer.val_check_interval, sources.val and trainer.limit_val_batches != 0
+    if validates and interval > batches and trainer.check_val_every_n_epoch:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches. Lower it, or count "
+            "across epochs with trainer.check_val_every_n_epoch=null."
+        )
+    if not validates and (best.patience or plateau):
+        raise UserError("best.patience and scheduler=plateau need validation. Set best.split=val.")
+    if plateau and interval > batches:
+        raise UserError(
+            f"scheduler=plateau needs a validation in each epoch. Lower trainer.val_check_interval={interval}."
+        )
+    for split, limit, sets in (
+        ("val", trainer.overfit_batches or trainer.limit_val_batches, sources.val),
+        ("test", trainer.limit_test_batches, sources.test),
+    ):
+        if limit and any(int(limit * len(source)) == 0 for source in sets):
+            raise UserError(f"trainer.limit_{split}_batches={limit} leaves no {split} batch. Raise it.")
+
+    # A user's own callbacks and validation hooks may log further metrics.
+    hooks = ("validation_step", "on_validation_epoch_end", "on_validation_batch_end")
+    own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
+    if validates and not own_callbacks and not any(overrides(model, Task, hook) for hook in hooks):
+        _check_metric(best.metric, model, sources.val[0])
+
+    for name, cause in device_dependent(model).items():
+        if not (trainer.sync_batchnorm and cause.startswith("BatchNorm")):
+            log.warning("This model depends on the device count, through layers such as %s. %s.", name, cause)
+            break
+
+
+def _check_metric(metric: str, model: Task, source: Source) -> None:
+    """Score a few samples, since a wrong name would otherwise cost an epoch."""
+    dtype = model.dtype
+    try:
+        in_order = replace(source, sampler=SequentialSampler(len(source.dataset), batch_size=8))
+        batch = first_batch(Combination(in_order), seed=0)
+        batch = apply_to_collection(batch, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
+        # A copy, as scoring may change a model. Logging without a trainer warns, which ends the trial too.
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*self.log")
+            trial = copy.deepcopy(model, {id(value): value for value in model.parameters()}).eval()
+            names = list(trial.score(trial.evaluate(batch), source.dataset))
+    except Exception:
+        return  # It may need prepared data, or more samples. A real fault shows in the first validation.
+    if metric.rpartition("/")[2] not in names:
+        raise UserError(
+            f"best.metric={metric} is not among the metrics: {', '.join(names)}. Set best.mode with it."
+        )
+
+
+def first_batch(combination: Combination, seed: int) -> Any:
+    """The first source's part of the first global batch, loaded in this process."""
+    loader = Loader(combination, (seed, "train"), num_workers=0, replace_bad=True)
+    try:
+        return next(loader.parts(next(iter(loader))))
+    finally:
+        loader.close()

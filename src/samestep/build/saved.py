@@ -1,0 +1,127 @@
+"""A model from a checkpoint alone, for eval.py and predict.py. It may be a stranger's, so it may not run code."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from samestep.build.data import read_data
+from samestep.build.model import Description, build_model, load_weights
+from samestep.config.fields import parse
+from samestep.config.job import Job
+from samestep.config.nodes import Config, merged, targets
+from samestep.config.settings import LOCATIONS, EvalSettings
+from samestep.errors import UserError
+from samestep.resume import store
+from samestep.resume.state import Checkpoint
+from samestep.task import Task
+
+
+def restore(job: Job) -> tuple[Job, Task, Description]:
+    """The job, completed from its checkpoint, with that checkpoint's model and description."""
+    path = parse(EvalSettings, job.cfg).checkpoint
+    checkpoint = store.read(path)
+    saved, given = Description.of(checkpoint), job.settings
+    if saved.clients:
+        raise UserError(
+            f"{path} holds only the shared weights of a federated study. Each client has a whole model: "
+            "name one such as clients/0/best.ckpt in the study's folder."
+        )
+    stored = saved.config or {"seed": 0, "loader": {"batch_size": 64}, "trainer": {"precision": "32-true"}}
+    job = job.changed(
+        seed=stored["seed"] if given.seed is None else given.seed,  # a reader may split its data by it
+        loader={"batch_size": given.loader.batch_size or stored["loader"]["batch_size"]},
+        trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
+    )
+    if not saved.config:
+        return job, _from_foreign_weights(job, path, checkpoint), saved
+
+    job = _with_stored_config(job, path, saved)
+    for name in targets([job.cfg["model"], job.cfg["dataset"]]) - _trusted_targets(job):
+        raise UserError(
+            f"{path} asks to run {name!r}, which no model, data set or experiment config here names. If the code is "
+            "yours, pass its configs with --config-dir."
+        )
+    model, _ = build_model(job, saved.facts, saved.facts_in_kwargs)
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        raise UserError(f"{path} does not fit the model as the code now builds it: {error}") from error
+    return job, model, saved
+
+
+def _from_foreign_weights(job: Job, path: Path, checkpoint: Checkpoint) -> Task:
+    if not job.choices.get("dataset"):
+        raise UserError(
+            f"{path} was not written by a samestep run and names no model. Add dataset= and model=."
+        )
+    model, _ = build_model(job, read_data(job).facts)
+    unfilled = load_weights(model, path, checkpoint)
+    if needed := [name for name in unfilled if not name.startswith(model.training_only)]:
+        raise UserError(
+            f"{path} leaves {len(needed)} tensors of {job.chosen('model')} at random, such as {needed[0]}. "
+            "Choose the model= and sizes that it was trained with."
+        )
+    return model
+
+
+def _with_stored_config(job: Job, path: Path, saved: Description) -> Job:
+    """The stored model and data set, changed by the command line's `model.*` and `dataset.*` overrides."""
+    model, dataset = saved.config["model"], job.cfg.get("dataset") or {}
+    for override in job.overrides:
+        if override.startswith("model=") and override != f"model={saved.choices.get('model')}":
+            raise UserError(f"{path} holds its own model, so {override} has no effect. Leave it out.")
+        group, *keys = override.lstrip("+").partition("=")[0].split(".")
+        if group == "model" and keys:  # not all of job.cfg["model"]: dataset= brings a model of its own
+            model = merged(model, _only(job.cfg["model"], keys))
+    choices = job.choices | {"model": saved.choices.get("model")}
+    if not job.choices.get("dataset"):
+        stored = _on_this_machine(saved.config["dataset"], saved.config["paths"], job.cfg["paths"])
+        if "sources" in stored:
+            stored["sources"] = _following(stored["sources"], stored, dataset)
+        dataset, choices["dataset"] = merged(stored, dataset), saved.choices.get("dataset")
+    return replace(job, cfg=job.cfg | {"model": model, "dataset": dataset}, choices=choices)
+
+
+def _only(node: Any, keys: list[str]) -> Any:
+    """`node` with nothing but the value that `keys` lead to."""
+    if not keys:
+        return node
+    return {keys[0]: _only(node[int(keys[0]) if isinstance(node, list) else keys[0]], keys[1:])}
+
+
+def _trusted_targets(job: Job) -> set[str]:
+    """Those that the user's own configs or command line name."""
+    texts = [override.replace("=", ": ", 1) for override in job.overrides]
+    for folder in job.config_dirs:
+        for group in ("model", "dataset", "experiment"):
+            texts += [file.read_text(errors="replace") for file in Path(folder, group).rglob("*.yaml")]
+    return {name for text in texts for name in re.findall(r"_target_: *[\"']?([\w.]+)", text)}
+
+
+def _on_this_machine(node: Any, their_paths: Config, paths: Config, key: str = "") -> Any:
+    """A stored data set config with this machine's cache, with its data folder if need be, and no sampler."""
+    if isinstance(node, dict):
+        kept = {name: value for name, value in node.items() if not (name == "sampler" and "_target_" in node)}
+        return {name: _on_this_machine(value, their_paths, paths, name) for name, value in kept.items()}
+    if isinstance(node, list):
+        return [_on_this_machine(value, their_paths, paths, key) for value in node]
+    if isinstance(node, str) and key in LOCATIONS:
+        if key == "cache":
+            return paths["cache"]
+        for name in ("cache", "data"):
+            if Path(node).is_relative_to(their_paths[name]) and not Path(node).exists():
+                return str(Path(paths[name], Path(node).relative_to(their_paths[name])))
+    return node
+
+
+def _following(node: Any, old: Config, new: Config) -> Any:
+    """Pass a change of `dataset.root`, say, on to each source that has the same key with the same value.
+
+    In the YAML such a source says `${dataset.root}`, but a stored config is resolved.
+    """
+    if isinstance(node, list):
+        return [_following(entry, old, new) for entry in node]
+    if not isinstance(node, dict):
+        return node
+    return {k: new[k] if k in new and old.get(k) == v else _following(v, old, new) for k, v in node.items()}

@@ -1,0 +1,45 @@
+"""From the `trainer` and `callbacks` groups to Lightning's `Trainer`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from samestep.build import devices
+from samestep.config.instantiate import instantiate
+from samestep.config.job import Job
+from samestep.elastic.ranks import Ranks
+from samestep.errors import UserError
+
+# A run has its own version of each of these.
+_OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
+
+
+def build_trainer(
+    job: Job,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
+    folder: Path | None = None,
+    alone: bool = False,  # without the other ranks, as a federated client trains
+) -> Trainer:
+    settings = job.settings.trainer
+    options = job.cfg["trainer"] | dict.fromkeys(_OFF, False) | {"max_time": None, "default_root_dir": folder}
+    options |= {"accelerator": devices.accelerator(settings), "precision": devices.precision(settings)}
+    options["max_epochs"] = -1 if settings.max_epochs is None else settings.max_epochs
+    # Naming the environment keeps Lightning from starting ranks of its own, and from its SLURM handling.
+    distributed = Ranks.world().world_size > 1 and not alone
+    options["plugins"] = [TorchElasticEnvironment() if distributed else LightningEnvironment()]
+    options["strategy"] = DDPStrategy(gradient_as_bucket_view=True) if distributed else "auto"
+    try:
+        return Trainer(**options, callbacks=list(callbacks), logger=list(loggers) or False)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise UserError(f"Lightning refuses a trainer.* setting: {error}") from error
+
+
+def build_callbacks(job: Job) -> list[Callback]:
+    nodes = job.settings.callbacks or {}
+    return [*(instantiate(f"callbacks.{name}", node) for name, node in nodes.items() if node), *job.probes]

@@ -1,0 +1,1 @@
+"""What the commands do. Start reading at `train.py`."""

@@ -1,0 +1,79 @@
+"""Scoring a checkpoint on its own data set or another, on any number of devices."""
+
+import logging
+
+import torch
+from matplotlib.figure import Figure
+
+from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data
+from samestep.build.saved import restore
+from samestep.build.trainer import build_trainer
+from samestep.config.fields import parse
+from samestep.config.job import Job, Result
+from samestep.config.settings import EvalSettings
+from samestep.data.module import Sources
+from samestep.elastic.ranks import Ranks
+from samestep.errors import UserError
+from samestep.files import write_json
+from samestep.reporting import console, report
+from samestep.resume import store
+from samestep.resume.prologue import Prologue
+from samestep.runs.folder import path_for
+from samestep.runs.identity import short_digest
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(job: Job) -> Result:
+    """Score the checkpoint's model on one split, and write the result to a folder of its own."""
+    split, own_data = parse(EvalSettings, job.cfg).split, not job.settings.dataset
+    job, model, saved = restore(job)
+    data, ranks = read_data(job), Ranks.world()
+    if getattr(data, split) is None:
+        raise UserError(
+            f"split={split}, but {job.chosen('dataset')} has no such split. Choose the other one."
+        )
+    model.check(data)
+    if own_data and saved.settings and data.fingerprint not in (None, saved.settings["data"]):
+        data.notes["warning"] = f"The data has changed since training: {split} may hold training samples."
+        log.warning(data.notes["warning"])
+
+    weights, settings = store.weights_sha256(model.state_dict()), job.settings
+    scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
+    digest = short_digest([scored, settings.dataset, settings.model, settings.seed, split])
+    folder = path_for(job, f"eval-{digest}")
+    if (folder / "run.json").exists():
+        raise UserError(f"run.dir={folder} holds a training run, whose result would be lost. Name another.")
+
+    sources, prologue = Sources(test=evaluation_sources(job, "test", getattr(data, split))), Prologue()
+    prepare(sources)
+    datamodule = build_datamodule(job, sources, supervisor=prologue)
+    build_trainer(job, [prologue]).test(model, datamodule=datamodule, verbose=False)
+
+    def finish() -> Result:
+        metrics = {split + key.removeprefix("test"): value for key, value in model.scores.items()}
+        result: Result = {"status": "finished", "checkpoint": str(job.cfg["checkpoint"]), "metrics": metrics}
+        result |= {"world_size": ranks.world_size, "weights_sha256": weights}
+        result |= {"notes": store.plain(data.notes), "folder": str(folder)}
+        folder.mkdir(parents=True, exist_ok=True)
+        if settings.run.report:
+            report.write(folder, job, result, pictures_of_test(model, sources))
+        write_json(folder / "result.json", result)
+        console.show(result)
+        return result
+
+    return ranks.on_rank_zero(finish)
+
+
+@torch.no_grad()
+def pictures_of_test(model: Task, sources: Sources) -> dict[str, Figure]:
+    """The task's pictures of each test set that it has just scored."""
+    model.eval()
+    figures: dict[str, Figure] = {}
+    for source in sources.test:
+        if source.name in model.outputs:
+            suffix = "" if source.name == "test" else f" ({source.name.removeprefix('test/')})"
+            for title, figure in model.pictures(model.outputs[source.name], source.dataset).items():
+                figures[title + suffix] = figure
+    return figures

@@ -1,0 +1,97 @@
+"""From the command line to a launched job. Nothing here imports torch, so `--help` answers at once."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from samestep import signals
+from samestep.commands import sweep
+from samestep.config import checks
+from samestep.config.job import Job, Result
+from samestep.errors import RunError, Stopped, UserError
+from samestep.launch import cluster, command_line
+from samestep.launch.local import join_cluster, launch
+from samestep.reporting import console
+
+
+def main(work: Callable[[Job], Result], config_name: str) -> None:
+    """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
+    signals.exit_at_once()
+    console.configure(cluster.rank() == 0)
+    os.environ["SAMESTEP_SWEEP"] = sweep.identify(sys.argv[1:])
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
+    sys.argv[1:] = command_line.prepared(sys.argv[1:], config_name)
+    task: Any = partial(_hydra_task, work, config_name, command_line.typed_command())
+    task.__module__ = __name__  # Hydra looks for it
+    try:
+        hydra.main(str(command_line.CONF), config_name, version_base="1.3")(task)()
+    except (HydraException, OmegaConfBaseException) as error:
+        _exit(UserError(command_line.explained(error)))
+    except (RunError, Stopped) as error:
+        _exit(error)
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("submitit"):
+            raise
+        _exit(sweep.abandoned(error))
+
+
+def _hydra_task(work: Callable[[Job], Result], config_name: str, command: list[str], cfg: DictConfig) -> Any:
+    """Hydra calls this once per job. Under submitit, it does so in a process that has not run `main`."""
+    state = HydraConfig.get()
+    launcher = state.launcher["_target_"]
+    try:
+        try:
+            job = replace(command_line.job_from(work, config_name, cfg, state), command=command)
+        except OmegaConfBaseException as error:
+            raise UserError(command_line.explained(error)) from error
+        if not job.sweep_folder:
+            if "submitit" in launcher:
+                raise UserError(
+                    "Hydra would ignore hydra/launcher and train on this machine. Add --multirun."
+                )
+            return start(job)
+        run_job = partial(sweep.run_job, job, start, remote="BasicLauncher" not in launcher)
+        if "submitit" in launcher:
+            from samestep.launch import requeue
+
+            return requeue.when_stopped(run_job)
+        return run_job()
+    except (HydraException, OmegaConfBaseException) as error:  # `main` would blame the command line
+        raise RuntimeError("The job's own use of Hydra or OmegaConf failed.") from error
+    except RunError as error:
+        if "submitit" in launcher and state.mode == RunMode.MULTIRUN:
+            raise  # to the sweep's process, through Hydra
+        _exit(error)  # here, or Hydra would add a line of its own
+
+
+def start(job: Job) -> Result:
+    checks.check(job)
+    cluster.check(job)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # so that `_target_: my_task.Model` finds ./my_task.py
+    if job.trains and job.settings.verify:
+        from samestep.commands.verify import verify
+
+        return verify(job)
+    return launch(job, fork=job.sweep_folder is not None)
+
+
+def _exit(error: RunError | Stopped) -> NoReturn:
+    if isinstance(error, UserError) and not error.printed and cluster.under_launcher():
+        try:
+            join_cluster(error)  # or the other nodes would wait for this one
+        except (RunError, Stopped) as ending:
+            error = ending
+    if isinstance(error, RunError) and not error.printed:
+        print(f"error: {error}", file=sys.stderr)
+    raise SystemExit(error.exit_code)

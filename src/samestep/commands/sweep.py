@@ -1,0 +1,104 @@
+"""Sweeps. Every job runs whatever became of the others, and leaves a record for the summary."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from samestep.config.job import Job, Result
+from samestep.errors import RunError, Stopped, UserError
+from samestep.files import write_json
+from samestep.launch import cluster
+from samestep.reporting import console
+from samestep.reporting.summary import summarize
+from samestep.runs.identity import NEUTRAL, ONCE_NEUTRAL, neutral, short_digest
+
+log = logging.getLogger(__name__)
+
+
+def identify(arguments: list[str]) -> str:
+    """The hash that names a sweep's folder, so that running it again finds its jobs. Each job has its own too."""
+    per_device = "loader.per_device=true" in map(str.lower, arguments)
+
+    def counts(argument: str) -> bool:
+        key, _, value = argument.lstrip("+~").partition("=")
+        if key in ("-m", "--multirun", "hydra/launcher"):  # where the jobs run
+            return False
+        if key in ("run.name", "run.dir") or (per_device and key in ("loader.per_device", "trainer.devices")):
+            return True
+        is_swept = bool(re.search(r"[,(]", value)) and not value.startswith("[")
+        return is_swept or not neutral(key, (*NEUTRAL, *ONCE_NEUTRAL, "hydra"))
+
+    return short_digest(list(filter(counts, arguments)))
+
+
+def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | None:
+    """Run one job and record it. Returns its best validation score, which is a search's objective.
+
+    A `remote` job runs in a process that a launcher such as submitit has started for it.
+    """
+    folder = job.sweep_folder
+    assert folder
+    if cluster.under_launcher() and not remote:
+        raise UserError(
+            "A sweep starts each job's ranks itself. Run it without torchrun or srun, or use submitit."
+        )
+    console.configure(cluster.rank() == 0)
+    log.info("Job %d: %s", job.number, " ".join(job.overrides))
+
+    def record(result: Result) -> None:
+        if cluster.rank() == 0:
+            (folder / ".jobs").mkdir(parents=True, exist_ok=True)
+            about = {"job": job.number, "overrides": job.overrides, "metric": job.cfg["best"]["metric"]}
+            write_json(folder / ".jobs" / f"{job.number}.json", result | about)
+
+    record({"status": "interrupted"})
+    try:
+        result = start(job)
+    except RunError as error:
+        log.error("Job %d failed. %s", job.number, "" if error.printed else error)
+        result = {"status": "failed", "error": str(error).splitlines()[-1]}
+    except Stopped:
+        if not remote:
+            summarize(folder)
+        raise
+    record(result)
+    return (result.get("best") or {}).get("score")
+
+
+class Summary(Callback):
+    """Locks the sweep and writes its summary. Hydra calls it in the command's process, wherever the jobs run."""
+
+    folder: Path | None = None
+    lock: BaseFileLock  # not on the instance, which submitit pickles
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        Summary.folder = Path(config.hydra.sweep.dir)
+        Summary.lock = FileLock(Summary.folder / ".lock", timeout=0)  # held until this process ends
+        try:
+            Summary.lock.acquire()
+        except Timeout:  # Hydra would turn an ordinary exception into a warning
+            print(f"error: This sweep is running already, in {Summary.folder}.", file=sys.stderr)
+            raise SystemExit(UserError.exit_code) from None
+        for record in Summary.folder.glob(".jobs/*.json"):
+            record.unlink()  # each job writes its own again
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        if any(row["status"] != "finished" for row in summarize(Path(config.hydra.sweep.dir))):
+            raise SystemExit(1)
+
+
+def abandoned(error: Exception) -> RunError:
+    """submitit stops waiting at the first job that is refused or vanishes, and Hydra ends there."""
+    assert Summary.folder
+    summarize(Summary.folder)
+    return RunError(
+        f"{error}\nJobs that were submitted go on. When squeue shows none, run the same command to finish "
+        "the sweep."
+    )

@@ -1,0 +1,159 @@
+"""Training, from reading the data to testing the best checkpoint. Every rank runs `train`."""
+
+import logging
+from dataclasses import asdict, replace
+from functools import partial
+
+import pytorch_lightning as pl
+from matplotlib.figure import Figure
+from pytorch_lightning.callbacks import EarlyStopping
+
+from samestep.build import preflight
+from samestep.build.data import batch_factor, build_datamodule, build_sources, prepare, read_data
+from samestep.build.model import Description, build_model, learns, load_weights
+from samestep.build.trainer import build_callbacks, build_trainer
+from samestep.commands.evaluate import pictures_of_test
+from samestep.config.job import Job, Result
+from samestep.data.module import Sources
+from samestep.data.splits import Data
+from samestep.hooks import overrides
+from samestep.reporting.history import History
+from samestep.reporting.progress import Progress
+from samestep.resume import store
+from samestep.resume.best import Best
+from samestep.resume.callback import ExactResume, Policy
+from samestep.resume.state import TrainingState
+from samestep.runs.identity import Identity
+from samestep.runs.run import Run, claim_run
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job) -> Result:
+    """Train the configured model, or continue where the same command was stopped, and test it."""
+    if job.settings.federation:
+        from samestep.federated.study import train_federated
+
+        return train_federated(job)
+
+    # Read the data and build the model. A mistake shows here, before anything is written.
+    data = read_data(job)
+    model, description = build_model(job, data.facts)
+    sources = build_sources(job, data)
+    preflight.check(job, model, sources)
+
+    # Claim the run's folder, which the settings and the data decide.
+    sizes = [len(source.dataset) for source in sources.all()]
+    identity = Identity.of(job.cfg, data.fingerprint, sizes, data.revision, batch_factor(job))
+    with claim_run(job, identity) as run:
+        if run.folder.finished:
+            return run.earlier_result()
+        model, resume = _start_or_continue(run, data, model, description)
+        prepare(sources)
+        run.begin()
+
+        # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
+        trainer, datamodule = _trainer(run, resume), build_datamodule(job, sources, supervisor=resume)
+        if learns(model):
+            trainer.fit(model, datamodule=datamodule)
+        else:
+            _save_untrained(resume, model)
+        final_weights = store.weights_sha256(model.state_dict())
+
+        # Test the best checkpoint, and write the result.
+        outcome = _load_best(run, resume.state.best, model)
+        if sources.test and trainer.limit_test_batches:
+            trainer.test(model, datamodule=datamodule, verbose=False)
+            outcome["metrics"] |= model.scores
+        outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
+        return run.ranks.on_rank_zero(lambda: run.finish(outcome, _pictures(job, model, sources)))
+
+
+def _start_or_continue(
+    run: Run, data: Data, model: Task, description: Description
+) -> tuple[Task, ExactResume]:
+    """Initialise a new run's model, or load the checkpoint that the callback will restore when the fit starts."""
+    settings = run.job.settings
+    start = store.load(run.folder.start) if run.folder.start and learns(model) else None
+    if start and (at := TrainingState.of(start).position):
+        log.info(f"Resuming from {run.folder.start} at step {at.step} (epoch {at.epoch}, batch {at.batch}).")
+        if not Description.of(start).facts_in_kwargs:
+            model, description = build_model(run.job, data.facts, facts_in_kwargs=False)
+    else:
+        log.info("Starting %s.", run.folder.path)
+        path = settings.init_from
+        run.ranks.local_rank_zero_first(
+            lambda: load_weights(model, path, store.read(path)) if path else model.initialize(data)
+        )
+
+    policy = Policy(
+        mid_epoch=settings.resume.policy != "epoch",
+        every_n_steps=settings.resume.every_n_steps,
+        every_n_seconds=settings.resume.every_n_seconds,
+        max_seconds=settings.trainer.max_time,
+        max_bad_share=settings.loader.max_bad_share,
+    )
+    description = replace(description, id=run.folder.id, settings=run.identity.settings)
+    state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
+    folder = run.folder.path if run.ranks.rank == 0 else None
+    history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
+    return model, ExactResume(run.store, policy, state, history, start, partial(_record_progress, run))
+
+
+def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
+    best, callbacks = run.job.settings.best, build_callbacks(run.job)
+    if best.patience:
+        options = {"patience": best.patience, "mode": best.mode, "check_on_train_epoch_end": False}
+        callbacks.append(EarlyStopping(best.monitor, strict=False, **options))  # type: ignore[arg-type]
+    if run.ranks.rank == 0 and run.job.settings.trainer.enable_progress_bar:
+        first_step = resume.start["global_step"] if resume.start else 0
+        callbacks.append(Progress(resume.history, first_step, best.monitor))
+    return build_trainer(run.job, resume.around(callbacks), [*run.trackers, resume.history], run.folder.path)
+
+
+def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> None:
+    """Bring result.json up to the checkpoint that has just been saved."""
+    assert state.position
+    run.folder.update_result(
+        step=state.position.step,
+        epoch=state.position.epoch,
+        total_steps=trainer.estimated_stepping_batches,
+        best=_described(run, state.best),
+        samples_per_second=state.samples / state.seconds if state.seconds else None,
+        replaced=state.replaced,
+    )
+
+
+def _described(run: Run, best: Best | None) -> Result | None:
+    return asdict(best) | {"split": run.job.settings.best.split} if best and best.step is not None else None
+
+
+def _save_untrained(resume: ExactResume, model: Task) -> None:
+    """A model without parameters leaves the same files as any other."""
+    entries = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": pl.__version__}
+    resume.store.save(resume.state.added_to({"state_dict": model.state_dict()} | entries))
+    resume.store.ranks.on_rank_zero(resume.history.open)
+    resume.history.close()
+
+
+def _load_best(run: Run, best: Best | None, model: Task) -> Result:
+    """Put the best weights in the model, and return their validation scores."""
+    if not _described(run, best):  # there was no validation, so the last weights are the best
+        run.store.save_best(store.load(run.store.newest() or run.store.last))
+        return {"best": None, "metrics": {}}
+    checkpoint = run.store.load_best()
+    model.load_state_dict(checkpoint["state_dict"])
+    state = TrainingState.of(checkpoint)
+    logged = state.logged[0]["latest"]
+    scores = {name: float(value) for name, value in logged.items() if name.startswith("val/")}
+    return {"best": _described(run, state.best), "metrics": scores}
+
+
+def _pictures(job: Job, model: Task, sources: Sources) -> dict[str, Figure]:
+    if not job.settings.run.report:
+        return {}
+    pictures = pictures_of_test(model, sources)
+    if sources.train and overrides(model, Task, "batch_pictures"):
+        pictures = model.batch_pictures(preflight.first_batch(sources.train, job.settings.seed)) | pictures
+    return pictures

@@ -1,0 +1,151 @@
+"""`samestep.fit`: exact resume for a plain Lightning script."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
+from pytorch_lightning.callbacks import Timer
+from pytorch_lightning.utilities import CombinedLoader
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch.utils.data import DistributedSampler
+
+from samestep import signals
+from samestep.compat.loaders import ConcatLoader, convert
+from samestep.data.loader import Loader
+from samestep.data.source import leaves
+from samestep.elastic.ranks import Ranks
+from samestep.errors import Stopped, UserError
+from samestep.reporting.history import History
+from samestep.resume import internals, store
+from samestep.resume.callback import ExactResume, Policy
+from samestep.resume.state import Checkpoint, TrainingState
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    trainer: Trainer,
+    model: LightningModule,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: LightningDataModule | None = None,
+    *,
+    folder: str | PathLike[str],
+    every_n_steps: int | None = None,
+    every_n_seconds: float | None = 600,
+) -> None:
+    """Like `trainer.fit`, with checkpoints in `folder` from which running the script again continues exactly.
+
+    On SIGTERM, SIGINT or SIGUSR1 it saves, and exits with 128 + the signal's number.
+
+    >>> from pytorch_lightning.demos.boring_classes import BoringModel
+    >>> trainer = Trainer(max_steps=3, logger=False, enable_progress_bar=False, enable_model_summary=False)
+    >>> loader = torch.utils.data.DataLoader(torch.randn(8, 32), batch_size=2)
+    >>> samestep.fit(trainer, BoringModel(), loader, folder="checkpoints/demo")
+    >>> torch.load("checkpoints/demo/last.ckpt")["global_step"]
+    3
+    """
+    if isinstance(train_dataloaders, LightningDataModule):
+        datamodule, train_dataloaders = train_dataloaders, None
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+        raise UserError(
+            "samestep.fit plans all epochs from one loader: unset reload_dataloaders_every_n_epochs."
+        )
+    with ExitStack() as cleanup:
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        # Lightning's Timer ends a fit for good, and adds up the time of all its starts. Ours only stops it.
+        limit = next((each.time_remaining() for each in callbacks if isinstance(each, Timer)), None)
+        policy = Policy(
+            every_n_steps=every_n_steps, every_n_seconds=every_n_seconds or None, max_seconds=limit
+        )
+        resume = _ScriptResume(Path(folder), policy, cleanup)
+        trainer.callbacks = resume.around([each for each in callbacks if not isinstance(each, Timer)])  # type: ignore[attr-defined]
+        cleanup.callback(setattr, trainer, "callbacks", callbacks)
+
+        # The loaders can be converted only once Lightning has started the ranks and has set up the user's
+        # datamodule. It has no hook for that, so the user's own two hooks are wrapped for this one fit.
+        for hook, given in (("train_dataloader", train_dataloaders), ("val_dataloader", val_dataloaders)):
+            owner = datamodule if datamodule and is_overridden(hook, datamodule) else model
+            if given is not None or is_overridden(hook, owner):
+                original = getattr(owner, hook) if given is None else lambda given=given: given
+                wrapper = resume.training_loader if hook == "train_dataloader" else resume.validation_loaders
+                setattr(owner, hook, partial(wrapper, original))
+                cleanup.callback(delattr, owner, hook)
+        try:
+            with signals.deferred():
+                trainer.fit(model, datamodule=datamodule)
+                signals.raise_if_requested()  # it came after the last batch, and the script must not go on
+        except Stopped as stop:
+            raise SystemExit(stop.exit_code) from None
+
+
+class _ScriptResume(ExactResume):
+    """Finds its own checkpoint, which it can do only once Lightning has started the ranks."""
+
+    def __init__(self, folder: Path, policy: Policy, cleanup: ExitStack) -> None:
+        super().__init__(store.Store(folder), policy, TrainingState(), History())
+        self.cleanup = cleanup
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self.store = store.Store(self.store.folder, self.ranks)
+        self.ranks.on_rank_zero(lambda: self.cleanup.enter_context(store.locked(self.store.folder)))
+        hparams = self.state.run = _comparable(pl_module.hparams)
+        if path := self.store.newest():
+            self.start = store.load(path)
+            old = TrainingState.of(self.start).run
+            changed = [
+                f"{key}: {old.get(key)} -> {new}" for key, new in hparams.items() if old.get(key) != new
+            ]
+            if changed:
+                raise UserError(
+                    f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder."
+                )
+            if self.ranks.rank == 0:
+                log.warning("Resuming from %s at step %d.", path, self.start["global_step"])
+
+    def dump(self) -> Checkpoint:
+        checkpoint = super().dump()
+        # Hyperparameters may be any objects, and the script gives them again when it resumes.
+        keys = {"hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
+        return checkpoint | {key: _comparable(checkpoint[key]) for key in keys & checkpoint.keys()}
+
+    def training_loader(self, original: Callable[[], Any]) -> Loader:
+        return self._convert(original(), training=True)
+
+    def validation_loaders(self, original: Callable[[], Any]) -> Loader | list[Loader]:
+        loaders = original()
+        if isinstance(loaders, CombinedLoader) and internals.mode_of(loaders) == "sequential":
+            loaders = loaders.iterables
+        if isinstance(loaders, dict | list | tuple):
+            return [self._convert(each, training=False) for _, each in leaves(loaders)]
+        return self._convert(loaders, training=False)
+
+    def _convert(self, loaders: Any, training: bool) -> Loader:
+        mode, inner = "max_size_cycle", "min_size"  # what nested loaders mean to Lightning
+        if isinstance(loaders, ConcatLoader):
+            loaders, mode, inner = loaders.loaders, "concat", loaders.mode
+        elif isinstance(loaders, CombinedLoader):
+            loaders, mode = loaders.iterables, internals.mode_of(loaders)
+        samplers = [getattr(each, "sampler", None) for _, each in leaves(loaders)]
+        split_by_user = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+        ranks = self.ranks if split_by_user or internals.splits_batches(self.trainer) else Ranks()
+        loader = convert(loaders, ranks, self, mode, inner, training)
+        self.cleanup.callback(loader.close)
+        return loader
+
+
+def _comparable(value: Any) -> Any:
+    """Plain data as it is, and the name of its type for anything else."""
+    value = store.plain(vars(value) if isinstance(value, Namespace) else value)
+    if isinstance(value, dict):
+        return {key: _comparable(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_comparable(entry) for entry in value]
+    return value if value is None or type(value) in (bool, int, float, str) else type(value).__name__

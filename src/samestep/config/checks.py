@@ -1,0 +1,39 @@
+"""Mistakes that no single setting's type rules out, and that can be found without torch or the data."""
+
+import logging
+
+from samestep.config.job import Job
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Lightning's arguments that a run sets itself, or that would break its promise, with what to use instead.
+RESERVED = {
+    "strategy": "Several devices always use DDP: set trainer.devices.",
+    "logger": "Use logger=.",
+    "callbacks": "Use callbacks=.",
+    "plugins": "Add them in samestep/build/trainer.py.",
+    "enable_checkpointing": "Use resume=.",
+    "default_root_dir": "Use run.dir.",
+    "fast_dev_run": "Use debug=batch.",
+    "reload_dataloaders_every_n_epochs": "A sampler plans each epoch anew as it is.",
+}
+
+
+def check(job: Job) -> None:
+    settings = job.settings  # this checks each value against its field's type
+    for key in RESERVED.keys() & job.cfg["trainer"].keys():
+        raise UserError(f"trainer.{key} cannot be set. {RESERVED[key]}")
+    if not job.trains:
+        return
+    for group in ("dataset", "model"):
+        if not job.cfg.get(group):
+            raise UserError(f"No {group} is chosen. Add {group}=NAME; --help lists the names.")
+    changed = {override.partition("=")[0] for override in job.overrides}
+    if "best.metric" in changed and "best.mode" not in changed:
+        extreme = "lowest" if settings.best.mode == "min" else "highest"
+        log.warning(f"The {extreme} {settings.best.metric} will count as the best. best.mode changes that.")
+    if settings.trainer.max_epochs in (None, -1) and settings.trainer.max_steps == -1:
+        raise UserError("The run has no end. Set trainer.max_epochs or trainer.max_steps.")
+    if settings.resume.path and settings.resume.policy == "never":
+        raise UserError("resume=never contradicts resume.path. For the weights alone, use init_from.")

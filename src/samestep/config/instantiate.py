@@ -1,0 +1,114 @@
+"""Objects from the config's `_target_` nodes.
+
+Hydra's own `instantiate` would resolve `${...}` in a checkpoint's stored config, which may be a stranger's.
+"""
+
+import difflib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from hydra.utils import get_object
+
+from samestep.config.nodes import Config
+from samestep.errors import UserError
+
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+
+
+class MissingArgument(UserError):
+    """Neither the config nor the run has a value for one of a target's parameters."""
+
+
+def target(key: str, node: Mapping[str, Any]) -> Callable[..., Any]:
+    """The class or function that a node names. `key` is the node's place in the config, for messages."""
+    if not isinstance(node, Mapping) or "_target_" not in node:
+        raise UserError(f"{key} needs a _target_ that names a class or function. It is {node!r}.")
+    try:
+        return get_object(node["_target_"])
+    except (ImportError, ValueError) as error:
+        reason = error.__cause__ or str(error).splitlines()[0]
+        if not isinstance(reason, ImportError | AttributeError | str):
+            raise  # the module was found, and has a bug
+        raise UserError(f"{key}._target_={node['_target_']} cannot be imported: {reason}") from error
+
+
+class Instantiate:
+    """Like Hydra's `instantiate`. An `offered` value, such as `num_classes`, is passed to every target that names
+    it as a parameter, unless the config gives it another value than null.
+
+    With `to_kwargs`, a target that takes `**kwargs` gets every offered value that it does not refuse.
+    """
+
+    def __init__(self, offered: Config, to_kwargs: bool = False) -> None:
+        self.offered, self.to_kwargs = offered, to_kwargs
+        self.taken: Config = {}  # the offered values that some target has received
+
+    def __call__(self, key: str, node: Mapping[str, Any]) -> Any:
+        make = target(key, node)
+        arguments = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
+        positional = node.get("_args_", [])
+        if node.get("_recursive_", True):
+            positional, arguments = self._nested(key, positional), self._nested(key, arguments)
+        if node.get("_partial_"):
+            return partial(make, *positional, **arguments)
+
+        parameters = inspect.signature(make).parameters
+        unset = [name for name in self.offered if arguments.get(name) is None]
+        filled = {name: self.offered[name] for name in unset if name in parameters}
+        self._check(key, node["_target_"], list(parameters.values())[len(positional) :], arguments | filled)
+        if self.to_kwargs and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            filled = {name: self.offered[name] for name in unset}
+        while True:
+            try:
+                made = make(*positional, **arguments | filled)
+            except TypeError as error:
+                # No signature says what `**kwargs` takes: nn.LSTM has them, and refuses `num_classes`.
+                refused = [name for name in filled if name not in parameters and repr(name) in str(error)]
+                if not refused:
+                    raise
+                del filled[refused[0]]
+            else:
+                self.taken |= filled
+                return made
+
+    def _nested(self, key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._nested(f"{key}.{index}", entry) for index, entry in enumerate(value)]
+        if isinstance(value, Mapping) and "_target_" in value:
+            return self(key, value)
+        if isinstance(value, Mapping):
+            return {name: self._nested(f"{key}.{name}", entry) for name, entry in value.items()}
+        return value
+
+    def _check(self, key: str, target_name: str, parameters: list[inspect.Parameter], given: Config) -> None:
+        """Name a wrong or missing argument by its key in the config."""
+        named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            for name in given.keys() - named.keys():
+                options = difflib.get_close_matches(name, named) or sorted(named.keys() - self.offered)
+                raise UserError(
+                    f"{key}.{name} is not an argument of {target_name}. Try: {', '.join(options)}."
+                )
+        missing = [f"{key}.{name}" for name, p in named.items() if p.default is p.empty and name not in given]
+        if missing:
+            raise MissingArgument(f"{target_name} needs {', '.join(missing)}.")
+
+
+def instantiate(key: str, node: Mapping[str, Any], **offered: Any) -> Any:
+    return Instantiate(offered)(key, node)
+
+
+@contextmanager
+def blaming_config(key: str, node: Mapping[str, Any]) -> Iterator[None]:
+    """Report a constructor's complaint as a mistake in its config, which it usually is."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]  # in case it is a bug after all
+        raise UserError(f"{key} {dict(node)}: {error} ({where.filename}:{where.lineno})") from error

@@ -1,0 +1,48 @@
+"""A job: one command with its composed config. A sweep has one for each combination of values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from samestep.config.fields import parse
+from samestep.config.nodes import Config, merged
+from samestep.config.settings import Settings
+
+Result = dict[str, Any]  # the content of result.json
+
+# eval.py and predict.py leave these null until they have read the checkpoint.
+_FROM_CHECKPOINT = ("seed", "loader.batch_size", "trainer.precision")
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Callable[["Job"], Result]  # what every rank runs, such as `train`
+    cfg: Config  # the whole config as plain values; `settings` is its checked and typed form
+    trains: bool = True  # false for eval.py and predict.py
+    choices: dict[str, Any] = field(default_factory=dict)  # the option chosen from each config group
+    overrides: Sequence[str] = ()
+    command: Sequence[str] = ()
+    config_dirs: Sequence[str] = ()
+    sweep_folder: Path | None = None
+    number: int = 0  # within its sweep
+    quiet: bool = False
+    probes: Sequence[Any] = ()  # callbacks that only watch the run, and so are no part of its identity
+
+    @cached_property
+    def settings(self) -> Settings:
+        return parse(Settings, self.cfg, may_be_null=() if self.trains else _FROM_CHECKPOINT)
+
+    @property
+    def name(self) -> str:
+        chosen = [str(self.choices[group]) for group in ("dataset", "model") if self.choices.get(group)]
+        return str(self.settings.run.name or self.choices.get("experiment") or "-".join(chosen) or "run")
+
+    def chosen(self, group: str) -> str:
+        """A group's option for a message, such as `dataset=roads`."""
+        return f"{group}={self.choices[group]}" if self.choices.get(group) else group
+
+    def changed(self, **changes: Any) -> "Job":
+        """A copy with `changes` merged into its config, as in `job.changed(trainer={"devices": 2})`."""
+        return replace(self, cfg=merged(self.cfg, changes))

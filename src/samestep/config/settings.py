@@ -1,0 +1,229 @@
+"""The core's settings. Code reads them as `job.settings.loader.batch_size`; their values are in conf/.
+
+To add one, add a field here and its line in the YAML file that the group's docstring names. `setting` explains
+the two arguments:
+
+    warn_after: Count = setting(identity="never", default=100)
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from samestep.config.fields import setting
+from samestep.config.nodes import Config, targets
+from samestep.config.types import Count, Devices, Index, NonNegative, OptionalPath, Positive, Seconds, Share
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """`run.*`, in conf/train.yaml."""
+
+    dir: OptionalPath = setting(identity="never")
+    """The run's folder. By default `<paths.outputs>/<name>-<hash of the settings>`."""
+    name: str | None = setting(identity="never")
+    """By default the experiment, or the data set and the model."""
+    trace: bool = setting(identity="never")
+    """Whether to write trace.jsonl."""
+    report: bool = setting(identity="never")
+    """Whether to write report.html."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathSettings:
+    """`paths.*`, in conf/train.yaml. Users may add their own."""
+
+    extra_keys: ClassVar[bool] = True
+
+    data: Path = setting(identity="never")
+    """Where data sets lie."""
+    outputs: Path = setting(identity="never")
+    """Where runs go."""
+    cache: Path = setting(identity="never")
+    """For files that can be made again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderSettings:
+    """`loader.*`, in conf/train.yaml."""
+
+    batch_size: Count = setting(identity="always")
+    """The samples in a global batch."""
+    per_device: bool = setting(identity="never")
+    """Whether `batch_size` counts per device. The identity holds the global size either way."""
+    num_workers: Index | None = setting(identity="never")
+    """Loader processes per rank. By default it follows the number of cores."""
+    on_bad_sample: Literal["error", "replace"] = setting(identity="never")
+    """Whether a training sample that fails to load stops the run, or another takes its place."""
+    max_bad_share: Share = setting(identity="never")
+    """The share of a source's samples that may be replaced before the run stops."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestSettings:
+    """`best.*`, in conf/train.yaml: how best.ckpt is chosen."""
+
+    metric: str = setting(identity="always")
+    """The name of a validation metric, without `val/`."""
+    mode: Literal["min", "max"] = setting(identity="always")
+    """Whether a lower or a higher score is better."""
+    split: Literal["val", "test"] | None = setting(identity="always")
+    """The split that is scored during training. Null takes the last weights."""
+    patience: Count | None = setting(identity="always")
+    """Stop early after this many validations without a better score."""
+
+    @property
+    def monitor(self) -> str:
+        """The metric's name as it is logged."""
+        return f"val/{self.metric}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeSettings:
+    """`resume.*`, in conf/resume/auto.yaml."""
+
+    policy: Literal["auto", "epoch", "must", "never"] = setting(identity="never")
+    """See docs/resume.md."""
+    path: OptionalPath = setting(identity="never")
+    """A checkpoint to continue, in place of the run's own."""
+    every_n_steps: Count | None = setting(identity="never")
+    """Also save after every so many optimiser steps."""
+    every_n_seconds: Positive | None = setting(identity="never")
+    """Also save once the last checkpoint is this old."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineSettings:
+    """`combine.*`, in conf/combine/: how several sources make one epoch."""
+
+    mode: str = setting(identity="always")
+    """See docs/combining-data.md."""
+    inner: str = setting(identity="always", default="min_size")
+    """Under `concat` and `mix`, the mode for sources that are nested in one entry."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """`optimizer.*`, in conf/optimizer/. These and all other keys are arguments of its `_target_`."""
+
+    extra_keys: ClassVar[bool] = True
+
+    lr: float = setting(identity="always", default=0)
+    """The learning rate, which `Task.parameter_groups` receives too."""
+    weight_decay: Any = setting(identity="always", default=0)
+    """Likewise."""
+    fused: bool | Literal["auto"] | None = setting(identity="never", default=None)
+    """Whether one kernel does the whole update. `auto` means wherever that is possible."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings:
+    """`trainer.*`, in conf/trainer/default.yaml. These and all other keys are Lightning's, and mean the same.
+
+    Only those with a docstring differ from Lightning's.
+    """
+
+    extra_keys: ClassVar[bool] = True
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = setting(identity="never")
+    """`auto` is CUDA if there is such a GPU, and else the CPU."""
+    devices: Devices = setting(identity="never")
+    """On the CPU, the number of ranks."""
+    num_nodes: Count = setting(identity="never")
+    precision: int | str = setting(identity="always")
+    """May also be `mixed`: the best mixed precision on a GPU, and 32 on the CPU."""
+    max_epochs: Index | Literal[-1] | None = setting(identity="always")
+    max_steps: Index | Literal[-1] = setting(identity="always")
+    max_time: Seconds | None = setting(identity="never")
+    """Stop as on SIGTERM after this long. Each start counts anew."""
+    accumulate_grad_batches: Count = setting(identity="always")
+    gradient_clip_val: NonNegative | None = setting(identity="always")
+    val_check_interval: Positive = setting(identity="always")
+    """A number of batches or a share of an epoch, never a time."""
+    check_val_every_n_epoch: Count | None = setting(identity="always")
+    limit_train_batches: Positive | None = setting(identity="always")
+    limit_val_batches: float | None = setting(identity="always")
+    limit_test_batches: float | None = setting(identity="always")
+    overfit_batches: float = setting(identity="always")
+    use_distributed_sampler: bool = setting(identity="never")
+    """False gives every rank every row, and the same result."""
+    sync_batchnorm: bool = setting(identity="always", default=False)
+    log_every_n_steps: Count = setting(identity="never")
+    """For the trackers. metrics.csv has every step."""
+    enable_progress_bar: bool = setting(identity="never")
+    num_sanity_val_steps: int | None = setting(identity="never", default=None)
+    deterministic: bool | Literal["warn"] | None = setting(identity="never", default=None)
+    benchmark: bool | None = setting(identity="never", default=None)
+    detect_anomaly: bool = setting(identity="never", default=False)
+    profiler: str | None = setting(identity="never", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The whole config, conf/train.yaml. Keys that users add at the top are part of a run's identity."""
+
+    extra_keys: ClassVar[bool] = True
+
+    seed: Index = setting(identity="always")
+    """Every random choice follows from it."""
+    init_from: OptionalPath = setting(identity="always")
+    """A file of weights to start from. A run's own checkpoint takes precedence."""
+    compile: bool = setting(identity="never")
+    """Whether to pass the loss through `torch.compile`."""
+    verify: bool = setting(identity="never")
+    """Test whether this config keeps the promise, instead of training it."""
+    tags: list[Any] = setting(identity="never")
+    """For the trackers."""
+
+    run: RunSettings = setting(identity="never")
+    paths: PathSettings = setting(identity="never")
+    resume: ResumeSettings = setting(identity="never")
+    loader: LoaderSettings = setting(identity="always")
+    best: BestSettings = setting(identity="always")
+    combine: CombineSettings = setting(identity="always")
+    optimizer: OptimizerSettings = setting(identity="always")
+    trainer: TrainerSettings = setting(identity="always")
+
+    # Users' own values: a `_target_` with its arguments, or for `callbacks` and `logger` a dict of such nodes.
+    dataset: Config | None = setting(identity="always", default=None)
+    model: Config | None = setting(identity="always", default=None)
+    sampler: Config = setting(identity="always")
+    scheduler: Config | None = setting(identity="always", default=None)
+    callbacks: Config | None = setting(identity="always", default=None)
+    logger: Config | None = setting(identity="never", default=None)
+
+    federation: Config | None = setting(identity="always", default=None)
+    """Declared in federated/settings.py."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    """What conf/eval.yaml adds, for eval.py and predict.py."""
+
+    extra_keys: ClassVar[bool] = True
+
+    checkpoint: Path = setting(identity="never")
+    """The model, and every setting that the command line leaves out, come from this file."""
+    split: Literal["val", "test"] = setting(identity="never")
+    """The split to score."""
+
+
+LOCATIONS = ("root", "path", "cache")
+"""A data set's keys for where it lies. They are no part of a run's identity if the data has a fingerprint."""
+
+
+def is_location(key: str) -> bool:
+    return key.startswith("dataset.") and key.rpartition(".")[2] in LOCATIONS
+
+
+_OBSERVERS = {
+    "learning_rate": ["pytorch_lightning.callbacks.LearningRateMonitor"],
+    "model_summary": ["pytorch_lightning.callbacks.RichModelSummary"],
+    "throughput": ["samestep.reporting.progress.Throughput", "samestep.run.progress.Throughput"],
+}
+
+
+def observers(cfg: Config) -> set[str]:
+    """The names of a config's callbacks that are presets which only log. They are no part of its identity."""
+    nodes = {name: node for name, node in (cfg.get("callbacks") or {}).items() if name in _OBSERVERS}
+    return {name for name, node in nodes.items() if not node or targets(node) <= set(_OBSERVERS[name])}

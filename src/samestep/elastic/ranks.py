@@ -1,0 +1,90 @@
+"""Collectives on Python objects. They run on the CPU, over gloo, so that they never wait for a GPU."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from samestep.errors import PeerFailed, RunError, Stopped
+
+T = TypeVar("T")
+
+# One rank may prepare data for hours while the others wait. A dead peer is noticed at once regardless.
+TIMEOUT = timedelta(days=1)
+
+
+@cache
+def _cpu_group(world: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's rank and the world size. Every rank must call the same methods in the same order."""
+
+    rank: int = 0
+    world_size: int = 1
+
+    @classmethod
+    def world(cls) -> "Ranks":
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
+    def all_reduce_max(self, values: np.ndarray) -> np.ndarray:
+        """The element-wise maximum over the ranks, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, _cpu_group(dist.group.WORLD))
+        return values
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, _cpu_group(dist.group.WORLD))
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank zero, and an empty list on the others."""
+        values = [value] * self.world_size if self.rank == 0 else []
+        if self.world_size > 1:
+            dist.gather_object(value, values or None, group=_cpu_group(dist.group.WORLD))
+        return values
+
+    def on_all(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank and wait for the others. If it fails on one, it raises on all."""
+        try:
+            result = work()
+        except (Exception, Stopped) as error:
+            explained = isinstance(error, RunError | Stopped)
+            self.all_gather(error if explained else PeerFailed(f"Rank {self.rank} failed with {error!r}."))
+            raise
+        for failure in self.all_gather(None):
+            if failure is not None:
+                raise failure
+        return result
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank zero alone, and broadcast its result or its failure."""
+        result: Any = self.on_all(work if self.rank == 0 else lambda: None)
+        return self.all_gather(result)[0]
+
+    def local_rank_zero_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on one rank per node and then on the rest, which find what the first has downloaded."""
+        first = self.on_all(lambda: [work()] if is_local_rank_zero() else [])
+        return self.on_all(lambda: first[0] if first else work())
+
+
+def is_local_rank_zero() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == Ranks.world().world_size > 1:
+        return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))  # srun has divided the cores already
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -1,0 +1,32 @@
+"""Random numbers that follow from a key, such as (seed, epoch, batch). No generator's state is ever saved."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+Key = tuple[int | str, ...]
+
+
+def derive_seed(*key: int | str) -> int:
+    """A 63-bit seed. Hashing keeps (1, 2) apart from (2, 1) and (1, 2, 0), as `seed + epoch` would not."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(derive_seed(*key)))
+
+
+def reseed(*key: int | str) -> None:
+    """Seed the global generators of Python, NumPy and torch, so that a user's own random numbers repeat."""
+    seed = derive_seed(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # Seeding CUDA before it is in use queues a stack trace per call, and a loader worker may not touch it.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_built() and torch.utils.data.get_worker_info() is None:
+        torch.mps.manual_seed(seed)

@@ -1,0 +1,33 @@
+"""Optional hooks are found by name, so a misspelt one would silently never run. This warns of it."""
+
+import difflib
+import logging
+import sys
+from functools import cache
+
+log = logging.getLogger(__name__)
+
+
+def overrides(instance: object, base: type, name: str) -> bool:
+    """Whether `instance` has its own version of the hook that `base` declares. It need not inherit from it."""
+    own = getattr(instance, name, None)
+    return own is not None and getattr(own, "__func__", own) is not getattr(base, name)
+
+
+def warn_of_near_misses(instance: object, base: type) -> None:
+    """Warn of each name in the user's classes that is nearly that of a hook which they do not define."""
+    unused = [name for name in vars(base) if not (name.startswith("_") or overrides(instance, base, name))]
+    for cls in type(instance).__mro__:
+        if "site-packages" not in (getattr(sys.modules.get(cls.__module__), "__file__", None) or ""):
+            for name in vars(cls):
+                if not (name.startswith("_") or hasattr(base, name)):
+                    for hook in difflib.get_close_matches(name, unused, n=1, cutoff=0.8):
+                        _warn_once(cls, name, hook)
+
+
+@cache
+def _warn_once(cls: type, name: str, hook: str) -> None:
+    log.warning(
+        f"samestep never uses {cls.__name__}.{name}. If you mean the hook `{hook}`, rename it. If not, "
+        f"call it `_{name}` to silence this."
+    )

@@ -1,0 +1,1 @@
+"""From a command line to running ranks, on this machine or on a cluster."""

@@ -1,0 +1,55 @@
+"""What each rank does around its job: take its device and cores, and join the process group."""
+
+import ctypes
+import errno
+import os
+import platform
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samestep.build import devices
+from samestep.config.job import Job, Result
+from samestep.elastic.ranks import TIMEOUT, Ranks, cores_per_rank
+from samestep.errors import RunError
+from samestep.reporting import console
+from samestep.resume import internals
+
+_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
+
+
+def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
+    """Returns the job with `trainer.devices=auto` resolved. `rendezvous` goes to `init_process_group`."""
+    internals.set_rank(ranks.rank)
+    console.configure(ranks.rank == 0 and not job.quiet)
+    trainer, rank, world_size = job.settings.trainer, ranks.rank, ranks.world_size
+    count = devices.count(trainer)
+    on_gpu = devices.accelerator(trainer) == "cuda"
+    if on_gpu:
+        gpus = trainer.devices if isinstance(trainer.devices, list) else range(count)
+        torch.cuda.set_device(gpus[int(os.environ["LOCAL_RANK"]) if world_size > 1 else 0])
+    if world_size > 1:
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, **rendezvous)
+    # Rounding depends on the number of threads, so that must not depend on the number of loader workers.
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(cores_per_rank())
+    # glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step.
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    return job if isinstance(trainer.devices, list) else job.changed(trainer={"devices": count})
+
+
+def run(job: Job) -> Result:
+    try:
+        return job.work(job)
+    except OSError as error:
+        if error.errno not in _DISK:
+            raise
+        raise RunError(
+            f"{error}. Earlier checkpoints are whole. Free some space or mend the path and its permissions, then "
+            "run the same command again."
+        ) from error

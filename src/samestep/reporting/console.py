@@ -1,0 +1,91 @@
+"""What a run prints: each message once, and no warning that its user cannot act on."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from samestep.config.job import Result
+
+# Lightning's advice on what the run has settled already.
+_NOISE = (
+    "It is recommended to use `self.log",
+    "The number of training batches",
+    "Couldn't infer the batch indices",
+    "GPU available but not used",
+    "The `srun` command is available",
+    "You defined a `validation_step` but have no",
+    "Total length of `list` across ranks is zero",
+    "Experiment logs directory",
+    r".*isinstance\(treespec, LeafSpec\)",
+)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print  # above any progress bar
+        write(prefix + self.format(record), file=sys.stderr)
+
+
+def configure(verbose: bool) -> None:
+    """Set up logging. Unless `verbose`, as on all ranks but zero, only errors are shown."""
+    root = logging.getLogger()
+    if not any(isinstance(handler, _Handler) for handler in root.handlers):
+        root.addHandler(_Handler())
+    root.setLevel(logging.WARNING if verbose else logging.ERROR)
+    logging.getLogger("samestep").setLevel(logging.INFO if verbose else logging.ERROR)
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("pytorch_lightning.profilers").setLevel(logging.INFO)
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    shown = Table(*columns, box=box.SIMPLE_HEAD)
+    for row in rows:
+        shown.add_row(*map(cell, row))
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 240
+    console.print(title, soft_wrap=True)
+    console.print(shown)
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+    return "" if value is None else str(value)
+
+
+def by_split(metrics: dict[str, float]) -> tuple[list[str], list[list[Any]]]:
+    """Flat metrics as a table: a row per metric and a column per split."""
+    splits = list(dict.fromkeys(key.partition("/")[0] for key in metrics))
+    names = dict.fromkeys(key.partition("/")[2] for key in metrics)
+    rows = [[name, *(metrics.get(f"{split}/{name}") for split in splits)] for name in names]
+    return ["metric", *splits], rows
+
+
+def headline(result: Result) -> str:
+    if "checkpoint" in result:
+        return f"Scores of {result['checkpoint']}"
+    best = result.get("best")
+    if not best:
+        return f"Finished at step {result['step']}. No validation chose a checkpoint, so these are the last weights."
+    chosen = f"which had the {'lowest' if best['mode'] == 'min' else 'highest'} {best['metric']}"
+    if best["split"] == "test":
+        chosen += " (chosen on the TEST split)"
+    return f"Finished at step {result['step']}. These are the weights after step {best['step']}, {chosen}."
+
+
+def show(result: Result) -> None:
+    table(headline(result), *by_split(result["metrics"]))
+    if result.get("replaced"):
+        print(f"{len(result['replaced'])} bad training samples were replaced; result.json lists them.")
+    print(f"Run folder: {result['folder']}", flush=True)

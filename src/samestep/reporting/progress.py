@@ -1,0 +1,83 @@
+"""The progress bar: one for the whole run, which a resumed run picks up where it was."""
+
+import io
+import logging
+import sys
+import time
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from tqdm import tqdm
+
+from samestep.reporting.history import History
+
+log = logging.getLogger(__name__)
+
+
+class _Lines(io.TextIOBase):
+    """For a log file, where each redraw of the bar needs a line of its own."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr)
+        return len(text)
+
+
+class Progress(Callback):
+    def __init__(self, history: History, first_step: int, metric: str) -> None:
+        self.history, self.first_step, self.metric = history, first_step, metric
+        self.bar: Any = None
+        self.scoring: Any = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        file, pause = (sys.stderr, 0.2) if sys.stderr.isatty() else (_Lines(), 60)
+        total = int(trainer.estimated_stepping_batches)
+        options = {"unit": "step", "file": file, "mininterval": pause, "maxinterval": pause}
+        self.bar = tqdm(desc="train", total=total, initial=self.first_step, **options)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if (loss := self.history.latest_loss) is not None:
+            self.bar.set_postfix_str(f"epoch {trainer.current_epoch}, loss {loss:.4g}", refresh=False)
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        name = "test" if trainer.testing else "validate"
+        self.scoring = tqdm(total=sum(batches), desc=name, unit="batch", leave=False, delay=1, disable=None)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self.scoring.update()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.scoring.close()
+        if not trainer.testing and (score := trainer.callback_metrics.get(self.metric)) is not None:
+            log.info(f"epoch {trainer.current_epoch}, step {trainer.global_step}: {self.metric} {score:.4f}")
+
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        for bar in (self.scoring, self.bar):
+            if bar is not None:
+                bar.close()
+
+    on_exception = on_train_end
+
+
+class Throughput(Callback):
+    """Logs the samples per second of the global batches, every `log_every_n_steps` batches."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.samples, self.batches, self.since = 0, 0, time.perf_counter()
+
+    on_validation_end = on_train_epoch_start
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self.samples += sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]
+        self.batches += 1
+        if self.batches == min(trainer.log_every_n_steps, trainer.num_training_batches):  # type: ignore[attr-defined]
+            rate = self.samples / (time.perf_counter() - self.since)
+            for logger in trainer.loggers:
+                logger.log_metrics({"time/samples_per_second": rate}, max(0, trainer.global_step - 1))
+            self.on_train_epoch_start(trainer, pl_module)

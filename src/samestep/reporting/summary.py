@@ -1,0 +1,81 @@
+"""A sweep's summary: a table, `summary.csv` and a plot, from the record that each job leaves."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from samestep.files import atomic_write, write_csv
+from samestep.reporting import console
+
+Row = dict[str, Any]
+
+
+def summarize(folder: Path) -> list[Row]:
+    """Write and print the summary, and return its rows."""
+    records = [json.loads(path.read_text()) for path in folder.glob(".jobs/*.json")]
+    records.sort(key=lambda record: record["job"])
+    if not records:
+        return []
+    settings = [dict(text.lstrip("+").partition("=")[::2] for text in each["overrides"]) for each in records]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    swept = [key for key in keys if len({own.get(key) for own in settings}) > 1]
+    rows = [
+        {"job": each["job"], **{key: own.get(key) for key in swept}, "status": each["status"]}
+        | {key: each.get(key) for key in ("world_size", "step", "samples_per_second")}
+        | each.get("metrics", {})
+        | {"overrides": " ".join(each["overrides"]), "folder": each.get("folder"), "error": each.get("error")}
+        for each, own in zip(records, settings, strict=True)
+    ]
+    metrics = list(dict.fromkeys(name for each in records for name in each.get("metrics", {})))
+    best_by = {each["metric"] for each in records}
+    main = [name for name in metrics if name.partition("/")[2] in best_by] or metrics[:2]
+    front = ["job", *swept, "status", "world_size", "step", "samples_per_second"]
+    write_csv(folder / "summary.csv", [*front, *metrics, "overrides", "folder", "error"], rows)
+    console.table(f"Sweep {folder}", front + main, ([row.get(key) for key in front + main] for row in rows))
+
+    others = [key for key in swept if key != "seed"]
+    groups = _over_seeds(rows, others if "seed" in swept else ["job", *others], metrics)
+    if "seed" in swept and groups:
+        write_csv(folder / "seeds.csv", list(dict.fromkeys(key for row in groups for key in row)), groups)
+        shown = [*others, "seeds", *(f"{name} {part}" for name in main for part in ("mean", "std"))]
+        console.table("Over seeds", shown, ([group.get(key) for key in shown] for group in groups))
+    if groups:
+        _plot(folder / "summary.png", groups, others, [*main, "samples_per_second"])
+    return rows
+
+
+def _over_seeds(rows: list[Row], keys: list[str], metrics: list[str]) -> list[Row]:
+    """The mean and sample standard deviation of the finished jobs that agree in `keys`."""
+    members = defaultdict(list)
+    for row in rows:
+        if row["status"] == "finished":
+            members[tuple(row[key] for key in keys)].append(row)
+    groups = []
+    for values, alike in members.items():
+        groups.append({**dict(zip(keys, values, strict=True)), "seeds": len(alike)})
+        for name in (*metrics, "samples_per_second"):
+            if scores := [row[name] for row in alike if row.get(name) is not None]:
+                spread = len(scores) > 1 and all(map(math.isfinite, scores))
+                groups[-1][f"{name} mean"] = sum(scores) / len(scores)
+                groups[-1][f"{name} std"] = statistics.stdev(scores) if spread else None
+    return groups
+
+
+def _plot(path: Path, groups: list[Row], keys: list[str], names: list[str]) -> None:
+    from matplotlib.figure import Figure
+
+    labels = [" ".join(f"{key.rpartition('.')[2]}={group[key]}" for key in keys) or "all" for group in groups]
+    figure = Figure(figsize=(3 + 3 * len(names), 1.2 + 0.3 * len(groups)), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(names), sharey=True, squeeze=False)[0], names, strict=True):
+        means = [group.get(f"{name} mean", math.nan) for group in groups]
+        deviations = [group.get(f"{name} std") or 0 for group in groups]
+        bars = axes.barh(range(len(groups)), means, xerr=deviations, color="#9ec5e8")
+        axes.bar_label(bars, fmt="%.4g", label_type="center", fontsize=8)
+        axes.set_yticks(range(len(groups)), labels, parse_math=False)
+        axes.set_ylim(len(groups) - 0.5, -0.5)
+        axes.set_title(name, parse_math=False)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png")

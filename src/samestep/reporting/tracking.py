@@ -1,0 +1,137 @@
+"""The `logger` group: trackers that follow one run across its resumes, and never prompt or hang."""
+
+import io
+import logging
+import netrc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from PIL import Image
+from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
+
+from samestep.config.instantiate import instantiate
+from samestep.config.job import Job
+from samestep.errors import Stopped
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def trackers(job: Job, folder: Path, run_id: str) -> Iterator[list[Logger]]:
+    offered: dict[str, Any] = {"save_dir": str(folder), "run_id": run_id, "run_name": folder.name}
+    offered["group"] = job.sweep_folder and job.sweep_folder.name
+    offered["tags"] = [str(tag) for tag in job.settings.tags]
+    loggers: list[Logger] = []
+    exit_code = 1
+    try:
+        for name, node in (job.settings.logger or {}).items():
+            loggers.append(instantiate(f"logger.{name}", node, **offered))
+            loggers[-1].log_hyperparams(job.cfg)
+        yield loggers
+        exit_code = 0
+    except Stopped as stop:
+        exit_code = stop.exit_code
+        raise
+    finally:
+        for logger in loggers:
+            logger.finalize("failed" if exit_code else "success")
+            if isinstance(logger, _Wandb):
+                logger.finish(exit_code)
+
+
+class _Wandb(WandbLogger):
+    """SLURM signals every process of a job, wandb's service too. Losing it must not cost the checkpoint."""
+
+    lost = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self._surviving_errors():
+            if not self.lost:
+                super().log_metrics(metrics, step)
+
+    def finish(self, exit_code: int) -> None:
+        """Lightning leaves the run open, and the service running."""
+        import wandb
+
+        for end in (partial(self.experiment.finish, exit_code=exit_code), wandb.teardown):
+            with self._surviving_errors():
+                end()
+
+    @contextmanager
+    def _surviving_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.lost:
+                log.warning("wandb failed and gets no more of this run (%r). metrics.csv is whole.", error)
+            self.lost = True
+
+
+def wandb_logger(
+    save_dir: str,
+    run_id: str,
+    run_name: str,
+    project: str,
+    entity: str | None = None,
+    group: str | None = None,
+    tags: Sequence[str] = (),
+    offline: bool = False,
+    timeout: float = 20,
+) -> WandbLogger:
+    """Online where the user is logged in and the server answers within `timeout` seconds; else offline."""
+    os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    def start(mode: Any) -> WandbLogger:
+        settings = wandb.Settings(init_timeout=timeout, login_timeout=timeout, console="off")
+        logger = _Wandb(
+            run_name, save_dir, id=run_id, project=project, entity=entity, group=group, tags=list(tags), mode=mode,
+            resume="allow" if mode == "online" else None, settings=settings,
+        )  # fmt: skip
+        _ = logger.experiment
+        return logger
+
+    configured = wandb.setup().settings
+    if configured.mode == "disabled":
+        return start("disabled")
+    if offline or configured.mode in ("offline", "dryrun"):
+        reason = "as asked"
+    elif not _logged_in(configured):
+        reason = "since you are not logged in (`wandb login`)"
+    else:
+        try:
+            logger = start("online")
+        except wandb.Error as error:
+            reason = f"since it could not connect ({str(error).splitlines()[0]})"
+            wandb.teardown()
+        else:
+            log.info("wandb: %s", logger.experiment.url)
+            return logger
+    log.info("wandb is offline, %s. Upload later with `wandb sync %s/wandb/offline-run-*`.", reason, save_dir)
+    return start("offline")
+
+
+def _logged_in(settings: Any) -> bool:
+    if settings.api_key or settings.identity_token_file:
+        return True
+    with suppress(OSError, netrc.NetrcParseError):
+        logins = netrc.netrc(os.environ.get("NETRC", Path.home() / ".netrc"))
+        return urlsplit(settings.base_url).netloc in logins.hosts
+    return False
+
+
+def log_pictures(loggers: Sequence[Logger], pictures: Mapping[str, bytes], step: int) -> None:
+    for title, png in pictures.items():
+        image = Image.open(io.BytesIO(png))
+        for logger in loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_image(f"pictures/{title}", [image], step)
+            elif isinstance(logger, TensorBoardLogger):
+                logger.experiment.add_image(title, np.array(image), step, dataformats="HWC")

@@ -1,0 +1,75 @@
+"""The training state: all that a checkpoint holds beyond Lightning's own entries.
+
+Central runs, `samestep.fit` and federated studies all save this one class. Its field names are the checkpoint
+format, so read "Changing the checkpoint format" in docs/architecture.md before you change one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from samestep.resume.best import Best
+
+FORMAT = 1
+KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
+
+Checkpoint = dict[str, Any]
+Phase = Literal["epoch", "batch", "validation", "validated"]
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where training stands: `batch` batches of `epoch` are done."""
+
+    epoch: int
+    batch: int
+    phase: Phase
+    """What comes next: an epoch's start, a batch or a validation. For "validated", whatever follows that."""
+    step: int
+    """Optimiser steps so far."""
+    batches_in_all: int
+    """Batches so far, over all epochs."""
+    logger_step: int
+    """Lightning's own count, which it passes to loggers."""
+
+
+@dataclass
+class TrainingState:
+    run: dict[str, Any] = field(default_factory=dict)
+    """What was trained: a run's `Description`, or under `samestep.fit` the model's hyperparameters."""
+    resumable: bool = False
+    """Whether a fit can continue from `position`. Other checkpoints hold only a model."""
+    position: Position | None = None
+    batches: int = 0
+    """An epoch's length. A resume checks it, and `checksum`, to notice other data."""
+    checksum: int | None = None
+    """Of the plans that the next batch comes from."""
+    limits: list[int | None] = field(default_factory=list)
+    """`max_epochs` and `max_steps`, to notice that a run was made longer."""
+    stopping: bool = False
+    """Whether early stopping has ended the run."""
+    best: Best | None = None
+    replaced: list[dict[str, Any]] = field(default_factory=list)
+    """Each bad sample once, with its first substitute."""
+    logged: list[dict[str, Any]] = field(default_factory=list)
+    """What `self.log` has gathered, by rank."""
+    row: dict[str, Any] | None = None
+    """The last step's row of metrics.csv, which is written only once its validation is done."""
+    samples: int = 0
+    seconds: float = 0.0
+    """With `samples`, the speed of training over all starts."""
+    study: dict[str, Any] | None = None
+    """A federated server's `Study`."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "TrainingState":
+        """The state in a checkpoint. A file from another code base has an empty one."""
+        saved = checkpoint.get(KEY) or {}
+        state = cls(**{name: saved[name] for name in vars(cls()) if saved.get(name) is not None})
+        state.position = Position(**saved["position"]) if state.position else None
+        state.best = Best(**saved["best"]) if state.best else None
+        return state
+
+    def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
+        """`checkpoint` with this state in it, as plain data."""
+        nested = {"position": self.position and vars(self.position), "best": self.best and vars(self.best)}
+        return checkpoint | {KEY: {"format": FORMAT} | vars(self) | nested}

@@ -1,1 +1,0 @@
-"""Joins `samestep.federated` to the config and to a run's folder."""

@@ -1,0 +1,57 @@
+"""The source files that a run depends on. If one changes, a finished run is out of date.
+
+Code counts by whole packages, since a package may load its own modules in ways that no import statement shows.
+Within samestep, federation and each task are packages of their own, and count only if the run uses them.
+"""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+
+def source_files(targets: set[str]) -> set[Path]:
+    """Those of samestep's core, of the packages that hold `targets`, and of the packages that these import."""
+    files = {file for module, file in _modules("samestep") if _package_of(module) == "samestep"}
+    pending, seen = set(map(_package_of, targets)), {"samestep"}
+    while pending := pending - seen:
+        package = pending.pop()
+        seen.add(package)
+        for module, file in _modules(package):
+            files.add(file)
+            pending |= set(map(_package_of, _imports(module, file)))
+    return files
+
+
+def _package_of(name: str) -> str:
+    optional = re.match(r"samestep\.(federated\b|tasks\.\w+)", name)
+    return optional[0] if optional else name.partition(".")[0]
+
+
+def _modules(package: str) -> Iterator[tuple[str, Path]]:
+    """The name and file of each module of a package. An installed library, other than samestep, has none."""
+    try:
+        spec = None if package in sys.stdlib_module_names else find_spec(package)
+    except (ImportError, ValueError):
+        return
+    for root in map(Path, (spec.submodule_search_locations or [spec.origin or ""]) if spec else []):
+        installed = {"site-packages", "dist-packages"} & set(root.parts)
+        if root.name and (not installed or package.partition(".")[0] == "samestep"):
+            if root.is_file():
+                yield package, root
+            for file in filter(Path.is_file, root.rglob("*.py")):
+                yield ".".join([package, *file.relative_to(root).with_suffix("").parts]), file
+
+
+def _imports(module: str, file: Path) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # a file that does not parse cannot be in use
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):  # a relative import that leads outside the package
+                    source = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+                    yield from (f"{source}.{alias.name}" for alias in node.names)

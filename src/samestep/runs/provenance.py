@@ -1,0 +1,42 @@
+"""What a run was made from: the config, the command, the commit and the packages."""
+
+import shlex
+import subprocess
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+
+import yaml
+
+from samestep.config.job import Job
+from samestep.files import write_text
+
+
+def record(job: Job, folder: Path, code: str) -> None:
+    """Replace `config.yaml`, and add this start to `provenance/`."""
+    write_text(folder / "config.yaml", yaml.safe_dump(job.cfg, sort_keys=False, allow_unicode=True))
+    kept = folder / "provenance"
+    kept.mkdir(exist_ok=True)
+    with (kept / "commands.txt").open("a", errors="backslashreplace") as file:
+        file.write(f"# {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC, code {code}\n{shlex.join(job.command)}\n")
+    for name, text in ((f"git-{code}.diff", _git), (f"packages-{code}.txt", _packages)):
+        if not (kept / name).exists():
+            write_text(kept / name, text())
+
+
+def _git() -> str:
+    def ask(*arguments: str) -> str:
+        output = subprocess.check_output(["git", *arguments], stderr=subprocess.DEVNULL)
+        return output.decode(errors="replace")
+
+    try:
+        return f"commit {ask('rev-parse', 'HEAD')}{ask('status', '--short')}\n{ask('diff', '--no-ext-diff', 'HEAD')}"
+    except (OSError, subprocess.CalledProcessError):
+        return "The working directory is not in a git repository with a commit.\n"
+
+
+@cache
+def _packages() -> str:
+    found = (package.metadata for package in distributions())
+    return "".join(sorted({f"{package['Name']}=={package['Version']}\n" for package in found}, key=str.lower))

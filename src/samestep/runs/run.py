@@ -1,0 +1,81 @@
+"""A run while it trains, centrally or federated: its folder, checkpoint store, trackers and result."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+from pytorch_lightning.loggers import Logger
+
+from samestep import signals
+from samestep.config.job import Job, Result
+from samestep.elastic.ranks import Ranks
+from samestep.errors import RunError, Stopped, UserError
+from samestep.reporting import console, report, tracking
+from samestep.resume.store import Store
+from samestep.runs.claim import claim
+from samestep.runs.folder import RunFolder
+from samestep.runs.identity import Identity
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    job: Job
+    identity: Identity
+    folder: RunFolder
+    store: Store
+    ranks: Ranks
+    cleanup: ExitStack  # closes when the run ends
+    trackers: list[Logger] = field(default_factory=list)  # on rank zero, once the run has begun
+
+    def begin(self) -> None:
+        """Start the trackers. From here on, a stop signal waits for a checkpoint."""
+        self.cleanup.enter_context(signals.deferred())
+        trackers = tracking.trackers(self.job, self.folder.path, self.folder.id)
+        self.ranks.on_rank_zero(lambda: self.trackers.extend(self.cleanup.enter_context(trackers)))
+
+    def finish(self, outcome: Result, pictures: Mapping[str, Figure]) -> Result:
+        """On rank zero: write the report and, last of all, the result."""
+        result: Result = self.folder.read("result.json") | outcome | {"status": "finished"}
+        if self.job.settings.run.report:
+            rendered = report.write(self.folder.path, self.job, result, pictures)
+            tracking.log_pictures(self.trackers, rendered, result["step"])
+        result = self.folder.update_result(**result)
+        if not self.job.quiet:
+            console.show(result)
+        return result
+
+    def earlier_result(self) -> Result:
+        result = self.folder.read("result.json") | {"folder": str(self.folder.path)}
+        if self.ranks.rank == 0:
+            log.info("This run is finished already. To train it again, add resume=never.")
+            console.show(result)
+        return result
+
+
+@contextmanager
+def claim_run(job: Job, identity: Identity) -> Iterator[Run]:
+    """On all ranks: find or create the run's folder, lock it, and record in it if the block fails."""
+    ranks = Ranks.world()
+    fingerprints = ranks.all_gather(identity.settings["data"])
+    if len(set(fingerprints)) > 1:
+        raise UserError(
+            f"The ranks read different data ({', '.join(fingerprints)}). Give each node the same copy."
+        )
+    with ExitStack() as cleanup:
+        folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup))
+        try:
+            yield Run(job, identity, folder, Store(folder.path / "checkpoints", ranks), ranks, cleanup)
+        except Stopped:
+            step = folder.read("result.json").get("step")
+            log.info("Stopped. Run the same command to continue from step %s in %s.", step, folder.path)
+            raise
+        except Exception as error:
+            if ranks.rank == 0 and not folder.finished:
+                message = str(error) if isinstance(error, RunError) else repr(error)
+                with suppress(OSError):  # a full disk must not hide the error that it caused
+                    folder.update_result(status="failed", error=message)
+            raise

@@ -1,0 +1,28 @@
+"""What the training data tells a traffic model about its road network. It is kept in the checkpoint."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from samestep.errors import UserError
+from samestep.tasks.traffic.series import spell
+
+
+@dataclass(frozen=True)
+class Network:
+    sensors: list[str]
+    interval: float  # seconds
+    slots_per_day: int
+    input_steps: int
+    output_steps: int
+    weekdays: list[int]  # those that training sees
+    mean: float
+    std: float
+    origin: str
+
+    def check_interval(self, interval: pd.Timedelta) -> None:
+        if interval != (trained := pd.Timedelta(seconds=self.interval)):
+            raise UserError(
+                f"The model was trained on a reading every {spell(trained)}, and the data has one every "
+                f"{spell(interval)}. Resample it, or check dataset.interval."
+            )

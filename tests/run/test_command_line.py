@@ -1,0 +1,58 @@
+"""The way in: flags, and the process in which one device trains."""
+
+import pstats
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT, TOY_CONF, Command, with_defaults
+from hydra._internal.utils import get_args_parser
+
+from samestep.launch.command_line import FLAGS_WITH_A_VALUE, prepared
+
+OVERRIDES = ["dataset=roads", "~seed", "+a=--b", "seed=0,1"]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--multirun", "-m", "--cfg job", "--cfg=job", "--info", "--info config", "--config-dir a=b", "-cn eval"],
+)
+def test_a_flag_works_in_any_position(flag):
+    expected = get_args_parser().parse_args([*OVERRIDES, *flag.split()])
+    for at in range(len(OVERRIDES) + 1):
+        arguments = [*OVERRIDES[:at], *flag.split(), *OVERRIDES[at:]]
+        assert get_args_parser().parse_args(prepared(arguments, "train")) == expected
+
+
+def test_hydra_has_no_other_flag_that_needs_a_value():
+    flags = [
+        name
+        for action in get_args_parser()._actions
+        if action.nargs is None
+        for name in action.option_strings
+    ]
+    assert sorted(flags) == sorted(FLAGS_WITH_A_VALUE)
+
+
+def test_a_profiler_sees_the_training_steps(tmp_path):
+    command = Command("dataset=toy", prefix=[sys.executable, "-m", "cProfile", "-o", tmp_path / "profile"])
+    assert command.wait() == 0, command.output
+    calls = {
+        name: counts[0] for (_, _, name), counts in pstats.Stats(str(tmp_path / "profile")).stats.items()
+    }
+    assert calls["_before_training"] == 10
+
+
+def test_a_debugger_stops_in_the_loss_and_after_a_crash():
+    line = [sys.executable, "-m", "pdb", ROOT / "src/train.py", f"--config-dir={TOY_CONF}"]
+    crash = (
+        "+callbacks.crash._target_=toy.Events",
+        "+callbacks.crash.at=train after 1",
+        "+callbacks.crash.how=crash",
+    )
+    source = ROOT / "tests/toy/__init__.py"
+    number = next(n for n, text in enumerate(source.read_text().splitlines(), 1) if "odd = batch" in text)
+    typed = f"break {source}:{number}\ncontinue\np features.shape\ncontinue\np moment\nquit\nquit\n"
+    line += with_defaults(["dataset=toy", *crash])
+    done = subprocess.run(line, input=typed, capture_output=True, text=True, timeout=300)
+    assert "torch.Size([5, 8])" in done.stdout and "'train after 1'" in done.stdout, done.stdout + done.stderr
