@@ -81,7 +81,8 @@ def _composed(script, overrides, conf, environment):
         [] if any(o.startswith("hydra.searchpath") for o in overrides) else [f"hydra.searchpath=[{TOY_CONF}]"]
     )
     with initialize_config_dir(str(conf), version_base="1.3"):
-        arguments = command_line.prepared(with_defaults(overrides), script)
+        arguments = with_defaults(overrides)
+        arguments = arguments if script == "train" else command_line.for_a_checkpoint(arguments)
         cfg = compose(script, [*search, *arguments], return_hydra_config=True)
     own = OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"])
     return command_line.job_from(WORK[script], script, own, cfg.hydra)

@@ -3,13 +3,13 @@
 A handler can run between any two lines, even within an optimiser step. So it never saves and never raises.
 
 1. At start-up there is nothing to save, and a stop signal ends the process: `exit_at_once`, `die_at_once`.
-2. In training it is only noted: `deferred`. Before each batch the ranks exchange what `requested` returns. If
-   any has a signal, they all save a checkpoint and raise `Stopped` (see `resume/callback.py`).
+2. From `Run.begin` on, it is only noted: `deferred`. Before each batch the ranks exchange what `requested`
+   returns. If any has a signal, they all save a checkpoint and raise `Stopped` (see `resume/callback.py`).
 3. A process that has forked ranks defers signals too, and sends its ranks SIGTERM (see `launch/local.py`).
 4. Loader workers must last until the checkpoint is written, so they start with the signals `blocked`.
 5. SIGKILL cannot be handled. Ranks and workers notice that their parent is gone: `exit_with_parent`.
 
-A second Ctrl-C always exits at once. The exit code is 128 + the signal's number.
+A second Ctrl-C always exits at once (`exit_even_if_blocked`). The exit code is 128 + the signal's number.
 """
 
 import logging
@@ -55,6 +55,30 @@ def die_at_once() -> None:
         _exit(_received[0])
 
 
+def exit_even_if_blocked() -> None:
+    """Python runs no handler while a call into C lasts, such as a wait for a GPU that hangs. A thread can act.
+
+    This is for a command that trains in its own process, where no parent could end it.
+    """
+    if signal.getsignal(signal.SIGTERM) is not _exit:
+        return  # this process is not one of our commands, but a test or a notebook
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def watch() -> None:
+        interrupts = 0
+        while number := os.read(reader, 1)[0]:
+            handler = signal.getsignal(number)
+            if number == signal.SIGINT and handler is _note:
+                interrupts += 1
+            if handler is _exit or interrupts > 1:
+                _exit(number)
+
+    signal.set_wakeup_fd(writer)  # Python writes each signal's number to it
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def defer() -> dict[signal.Signals, Any]:
     """From now on, a stop signal is only noted. Returns the earlier handlers."""
     return {number: signal.signal(number, _note) for number in STOP_SIGNALS}
@@ -62,11 +86,15 @@ def defer() -> dict[signal.Signals, Any]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Within this block, a stop signal is only noted. A crash that follows one counts as that stop."""
+    """Within this block, a stop signal is only noted. After one, the block ends with `Stopped`.
+
+    That holds also if its work was finished by then, since whatever comes next must not start.
+    """
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
     earlier = defer() if in_main_thread and signal.getsignal(signal.SIGTERM) is not _note else {}
     try:
         yield
+        raise_if_requested()
     except Exception as error:
         # SLURM signals every process of a job, so a helper such as wandb's may die and cause a crash.
         if _received and (isinstance(error, Crash) or not isinstance(error, RunError)):

@@ -3,6 +3,7 @@
 import pytest
 import timm
 import torch
+import torchvision
 import toy
 from harness import evaluate
 from hydra.utils import instantiate as hydras
@@ -31,6 +32,32 @@ def test_a_constructor_whose_kwargs_refuse_them_is_built_without():
     assert str(made) == str(nn.Sequential(nn.LSTM(2, 3), nn.Tanh()))
     with pytest.raises(TypeError, match="hiden_size"):
         Instantiate(FACTS, to_kwargs=True)("model", layers[0] | {"hiden_size": 3})
+
+
+class Block(nn.Module):
+    """It has drawn weights by the time that it refuses a fact."""
+
+    def __init__(self, **kwargs):
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2, **kwargs)
+
+
+def test_a_refusal_leaves_the_initial_weights_as_they_were(monkeypatch, caplog):
+    monkeypatch.setattr(toy, "Block", Block, raising=False)
+    layers = [{"_target_": "toy.Block"}, {"_target_": "torchmetrics.MeanSquaredError"}]
+    torch.manual_seed(0)
+    ours = Instantiate(FACTS, to_kwargs=True)("model", {"_target_": "torch.nn.Sequential", "_args_": layers})
+    torch.manual_seed(0)
+    torch.testing.assert_close(ours.state_dict(), nn.Sequential(Block()).state_dict(), rtol=0, atol=0)
+    assert not caplog.messages
+
+
+def test_a_pretrained_network_keeps_its_classes_with_a_warning(monkeypatch, caplog):
+    weights = torchvision.models.resnet18().state_dict()
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: weights)
+    node = {"_target_": "torchvision.models.resnet18", "weights": "DEFAULT"}
+    assert Instantiate(FACTS, to_kwargs=True)("model.body", node).fc.out_features == 1000
+    assert "model.body is built without the data set's num_classes" in caplog.text
 
 
 class Wrapper(toy.Net):

@@ -79,3 +79,9 @@ def test_a_value_of_another_type_is_refused(hint, value):
 def test_a_deleted_setting_is_named():
     with pytest.raises(UserError, match=r"lacks loader\.batch_size"):
         _ = job("dataset=toy", "~loader.batch_size").settings
+
+
+def test_what_lightning_and_the_first_release_take_is_taken(train):
+    unused = ("best.split=null", "best.metric=null", "verify=null")
+    lenient = ("trainer.precision=null", "trainer.enable_progress_bar=0", "trainer.gradient_clip_val=inf")
+    assert train("dataset=toy", *unused, *lenient).result["step"] == 10

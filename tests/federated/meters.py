@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from pytorch_lightning import Callback
 from torch import nn
 
 import samestep
@@ -84,3 +85,10 @@ class Offsets(samestep.Task):
 
 class AllShared(Offsets):
     private = ()
+
+
+class Noise(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        module.offsets.data += torch.rand(())
+
+    on_train_epoch_end = on_train_epoch_start

@@ -74,6 +74,7 @@ def messages(monkeypatch):
         ),
         ("optimizer=sgd", "trainer.gradient_clip_val=0.5", "trainer.limit_train_batches=3"),
         ("trainer.max_steps=17",),
+        ("+callbacks.noise._target_=federated.meters.Noise",),
     ],
 )
 def test_one_client_that_keeps_its_optimiser_equals_central_training(recipe, train):

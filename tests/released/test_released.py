@@ -15,6 +15,7 @@ from hydra.utils import get_object
 from released import cases
 
 from samestep.commands.sweep import identify
+from samestep.launch.command_line import for_a_checkpoint
 from samestep.runs.identity import Identity
 
 KEPT = Path(__file__).with_name("format-1")
@@ -153,3 +154,8 @@ def test_its_command_lists_its_runs(tmp_path):
         shutil.copytree(KEPT / "sources/stopped", tmp_path / "a"),
     ]
     assert "interrupted" in subprocess.run(line, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_sweep_of_evaluations_keeps_its_folder():
+    arguments = ["-m", "checkpoint=a b.ckpt", "dataset.test=3,4"]
+    assert identify(for_a_checkpoint(arguments)) == "212db13811"

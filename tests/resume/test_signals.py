@@ -5,6 +5,7 @@ import signal
 from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1
 
 import pytest
+import toy
 from harness import Command, Run, assert_identical, lines_in
 
 from samestep.errors import RunError, Stopped
@@ -98,3 +99,25 @@ def test_max_time_stops_like_a_signal_and_counts_anew_at_each_start(train, tmp_p
         train("dataset=toy", "dataset.size=100", dir=run.dir), train("dataset=toy", "dataset.size=100")
     )
     assert signal.getsignal(SIGTERM) is signal.SIG_DFL
+
+
+@pytest.mark.parametrize(
+    ("when", "signals", "code"), [("reading", [SIGTERM], 143), ("training", [SIGINT] * 2, 130)]
+)
+def test_one_device_exits_at_once_also_within_a_call_into_c(when, signals, code, tmp_path, notes):
+    target = (
+        "dataset._target_=toy.broken.stuck_data" if when == "reading" else "model._target_=toy.broken.Stuck"
+    )
+    command = Command("dataset=toy", target).until(lambda: lines_in(tmp_path / "stuck"))
+    for number in signals:
+        with pytest.raises(AssertionError, match="timed out"):
+            command.until(lambda: False, timeout=0.5)
+        send(command, number, "parent")
+    assert command.wait(timeout=60) == code
+
+
+def test_a_signal_after_the_last_batch_is_not_lost(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(toy.Net, "on_test_end", lambda _: os.kill(os.getpid(), SIGTERM))
+    with pytest.raises(Stopped):  # so that `train.py && next` does not go on
+        train("dataset=toy", dir=tmp_path / "run")
+    assert Run(tmp_path / "run").result["status"] == "finished"

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT, TOY_CONF, Command, with_defaults
 from hydra._internal.utils import get_args_parser
 
-from samestep.launch.command_line import FLAGS_WITH_A_VALUE, prepared
+from samestep.launch.command_line import FLAGS_WITH_A_VALUE, flags_last
 
 OVERRIDES = ["dataset=roads", "~seed", "+a=--b", "seed=0,1"]
 
@@ -21,7 +21,7 @@ def test_a_flag_works_in_any_position(flag):
     expected = get_args_parser().parse_args([*OVERRIDES, *flag.split()])
     for at in range(len(OVERRIDES) + 1):
         arguments = [*OVERRIDES[:at], *flag.split(), *OVERRIDES[at:]]
-        assert get_args_parser().parse_args(prepared(arguments, "train")) == expected
+        assert get_args_parser().parse_args(flags_last(arguments)) == expected
 
 
 def test_hydra_has_no_other_flag_that_needs_a_value():

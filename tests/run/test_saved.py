@@ -114,6 +114,7 @@ def test_a_query_stays_text_and_a_number_a_number(run, monkeypatch):
         "it's ${oc.env:HOME} = 5",
         "42",
         "007",
+        "1,2",
         "1e3",
         "true",
         "[red]",

@@ -1,6 +1,7 @@
 """Tasks that break the promise in the usual ways."""
 
 import errno
+import hashlib
 import os
 from dataclasses import replace
 
@@ -60,3 +61,17 @@ class FullDisk(toy.Net):
     def on_train_batch_end(self, *_):
         if self.global_rank == 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _hang_in_c():
+    toy.note("stuck", os.getpid())
+    hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
+
+
+def stuck_data(**settings):
+    _hang_in_c()
+
+
+class Stuck(toy.Net):
+    def loss(self, batch):
+        _hang_in_c()

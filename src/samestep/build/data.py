@@ -161,7 +161,7 @@ def batch_factor(job: Job) -> int:
     return Ranks.world().world_size if per_device else 1
 
 
-def _sampler(node: Config, dataset: Any, batch_size: int, seed: int) -> Sampler:
+def _sampler(node: Any, dataset: Any, batch_size: int, seed: int) -> Sampler:
     offered = {"size": len(dataset), "batch_size": batch_size, "seed": seed, "dataset": dataset}
     offered |= {"data_source": dataset, "labels": _per_sample(dataset, "labels", "targets")}
     offered |= {"weights": _per_sample(dataset, "weights"), "num_replicas": 1, "rank": 0}

@@ -31,7 +31,7 @@ def count(trainer: TrainerSettings) -> int:
     return len(asked) if isinstance(asked, list) else asked
 
 
-def precision(trainer: TrainerSettings) -> str | int:
+def precision(trainer: TrainerSettings) -> str | int | None:
     """Lightning's precision, or for `mixed` the best one that the device has."""
     if trainer.precision != "mixed":
         return trainer.precision

@@ -59,7 +59,7 @@ def check(job: Job, model: Task, sources: Sources) -> None:
     hooks = ("validation_step", "on_validation_epoch_end", "on_validation_batch_end")
     own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
     if validates and not own_callbacks and not any(overrides(model, Task, hook) for hook in hooks):
-        _check_metric(best.metric, model, sources.val[0])
+        _check_metric(str(best.metric), model, sources.val[0])
 
     for name, cause in device_dependent(model).items():
         if not (trainer.sync_batchnorm and cause.startswith("BatchNorm")):

@@ -28,9 +28,11 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
     """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
     signals.exit_at_once()
     console.configure(cluster.rank() == 0)
-    os.environ["SAMESTEP_SWEEP"] = sweep.identify(sys.argv[1:])
+    arguments = sys.argv[1:] if config_name == "train" else command_line.for_a_checkpoint(sys.argv[1:])
+    os.environ["SAMESTEP_SWEEP"] = sweep.identify(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
-    sys.argv[1:] = command_line.prepared(sys.argv[1:], config_name)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about DDP options that we chose
+    sys.argv[1:] = command_line.flags_last(arguments)
     task: Any = partial(_hydra_task, work, config_name, command_line.typed_command())
     task.__module__ = __name__  # Hydra looks for it
     try:

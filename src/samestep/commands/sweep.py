@@ -79,7 +79,7 @@ class Summary(Callback):
     lock: BaseFileLock  # not on the instance, which submitit pickles
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        Summary.folder = Path(config.hydra.sweep.dir)
+        Summary.folder = Path(config.hydra.sweep.dir).expanduser()
         Summary.lock = FileLock(Summary.folder / ".lock", timeout=0)  # held until this process ends
         try:
             Summary.lock.acquire()
@@ -90,7 +90,7 @@ class Summary(Callback):
             record.unlink()  # each job writes its own again
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        if any(row["status"] != "finished" for row in summarize(Path(config.hydra.sweep.dir))):
+        if any(row["status"] != "finished" for row in summarize(Path(config.hydra.sweep.dir).expanduser())):
             raise SystemExit(1)
 
 

@@ -51,7 +51,7 @@ def train(job: Job) -> Result:
             return run.earlier_result()
         model, resume = _start_or_continue(run, data, model, description)
         prepare(sources)
-        run.begin()
+        run.begin()  # from here on, a stop signal waits for a checkpoint
 
         # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
         trainer, datamodule = _trainer(run, resume), build_datamodule(job, sources, supervisor=resume)

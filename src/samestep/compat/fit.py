@@ -80,7 +80,6 @@ def fit(
         try:
             with signals.deferred():
                 trainer.fit(model, datamodule=datamodule)
-                signals.raise_if_requested()  # it came after the last batch, and the script must not go on
         except Stopped as stop:
             raise SystemExit(stop.exit_code) from None
 

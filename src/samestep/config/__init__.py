@@ -1,1 +1,1 @@
-"""The config as typed settings. Nothing here imports torch, so a mistake in it is reported at once."""
+"""The config as typed settings, and the objects that its `_target_` nodes name."""

@@ -29,6 +29,10 @@ def check(job: Job) -> None:
     for group in ("dataset", "model"):
         if not job.cfg.get(group):
             raise UserError(f"No {group} is chosen. Add {group}=NAME; --help lists the names.")
+    if settings.best.split and settings.best.metric is None:
+        raise UserError(
+            f"best.split={settings.best.split} needs a best.metric. Name one, or set best.split=null."
+        )
     changed = {override.partition("=")[0] for override in job.overrides}
     if "best.metric" in changed and "best.mode" not in changed:
         extreme = "lowest" if settings.best.mode == "min" else "highest"

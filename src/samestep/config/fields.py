@@ -29,7 +29,7 @@ def parse(group: type[Group], values: Config, prefix: str = "", may_be_null: Col
     declared = {each.name: each for each in fields(group)}  # type: ignore[arg-type]
     for name in values:
         if name not in declared and not getattr(group, "extra_keys", False):
-            raise UserError(f"{prefix}{name} is not a setting. Beside it are: {', '.join(declared)}.")
+            raise UserError(f"{prefix}{name} is not a setting. Valid here are: {', '.join(declared)}.")
     parsed: Config = {}
     for name, each in declared.items():
         key = prefix + name

@@ -5,16 +5,21 @@ Hydra's own `instantiate` would resolve `${...}` in a checkpoint's stored config
 
 import difflib
 import inspect
+import logging
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from hydra.utils import get_object
 
 from samestep.config.nodes import Config
 from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
@@ -62,15 +67,20 @@ class Instantiate:
         self._check(key, node["_target_"], list(parameters.values())[len(positional) :], arguments | filled)
         if self.to_kwargs and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             filled = {name: self.offered[name] for name in unset}
+        generator_state = torch.get_rng_state()
         while True:
             try:
                 made = make(*positional, **arguments | filled)
-            except TypeError as error:
+            except (TypeError, ValueError) as error:
                 # No signature says what `**kwargs` takes: nn.LSTM has them, and refuses `num_classes`.
-                refused = [name for name in filled if name not in parameters and repr(name) in str(error)]
-                if not refused:
+                quoted = re.findall(r"['\"`](\w+)", str(error))
+                refused = next((name for name in quoted if name in filled and name not in parameters), None)
+                if refused is None:
                     raise
-                del filled[refused[0]]
+                if "keyword" not in str(error):  # such as a pretrained network, whose classes are fixed
+                    log.warning(f"{key} is built without the data set's {refused}: {error}")
+                del filled[refused]
+                torch.set_rng_state(generator_state)  # a failed attempt must not change the initial weights
             else:
                 self.taken |= filled
                 return made

@@ -12,7 +12,9 @@ from typing import Any, ClassVar, Literal
 
 from samestep.config.fields import setting
 from samestep.config.nodes import Config, targets
-from samestep.config.types import Count, Devices, Index, NonNegative, OptionalPath, Positive, Seconds, Share
+from samestep.config.types import Count, Devices, Index, OptionalPath, Positive, Seconds, Share
+
+Switch = bool | Literal[0, 1] | None  # as Lightning takes them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +65,8 @@ class LoaderSettings:
 class BestSettings:
     """`best.*`, in conf/train.yaml: how best.ckpt is chosen."""
 
-    metric: str = setting(identity="always")
-    """The name of a validation metric, without `val/`."""
+    metric: str | None = setting(identity="always")
+    """The name of a validation metric, without `val/`. It may be null if `split` is."""
     mode: Literal["min", "max"] = setting(identity="always")
     """Whether a lower or a higher score is better."""
     split: Literal["val", "test"] | None = setting(identity="always")
@@ -130,31 +132,31 @@ class TrainerSettings:
     devices: Devices = setting(identity="never")
     """On the CPU, the number of ranks."""
     num_nodes: Count = setting(identity="never")
-    precision: int | str = setting(identity="always")
+    precision: int | str | None = setting(identity="always")
     """May also be `mixed`: the best mixed precision on a GPU, and 32 on the CPU."""
     max_epochs: Index | Literal[-1] | None = setting(identity="always")
     max_steps: Index | Literal[-1] = setting(identity="always")
     max_time: Seconds | None = setting(identity="never")
     """Stop as on SIGTERM after this long. Each start counts anew."""
     accumulate_grad_batches: Count = setting(identity="always")
-    gradient_clip_val: NonNegative | None = setting(identity="always")
+    gradient_clip_val: Positive | Literal[0] | None = setting(identity="always")
     val_check_interval: Positive = setting(identity="always")
     """A number of batches or a share of an epoch, never a time."""
     check_val_every_n_epoch: Count | None = setting(identity="always")
     limit_train_batches: Positive | None = setting(identity="always")
     limit_val_batches: float | None = setting(identity="always")
     limit_test_batches: float | None = setting(identity="always")
-    overfit_batches: float = setting(identity="always")
+    overfit_batches: float | None = setting(identity="always")
     use_distributed_sampler: bool = setting(identity="never")
     """False gives every rank every row, and the same result."""
-    sync_batchnorm: bool = setting(identity="always", default=False)
+    sync_batchnorm: Switch = setting(identity="always", default=False)
     log_every_n_steps: Count = setting(identity="never")
     """For the trackers. metrics.csv has every step."""
-    enable_progress_bar: bool = setting(identity="never")
+    enable_progress_bar: Switch = setting(identity="never")
     num_sanity_val_steps: int | None = setting(identity="never", default=None)
-    deterministic: bool | Literal["warn"] | None = setting(identity="never", default=None)
-    benchmark: bool | None = setting(identity="never", default=None)
-    detect_anomaly: bool = setting(identity="never", default=False)
+    deterministic: Switch | Literal["warn"] = setting(identity="never", default=None)
+    benchmark: Switch = setting(identity="never", default=None)
+    detect_anomaly: Switch = setting(identity="never", default=False)
     profiler: str | None = setting(identity="never", default=None)
 
 
@@ -170,7 +172,7 @@ class Settings:
     """A file of weights to start from. A run's own checkpoint takes precedence."""
     compile: bool = setting(identity="never")
     """Whether to pass the loss through `torch.compile`."""
-    verify: bool = setting(identity="never")
+    verify: Switch = setting(identity="never")
     """Test whether this config keeps the promise, instead of training it."""
     tags: list[Any] = setting(identity="never")
     """For the trackers."""
@@ -187,7 +189,7 @@ class Settings:
     # Users' own values: a `_target_` with its arguments, or for `callbacks` and `logger` a dict of such nodes.
     dataset: Config | None = setting(identity="always", default=None)
     model: Config | None = setting(identity="always", default=None)
-    sampler: Config = setting(identity="always")
+    sampler: Config | None = setting(identity="always", default=None)
     scheduler: Config | None = setting(identity="always", default=None)
     callbacks: Config | None = setting(identity="always", default=None)
     logger: Config | None = setting(identity="never", default=None)

@@ -136,7 +136,7 @@ class Loader:
             yield batches[name]
 
     def end_step(self) -> None:
-        """Leave the latest batch's rows. Asking for the next batch does so too, but none follows the last."""
+        """Close the latest batch's `with rows:` block. Otherwise only asking for the next batch would."""
         self._rows_block.close()
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:

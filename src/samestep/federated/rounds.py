@@ -81,7 +81,7 @@ def _record(
     history.sync()
     for tracker in run.trackers:
         tracker.log_metrics({"train/loss": loss, **metrics}, step)
-    shown = f", {server.best.monitor} {scores[server.best.metric]:.4f}" if scores else ""
+    shown = f", {server.best.monitor} {scores[str(server.best.metric)]:.4f}" if scores else ""
     return history.unwritten_row(step), f"train/loss {loss:.4f}{shown}"
 
 
@@ -101,7 +101,7 @@ def _save(run: Run, server: Server) -> None:
 
 def _finish(run: Run, server: Server, member_name: str) -> Result:
     """Test the best round, once, and write the result."""
-    best, first, metric = server.study.best, server.clients[0].info, server.best.metric
+    best, first, metric = server.study.best, server.clients[0].info, str(server.best.metric)
     tests = "test" in first["splits"] and run.job.settings.trainer.limit_test_batches != 0
     sizes = [{key: each.info[key] for key in ("members", "samples")} for each in server.clients]
     clients: list[Any] = [size | {"metrics": {}} for size in sizes]

@@ -117,7 +117,7 @@ class Server:
     def validate(self) -> dict[str, float]:
         """Score the averaged model, and make it the best if it is."""
         new = self.study.latest.validation = self.sums(self.study.latest, "val")
-        old, best = self.study.best.validation, Best(self.best.metric, self.best.mode)
+        old, best = self.study.best.validation, Best(str(self.best.metric), self.best.mode)
         # Under a quorum the two may lack different clients, so compare them on those that both have.
         if common := sorted(new.keys() & old.keys()):
             best.improves(self.pooled({client: old[client] for client in common}), 0)

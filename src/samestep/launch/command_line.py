@@ -1,5 +1,6 @@
 """Between the user and Hydra: arguments in the form that it needs, and its errors in plain words."""
 
+import difflib
 import re
 import sys
 from collections.abc import Callable
@@ -12,17 +13,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from samestep.config.fields import declared_keys
 from samestep.config.job import Job, Result
+from samestep.config.settings import Settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 FLAGS_WITH_A_VALUE = ["--cfg", "-c", "--package", "-p", "--experimental-rerun"]
 FLAGS_WITH_A_VALUE += ["--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"]
-_LITERAL = r"(?i)true|false|-?[\d.]+(e-?\d+)?(,-?[\d.]+)*|\[[\w.,-]*\]"  # a switch, numbers or a simple list
+_LITERAL = r"(?i)true|false|-?[\d.]+(e-?\d+)?|\[[\w.,-]*\]"  # a switch, a number or a simple list
 
 
-def prepared(arguments: list[str], config_name: str) -> list[str]:
+def flags_last(arguments: list[str]) -> list[str]:
     """The overrides and then the flags, since argparse refuses overrides on both sides of a flag."""
     overrides: list[str] = []
     flags: list[str] = []
@@ -31,23 +34,26 @@ def prepared(arguments: list[str], config_name: str) -> list[str]:
         optional_value = re.fullmatch(r"-[\w-]+", before) and not re.search("=|^~", argument)
         is_flag = argument.startswith("-") or before in FLAGS_WITH_A_VALUE or optional_value
         (flags if is_flag else overrides).append(argument)
-    return (overrides if config_name == "train" else _for_a_checkpoint(overrides)) + flags
+    return overrides + flags
 
 
-def _for_a_checkpoint(overrides: list[str]) -> list[str]:
-    chooses_data = any(override.startswith(("dataset=", "experiment=")) for override in overrides)
+def for_a_checkpoint(arguments: list[str]) -> list[str]:
+    """The arguments of eval.py or predict.py, as Hydra needs them."""
+    chooses_data = any(argument.startswith(("dataset=", "experiment=")) for argument in arguments)
+    sweeps = "--multirun" in arguments or "-m" in arguments
     questions = set(map(str, OmegaConf.load(CONF / "predict.yaml"))) - {"defaults"}
     result = []
-    for override in overrides:
-        key, _, value = override.partition("=")
-        is_text = key == "checkpoint" or (key in questions and not re.fullmatch(_LITERAL, value))
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        literal = re.fullmatch(_LITERAL, value) or (sweeps and re.fullmatch(r"[\d.,-]+", value))
+        is_text = key == "checkpoint" or (key in questions and not literal)
         if is_text and not re.fullmatch(r"null|'.*'|\".*\"", value):
             # A sentence or a path is text, whatever commas, quotes or dollars it holds.
             escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-            override = f"{key}={QuotedString(escaped, Quote.single).with_quotes()}"
+            argument = f"{key}={QuotedString(escaped, Quote.single).with_quotes()}"
         elif key.startswith(("dataset.", "model.")) and not chooses_data:
-            override = f"++{override}"  # it changes the checkpoint's settings, which Hydra has not seen
-        result.append(override)
+            argument = f"++{argument}"  # it changes the checkpoint's settings, which Hydra has not seen
+        result.append(argument)
     return result
 
 
@@ -79,10 +85,10 @@ def explained(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and re.search("optuna|submitit|tpe", text):
         return f"{text}\nInstall the plugin: pip install '.[optuna]' or '.[slurm]' in the checkout."
     if unknown := re.match(r"Could not override '(.*)'\.\nTo append", text):
-        return (
-            f"{unknown[1]} is not a setting here. Check its spelling against `--cfg job`, or write "
-            f"+{unknown[1]}=... to add it."
-        )
+        keys = dict(declared_keys(Settings))
+        close = [] if unknown[1] in keys else difflib.get_close_matches(unknown[1], keys, n=1, cutoff=0.9)
+        way_out = f"Check its spelling against `--cfg job`, or write +{unknown[1]}=... to add it."
+        return f"{unknown[1]} is not a setting here. " + (f"Did you mean {close[0]}?" if close else way_out)
     if isinstance(error, OmegaConfBaseException):
         reason = "it has no default" if isinstance(error, MissingMandatoryValue) else text.splitlines()[0]
         return f"Set {error.full_key}=... on the command line: {reason}."

@@ -33,7 +33,7 @@ def run_forked(work: Callable[[], T], environments: list[dict[str, str]]) -> T:
                 theirs.close()
                 processes.append(process)
                 pipes.append(ours)
-            result = _wait_for(processes, pipes)
+            return _wait_for(processes, pipes)
         except Stopped:
             signals.raise_if_requested()  # for the exit code of our signal, not of the SIGTERM that we sent
             raise
@@ -42,8 +42,6 @@ def run_forked(work: Callable[[], T], environments: list[dict[str, str]]) -> T:
                 process.kill()
             for process in processes:
                 process.join()
-        signals.raise_if_requested()  # the job finished first, but the next one must not start
-        return result
 
 
 def _wait_for(processes: list[Any], pipes: list[Any]) -> Any:
@@ -60,9 +58,9 @@ def _wait_for(processes: list[Any], pipes: list[Any]) -> Any:
                 answers[index] = pipes[index].recv()
             except EOFError:
                 raise _cause_of_death(processes, index) from None
-            if isinstance(answers[index], BaseException):
+            if isinstance(answers[index], BaseException) and deadline == math.inf:
                 patience = 3600 if isinstance(answers[index], Stopped) else GRACE  # trackers may be uploading
-                deadline = min(deadline, time.monotonic() + patience)
+                deadline = time.monotonic() + patience
     if failures := [answer for answer in answers.values() if isinstance(answer, BaseException)]:
         # A rank that fails with a clear message makes the others crash on its closed connection.
         raise min(failures, key=lambda error: (isinstance(error, PeerFailed), isinstance(error, Crash)))

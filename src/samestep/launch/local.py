@@ -11,6 +11,7 @@ import sys
 import tempfile
 from functools import cache, partial
 
+from samestep import signals
 from samestep.config.job import Job, Result
 from samestep.config.settings import TrainerSettings
 from samestep.errors import UserError
@@ -31,6 +32,7 @@ def launch(job: Job, fork: bool = False) -> Result:
         raise UserError(f"trainer.num_nodes={trainer.num_nodes} needs a launcher: use torchrun or srun.")
     count = device_count(trainer)
     if count == 1 and not fork:
+        signals.exit_even_if_blocked()
         return _run_rank(job)
     common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GROUP_RANK": "0"}
     common["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -64,7 +66,6 @@ def _run_rank(job: Job, world_size: int = 1, rendezvous: str | None = None) -> R
 @cache
 def _import_libraries() -> None:
     """Libraries only, so that each job of a sweep reads the tasks' and the user's code afresh."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about DDP options that we chose
     # The garbage collector finds nothing among modules' objects. Walking them takes a quarter of the import,
     # and in a forked rank it would copy all their pages.
     gc.disable()

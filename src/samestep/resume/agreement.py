@@ -22,8 +22,8 @@ class Agreement:
 def agree(ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool) -> Agreement:
     if ranks.world_size == 1:
         return Agreement(signal, save, diverged, step.indices, step.bad)
-    # One array carries everything, reduced by maximum. The checksum and its negative give the highest and the
-    # lowest. Each rank fills in the indices of its own rows, and leaves -1 for the others'.
+    # One array carries everything, reduced by maximum. Since max(-x) = -min(x), the checksum and its negative
+    # show whether any two differ. Each rank fills in the indices of its own rows, and -1 for the others'.
     flags = [signal, save, diverged, bool(step.bad), step.checksum, -step.checksum]
     slots = []
     for name, rows in step.rows.items():

@@ -46,10 +46,11 @@ class Snapshot:
 
 
 class ExactResume(Callback, Supervisor):
-    """Make it the loaders' supervisor, put it `around` the other callbacks, and fit within `signals.deferred()`.
+    """Saves checkpoints, stops the fit after a signal, and restores a fit from a checkpoint.
 
-    A new fit begins with `state`. One that continues the checkpoint `start` takes its state from that.
-    `on_save` is called on rank zero after each checkpoint.
+    To use it, make it the loaders' supervisor, put it `around` the other callbacks, and fit within
+    `signals.deferred()`. A new fit begins with `state`. One that continues the checkpoint `start` takes its
+    state from that. `on_save` is called on rank zero after each checkpoint.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class ExactResume(Callback, Supervisor):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer, self.ranks = trainer, Ranks(trainer.global_rank, trainer.world_size)
 
-    # Before each batch: the one place where a fit stops, and where it saves.
+    # Before each batch: every stop and periodic save happens here. The best and the final save are below.
 
     def position(self) -> tuple[int, int]:
         return self.epoch, self.batch
@@ -100,7 +101,7 @@ class ExactResume(Callback, Supervisor):
                 "The planned batches differ from those that the checkpoint was trained on. Restore the sampler, "
                 "the global batch size and the data, and seed any generator that a sampler keeps for itself."
             )
-        self.state.checksum = None  # it held for the first batch after a resume
+        self.state.checksum = None  # only the first batch after a resume is checked
         if problem:
             self._save("batch", step.checksum)
             raise UserError(problem)
@@ -130,7 +131,7 @@ class ExactResume(Callback, Supervisor):
         between_steps = final or self._ends_step(self.batch)
         snapshot = self._snapshot(phase, checksum) if between_steps else self._step_start
         assert snapshot
-        if snapshot.state.position != self.state.position:  # which is that of the newest checkpoint
+        if snapshot.state.position != self.state.position:  # unless this position is saved already
             self.store.save(self._completed(snapshot))
             self.state.position = snapshot.state.position
             if self.ranks.rank == 0:

@@ -63,22 +63,24 @@ def move_to(trainer: Trainer, at: Position, on_arrival: Callable[[], None]) -> N
     steps = loop.automatic_optimization.optim_progress.optimizer.step
     if not trainer.lightning_module.automatic_optimization:
         steps = loop.manual_optimization.optim_step_progress
-    unfinished = at.phase in ("validation", "validated")
+    in_validation = at.phase in ("validation", "validated")
     trainer.fit_loop.epoch_progress.increment_by(at.epoch)
     loop.batch_progress.total.increment_by(at.batches_in_all)
     loop._batches_that_stepped = at.logger_step
-    # At `max_steps` the fit would not start at all, and the last step's validation would be lost.
-    steps.total.increment_by(at.step - unfinished)
+    # At `max_steps` the fit would not start at all, and the last step's validation would be lost. So count one
+    # step too few until it has started.
+    held_back = 1 if in_validation else 0
+    steps.total.increment_by(at.step - held_back)
 
     def on_run_start(fetcher: Any) -> None:
-        del loop.on_run_start
+        del loop.on_run_start  # this override is for one epoch only; the next line calls Lightning's own
         loop.on_run_start(fetcher)
-        steps.total.increment_by(unfinished)
+        steps.total.increment_by(held_back)
         fetcher.fetched = at.batch
         fetcher.done = loop.batch_progress.is_last_batch = at.batch == trainer.num_training_batches
         loop.batch_progress.current.increment_by(at.batch)
         on_arrival()
-        if unfinished:
+        if in_validation:  # do what follows the last batch: its validation, if that is not done, and so on
             loop._skip_next_val = at.phase == "validated"
             loop.on_advance_end(fetcher)
 

@@ -23,7 +23,7 @@ class Position:
     epoch: int
     batch: int
     phase: Phase
-    """What comes next: an epoch's start, a batch or a validation. For "validated", whatever follows that."""
+    """What comes next: an epoch's start, a batch or a validation. "validated": that is done, and not repeated."""
     step: int
     """Optimiser steps so far."""
     batches_in_all: int
@@ -40,9 +40,9 @@ class TrainingState:
     """Whether a fit can continue from `position`. Other checkpoints hold only a model."""
     position: Position | None = None
     batches: int = 0
-    """An epoch's length. A resume checks it, and `checksum`, to notice other data."""
+    """An epoch's length. A resume checks it, to notice other data or another batch size."""
     checksum: int | None = None
-    """Of the plans that the next batch comes from."""
+    """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)
     """`max_epochs` and `max_steps`, to notice that a run was made longer."""
     stopping: bool = False
