@@ -23,7 +23,6 @@ from samestep import schedules
 from samestep.commands import main
 from samestep.config import checks
 from samestep.data import samplers
-from samestep.federated.study import settings_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -132,7 +131,7 @@ def test_every_command_parses_and_composes_as_it_is_written(command, saved_task,
     def check(job):
         checks.check(job)
         if job.settings.federation:
-            settings_of(job)
+            pytest.importorskip("samestep.federated.study").settings_of(job)
         raise Composed
 
     def submit(*_, **__):

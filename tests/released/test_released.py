@@ -39,16 +39,17 @@ NAMED = {
 }
 
 
-def need_tasks_in(text):
-    for task in re.findall(r"samestep\.tasks\.(\w+)", text):
-        if not (ROOT / "src/samestep/tasks" / task).exists():
-            pytest.skip(f"the {task} task has been deleted")
+def need_packages_in(text):
+    for package in re.findall(r"samestep\.(?:tasks\.\w+|federated)", text):
+        if not (ROOT / "src" / package.replace(".", "/")).exists():
+            pytest.skip(f"{package} has been deleted")
 
 
 @pytest.fixture(params=cases.RUNS)
 def name(request, tmp_path, monkeypatch):
     """A case of `cases.RUNS`, with its stopped run in outputs/ as the release left it."""
-    need_tasks_in(f"samestep.tasks.{TASKS[request.param]}" if request.param in TASKS else "")
+    need_packages_in(f"samestep.tasks.{TASKS[request.param]}" if request.param in TASKS else "")
+    need_packages_in(f"samestep.{request.param}")
     monkeypatch.chdir(tmp_path)
     cases.write_flow(tmp_path / "flow.csv")
     shutil.copytree(KEPT / request.param / "stopped", tmp_path / "outputs")
@@ -118,7 +119,7 @@ def test_a_copy_of_its_conf_trains_and_sweeps(tmp_path):
 def test_a_runs_folder_keeps_its_name(command):
     for conf in (KEPT / "conf", ROOT / "conf"):
         composed = job(*command.split(), conf=conf)
-        need_tasks_in(str(composed.cfg))
+        need_packages_in(str(composed.cfg))
         digest = Identity.of(composed.cfg, "fingerprint", None, "").digest
         assert f"{composed.name}-{digest}" == FOLDERS["runs"][command]
 
@@ -135,13 +136,13 @@ def test_a_sweeps_folder_keeps_its_name(command):
     ),
 )
 def test_its_targets_import(target):
-    need_tasks_in(target)
+    need_packages_in(target)
     assert callable(get_object(target))
 
 
 @pytest.mark.parametrize("module", NAMED)
 def test_what_its_docs_name_imports(module):
-    need_tasks_in(module)
+    need_packages_in(module)
     imported = importlib.import_module(module)
     assert [name for name in NAMED[module].split() if not hasattr(imported, name)] == []
 

@@ -47,4 +47,8 @@ def test_a_task_counts_only_where_it_is_used(task, tmp_path, monkeypatch):
     assert optional_packages({f"samestep.tasks.{task}.module.Model"}) == {task}
     (tmp_path / "mine.py").write_text(f"from samestep.tasks import {task}")
     monkeypatch.syspath_prepend(tmp_path)
-    assert optional_packages({"mine.Model", "samestep.federated"}) == {task, "federated"}
+    assert optional_packages({"mine.Model"}) == {task}
+
+
+def test_so_does_federation():
+    assert source_files({"samestep.federated"}) - source_files(set()) == set(PACKAGE.glob("federated/*.py"))

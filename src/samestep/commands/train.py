@@ -104,8 +104,8 @@ def _start_or_continue(
 def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
     best, callbacks = run.job.settings.best, build_callbacks(run.job)
     if best.patience:
-        options = {"patience": best.patience, "mode": best.mode, "check_on_train_epoch_end": False}
-        callbacks.append(EarlyStopping(best.monitor, strict=False, **options))  # type: ignore[arg-type]
+        stopper = partial(EarlyStopping, strict=False, check_on_train_epoch_end=False)
+        callbacks.append(stopper(best.monitor, patience=best.patience, mode=best.mode))
     if run.ranks.rank == 0 and run.job.settings.trainer.enable_progress_bar:
         first_step = resume.start["global_step"] if resume.start else 0
         callbacks.append(Progress(resume.history, first_step, best.monitor))
@@ -126,6 +126,7 @@ def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> Non
 
 
 def _described(run: Run, best: Best | None) -> Result | None:
+    """The entry `best` of result.json, or None if there has been no validation."""
     return asdict(best) | {"split": run.job.settings.best.split} if best and best.step is not None else None
 
 
