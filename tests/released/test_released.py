@@ -51,6 +51,7 @@ def name(request, tmp_path, monkeypatch):
     need_packages_in(f"samestep.tasks.{TASKS[request.param]}" if request.param in TASKS else "")
     need_packages_in(f"samestep.{request.param}")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SAMESTEP_DATA", str(shutil.copytree(KEPT / "data", tmp_path / "data")))
     cases.write_flow(tmp_path / "flow.csv")
     shutil.copytree(KEPT / request.param / "stopped", tmp_path / "outputs")
     return request.param

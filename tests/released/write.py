@@ -27,8 +27,9 @@ from samestep.resume import signals
 from samestep.run.identity import Identity
 from samestep.run.sweep import identify
 
-# A run stops once it has looked for a signal this often.
-STOPS = {"retrieval": 6, "traffic": 8, "sources": 13, "federated": 40, "probe": 10, "factory": 10}
+# A run stops once it has looked for a signal this often. By then each federated client must have trained, since
+# initial weights are rounded differently on other processors.
+STOPS = {"retrieval": 6, "traffic": 8, "sources": 13, "federated": 55, "probe": 10, "factory": 10}
 SETTINGS = [
     "dataset=toy seed=3 compile=true tags=[a] trainer.devices=2 trainer.max_time=60 loader.num_workers=2",
     "dataset=toy +mine=1 +trainer.min_epochs=2 +trainer.benchmark=true trainer.sync_batchnorm=true",
@@ -85,6 +86,8 @@ def main(target):
     cases.write_flow(Path("flow.csv"))
     for name in cases.RUNS:
         record_run(name, target / name)
+    # Another Pillow would draw other pixels.
+    shutil.copytree("data", target / "data", ignore=shutil.ignore_patterns("*.lock"))
     with contextlib.suppress(SystemExit):
         cases.plain_script(target / "fit/stopped", "train after 5")
     for name in (".lock", "previous.ckpt"):
