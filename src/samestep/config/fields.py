@@ -14,7 +14,8 @@ Group = TypeVar("Group")
 def setting(*, identity: Literal["always", "never", "if changed"], default: Any = MISSING) -> Any:
     """Declare a setting. `identity` says whether it is in the hash that names a run's folder.
 
-    - "never": it changes the result by rounding at most, so a run continues whatever its value.
+    - "never": it changes the result by rounding at most, so a run continues whatever its value. For a group, this
+      holds for all of its fields, whatever they say.
     - "always": another value is another run. For a group, each of its fields decides.
     - "if changed": like "always", unless it has its `default`. Choose this for a new setting that changes the
       result, so that existing runs keep their folders.
