@@ -20,6 +20,7 @@ defaults:
   - hydra: default
 
 seed: 0 # every random choice follows from it
+virtual_devices: null # N: the same bits on any device count, for any model; null: the most devices so far
 init_from: null # weights to start from; a run's own checkpoint outranks them
 compile: false # torch.compile the loss
 verify: false # see debug=verify
@@ -38,7 +39,7 @@ paths:
 
 loader:
   batch_size: 64 # of the global batch
-  per_device: false # true: batch_size counts per device, so the device count changes the result
+  per_device: false # true: batch_size counts per virtual device
   num_workers: null # per rank; null chooses from the cores. Never changes a result
   on_bad_sample: error # or replace
   max_bad_share: 0.05 # of a source's samples, under replace

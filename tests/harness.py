@@ -12,7 +12,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
@@ -147,6 +147,16 @@ def evaluate(*overrides):
 
 def predict(*overrides):
     return execute(job(*overrides, script="predict"))
+
+
+def on_ranks(count, function, *arguments):
+    """What `function(*arguments)` returns on rank zero of `count` real ranks."""
+    work = partial(_without_job, function, arguments)
+    return execute(replace(job("dataset=toy", f"trainer.devices={count}"), work=work))["value"]
+
+
+def _without_job(function, arguments, _):
+    return {"value": function(*arguments)}
 
 
 def assert_identical(run, reference):

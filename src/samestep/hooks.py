@@ -1,9 +1,12 @@
-"""Optional hooks are found by name, so a misspelt one would silently never run. This warns of it."""
+"""Hooks that are found by name: whether an object has one, a warning of misspelt ones, and swapping one."""
 
 import difflib
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -31,3 +34,16 @@ def _warn_once(cls: type, name: str, hook: str) -> None:
         f"samestep never uses {cls.__name__}.{name}. If you mean the hook `{hook}`, rename it. If not, "
         f"call it `_{name}` to silence this."
     )
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Within the block, this one object has `value` in place of its method or attribute `name`."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from samestep.data.loader import Loader
 from samestep.data.splits import Data
-from samestep.elastic.dropout import use_row_dropout
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 
@@ -31,7 +30,7 @@ class Task(LightningModule):
     ...         self.net = torch.nn.Linear(num_features, 1)
     ...
     ...     def loss(self, batch):
-    ...         return samestep.mean(self.evaluate(batch)["loss"])
+    ...         return self.evaluate(batch)["loss"].mean()
     ...
     ...     def evaluate(self, batch):
     ...         inputs, targets = batch
@@ -55,7 +54,7 @@ class Task(LightningModule):
     # The two methods that every task writes.
 
     def loss(self, batch: Any) -> Tensor | Outputs:
-        """The loss of one source's batch, built with `samestep.mean` or `samestep.gather`.
+        """The mean loss of one source's batch, or of as much of it as one virtual device holds.
 
         Of a dict, the entry "loss" is minimised and the others are logged.
         """
@@ -118,9 +117,6 @@ class Task(LightningModule):
     def wrap_loss(self, wrapper: Callable[[LossFunction], LossFunction]) -> None:
         """Replace `loss` by `wrapper(loss)`, as `compile=true` does. Your own `training_step` gets it too."""
         self.loss = wrapper(self.loss)  # type: ignore[method-assign,assignment]
-
-    def configure_model(self) -> None:
-        use_row_dropout(self)
 
     def configure_optimizers(self) -> Any:
         return self.optimizers_for(self)

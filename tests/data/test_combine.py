@@ -11,6 +11,7 @@ from samestep.data.loader import Loader, Supervisor
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import Source, mapped, name_of
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 
 shapes = st.builds(lambda size, batch: f"{size}/{batch}", st.integers(1, 14), st.integers(1, 5))
@@ -34,7 +35,13 @@ def loader(nesting, mode, ranks=Ranks(), sampler=RandomSampler, inner="min_size"
         def position(self):
             return at
 
-    made = Loader(Combination(mapped(nesting, source), mode, inner), (0,), ranks, StartingAt(), num_workers=0)
+    made = Loader(
+        Combination(mapped(nesting, source), mode, inner),
+        (0,),
+        VirtualDevices(ranks, ranks.world_size),
+        StartingAt(),
+        num_workers=0,
+    )
     return made
 
 

@@ -5,19 +5,15 @@ import numpy as np
 import pytest
 import torch
 import toy
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-import samestep
 from samestep.data.combine import Combination
 from samestep.data.fetch import fetch
 from samestep.data.loader import Loader
 from samestep.data.samplers import RandomSampler
 from samestep.data.source import Source
-from samestep.elastic.dropout import device_dependent, use_row_dropout
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.rows import Rows
-from samestep.elastic.seeding import reseed
+from samestep.elastic.virtual import VirtualDevices
 
 
 class Batched:
@@ -33,7 +29,10 @@ class Batched:
 
 def loader(dataset, workers=0, ranks=Ranks()):
     return Loader(
-        Combination(Source("train", dataset, RandomSampler(22, 6))), (0,), ranks, num_workers=workers
+        Combination(Source("train", dataset, RandomSampler(22, 6))),
+        (0,),
+        VirtualDevices(ranks, ranks.world_size),
+        num_workers=workers,
     )
 
 
@@ -92,50 +91,3 @@ def test_none_is_found_at_any_depth(sample, problem):
         Source("s", [0, sample], RandomSampler(2, 2)), np.arange(2), Rows((), 0, 2, 2), replace=False
     )
     assert loaded.data is None and [(bad.index, bad.problem) for bad in loaded.bad] == [(1, problem)]
-
-
-def test_mean_divides_by_the_counts():
-    values, counts = torch.tensor([[1.0, 2], [3, 6]]), torch.tensor([1, 2])
-    assert samestep.mean(values) == 3
-    assert samestep.mean(values, counts) == 4
-    assert samestep.mean(values * 0, counts * 0) == 0
-
-
-def dropout(p=0.25):
-    module = nn.Sequential(nn.Dropout(p))
-    use_row_dropout(module)
-    return module
-
-
-def test_dropout_keeps_its_share_and_belongs_to_global_rows():
-    def masks(start, stop):
-        reseed(1)
-        layer, values = dropout(), torch.ones(stop - start, 101, 103)
-        with Rows((), start, stop, 7):
-            return torch.stack([layer(values), layer(values)], dim=1)
-
-    whole = masks(0, 7)
-    assert whole.unique().tolist() == pytest.approx([0, 4 / 3])
-    assert whole.mean() == pytest.approx(1, abs=0.005)
-    assert len(whole.flatten(0, 1).unique(dim=0)) == 14
-    assert torch.equal(torch.cat([masks(0, 3), masks(3, 4), masks(4, 7)]), whole)
-    assert torch.equal(dropout().eval()(whole), whole)
-
-
-def test_dropout_repeats_under_activation_checkpointing():
-    values = torch.ones(4, 50, requires_grad=True)
-    layer = dropout()
-    dropped = checkpoint(lambda x: layer(x).square(), values, use_reentrant=False)
-    dropped.sum().backward()
-    assert torch.equal(values.grad != 0, dropped != 0)
-
-
-def test_layers_that_depend_on_the_device_count_are_named():
-    layers = [
-        nn.BatchNorm1d(2),
-        nn.LayerNorm(2),
-        nn.MultiheadAttention(2, 1, 0.1),
-        nn.GRU(2, 2),
-        nn.Dropout2d(),
-    ]
-    assert list(device_dependent(nn.Sequential(*layers))) == ["0", "2", "4"]

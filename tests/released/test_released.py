@@ -77,7 +77,7 @@ def test_a_stopped_run_is_found_and_continues_on_the_same_batches(name, conf, tm
         expected["rows"]
     )
     torch.testing.assert_close(run.weights, torch.load(KEPT / name / "weights.pt"), rtol=0, atol=1e-8)
-    assert result.keys() == expected["result"].keys()
+    assert result.keys() >= expected["result"].keys()
     for key in ("status", "step", "epoch", "total_steps", "metrics", "best"):
         assert result[key] == pytest.approx(expected["result"][key], abs=1e-8), key
     # The checkpoints that it has written since must describe the same model.

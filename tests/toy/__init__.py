@@ -84,7 +84,8 @@ class Net(samestep.Task):
         alike = batch["label"][:, None] == labels
         pull = samestep.mean((features @ everyone.T - alike.to(features.dtype)).square())
         plain = samestep.mean(each)
-        return {"loss": plain + samestep.mean(each * odd, odd) + 0.1 * pull * torch.rand(()), "plain": plain}
+        weight = 0.1 * samestep.rand_like(torch.zeros((), device=pull.device))
+        return {"loss": plain + samestep.mean(each * odd, odd) + pull * weight, "plain": plain}
 
     def evaluate(self, batch):
         logits = self.head(self.body(batch["image"]))

@@ -75,3 +75,47 @@ def stuck_data(**settings):
 class Stuck(toy.Net):
     def loss(self, batch):
         _hang_in_c()
+
+
+class LateNoise(toy.Net):
+    def loss(self, batch):
+        return super().loss(batch)["loss"] * (torch.rand(()) if self.global_step > 6 else 1)
+
+
+class Manual(toy.Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(loss := self.loss(batch)["loss"])
+        self.optimizers().step()
+        return loss
+
+
+class Talking(toy.Net):
+    def loss(self, batch):
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(torch.ones(1))
+        return super().loss(batch)
+
+
+class Tabled(toy.Net):
+    """Its table has no batch axis, though any number of rows here divides its 60. It also hides a hook."""
+
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.table, self.dropout = nn.Parameter(torch.randn(60, width)), nn.Dropout()
+
+    def configure_model(self):
+        pass
+
+    def loss(self, batch):
+        features = self.body(batch["image"])
+        queries = self.table[:1].expand(len(features), -1)
+        return (
+            (self.dropout(features + self.dropout(queries)) @ self.dropout(self.table.tanh()).T)
+            .square()
+            .mean()
+        )

@@ -20,8 +20,10 @@ from samestep.data.source import KeyPath, Source, mapped, name_of, require_index
 from samestep.data.splits import Data, Split, hook, unwrapped
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.elastic.seeding import derive_seed, reseed
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.hooks import warn_of_near_misses
+from samestep.turns.record import DeviceRecord, choose
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +107,8 @@ def _named(sets: Any, name: str = "") -> dict[str, Any]:
     return {key: dataset for named in inner for key, dataset in named.items()}
 
 
-def build_sources(job: Job, data: Data) -> Sources:
-    """The sources of a training run. `best.split` says which split it validates on."""
+def build_sources(job: Job, data: Data, factor: int | None = None) -> Sources:
+    """The sources of a training run. `best.split` says which split it validates on. See `batch_factor`."""
     split = job.settings.best.split
     if data.train is None:
         raise UserError(f"{job.chosen('dataset')} has no samples to train on. Check the dataset.* settings.")
@@ -118,18 +120,19 @@ def build_sources(job: Job, data: Data) -> Sources:
         )
     if split == "test":
         log.warning("best.split=test: val/* are test scores, and choosing on them flatters the result.")
-    val = evaluation_sources(job, "val", getattr(data, split) if split else None)
-    return Sources(training_sources(job, data.train), val, evaluation_sources(job, "test", data.test))
+    val = evaluation_sources(job, "val", getattr(data, split) if split else None, factor)
+    test = evaluation_sources(job, "test", data.test, factor)
+    return Sources(training_sources(job, data.train, factor), val, test)
 
 
-def training_sources(job: Job, train: Any) -> Combination:
+def training_sources(job: Job, train: Any, factor: int | None = None) -> Combination:
     settings = job.settings
 
     def source(path: KeyPath, leaf: Any) -> Source:
         name, own = name_of(path), leaf if isinstance(leaf, _TrainingSet) else _TrainingSet(leaf)
         _check(f"The training set {name!r}", own.dataset)
         size = checked(f"dataset.sources.{name}.batch_size", Count | None, own.batch_size)
-        size = (size or settings.loader.batch_size) * batch_factor(job)
+        size = (size or settings.loader.batch_size) * (factor or batch_factor(job))
         node, seed = own.sampler or settings.sampler, derive_seed(settings.seed, name)
         try:
             sampler = _sampler(node, own.dataset, size, seed)
@@ -141,9 +144,9 @@ def training_sources(job: Job, train: Any) -> Combination:
     return Combination(mapped(train, source), settings.combine.mode, settings.combine.inner, settings.seed)
 
 
-def evaluation_sources(job: Job, split: str, sets: Any) -> list[Source]:
+def evaluation_sources(job: Job, split: str, sets: Any, factor: int | None = None) -> list[Source]:
     """Each set in its own order. `sets` is a data set, a dict of them or None."""
-    size, sources = job.settings.loader.batch_size * batch_factor(job), []
+    size, sources = job.settings.loader.batch_size * (factor or batch_factor(job)), []
     for name, dataset in _named(sets, split).items():
         _check(f"The split {name!r}", dataset)
         sources.append(Source(name, dataset, SequentialSampler(len(dataset), size), hook(dataset, "collate")))
@@ -156,9 +159,22 @@ def _check(name: str, dataset: Any) -> None:
 
 
 def batch_factor(job: Job) -> int:
-    """The global batch size divided by the configured one."""
-    per_device = job.settings.loader.per_device and job.settings.trainer.use_distributed_sampler
-    return Ranks.world().world_size if per_device else 1
+    """The global batch size divided by the configured one, for a new run."""
+    per_device = job.settings.loader.per_device
+    return (job.settings.virtual_devices or _splitting_ranks(job).world_size) if per_device else 1
+
+
+def _splitting_ranks(job: Job) -> Ranks:
+    """The ranks that share each batch. With `use_distributed_sampler=false`, each does all the work alone."""
+    return Ranks.world() if job.settings.trainer.use_distributed_sampler else Ranks()
+
+
+def virtual_devices(job: Job, earlier: DeviceRecord, obstacle: str = "") -> VirtualDevices:
+    """For a run that has had the `earlier` ones. `obstacle` is why its model cannot take turns, if it cannot."""
+    settings = job.settings
+    return choose(
+        settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, settings.loader.per_device
+    )
 
 
 def _sampler(node: Any, dataset: Any, batch_size: int, seed: int) -> Sampler:
@@ -184,9 +200,11 @@ def prepare(sources: Sources) -> None:
     Ranks.world().on_all(sources.prepare if is_local_rank_zero() else lambda: None)
 
 
-def build_datamodule(job: Job, sources: Sources, supervisor: Supervisor) -> DataModule:
-    loader, split_batches = job.settings.loader, job.settings.trainer.use_distributed_sampler
-    if not split_batches and Ranks.world().world_size > 1:
+def build_datamodule(
+    job: Job, sources: Sources, supervisor: Supervisor, devices: VirtualDevices | None = None
+) -> DataModule:
+    loader, devices = job.settings.loader, devices or virtual_devices(job, DeviceRecord())
+    if not job.settings.trainer.use_distributed_sampler and Ranks.world().world_size > 1:
         log.warning("trainer.use_distributed_sampler=false: the work is repeated on every rank.")
     replace_bad = loader.on_bad_sample == "replace"
-    return DataModule(sources, supervisor, job.settings.seed, split_batches, loader.num_workers, replace_bad)
+    return DataModule(sources, supervisor, job.settings.seed, devices, loader.num_workers, replace_bad)

@@ -1,7 +1,6 @@
 """Mistakes that show only with the data and the model at hand. They are found before a run has a folder."""
 
 import copy
-import logging
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from samestep.build.data import virtual_devices
 from samestep.build.model import learns
 from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
 from samestep.build.trainer import build_trainer
@@ -20,12 +20,10 @@ from samestep.data.loader import Loader
 from samestep.data.module import Sources
 from samestep.data.samplers import SequentialSampler
 from samestep.data.source import Source
-from samestep.elastic.dropout import device_dependent
 from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.task import Task
-
-log = logging.getLogger(__name__)
+from samestep.turns.record import DeviceRecord, obstacle_in
 
 
 def check(job: Job, model: Task, sources: Sources) -> None:
@@ -34,6 +32,7 @@ def check(job: Job, model: Task, sources: Sources) -> None:
         return
     trainer, best = job.settings.trainer, job.settings.best
     build_trainer(job)
+    virtual_devices(job, DeviceRecord(), obstacle_in(model, bool(trainer.sync_batchnorm)))
     batches = batches_per_epoch(trainer, len(sources.train))
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
     interval, validates = trainer.val_check_interval, sources.val and trainer.limit_val_batches != 0
@@ -60,11 +59,6 @@ def check(job: Job, model: Task, sources: Sources) -> None:
     own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
     if validates and not own_callbacks and not any(overrides(model, Task, hook) for hook in hooks):
         _check_metric(str(best.metric), model, sources.val[0])
-
-    for name, cause in device_dependent(model).items():
-        if not (trainer.sync_batchnorm and cause.startswith("BatchNorm")):
-            log.warning("This model depends on the device count, through layers such as %s. %s.", name, cause)
-            break
 
 
 def _check_metric(metric: str, model: Task, source: Source) -> None:

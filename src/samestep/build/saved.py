@@ -11,10 +11,12 @@ from samestep.config.fields import parse
 from samestep.config.job import Job
 from samestep.config.nodes import Config, merged, targets
 from samestep.config.settings import LOCATIONS, EvalSettings
+from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.resume import store
-from samestep.resume.state import Checkpoint
+from samestep.resume.state import Checkpoint, TrainingState
 from samestep.task import Task
+from samestep.turns.record import DeviceRecord
 
 
 def restore(job: Job) -> tuple[Job, Task, Description]:
@@ -33,6 +35,7 @@ def restore(job: Job) -> tuple[Job, Task, Description]:
         loader={"batch_size": given.loader.batch_size or stored["loader"]["batch_size"]},
         trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
     )
+    job = _with_virtual_devices(job, stored, TrainingState.of(checkpoint).devices, given.loader.batch_size)
     if not saved.config:
         return job, _from_foreign_weights(job, path, checkpoint), saved
 
@@ -48,6 +51,16 @@ def restore(job: Job) -> tuple[Job, Task, Description]:
     except RuntimeError as error:
         raise UserError(f"{path} does not fit the model as the code now builds it: {error}") from error
     return job, model, saved
+
+
+def _with_virtual_devices(job: Job, stored: Config, devices: DeviceRecord, batch_size: int | None) -> Job:
+    """Cut the batches as the run did, so that they fit in the same memory and give the same scores."""
+    took_more = devices.count > Ranks.world().world_size and not (devices.format_1 or devices.obstacle)
+    if job.settings.virtual_devices is None and (devices.fixed or took_more):
+        job = job.changed(virtual_devices=devices.count)
+    if job.settings.virtual_devices and not batch_size and stored["loader"].get("per_device"):
+        job = job.changed(loader={"per_device": True})
+    return job
 
 
 def _from_foreign_weights(job: Job, path: Path, checkpoint: Checkpoint) -> Task:

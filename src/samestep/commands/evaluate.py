@@ -12,7 +12,7 @@ from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings
 from samestep.data.module import Sources
-from samestep.elastic.ranks import Ranks
+from samestep.elastic.ranks import Ranks, set_threads
 from samestep.errors import UserError
 from samestep.files import write_json
 from samestep.reporting import console, report
@@ -21,6 +21,7 @@ from samestep.resume.prologue import Prologue
 from samestep.runs.folder import path_for
 from samestep.runs.identity import short_digest
 from samestep.task import Task
+from samestep.turns.callback import OnVirtualDevices
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def evaluate(job: Job) -> Result:
     """Score the checkpoint's model on one split, and write the result to a folder of its own."""
     split, own_data = parse(EvalSettings, job.cfg).split, not job.settings.dataset
     job, model, saved = restore(job)
+    set_threads(fixed=bool(job.settings.virtual_devices))  # the checkpoint may have named them
     data, ranks = read_data(job), Ranks.world()
     if getattr(data, split) is None:
         raise UserError(
@@ -41,6 +43,7 @@ def evaluate(job: Job) -> Result:
 
     weights, settings = store.weights_sha256(model.state_dict()), job.settings
     scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
+    scored += [settings.virtual_devices] if settings.virtual_devices else []
     digest = short_digest([scored, settings.dataset, settings.model, settings.seed, split])
     folder = path_for(job, f"eval-{digest}")
     if (folder / "run.json").exists():
@@ -49,7 +52,7 @@ def evaluate(job: Job) -> Result:
     sources, prologue = Sources(test=evaluation_sources(job, "test", getattr(data, split))), Prologue()
     prepare(sources)
     datamodule = build_datamodule(job, sources, supervisor=prologue)
-    build_trainer(job, [prologue]).test(model, datamodule=datamodule, verbose=False)
+    build_trainer(job, [prologue, OnVirtualDevices()]).test(model, datamodule=datamodule, verbose=False)
 
     def finish() -> Result:
         metrics = {split + key.removeprefix("test"): value for key, value in model.scores.items()}

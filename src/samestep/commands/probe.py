@@ -10,7 +10,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from samestep.elastic.dropout import device_dependent
+from samestep.turns.callback import OnVirtualDevices
 
 
 def sketch(values: torch.Tensor) -> list[float]:
@@ -47,11 +47,12 @@ class Probe(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.line["loss"][f"batch {batch_idx}"] = [outputs["loss"].item()]
+        self.line["loss"][f"batch {batch_idx}"] = [outputs.get("terms", outputs)["loss"].item()]
         if "gradient" not in self.line:  # still accumulating
             return
         self.line["weights"] = {name: sketch(value) for name, value in pl_module.state_dict().items()}
-        self.line |= {"step": trainer.global_step - 1, "layers": device_dependent(pl_module)}
+        (turns,) = (each for each in trainer.callbacks if isinstance(each, OnVirtualDevices))  # type: ignore[attr-defined]
+        self.line |= {"step": trainer.global_step - 1, "causes": [*turns.observer.record.dependence.values()]}
         with self.files[trainer.global_rank].open("a") as file:
             file.write(json.dumps(self.line) + "\n")
         self.line = {"rows": {}, "loss": {}}

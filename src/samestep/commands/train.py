@@ -9,7 +9,14 @@ from matplotlib.figure import Figure
 from pytorch_lightning.callbacks import EarlyStopping
 
 from samestep.build import preflight
-from samestep.build.data import batch_factor, build_datamodule, build_sources, prepare, read_data
+from samestep.build.data import (
+    batch_factor,
+    build_datamodule,
+    build_sources,
+    prepare,
+    read_data,
+    virtual_devices,
+)
 from samestep.build.model import Description, build_model, learns, load_weights
 from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.commands.evaluate import pictures_of_test
@@ -24,8 +31,10 @@ from samestep.resume.best import Best
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import Identity
+from samestep.runs.per_device import earlier_batch_factor
 from samestep.runs.run import Run, claim_run
 from samestep.task import Task
+from samestep.turns.record import obstacle_in
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +54,11 @@ def train(job: Job) -> Result:
 
     # Claim the run's folder, which the settings and the data decide.
     sizes = [len(source.dataset) for source in sources.all()]
-    identity = Identity.of(job.cfg, data.fingerprint, sizes, data.revision, batch_factor(job))
+    identify = partial(Identity.of, job.cfg, data.fingerprint, sizes, data.revision)
+    obstacle = obstacle_in(model, bool(job.settings.trainer.sync_batchnorm))
+    if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
+        sources = build_sources(job, data, factor)
+    identity = identify(factor or batch_factor(job))
     with claim_run(job, identity) as run:
         if run.folder.finished:
             return run.earlier_result()
@@ -54,7 +67,8 @@ def train(job: Job) -> Result:
         run.begin()  # from here on, a stop signal waits for a checkpoint
 
         # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
-        trainer, datamodule = _trainer(run, resume), build_datamodule(job, sources, supervisor=resume)
+        devices = virtual_devices(job, resume.state.devices, obstacle)
+        trainer, datamodule = _trainer(run, resume), build_datamodule(job, sources, resume, devices)
         if learns(model):
             trainer.fit(model, datamodule=datamodule)
         else:
@@ -96,9 +110,12 @@ def _start_or_continue(
     )
     description = replace(description, id=run.folder.id, settings=run.identity.settings)
     state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
+    if start:
+        state.devices = TrainingState.of(start).devices
     folder = run.folder.path if run.ranks.rank == 0 else None
     history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
-    return model, ExactResume(run.store, policy, state, history, start, partial(_record_progress, run))
+    on_save = partial(_record_progress, run)
+    return model, ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
 
 
 def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
@@ -122,6 +139,8 @@ def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> Non
         best=_described(run, state.best),
         samples_per_second=state.samples / state.seconds if state.seconds else None,
         replaced=state.replaced,
+        virtual_devices=state.devices.count,
+        device_changes=state.devices.changes,
     )
 
 

@@ -26,7 +26,8 @@ class Trial:
 
 
 def verify(job: Job) -> Result:
-    if job.settings.federation or job.settings.loader.per_device:
+    fixed = bool(job.settings.virtual_devices)
+    if job.settings.federation or (job.settings.loader.per_device and not fixed):
         raise UserError(
             "debug=verify checks central training with a global batch. Drop federation= and loader.per_device."
         )
@@ -42,7 +43,7 @@ def verify(job: Job) -> Result:
             job = job.changed(trainer={"accelerator": "cpu"})
             reference = _trial(job, Path(scratch, "on the CPU"))
         on_two = _trial(job, Path(scratch, "on two devices"), devices=2)
-        findings["On two devices"] = _compare(reference, on_two, ROUNDING)
+        findings["On two devices"] = _compare(reference, on_two, 0 if fixed else ROUNDING)
     for name, finding in findings.items():
         print(f"{name}: {finding or 'the same.'}")
     if any(findings.values()):
@@ -89,7 +90,11 @@ def _compare(reference: Trial, other: Trial, tolerance: float) -> str:
                 tensor = next(_differing(expected["gradient"], ranks[0]["gradient"], tolerance), None)
                 if kind == "loss" and tensor:
                     where += f", then the gradient of {tensor}"
-                causes = _device_causes(ranks, tolerance) if split else [_HIDDEN_STATE]
+                causes = (
+                    _device_causes(expected["causes"] + ranks[0]["causes"], tolerance)
+                    if split
+                    else [_HIDDEN_STATE]
+                )
                 finding = f"differs first at step {expected['step']}, in {where}."
                 return "\n  Likely cause: ".join([finding, *causes])
     if len(other.ranks[0]) != len(reference.ranks[0]):
@@ -119,11 +124,12 @@ _HIDDEN_STATE = (
 )
 
 
-def _device_causes(ranks: list[dict[str, Any]], tolerance: float) -> list[str]:
-    causes = [f"{name}: {cause}." for name, cause in list(ranks[0]["layers"].items())[:3]]
-    if any(_differing(ranks[0]["loss"], ranks[1]["loss"], tolerance)):
-        causes.append("the devices' losses differ, so it is a mean over the local batch. Use samestep.mean.")
-    return causes or [
-        "random numbers drawn per device (F.dropout, torch.randn_like, a private generator), or rows compared "
-        "within a device. Use nn.Dropout, samestep.randn_like and samestep.gather."
+def _device_causes(seen: list[str], tolerance: float) -> list[str]:
+    if not tolerance:  # the virtual devices are fixed
+        return [
+            "the model has a private generator, or its step changes state that is no buffer or attribute."
+        ]
+    causes = [f"{cause}." for cause in dict.fromkeys(seen)] or [
+        "a row's result depends on its device's other rows."
     ]
+    return [*causes[:-1], f"{causes[-1]}\n  Set virtual_devices=N, and the device count no longer matters."]

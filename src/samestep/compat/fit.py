@@ -1,30 +1,40 @@
 """`samestep.fit`: exact resume for a plain Lightning script."""
 
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.callbacks import Timer
-from pytorch_lightning.utilities import CombinedLoader
+from pytorch_lightning.utilities import CombinedLoader, rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import DistributedSampler
 
 from samestep import signals
 from samestep.compat.loaders import ConcatLoader, convert
+from samestep.config.types import VirtualCount, checked
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
-from samestep.elastic.ranks import Ranks
+from samestep.elastic.ranks import Ranks, set_threads
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import Stopped, UserError
+from samestep.hooks import replaced
 from samestep.reporting.history import History
 from samestep.resume import internals, store
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.state import Checkpoint, TrainingState
+from samestep.turns.callback import OnVirtualDevices
+from samestep.turns.internals import synchronises_batchnorm
+from samestep.turns.record import choose, obstacle_in
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +49,12 @@ def fit(
     folder: str | PathLike[str],
     every_n_steps: int | None = None,
     every_n_seconds: float | None = 600,
+    virtual_devices: int | bool | None = None,
 ) -> None:
     """Like `trainer.fit`, with checkpoints in `folder` from which running the script again continues exactly.
 
-    On SIGTERM, SIGINT or SIGUSR1 it saves, and exits with 128 + the signal's number.
+    On SIGTERM, SIGINT or SIGUSR1 it saves, and exits with 128 + the signal's number. With
+    `virtual_devices=N`, it trains as DDP would on N devices, and gives the same bits on any number of real ones.
 
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
     >>> trainer = Trainer(max_steps=3, logger=False, enable_progress_bar=False, enable_model_summary=False)
@@ -57,14 +69,20 @@ def fit(
         raise UserError(
             "samestep.fit plans all epochs from one loader: unset reload_dataloaders_every_n_epochs."
         )
+    checked("virtual_devices", VirtualCount, virtual_devices)
     with ExitStack() as cleanup:
+        if virtual_devices and "OMP_NUM_THREADS" not in os.environ:
+            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            set_threads(fixed=True)
+            os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would divide the cores among the ranks
+            cleanup.callback(os.environ.pop, "OMP_NUM_THREADS")
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         # Lightning's Timer ends a fit for good, and adds up the time of all its starts. Ours only stops it.
         limit = next((each.time_remaining() for each in callbacks if isinstance(each, Timer)), None)
         policy = Policy(
             every_n_steps=every_n_steps, every_n_seconds=every_n_seconds or None, max_seconds=limit
         )
-        resume = _ScriptResume(Path(folder), policy, cleanup)
+        resume = _ScriptResume(Path(folder), policy, cleanup, virtual_devices)
         trainer.callbacks = resume.around([each for each in callbacks if not isinstance(each, Timer)])  # type: ignore[attr-defined]
         cleanup.callback(setattr, trainer, "callbacks", callbacks)
 
@@ -74,9 +92,10 @@ def fit(
             owner = datamodule if datamodule and is_overridden(hook, datamodule) else model
             if given is not None or is_overridden(hook, owner):
                 original = getattr(owner, hook) if given is None else lambda given=given: given
-                wrapper = resume.training_loader if hook == "train_dataloader" else resume.validation_loaders
-                setattr(owner, hook, partial(wrapper, original))
-                cleanup.callback(delattr, owner, hook)
+                wrapper: Callable[[], Any] = partial(resume.validation_loaders, original)
+                if hook == "train_dataloader":
+                    resume.given_for_training, wrapper = cache(original), resume.training_loader
+                cleanup.enter_context(replaced(owner, hook, wrapper))
         try:
             with signals.deferred():
                 trainer.fit(model, datamodule=datamodule)
@@ -87,9 +106,12 @@ def fit(
 class _ScriptResume(ExactResume):
     """Finds its own checkpoint, which it can do only once Lightning has started the ranks."""
 
-    def __init__(self, folder: Path, policy: Policy, cleanup: ExitStack) -> None:
+    given_for_training: Callable[[], Any]  # returns the user's own loaders
+
+    def __init__(self, folder: Path, policy: Policy, cleanup: ExitStack, asked: int | bool | None) -> None:
         super().__init__(store.Store(folder), policy, TrainingState(), History())
-        self.cleanup = cleanup
+        self.cleanup, self.asked = cleanup, asked
+        self.turns = OnVirtualDevices(self.state.devices, say=rank_zero_info, script=True)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -98,7 +120,14 @@ class _ScriptResume(ExactResume):
         hparams = self.state.run = _comparable(pl_module.hparams)
         if path := self.store.newest():
             self.start = store.load(path)
-            old = TrainingState.of(self.start).run
+            saved = TrainingState.of(self.start)
+            old, earlier = saved.run, saved.devices.count if saved.devices.fixed else None
+            if (self.asked or None) != earlier:
+                raise UserError(
+                    f"{path} was trained with virtual_devices={earlier}, and this script says {self.asked}. "
+                    "Restore that, or use another folder."
+                )
+            self.state.devices = self.turns.observer.record = saved.devices
             changed = [
                 f"{key}: {old.get(key)} -> {new}" for key, new in hparams.items() if old.get(key) != new
             ]
@@ -115,8 +144,8 @@ class _ScriptResume(ExactResume):
         keys = {"hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
         return checkpoint | {key: _comparable(checkpoint[key]) for key in keys & checkpoint.keys()}
 
-    def training_loader(self, original: Callable[[], Any]) -> Loader:
-        return self._convert(original(), training=True)
+    def training_loader(self) -> Loader:
+        return self._convert(self.given_for_training(), training=True)
 
     def validation_loaders(self, original: Callable[[], Any]) -> Loader | list[Loader]:
         loaders = original()
@@ -126,18 +155,44 @@ class _ScriptResume(ExactResume):
             return [self._convert(each, training=False) for _, each in leaves(loaders)]
         return self._convert(loaders, training=False)
 
-    def _convert(self, loaders: Any, training: bool) -> Loader:
-        mode, inner = "max_size_cycle", "min_size"  # what nested loaders mean to Lightning
-        if isinstance(loaders, ConcatLoader):
-            loaders, mode, inner = loaders.loaders, "concat", loaders.mode
-        elif isinstance(loaders, CombinedLoader):
-            loaders, mode = loaders.iterables, internals.mode_of(loaders)
-        samplers = [getattr(each, "sampler", None) for _, each in leaves(loaders)]
-        split_by_user = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
-        ranks = self.ranks if split_by_user or internals.splits_batches(self.trainer) else Ranks()
-        loader = convert(loaders, ranks, self, mode, inner, training)
+    def _convert(self, given: Any, training: bool) -> Loader:
+        loaders, mode, inner = _unpacked(given)
+        devices = self._devices
+        if not self._splits(loaders):
+            devices = replace(devices, ranks=Ranks(), count=self.asked or 1)
+        elif devices.ranks != self.ranks:  # only validation is split
+            devices = replace(devices, ranks=self.ranks, count=self.asked or self.ranks.world_size)
+        loader = convert(loaders, devices, self, mode, inner, training)
         self.cleanup.callback(loader.close)
         return loader
+
+    def _splits(self, loaders: Any) -> bool:
+        """Whether the ranks share these loaders' batches. Otherwise each does all the work alone."""
+        samplers = [getattr(each, "sampler", None) for _, each in leaves(loaders)]
+        by_user = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+        return by_user or internals.splits_batches(self.trainer) or self.ranks.world_size == 1
+
+    @cached_property
+    def _devices(self) -> VirtualDevices:
+        """The training loaders decide them, so a sanity check makes those early."""
+        with isolate_rng():
+            loaders, *_ = _unpacked(self.given_for_training())
+        record, ranks = self.state.devices, self.ranks if self._splits(loaders) else Ranks()
+        sizes = [getattr(each, "batch_size", None) for _, each in leaves(loaders)]
+        # A script may divide a global batch size by the devices itself. Then each is one virtual device.
+        earlier = record if sizes == record.batch_sizes else replace(record, count=0)
+        record.batch_sizes = sizes
+        obstacle = obstacle_in(self.trainer.lightning_module, synchronises_batchnorm(self.trainer))
+        return choose(self.asked, ranks, earlier, obstacle, per_device=True)
+
+
+def _unpacked(loaders: Any) -> tuple[Any, str, str]:
+    """Plain nested DataLoaders, with the `mode` and `inner` of a `Combination`."""
+    if isinstance(loaders, ConcatLoader):
+        return loaders.loaders, "concat", loaders.mode
+    if isinstance(loaders, CombinedLoader):
+        return loaders.iterables, internals.mode_of(loaders), "min_size"
+    return loaders, "max_size_cycle", "min_size"  # what nested loaders mean to Lightning
 
 
 def _comparable(value: Any) -> Any:

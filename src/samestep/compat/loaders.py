@@ -17,22 +17,28 @@ from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import Source, leaves, mapped, name_of, require_indexed
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.seeding import derive_seed
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.resume import internals
 
 
 def convert(
-    loaders: Any, ranks: Ranks, supervisor: Supervisor, mode: str, inner: str, training: bool = True
+    loaders: Any,
+    devices: VirtualDevices,
+    supervisor: Supervisor,
+    mode: str,
+    inner: str,
+    training: bool = True,
 ) -> Loader:
-    """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per device."""
+    """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device."""
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
-    purpose, world_size = "train" if training else "evaluate", ranks.world_size
-    sources = mapped(loaders, lambda path, each: _source(name_of(path, purpose), each, world_size, seed))
+    purpose = "train" if training else "evaluate"
+    sources = mapped(loaders, lambda path, each: _source(name_of(path, purpose), each, devices.count, seed))
     flat = [loader for _, loader in leaves(loaders)]
     return Loader(
         Combination(sources, mode, inner, seed),
         (seed, purpose),
-        ranks,
+        devices,
         supervisor,
         training,
         num_workers=max(loader.num_workers for loader in flat),
@@ -42,7 +48,7 @@ def convert(
     )
 
 
-def _source(name: str, loader: Any, world_size: int, seed: int) -> Source:
+def _source(name: str, loader: Any, devices: int, seed: int) -> Source:
     if not isinstance(loader, DataLoader):
         raise UserError(f"The loader {name!r} is a {type(loader).__name__}. Pass a torch DataLoader.")
     dataset: Any = loader.dataset
@@ -54,13 +60,13 @@ def _source(name: str, loader: Any, world_size: int, seed: int) -> Source:
 
     if loader.batch_sampler is None:  # batch_size=None: each sample is a batch
         collate = partial(_only_sample, loader.collate_fn)
-        return Source(name, dataset, replayed(loader.sampler), collate, batches_per_step=world_size)
+        return Source(name, dataset, replayed(loader.sampler), collate, batches_per_step=devices)
     if type(loader.batch_sampler) is not torch_data.BatchSampler:
         sampler = replayed(loader.batch_sampler)
-        return Source(name, dataset, sampler, loader.collate_fn, batches_per_step=world_size)
+        return Source(name, dataset, sampler, loader.collate_fn, batches_per_step=devices)
 
     order: Any = loader.batch_sampler.sampler
-    batch_size, drop_last = loader.batch_sampler.batch_size * world_size, loader.batch_sampler.drop_last
+    batch_size, drop_last = loader.batch_sampler.batch_size * devices, loader.batch_sampler.drop_last
     kind = type(order)
     whole = kind in (torch_data.RandomSampler, torch_data.SequentialSampler) and len(order) == len(dataset)
     if kind is DistributedSampler or (whole and not getattr(order, "replacement", False)):
@@ -124,7 +130,9 @@ class ConcatLoader(DataLoader[Any]):
         if not isinstance(self.loaders, dict | list | tuple):
             raise UserError(f"ConcatLoader takes a dict of DataLoaders, not a {type(self.loaders).__name__}.")
         epochs = _EpochCounter(arguments)
-        self._loader = convert(self.loaders, ranks, epochs, "concat", self.mode)
+        self._loader = convert(
+            self.loaders, VirtualDevices(ranks, ranks.world_size), epochs, "concat", self.mode
+        )
         self._predicting = internals.is_for_prediction(given)
         workers = self._loader.num_workers or 0
         super().__init__(dataset=arguments, batch_size=None, sampler=epochs, num_workers=workers)

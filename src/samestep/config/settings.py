@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 
 from samestep.config.fields import setting
 from samestep.config.nodes import Config, targets
-from samestep.config.types import Count, Devices, Index, OptionalPath, Positive, Seconds, Share
+from samestep.config.types import Count, Devices, Index, OptionalPath, Positive, Seconds, Share, VirtualCount
 
 Switch = bool | Literal[0, 1] | None  # as Lightning takes them
 
@@ -52,7 +52,7 @@ class LoaderSettings:
     batch_size: Count = setting(identity="always")
     """The samples in a global batch."""
     per_device: bool = setting(identity="never")
-    """Whether `batch_size` counts per device. The identity holds the global size either way."""
+    """Whether `batch_size` counts per virtual device. The identity holds the global size either way."""
     num_workers: Index | None = setting(identity="never")
     """Loader processes per rank. By default it follows the number of cores."""
     on_bad_sample: Literal["error", "replace"] = setting(identity="never")
@@ -168,6 +168,8 @@ class Settings:
 
     seed: Index = setting(identity="always")
     """Every random choice follows from it."""
+    virtual_devices: VirtualCount = setting(identity="if changed", default=None)
+    """The number of devices whose mathematics the run has, whatever it runs on. See docs/virtual-devices.md."""
     init_from: OptionalPath = setting(identity="always")
     """A file of weights to start from. A run's own checkpoint takes precedence."""
     compile: bool = setting(identity="never")

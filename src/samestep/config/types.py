@@ -58,6 +58,14 @@ Seconds = Annotated[float, Rule("DD:HH:MM:SS or a number of seconds", lambda v: 
 Devices = Annotated[
     int | list[int] | str, Rule("a count, a list of GPUs such as [0,2], or auto", _is_devices)
 ]
+MOST_VIRTUAL_DEVICES = 4096
+VirtualCount = Annotated[
+    int | bool | None,
+    Rule(
+        f"a whole number from 1 to {MOST_VIRTUAL_DEVICES}, or null, or false",
+        lambda v: v is None or v is False or (type(v) is int and 1 <= v <= MOST_VIRTUAL_DEVICES),
+    ),
+]
 OptionalPath = Annotated[Path | None, Rule("a path, or null", lambda v: v is None or _is_text(v), _path)]
 
 _PLAIN_TYPES: dict[Any, Rule] = {

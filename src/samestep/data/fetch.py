@@ -1,15 +1,16 @@
 """Loading a rank's rows of one batch, and dealing with the samples that fail."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from samestep.data.source import Source
 from samestep.data.splits import Split, hook, unwrapped
 from samestep.elastic.rows import Rows
-from samestep.elastic.seeding import generator, reseed
+from samestep.elastic.seeding import cpu_states, generator, reseed
 from samestep.hooks import overrides
 
 SUBSTITUTES_TRIED = 50
@@ -33,6 +34,7 @@ class Loaded:
     data: Any  # None if a bad sample had no substitute
     indices: np.ndarray
     bad: list[BadSample] = field(default_factory=list)
+    drew: bool = False  # whether random numbers were drawn for the batch as a whole
 
 
 class _HoldsNone(Exception):
@@ -42,7 +44,7 @@ class _HoldsNone(Exception):
 def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loaded:
     """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step."""
     try:
-        return Loaded(_load_batch(source, indices, rows), indices)
+        return _load_batch(source, indices, rows)
     except Exception:
         # Try each sample alone. If none fails, the fault was temporary or is in `collate`, and then
         # the last line loads the batch or raises.
@@ -55,19 +57,28 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
             bad.append(BadSample(source.name, index, _file(source.dataset, index), problem, substitute))
             indices[row] = index if substitute is None else substitute
     whole = all(sample.substitute is not None for sample in bad)
-    return Loaded(_load_batch(source, indices, rows) if whole else None, indices, bad)
+    return Loaded(_load_batch(source, indices, rows).data if whole else None, indices, bad)
 
 
-def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
+def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
     dataset, within = unwrapped(source.dataset, indices.tolist())
     if overrides(dataset, Split, "load_batch"):
         reseed(*rows.key, rows.start)
-        return _without_none(dataset.load_batch(np.array(within), rows.part(0, len(rows))))
+        return _watched(
+            lambda: _without_none(dataset.load_batch(np.array(within), rows.part(0, len(rows)))), indices
+        )
     samples = []
     for row, index in enumerate(within, rows.start):
         reseed(*rows.key, row)
         samples.append(_without_none(dataset[index]))
-    return source.collate(samples)
+    if source.collate is default_collate:
+        return Loaded(default_collate(samples), indices)
+    return _watched(lambda: source.collate(samples), indices)
+
+
+def _watched(make_batch: Callable[[], Any], indices: np.ndarray) -> Loaded:
+    before = cpu_states()
+    return Loaded(make_batch(), indices, drew=cpu_states() != before)
 
 
 def _without_none(value: Any, name: str = "sample") -> Any:

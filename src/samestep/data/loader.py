@@ -23,23 +23,32 @@ from samestep.data.combine import Combination, Pick
 from samestep.data.fetch import BadSample, fetch
 from samestep.data.source import Source
 from samestep.data.splits import hook
-from samestep.elastic.ranks import Ranks, cores_per_rank
-from samestep.elastic.rows import Rows
+from samestep.elastic.ranks import cores_per_rank
+from samestep.elastic.rows import Rows, Scope
 from samestep.elastic.seeding import Key, reseed
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 
 
 @dataclass
 class Step:
-    """One global batch as this rank sees it. The dicts are by source name."""
+    """One global batch as one virtual device sees it. The dicts of rows and indices are by source name."""
 
     epoch: int
     batch: int
     entry: int  # the top-level entry of the sources that it comes from
     checksum: int  # of the plans that it is part of
+    device: int  # the virtual device
+    rows_by_device: dict[int, int]  # how many each has, from all sources. Those that have none are left out
     rows: dict[str, Rows] = field(default_factory=dict)
     indices: dict[str, np.ndarray] = field(default_factory=dict)  # once loaded, with any substitutes
-    bad: list[BadSample] = field(default_factory=list)
+    bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
+    collate_draws: bool = False  # whether making a batch of them has drawn random numbers
+    later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
+
+    @property
+    def turns(self) -> list["Step"]:
+        return [self, *self.later]
 
 
 class Supervisor:
@@ -63,14 +72,17 @@ class _Fetcher(Dataset[Any]):
     sources: dict[str, Source]
     replace: bool
 
-    def __getitem__(self, step: Step) -> tuple[Step, dict[str, Any]]:
-        batches = {}
-        for name, rows in step.rows.items():
-            if set_epoch := self.sources[name].set_epoch:
-                set_epoch(step.epoch)
-            loaded = fetch(self.sources[name], step.indices[name], rows, self.replace)
-            batches[name], step.indices[name] = loaded.data, loaded.indices
-            step.bad += loaded.bad
+    def __getitem__(self, step: Step) -> tuple[Step, list[dict[str, Any]]]:
+        batches: list[dict[str, Any]] = []
+        for turn in step.turns:
+            batches.append({})
+            for name, rows in turn.rows.items():
+                if set_epoch := self.sources[name].set_epoch:
+                    set_epoch(step.epoch)
+                loaded = fetch(self.sources[name], turn.indices[name], rows, self.replace)
+                batches[-1][name], turn.indices[name] = loaded.data, loaded.indices
+                step.bad += [sample for sample in loaded.bad if sample not in step.bad]
+                step.collate_draws |= loaded.drew
         return step, batches
 
 
@@ -87,12 +99,13 @@ class _StepSampler:
 class Loader:
     """Yields batches nested like their sources; under `concat` and `mix`, as `(batch, label)`.
 
-    `step` describes the batch that was yielded last.
+    `step` describes the batch that was yielded last. That is the batch of the rank's first virtual device. If
+    the rank has several, `batches` holds them all, and `OnVirtualDevices` lets each take its turn.
     """
 
     combination: Combination
     key: Key  # from which all its random numbers follow
-    ranks: Ranks = Ranks()
+    devices: VirtualDevices = field(default_factory=VirtualDevices)
     supervisor: Supervisor = field(default_factory=Supervisor)
     training: bool = True  # an evaluation always starts at its first batch
     num_workers: int | None = None
@@ -109,6 +122,11 @@ class Loader:
             self.num_workers = 0 if in_memory else min(8, cores_per_rank() - 1)
         self.pin_memory = self.pin_memory and torch.cuda.is_available()
         self.step: Step
+        self.batches: list[Any] = []
+        self.unbatched: set[str] = set()  # see `Scope`
+        self.needs_pairs = (
+            False  # whether to leave some devices out of a short batch, so that none has one row
+        )
         self._rows_block = ExitStack()
         self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
         self._sampler = _StepSampler()
@@ -123,10 +141,28 @@ class Loader:
         for step, batches in self._load(self.steps(epoch, start)):
             self.step = step
             self.supervisor.before_batch(self, step)
-            reseed(*self.key, "step", step.epoch, step.batch)
-            with ExitStack() as self._rows_block:  # open while the model works on this batch
-                self._rows_block.enter_context(next(iter(step.rows.values())))
-                yield self.combination.assemble(step.entry, batches)
+            self.batches = [self.combination.assemble(step.entry, own) for own in batches]
+            self.begin_turn(step)
+            try:
+                yield self.batches[0]
+            finally:
+                if self.step is step:  # an abandoned pass ends only when it is garbage-collected
+                    self.end_step()
+
+    def begin_turn(self, step: Step) -> None:
+        """Make these rows the current ones, and seed the generators for their virtual device."""
+        self.end_step()
+        self.step, self.scope = step, Scope(self.devices.format_1, unbatched=self.unbatched)
+        for rows in step.rows.values():
+            rows.scope = self.scope
+        self._rows_block.enter_context(next(iter(step.rows.values())))
+        device = () if self.devices.format_1 else (step.device,)
+        reseed(*self.key, "step", step.epoch, step.batch, *device)
+
+    def reseed(self, *key: int | str) -> None:
+        """Seed the generators for a later part of the step. Format 1 has one seed for all of it."""
+        if not self.devices.format_1:
+            reseed(*self.key, "step", self.step.epoch, self.step.batch, *key)
 
     def parts(self, batch: Any) -> Iterator[Any]:
         """Yield each source's part of the latest batch, and make that source's rows the current ones."""
@@ -144,26 +180,41 @@ class Loader:
         planned = self.combination.steps(0 if self.repeat_first_epoch else epoch, start)
         for batch, (entry, picks) in enumerate(planned, start):
             checksum = sum(pick.plan.checksum + pick.source.batches_per_step for pick in picks)
-            step = Step(epoch, batch, entry, checksum)
-            for pick in picks:
-                name = pick.source.name
-                step.rows[name], step.indices[name] = self._own_rows(pick, (*self.key, name, epoch, batch))
-            yield step
+            edges = [self._edges(pick) for pick in picks]
+            sizes = [
+                sum(each[index + 1] - each[index] for each in edges) for index in range(self.devices.count)
+            ]
+            rows_by_device = {index: size for index, size in enumerate(sizes) if size}
+            # A rank for which no row is left still takes a step, since Lightning's ranks go in lockstep.
+            own = [index for index in self.devices.own if index in rows_by_device] or [self.devices.own.start]
+            first, *later = (Step(epoch, batch, entry, checksum, index, rows_by_device) for index in own)
+            first.later = later
+            for step in first.turns:
+                for pick, own_edges in zip(picks, edges, strict=True):
+                    name = pick.source.name
+                    rows = self._rows(step.device, own_edges, (*self.key, name, epoch, batch))
+                    indices = pick.plan.indices[own_edges[0] + rows.start : own_edges[0] + rows.stop]
+                    step.rows[name], step.indices[name] = rows, indices
+            yield first
 
-    def _own_rows(self, pick: Pick, key: Key) -> tuple[Rows, np.ndarray]:
-        """This rank's rows of a global batch, and their indices in the data set."""
-        rank, world_size, batches = self.ranks.rank, self.ranks.world_size, pick.source.batches_per_step
-        # Rank r takes the plan's indices from edges[r] to edges[r + 1].
+    def _edges(self, pick: Pick) -> list[int]:
+        """Virtual device v takes the plan's indices from edges[v] to edges[v + 1]."""
+        count, batches = self.devices.count, pick.source.batches_per_step
         edges = pick.plan.bounds[pick.batch * batches : (pick.batch + 1) * batches + 1].tolist()
-        first, total = edges[0], edges[-1] - edges[0]
         if batches == 1:
-            edges = [first + math.ceil(total * other / world_size) for other in range(world_size + 1)]
-        placeholder = rank + 1 >= len(edges) or edges[rank] == edges[rank + 1]
-        start, stop = edges[:2] if placeholder else edges[rank : rank + 2]
-        rows = Rows(key, start - first, stop - first, total, world_size > 1, placeholder)
-        return rows, pick.plan.indices[start:stop]
+            size, sharing = edges[1] - edges[0], count
+            if self.needs_pairs and size < 2 * count <= len(pick.plan[0]):  # a short batch
+                sharing = max(1, size // 2)
+            edges = [edges[0] + math.ceil(size * index / sharing) for index in range(sharing + 1)]
+        return edges + [edges[-1]] * (count + 1 - len(edges))
 
-    def _load(self, steps: Iterator[Step]) -> Iterator[tuple[Step, dict[str, Any]]]:
+    def _rows(self, device: int, edges: list[int], key: Key) -> Rows:
+        first, count = edges[0], self.devices.count
+        placeholder = device >= count or edges[device] == edges[device + 1]
+        start, stop = edges[:2] if placeholder else edges[device : device + 2]
+        return Rows(key, start - first, stop - first, edges[-1] - first, count > 1, placeholder)
+
+    def _load(self, steps: Iterator[Step]) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
         if not self.num_workers:
             loaded = (self._fetcher[step] for step in steps)
             if not self.pin_memory:
@@ -196,6 +247,7 @@ class Loader:
         if self._workers is not None:
             internals.shut_down_workers(self._workers)
         self._workers = None
+        self.batches = []
         self.end_step()
         atexit.unregister(self.close)
 

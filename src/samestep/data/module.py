@@ -1,6 +1,6 @@
 """The datamodule, which gives Lightning a `Loader` for each of a run's sources."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
@@ -10,6 +10,7 @@ from samestep.data.loader import Loader, Supervisor
 from samestep.data.source import Source
 from samestep.data.splits import hook, unwrapped
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
 
 
 @dataclass
@@ -31,20 +32,20 @@ class Sources:
 
 
 class DataModule(LightningDataModule):
-    """With `split_batches=False`, every rank sees every row."""
+    """Its loaders cut each batch for `devices`. By default each of the Trainer's ranks is one."""
 
     def __init__(
         self,
         sources: Sources,
         supervisor: Supervisor,
         seed: int = 0,
-        split_batches: bool = True,
+        devices: VirtualDevices | None = None,
         num_workers: int | None = None,
         replace_bad: bool = False,
     ) -> None:
         super().__init__()
         self.sources, self.supervisor, self.seed = sources, supervisor, seed
-        self.split_batches, self.num_workers, self.replace_bad = split_batches, num_workers, replace_bad
+        self.devices, self.num_workers, self.replace_bad = devices, num_workers, replace_bad
         self._loaders: list[Loader] = []
 
     def train_dataloader(self) -> Loader:
@@ -57,7 +58,11 @@ class DataModule(LightningDataModule):
     def test_dataloader(self) -> list[Loader]:
         return [self._loader(Combination(source), training=False) for source in self.sources.test]
 
-    predict_dataloader = test_dataloader
+    def predict_dataloader(self) -> list[Loader]:
+        """Prediction takes no turns."""
+        return [
+            self._loader(Combination(source), training=False, turns=False) for source in self.sources.test
+        ]
 
     def teardown(self, stage: str = "") -> None:
         while self._loaders:
@@ -66,12 +71,15 @@ class DataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
 
-    def _loader(self, combination: Combination, training: bool) -> Loader:
+    def _loader(self, combination: Combination, training: bool, turns: bool = True) -> Loader:
         trainer: Any = self.trainer
+        devices = self.devices or VirtualDevices(
+            Ranks(trainer.global_rank, trainer.world_size), trainer.world_size
+        )
         loader = Loader(
             combination,
             (self.seed, "train" if training else "evaluate"),
-            Ranks(trainer.global_rank, trainer.world_size) if self.split_batches else Ranks(),
+            devices if turns else replace(devices, count=devices.ranks.world_size, fixed=False),
             self.supervisor,
             training,
             self.num_workers,

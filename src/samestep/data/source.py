@@ -20,7 +20,7 @@ class Source:
     sampler: Sampler
     collate: Callable[[list[Any]], Any] = default_collate
     weight: float | None = None  # under `mix`
-    # A plain DataLoader's batch sampler makes batches per device, so a step takes one for each rank.
+    # A plain DataLoader's batch sampler makes batches per device, so a step takes one for each virtual device.
     batches_per_step: int = 1
     set_epoch: Callable[[int], None] | None = None  # called wherever a batch is loaded, workers included
     _latest: tuple[int, Plan] | None = field(default=None, init=False, repr=False)

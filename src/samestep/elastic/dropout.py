@@ -1,49 +1,59 @@
-"""Dropout that gives each row the same mask on any number of devices, and the layers that cannot."""
+"""Dropout that gives each row the same mask on any number of devices, however its batch is padded."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.elastic.rows import rand_like, rows_of
+from samestep.elastic.rows import Rows, draw_ticket, in_format_1, noise_bits
 
 
 class RowDropout(nn.Dropout):
-    @torch.compiler.disable
-    def _mask(self, values: Tensor) -> Tensor:
-        if not values.is_cpu:
-            return rand_like(torch.empty_like(values, dtype=torch.float32)) >= self.p
-        # 16 random bits per element, several times faster than torch's CPU generator. The seed comes from that
-        # generator, which is seeded at each step and which activation checkpointing knows how to rewind.
-        rows = rows_of(values)
-        width = values.numel() // len(rows)
-        words = math.ceil(width / 4)
-        bits = np.random.PCG64(int(torch.randint(2**62, ()))).advance(rows.start * words)
-        drawn = bits.random_raw((len(rows), words)).view(np.uint16)[:, :width]
-        return torch.from_numpy((drawn >= round(self.p * 2**16)).view(np.uint8)).reshape(values.shape)
+    name: str  # within the model
+    interrupts_compiler: bool
 
     def forward(self, values: Tensor) -> Tensor:
-        if not self.training or self.p in (0, 1):
+        if not self.training or self.p in (0, 1) or values.layout != torch.strided or values.is_nested:
             return super().forward(values)
-        return values * self._mask(values).to(values.dtype).mul_(1 / (1 - self.p))
+        if torch.compiler.is_compiling() and not self.interrupts_compiler:
+            return super().forward(values)
+        keep, scale = self._mask(values), 1 / (1 - self.p)
+        if values.is_cpu and values.itemsize >= 4:  # the faster way there
+            return values * keep.view(torch.uint8).to(values.dtype).mul_(scale)
+        return (values * keep).mul_(scale)  # a mask of 16 bits would round the scale
+
+    @torch.compiler.disable
+    def _mask(self, values: Tensor) -> Tensor:
+        if (rows := in_format_1(values)) is not None:
+            return _format_1_mask(values, rows, self.p)
+        return noise_bits(values, self.name) >= min(round(self.p * 2**32), 2**32 - 1) - 2**31
 
 
-def use_row_dropout(model: nn.Module) -> None:
-    """Turn each `nn.Dropout` into a `RowDropout`, in place."""
-    for module in model.modules():
-        if type(module) is nn.Dropout:
-            module.__class__ = RowDropout
+def _format_1_mask(values: Tensor, rows: Rows, p: float) -> Tensor:
+    """16 bits for each element, row after row. Padding therefore moves them."""
+    width = values.numel() // len(rows)
+    words = math.ceil(width / 4)
+    bits = np.random.PCG64(draw_ticket()).advance(rows.start * words)
+    drawn = bits.random_raw((len(rows), words)).view(np.uint16)[:, :width]
+    return torch.from_numpy(drawn >= round(p * 2**16)).reshape(values.shape)
 
 
-def device_dependent(model: nn.Module) -> dict[str, str]:
-    """The layers whose output depends on how a batch is split, each with the way out."""
-    other_dropouts = nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout | nn.FeatureAlphaDropout
-    found = {}
-    for name, module in model.named_modules():
-        inner_dropout = isinstance(module, nn.MultiheadAttention | nn.RNNBase) and module.dropout
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
-            found[name] = "BatchNorm sees only its device's rows: use GroupNorm or LayerNorm"
-        elif inner_dropout or (isinstance(module, other_dropouts) and module.p):
-            found[name] = f"{type(module).__name__} draws its dropout per device: use nn.Dropout"
-    return found
+@contextmanager
+def row_dropout(model: nn.Module, interrupts_compiler: bool = True) -> Iterator[None]:
+    """Within this block, each `nn.Dropout` of the model is a `RowDropout`.
+
+    Its masks cannot be part of a compiled graph. Without `interrupts_compiler`, torch's dropout stays in those.
+    """
+    layers = {name: module for name, module in model.named_modules() if type(module) is nn.Dropout}
+    for name, layer in layers.items():
+        layer.__class__ = RowDropout
+        vars(layer).update(name=name, interrupts_compiler=interrupts_compiler)
+    try:
+        yield
+    finally:
+        for layer in layers.values():
+            layer.__class__ = nn.Dropout
+            del layer.name, layer.interrupts_compiler

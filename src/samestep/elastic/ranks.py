@@ -88,3 +88,9 @@ def cores_per_rank() -> int:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == Ranks.world().world_size > 1:
         return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))  # srun has divided the cores already
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def set_threads(fixed: bool) -> None:
+    """Rounding depends on the number of threads. With `fixed` virtual devices, it must not follow the ranks."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1 if fixed else cores_per_rank())

@@ -1,5 +1,6 @@
-"""A rank's rows of the global batch, and the operations that make a loss independent of how it is split."""
+"""A device's rows of the global batch, and the operations that make a loss independent of how it is split."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,16 +10,34 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samestep.elastic.seeding import Key, generator
+from samestep.elastic.exchange import Exchange
+from samestep.elastic.noise import random_bits
+from samestep.elastic.seeding import Key, derive_seed, generator
+from samestep.elastic.watch import Watch
+
+
+@dataclass
+class Scope:
+    """What the functions below share during one pass of the model over one virtual device's rows."""
+
+    format_1: bool = False  # see `VirtualDevices`
+    exchange: Exchange | None = None  # where virtual devices take turns
+    watch: Watch | None = None
+    # Calls for noise are known by name and number, as in "encoder.dropout 2".
+    unbatched: set[str] = field(default_factory=set)  # those whose tensor has no batch axis
+    learning: bool = False  # whether to add to `unbatched` what the watch sees
+    calls: Counter[str] = field(default_factory=Counter)
+    tickets: dict[int, tuple["Rows", str]] = field(default_factory=dict)  # see `noise_bits`
+    batch_wide: str = ""  # names a call that would give another result on a larger batch
 
 
 @dataclass
 class Rows:
-    """The rows that one rank holds: `start` to `stop` of a global batch of `total`.
+    """The rows that one virtual device holds: `start` to `stop` of a global batch of `total`.
 
     Within `with rows:` they are the current rows, to which `mean`, `gather` and dropout refer.
 
-    A rank for which no row is left holds a `placeholder`, a copy of the first rows, so that it runs the same
+    A device for which no row is left holds a `placeholder`, a copy of the first rows, so that it runs the same
     collectives as the others. `mean`, `gather` and evaluation leave it out.
     """
 
@@ -26,8 +45,9 @@ class Rows:
     start: int
     stop: int
     total: int
-    split: bool = False  # whether other ranks hold other rows
+    split: bool = False  # whether other devices hold other rows
     placeholder: bool = False
+    scope: Scope = field(default_factory=Scope, compare=False, repr=False)
     _draws: int = field(default=0, init=False, compare=False)
 
     def __len__(self) -> int:
@@ -75,32 +95,63 @@ class _AllReduce(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def mean(values: Tensor, counts: Tensor | None = None) -> Tensor:
-    """The mean over the global batch, whichever devices hold its rows. Use it in place of `values.mean()`.
+def mean(values: Tensor, counts: Tensor | None = None, *, mask: Tensor | None = None) -> Tensor:
+    """The mean over the global batch, whichever devices hold its rows. Rows are on the first axis.
 
     >>> samestep.mean(torch.tensor([1.0, 2.0, 6.0]))
     tensor(3.)
 
-    Rows are on the first axis. With `counts`, the number of terms in each row's sum, the result is
-    `values.sum() / counts.sum()`, or 0 if nothing counts. To leave values out, set them to 0 and pass the mask:
+    `mask` leaves out the values where it is false. It has their shape, or that of their first axes.
 
-    >>> valid = torch.tensor([True, True, False])
-    >>> samestep.mean(torch.tensor([1.0, 2.0, 6.0]) * valid, valid)
-    tensor(1.5000)
+    >>> samestep.mean(torch.tensor([1.0, 1.0, 100.0]), mask=torch.tensor([True, True, False]))
+    tensor(1.)
+
+    If each value is a sum, `counts` has the number of its terms. The result is `values.sum() / counts.sum()`,
+    without the values whose count is 0. It is 0 if nothing counts.
+
+    >>> samestep.mean(torch.tensor([2.0, 10.0]), torch.tensor([1, 3]))
+    tensor(3.)
     """
-    rows = current()
+    rows, values = current(), torch.as_tensor(values)
     if values.ndim == 0:
         raise ValueError(
             "mean() takes a value per row, not a scalar: compute the loss with reduction='none'."
         )
+    if mask is not None:
+        mask = torch.as_tensor(mask, device=values.device)
+        if counts is not None or mask.shape != values.shape[: mask.ndim]:
+            raise ValueError(
+                f"mean() takes counts, or else a mask with the shape of the values' first axes. The values are "
+                f"{list(values.shape)} and the mask is {list(mask.shape)}."
+            )
+        counts = _aligned(mask != 0, values).expand_as(values)
+    if counts is not None:
+        counts = torch.as_tensor(counts, device=values.device)
+        if counts.shape == values.shape[: counts.ndim]:
+            values = torch.where(_aligned(counts != 0, values), values, 0)
+        if rows is not None:
+            rows.scope.batch_wide = "samestep.mean with counts"
     if rows is not None and rows.placeholder:
         values, counts = values[:0], None if counts is None else counts[:0]
     dtype = torch.promote_types(values.dtype, torch.float32)
     total = values.sum(dtype=dtype)
     count = total.new_full((), values.numel()) if counts is None else counts.sum(dtype=dtype)
     if rows is not None and rows.split:
+        if rows.scope.exchange:
+            return _shared(rows.scope.exchange.mean(total, count))
         total, count = _AllReduce.apply(torch.stack([total, count]))
-    return total / torch.where(count == 0, 1, count)
+    return _shared(total / torch.where(count == 0, 1, count))
+
+
+def _aligned(mask: Tensor, values: Tensor) -> Tensor:
+    return mask.reshape(*mask.shape, *[1] * (values.ndim - mask.ndim))
+
+
+def _shared(result: Tensor) -> Tensor:
+    """Tell any watch that this result is the same on all devices."""
+    if (rows := current()) is not None and rows.scope.watch:
+        rows.scope.watch.share(result)
+    return result
 
 
 @torch.compiler.disable
@@ -114,31 +165,74 @@ def gather(values: Tensor) -> Tensor:
     torch.Size([4, 4])
     """
     rows = current()
-    if rows is None or not rows.split:
+    if rows is None:
         return values
+    rows.scope.batch_wide = "samestep.gather"
+    if not rows.split:
+        return _shared(values.view_as(values)) if rows.scope.watch else values
     if len(values) != len(rows):
         raise ValueError(f"gather() takes one entry per row: got {len(values)} for {len(rows)} rows.")
     own = values[:0] if rows.placeholder else values
+    if rows.scope.exchange:
+        return _shared(rows.scope.exchange.concatenate(own, rows.total))
     # Summing zero-padded parts is exact, and unlike all_gather it needs no equal sizes.
     before, after = rows.start, rows.total - rows.start - len(own)
     padded = torch.cat([own.new_zeros(before, *own.shape[1:]), own, own.new_zeros(after, *own.shape[1:])])
     if padded.dtype == torch.bool:
-        return _AllReduce.apply(padded.byte()).bool()
-    return _AllReduce.apply(padded)
+        return _shared(_AllReduce.apply(padded.byte()).bool())
+    return _shared(_AllReduce.apply(padded))
 
 
-def rows_of(values: Tensor) -> Rows:
-    """The rows on the first axis of `values`. A tensor whose first axis is not the batch counts as one row."""
+def draw_ticket(generator: torch.Generator | None = None) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+def noise_bits(values: Tensor, name: str) -> Tensor:
+    """Uniform int32 numbers in the shape of `values`. Each row gets the same ones on any number of devices."""
+    # Activation checkpointing rewinds the global generator before it runs a block again. So a call that draws
+    # a ticket which has been drawn before is such a repeat, and must get the same noise.
+    ticket, rows = draw_ticket(), current()
+    if rows is None:
+        return random_bits(ticket, values.shape, values.device, {})
+    scope = rows.scope
+    if ticket not in scope.tickets:
+        scope.calls[name] += 1
+        scope.tickets[ticket] = rows, f"{name} {scope.calls[name]}"
+    rows, call = scope.tickets[ticket]
+    if scope.learning and scope.watch and scope.watch.is_shared(values):
+        scope.unbatched.add(call)
+    seed, shape, count = derive_seed(*rows.key, call), values.shape, len(rows)
+    if call in scope.unbatched or isinstance(values, torch.nn.Parameter) or not shape:
+        return random_bits(seed, shape, values.device, {})
+    if len(shape) > 2 and shape[0] != count == shape[1]:  # [time, batch, ...], the default of torch's layers
+        return random_bits(seed, shape, values.device, {1: rows.start})
+    if shape[0] % count == 0:  # a row may have been flattened into several
+        by_row = torch.Size([count, shape[0] // count, *shape[1:]])
+        return random_bits(seed, by_row, values.device, {0: rows.start}).reshape(shape)
+    if scope.watch and not scope.watch.is_shared(values):
+        scope.watch.note("draws noise for a tensor whose rows are not the batch's")
+    return random_bits(seed, shape, values.device, {})
+
+
+def in_format_1(values: Tensor) -> Rows | None:
+    """The rows by which format 1 draws the noise for `values`, or None if today's way applies.
+
+    It applies off the CPU in any case, where format 1 drew the whole global batch's noise on every device.
+    """
     rows = current()
-    if rows is not None and values.ndim and len(values) % len(rows) == 0:
-        return rows
-    return Rows((), 0, 1, 1)
+    if rows is None or not rows.scope.format_1 or not values.is_cpu:
+        return None
+    return rows if values.ndim and len(values) % len(rows) == 0 else Rows((), 0, 1, 1)
 
 
-def _draw_like(draw: Callable[..., Tensor], values: Tensor) -> Tensor:
-    rows = rows_of(values)
-    drawn = draw(rows.total, values.numel() // len(rows), dtype=values.dtype, device=values.device)
+def _format_1_noise(draw: Callable[..., Tensor], values: Tensor, rows: Rows) -> Tensor:
+    drawn = draw(rows.total, values.numel() // len(rows), dtype=values.dtype)
     return drawn[rows.start : rows.stop].reshape(values.shape)
+
+
+def _uniform(values: Tensor) -> Tensor:
+    """In float32, and strictly between 0 and 1."""
+    return ((noise_bits(values, "noise") >> 9).float() + (2**22 + 0.5)) / 2**23
 
 
 @torch.compiler.disable
@@ -149,7 +243,9 @@ def rand_like(values: Tensor) -> Tensor:
     >>> keep.shape
     torch.Size([4, 10])
     """
-    return _draw_like(torch.rand, values)
+    if (rows := in_format_1(values)) is not None:
+        return _format_1_noise(torch.rand, values, rows)
+    return _uniform(values).clamp(max=1 - torch.finfo(values.dtype).eps / 2).to(values.dtype)
 
 
 @torch.compiler.disable
@@ -160,4 +256,7 @@ def randn_like(values: Tensor) -> Tensor:
     >>> (images + 0.1 * samestep.randn_like(images)).shape
     torch.Size([4, 3, 8, 8])
     """
-    return _draw_like(torch.randn, values)
+    if (rows := in_format_1(values)) is not None:
+        return _format_1_noise(torch.randn, values, rows)
+    uniform = _uniform(values).to(torch.promote_types(values.dtype, torch.float32))
+    return (2**0.5 * torch.erfinv(2 * uniform - 1)).to(values.dtype)

@@ -30,3 +30,15 @@ def reseed(*key: int | str) -> None:
         torch.cuda.manual_seed(seed)
     elif torch.backends.mps.is_built() and torch.utils.data.get_worker_info() is None:
         torch.mps.manual_seed(seed)
+
+
+def torch_states() -> list[bytes]:
+    """The states of torch's global generators. Two are equal only if nothing was drawn in between."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [state.numpy().tobytes() for state in states]
+
+
+def cpu_states() -> list[object]:
+    """Likewise, of those of torch on the CPU, Python and NumPy. A loader's worker may call this."""
+    _, numbers, *position = np.random.get_state()
+    return [torch.get_rng_state().numpy().tobytes(), random.getstate(), np.array(numbers).tobytes(), position]

@@ -24,6 +24,7 @@ from samestep.config.job import Job
 from samestep.config.nodes import Config
 from samestep.data.module import DataModule, Sources
 from samestep.data.splits import Data
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Tensors
 from samestep.federated.settings import FederationSettings
@@ -34,6 +35,7 @@ from samestep.resume.prologue import Prologue
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import identifying_settings, short_digest
 from samestep.task import LossFunction
+from samestep.turns.callback import OnVirtualDevices
 
 
 @dataclass
@@ -116,11 +118,16 @@ class Client:
         before, number, epochs = self._restore(request), request.info["round"], self.settings.local_epochs
         max_steps, this_round = self.job.settings.trainer.max_steps, _Round(before, (number - 1) * epochs)
         steps_left = max(max_steps - before.steps, 1) if max_steps > 0 else -1
-        callbacks = [this_round, *build_callbacks(self.job)]
+        callbacks = [
+            this_round,
+            OnVirtualDevices(compiled=self.job.settings.compile, say=None),
+            *build_callbacks(self.job),
+        ]
         trainer = self._trainer(callbacks, max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
         self._anchor = {k: v.detach().clone() for k, v in self.model.named_parameters() if k in self._shared}
         sources = Sources(training_sources(self.job, self.data.train))
-        trainer.fit(self.model, datamodule=self._datamodule(sources, this_round))
+        format_1 = request.info["format_1"] or self.job.settings.virtual_devices is False
+        trainer.fit(self.model, datamodule=self._datamodule(sources, this_round, format_1))
 
         weights, loss = self.model.state_dict(), float(this_round.loss_sum / this_round.rows)
         if not (math.isfinite(loss) and all(value.isfinite().all() for value in weights.values())):
@@ -175,9 +182,9 @@ class Client:
         # A user's callback may ask for a logger, and this one writes nothing.
         return build_trainer(self.job.changed(trainer=options), callbacks, [History()], alone=True)
 
-    def _datamodule(self, sources: Sources, prologue: Prologue) -> DataModule:
+    def _datamodule(self, sources: Sources, prologue: Prologue, format_1: bool = False) -> DataModule:
         sources.prepare()
-        return build_datamodule(self.job, sources, prologue)
+        return build_datamodule(self.job, sources, prologue, VirtualDevices(format_1=format_1))
 
     def _sums(self, split: str) -> Tensors:
         """The rows of `evaluate` added up to one, which is all that the server learns of the samples."""

@@ -84,6 +84,11 @@ def settings_of(job: Job) -> FederationSettings:
     for key, value in flattened(job.cfg):
         if value != FIXED.get(key, value) or (key, value) == ("best.split", "test"):
             raise UserError(f"{key}={value} does not go with {job.chosen('federation')}. Leave it out.")
+    if count := job.settings.virtual_devices:
+        raise UserError(
+            f"virtual_devices={count} does not go with {job.chosen('federation')}, whose clients each train on "
+            "one device. Leave it out."
+        )
     if any(override.startswith("trainer.max_epochs=") for override in job.overrides):
         log.warning("trainer.max_epochs is not used: a study lasts federation.rounds x local_epochs.")
     if settings.flower.address and Ranks.world().world_size > 1:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from samestep.build import devices
 from samestep.config.job import Job, Result
-from samestep.elastic.ranks import TIMEOUT, Ranks, cores_per_rank
+from samestep.elastic.ranks import TIMEOUT, Ranks, set_threads
 from samestep.errors import RunError
 from samestep.reporting import console
 from samestep.resume import internals
@@ -32,9 +32,7 @@ def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
     if world_size > 1:
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, **rendezvous)
-    # Rounding depends on the number of threads, so that must not depend on the number of loader workers.
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(cores_per_rank())
+    set_threads(fixed=bool(job.settings.virtual_devices))
     # glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h

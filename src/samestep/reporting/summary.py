@@ -26,6 +26,7 @@ def summarize(folder: Path) -> list[Row]:
         {"job": each["job"], **{key: own.get(key) for key in swept}, "status": each["status"]}
         | {key: each.get(key) for key in ("world_size", "step", "samples_per_second")}
         | each.get("metrics", {})
+        | {"weights_sha256": each.get("weights_sha256")}
         | {"overrides": " ".join(each["overrides"]), "folder": each.get("folder"), "error": each.get("error")}
         for each, own in zip(records, settings, strict=True)
     ]
@@ -33,8 +34,11 @@ def summarize(folder: Path) -> list[Row]:
     best_by = {each["metric"] for each in records}
     main = [name for name in metrics if name.partition("/")[2] in best_by] or metrics[:2]
     front = ["job", *swept, "status", "world_size", "step", "samples_per_second"]
-    write_csv(folder / "summary.csv", [*front, *metrics, "overrides", "folder", "error"], rows)
-    console.table(f"Sweep {folder}", front + main, ([row.get(key) for key in front + main] for row in rows))
+    write_csv(
+        folder / "summary.csv", [*front, *metrics, "weights_sha256", "overrides", "folder", "error"], rows
+    )
+    cells = ([*(row.get(key) for key in front + main), (row["weights_sha256"] or "")[:8]] for row in rows)
+    console.table(f"Sweep {folder}", [*front, *main, "weights"], cells)
 
     others = [key for key in swept if key != "seed"]
     groups = _over_seeds(rows, others if "seed" in swept else ["job", *others], metrics)

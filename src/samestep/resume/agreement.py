@@ -20,7 +20,7 @@ class Agreement:
 
 
 def agree(ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool) -> Agreement:
-    if ranks.world_size == 1:
+    if ranks.world_size == 1 and not step.later:
         return Agreement(signal, save, diverged, step.indices, step.bad)
     # One array carries everything, reduced by maximum. Since max(-x) = -min(x), the checksum and its negative
     # show whether any two differ. Each rank fills in the indices of its own rows, and -1 for the others'.
@@ -28,8 +28,9 @@ def agree(ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool) -> 
     slots = []
     for name, rows in step.rows.items():
         slots.append(np.full(rows.total, -1))
-        if not rows.placeholder:
-            slots[-1][rows.start : rows.stop] = step.indices[name]
+        for turn in step.turns:
+            if not (own := turn.rows[name]).placeholder:
+                slots[-1][own.start : own.stop] = turn.indices[name]
     agreed = ranks.all_reduce_max(np.concatenate([flags, *slots], dtype=np.int64))
     signal, save, diverged, any_bad, highest, lowest = agreed[: len(flags)].tolist()
     if highest != -lowest:

@@ -18,10 +18,12 @@ from samestep.errors import RunError, Stopped, UserError
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import bad_samples, internals
 from samestep.resume.agreement import Agreement, agree
+from samestep.resume.logged import dealt_anew
 from samestep.resume.losses import Losses
 from samestep.resume.prologue import Prologue
 from samestep.resume.state import Checkpoint, Phase, TrainingState
 from samestep.resume.store import Store, plain
+from samestep.turns.callback import OnVirtualDevices
 
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
@@ -50,7 +52,8 @@ class ExactResume(Callback, Supervisor):
 
     To use it, make it the loaders' supervisor, put it `around` the other callbacks, and fit within
     `signals.deferred()`. A new fit begins with `state`. One that continues the checkpoint `start` takes its
-    state from that. `on_save` is called on rank zero after each checkpoint.
+    state from that, but for `state.devices`, which the caller has needed before. `on_save` is called on rank zero
+    after each checkpoint. `compiled` says that the loss goes through `torch.compile`.
     """
 
     def __init__(
@@ -61,9 +64,11 @@ class ExactResume(Callback, Supervisor):
         history: History,
         start: Checkpoint | None = None,
         on_save: Callable[[TrainingState, Trainer], None] = lambda state, trainer: None,
+        compiled: bool = False,
     ) -> None:
         self.store, self.policy, self.state = store, policy, state
         self.history, self.start, self.on_save = history, start, on_save
+        self.turns = OnVirtualDevices(state.devices, compiled)
         self.losses = Losses(lambda trained: history.record(trained, self._ends_step(trained.batch + 1)))
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
         self._step_start: Snapshot | None = None
@@ -71,7 +76,7 @@ class ExactResume(Callback, Supervisor):
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
         """Generators must be seeded before any other hook runs, and checkpoints taken after all."""
-        return [Prologue(), *others, self]
+        return [Prologue(), self.turns, *others, self]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer, self.ranks = trainer, Ranks(trainer.global_rank, trainer.world_size)
@@ -157,6 +162,7 @@ class ExactResume(Callback, Supervisor):
             limits=[trainer.max_epochs, trainer.max_steps],
             stopping=trainer.should_stop,
             best=copy.copy(self.state.best),
+            devices=copy.deepcopy(self.state.devices),
             replaced=list(self.state.replaced),
             logged=[internals.logged(trainer)],
         )
@@ -169,9 +175,13 @@ class ExactResume(Callback, Supervisor):
         self._require_finite_losses()
         self.ranks.on_rank_zero(self._require_finite_weights)
         self.ranks.on_rank_zero(self.history.sync)
-        logged = self.ranks.all_gather(state.logged[0])
+        logged = state.logged if self._takes_turns() else self.ranks.all_gather(state.logged[0])
         row = self.history.unwritten_row(state.position.step - 1)
         return replace(state, logged=logged, row=row).added_to(snapshot.lightning)
+
+    def _takes_turns(self) -> bool:
+        loader: Any = self.trainer.train_dataloader
+        return loader is not None and loader.devices.takes_turns
 
     def _require_finite_losses(self) -> None:
         self.losses.read(wait=True)
@@ -192,7 +202,7 @@ class ExactResume(Callback, Supervisor):
             saved = TrainingState.of(self.start)
             if not saved.best or saved.best.step is None or not self.store.has_best():
                 saved.best = self.state.best
-            self.state, at = replace(saved, run=self.state.run), saved.position
+            self.state, at = replace(saved, run=self.state.run, devices=self.state.devices), saved.position
             assert at
             self.epoch, self.batch = at.epoch, at.batch
             self._restore()
@@ -215,7 +225,9 @@ class ExactResume(Callback, Supervisor):
             # Those hooks have now run twice. Keep what they set outside the checkpoint, and undo the rest.
             self._restore()
         self.trainer.should_stop = self.state.stopping
-        internals.restore_logged(self.trainer, self.state.logged[self.ranks.rank % len(self.state.logged)])
+        logged, holders = self.state.logged, 1 if self._takes_turns() else self.ranks.world_size
+        own = logged[self.ranks.rank % holders] if len(logged) == holders else dealt_anew(logged, holders)
+        internals.restore_logged(self.trainer, own)
         self.start = None  # free its memory
 
     def _restore(self) -> None:

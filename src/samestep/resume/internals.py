@@ -11,6 +11,7 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.overrides.distributed import UnrepeatedDistributedSampler
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.trainer.connectors.logger_connector.result import _Sync
 from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 
 from samestep.resume.state import Phase, Position
@@ -98,7 +99,7 @@ def logged(trainer: Trainer) -> dict[str, Any]:
             kept = ("name", "prog_bar", "logger", "on_step", "add_dataloader_idx")
             options = {key: getattr(meta, key) for key in kept} | {"reduce_fx": reduction}
             options |= {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
-            count = int(getattr(metric, "cumulated_batch_size", 0))
+            count = torch.as_tensor(getattr(metric, "cumulated_batch_size", 0)).item()
             running.append({"hook": meta.fx, "options": options, "value": metric.value.cpu(), "count": count})
     latest = trainer._logger_connector._callback_metrics.items()
     return {"latest": {name: torch.as_tensor(value).cpu() for name, value in latest}, "running": running}
@@ -115,6 +116,23 @@ def restore_logged(trainer: Trainer, state: dict[str, Any]) -> None:
         connector._first_loop_iter = False  # or the next batch would reset them
     module._current_fx_name = None
     connector._callback_metrics.update(state["latest"])
+
+    # Whether a value is synchronised depends on the devices, which may be others now. Lightning would take the
+    # difference for a mistake, so each restored value adopts the way in which it is next logged.
+    results = trainer.fit_loop.epoch_loop._results
+    restored = dict(results)
+
+    @torch.compiler.disable
+    def log(hook: str, name: str, value: Any, **options: Any) -> None:
+        if (metric := restored.pop(f"{hook}.{name}", None)) is not None:
+            function, should, group = (
+                options[key] for key in ("sync_dist_fn", "sync_dist", "sync_dist_group")
+            )
+            metric.meta.sync = _Sync(function, should, options["rank_zero_only"], _group=group)
+        type(results).log(results, hook, name, value, **options)
+
+    if restored:
+        results.log = log
 
 
 def mode_of(loader: CombinedLoader) -> str:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from samestep.resume.best import Best
+from samestep.turns.record import DeviceRecord
 
-FORMAT = 1
+FORMAT = 2
+READABLE = (1, 2)  # format 2 added `devices`
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]
@@ -51,7 +53,8 @@ class TrainingState:
     replaced: list[dict[str, Any]] = field(default_factory=list)
     """Each bad sample once, with its first substitute."""
     logged: list[dict[str, Any]] = field(default_factory=list)
-    """What `self.log` has gathered, by rank."""
+    """What `self.log` has gathered, by rank. Ranks that take turns all have the same, so there it stands once."""
+    devices: DeviceRecord = field(default_factory=DeviceRecord)
     row: dict[str, Any] | None = None
     """The last step's row of metrics.csv, which is written only once its validation is done."""
     samples: int = 0
@@ -67,9 +70,12 @@ class TrainingState:
         state = cls(**{name: saved[name] for name in vars(cls()) if saved.get(name) is not None})
         state.position = Position(**saved["position"]) if state.position else None
         state.best = Best(**saved["best"]) if state.best else None
+        state.devices = DeviceRecord(**saved.get("devices", {}))
+        if saved.get("format") == 1:
+            state.devices = DeviceRecord(len(state.logged), format_1=True, watched=True)
         return state
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
         """`checkpoint` with this state in it, as plain data."""
         nested = {"position": self.position and vars(self.position), "best": self.best and vars(self.best)}
-        return checkpoint | {KEY: {"format": FORMAT} | vars(self) | nested}
+        return checkpoint | {KEY: {"format": FORMAT} | vars(self) | nested | {"devices": vars(self.devices)}}

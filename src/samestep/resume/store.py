@@ -18,7 +18,7 @@ from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.files import atomic_write
-from samestep.resume.state import FORMAT, KEY, Checkpoint
+from samestep.resume.state import FORMAT, KEY, READABLE, Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -129,9 +129,9 @@ def load(path: Path) -> Checkpoint:
     if not isinstance(checkpoint, dict):
         raise UserError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
     version = checkpoint.get(KEY, {}).get("format", FORMAT)
-    if version != FORMAT:
+    if version not in READABLE:
         raise UserError(
-            f"{path} has checkpoint format {version}, and this samestep reads format {FORMAT}. Upgrade samestep."
+            f"{path} has checkpoint format {version}, and this samestep reads up to {FORMAT}. Upgrade samestep."
         )
     return checkpoint
 

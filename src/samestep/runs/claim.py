@@ -1,7 +1,6 @@
 """Finding the run that a command means, and deciding whether it is finished, continues or starts anew."""
 
 import logging
-import re
 import shutil
 import uuid
 from contextlib import ExitStack, suppress
@@ -17,9 +16,9 @@ from samestep.config.job import Job
 from samestep.errors import UserError
 from samestep.files import atomic_write, write_json
 from samestep.resume import store
-from samestep.resume.state import FORMAT, TrainingState
+from samestep.resume.state import FORMAT, READABLE, TrainingState
 from samestep.runs import provenance
-from samestep.runs.folder import RunFolder, path_for
+from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity, short_digest
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ _RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "trace.jsonl", "repor
 
 def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> RunFolder:
     """On rank zero: find or create the run's folder, and lock it until `cleanup` closes."""
-    resume, label = job.settings.resume, re.sub(r"[^A-Za-z0-9_.+=-]+", "_", job.name)[:100]
+    resume, label = job.settings.resume, label_of(job)
     origin = resume.path and resume.path.resolve()
     siblings = _siblings(path_for(job, f"{label}-{identity.digest}"))
     run = None
@@ -50,7 +49,7 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
 
     about = {"origin": origin and str(origin), "initial_weights": None} | run.read("run.json")
     about |= {key: value for key, value in asdict(identity).items() if value is not None}
-    write_json(run.path / "run.json", {"format": FORMAT, "id": run.id} | about)
+    write_json(run.path / "run.json", {"id": run.id} | about | {"format": FORMAT})
     if origin and not run.start:
         run.start = _copy_in(origin, run)
     provenance.record(job, run.path, identity.code)
@@ -96,9 +95,9 @@ def _find(
         if not (about := run.read("run.json")):
             if taken := [name for name in _RUN_FILES if (run.path / name).exists()]:
                 refusal = f"{run.path} is not a run's folder, and its {taken[0]} would be overwritten."
-        elif about["format"] != FORMAT:
+        elif about["format"] not in READABLE:
             raise UserError(
-                f"{run.path} has format {about['format']}, and this samestep reads {FORMAT}. Upgrade it."
+                f"{run.path} has format {about['format']}, and this samestep reads up to {FORMAT}. Upgrade it."
             )
         elif differences := identity.differences(_settings_of(run, identity)):
             refusal = f"{run.path} holds a run with other settings or data:\n  " + "\n  ".join(differences)

@@ -1,6 +1,7 @@
 """A run's folder, and the JSON files in it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,3 +40,8 @@ def path_for(job: Job, name: str) -> Path:
     if job.sweep_folder:
         return (job.settings.run.dir or job.sweep_folder) / f"{job.number}-{name}"
     return job.settings.run.dir or job.settings.paths.outputs / name
+
+
+def label_of(job: Job) -> str:
+    """The job's name, as far as it can be part of a folder's."""
+    return re.sub(r"[^A-Za-z0-9_.+=-]+", "_", job.name)[:100]

@@ -52,7 +52,8 @@ def identifying_settings(
     settings = {
         key: value * batch_factor if value and key.endswith(".batch_size") else value
         for key, value in counted(cfg).items()
-        if not (fingerprint and is_location(key))
+        # `virtual_devices=false` is how a run goes on, and not another run.
+        if not (fingerprint and is_location(key)) and (key, value) != ("virtual_devices", False)
     }
     if "sources" in cfg["dataset"]:  # dicts compare without order, but `concat` has one
         settings["order of sources"] = [key for key in settings if re.search(r"sources\..*_target_$", key)]

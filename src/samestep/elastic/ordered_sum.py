@@ -1,0 +1,223 @@
+"""The sum of the virtual devices' gradients, in an order that no number of ranks changes.
+
+Floating-point addition is not associative, so an all-reduce rounds differently on each number of ranks. Here the
+gradients are added in one fixed binary tree, such as ((0 + 1) + (2 + 3)) + 4:
+
+1. Each rank adds the complete subtrees among its own virtual devices.
+2. An all-to-all, which does no arithmetic, gives each rank one slice of every subtree.
+3. Each rank finishes the tree for its slice, and an all-gather joins the slices.
+
+That moves as much data as an all-reduce. As in DDP, a bucket of gradients sets out while backward is still at
+work on the earlier layers. DDP's own reducer cannot do this: it fails on a parameter that one turn uses and the
+last does not, and leaves out those that were frozen when it was built.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samestep.elastic.virtual import VirtualDevices
+
+BUCKET_BYTES = 25 * 2**20
+_ALIGNMENT = 128  # elements. A GPU's kernels, as for a gradient's norm, round by a tensor's alignment.
+
+Gradients = list[Tensor | None]  # None where a parameter was not used
+
+
+@dataclass
+class _Subtree:
+    """The sum over `size` virtual devices, from `first` on."""
+
+    first: int
+    size: int
+    values: Gradients
+
+
+def _push(stack: list[_Subtree], subtree: _Subtree) -> None:
+    """Append the subtree, and add up those that are now siblings."""
+    stack.append(subtree)
+    while len(stack) > 1 and stack[-2].size == stack[-1].size and stack[-2].first % (2 * stack[-2].size) == 0:
+        _join_last_two(stack)
+
+
+def _join_last_two(stack: list[_Subtree]) -> None:
+    right, left = stack.pop(), stack[-1]
+    pairs = zip(left.values, right.values, strict=True)
+    left.values = [b if a is None else a if b is None else a.add_(b) for a, b in pairs]
+    left.size += right.size
+
+
+def _total(stack: list[_Subtree]) -> Gradients:
+    while len(stack) > 1:  # unless the count is a power of two, the last subtrees have no sibling
+        _join_last_two(stack)
+    return stack.pop().values
+
+
+class _Bucket:
+    """Parameters of one dtype whose gradients travel together."""
+
+    def __init__(self, parameters: list[Tensor], devices: VirtualDevices) -> None:
+        self.parameters, self.devices = parameters, devices
+        self.stack: list[_Subtree] = []
+        self.sizes = [math.ceil(each.numel() / _ALIGNMENT) * _ALIGNMENT for each in parameters]
+        self.slice = math.ceil(sum(self.sizes) / devices.ranks.world_size)
+        self._pending: list[Any] = []
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        slots = zip(flat[: sum(self.sizes)].split(self.sizes), self.parameters, strict=True)
+        return [slot[: parameter.numel()].view(parameter.shape) for slot, parameter in slots]
+
+    def _flattened(self, gradients: Gradients) -> Tensor:
+        flat = self.parameters[0].new_empty(self.slice * self.devices.ranks.world_size)
+        for view, gradient in zip(self._views(flat), gradients, strict=True):
+            if gradient is None:
+                view.fill_(-0.0)  # unlike 0.0, adding it changes no bit
+            else:
+                view.copy_(gradient)
+        return flat
+
+    def scatter(self, shapes: list[list[_Subtree]]) -> None:
+        """Step 2. `shapes` has each rank's subtrees. One all-to-all carries the first of each, and so on."""
+        self._received = shapes
+        for number in range(max(map(len, shapes))):
+            nothing = self.parameters[0].new_empty(0)
+            sent = self._flattened(self.stack.pop(0).values) if self.stack else nothing
+            sizes = [self.slice if number < len(theirs) else 0 for theirs in shapes]
+            received, own_sizes = nothing.new_empty(sum(sizes)), [len(sent) // len(shapes)] * len(shapes)
+            self._pending.append(dist.all_to_all_single(received, sent, sizes, own_sizes, async_op=True))
+            for theirs, piece in zip(shapes, received.split(sizes), strict=True):
+                if number < len(theirs):
+                    theirs[number].values = [piece]
+
+    def gather(self) -> None:
+        """Step 3."""
+        self._wait()
+        stack: list[_Subtree] = []
+        for theirs in self._received:
+            for subtree in theirs:
+                _push(stack, subtree)
+        (own_slice,), self._received = _total(stack), []
+        assert own_slice is not None
+        self._whole = self.parameters[0].new_empty(self.slice * self.devices.ranks.world_size)
+        self._pending.append(dist.all_gather(list(self._whole.split(self.slice)), own_slice, async_op=True))
+
+    def result(self) -> Sequence[Tensor | None]:
+        if self.devices.ranks.world_size == 1:
+            return _total(self.stack)
+        self._wait()
+        return self._views(self._whole)
+
+    def _wait(self) -> None:
+        while self._pending:
+            self._pending.pop(0).wait()
+
+
+class OrderedSum:
+    """Call `take` after each of this rank's backward passes, in the virtual devices' order, and then `result`."""
+
+    def __init__(self, parameters: Sequence[Tensor], devices: VirtualDevices) -> None:
+        self.parameters, self.devices = parameters, devices
+        self.used: dict[int, bool] = {}  # by a parameter's number, whether its gradient is sparse
+        self.late = False  # whether a gradient grew after it had been sent
+        self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        self._buckets = [_Bucket(group, devices) for group in _groups(parameters)]
+        self._sent = 0  # buckets
+
+    def take(self, device: int, weight: float) -> None:
+        """Move the parameters' gradients into the sum, as those of this virtual device."""
+        for bucket in self._buckets[self._sent :]:
+            self._take(bucket, device, weight)
+        for bucket in self._buckets[: self._sent]:
+            self.late |= any(parameter.grad is not None for parameter in bucket.parameters)
+
+    @contextmanager
+    def sending(self, device: int, weight: float, may_send: Callable[[], bool]) -> Iterator[None]:
+        """Around the rank's last backward pass: take and send each bucket as soon as its gradients are there.
+
+        `may_send` is false while another collective is still to come, as all ranks must keep one order.
+        Reentrant checkpointing may add to a gradient twice. Then `late` is set, and the sum is void.
+        """
+        ready: set[int] = set()
+
+        def on_gradient(parameter: Tensor) -> None:
+            ready.add(id(parameter))
+            for bucket in self._buckets[self._sent :]:
+                if not (may_send() and all(id(each) in ready for each in reversed(bucket.parameters))):
+                    break
+                self._take(bucket, device, weight)
+                self._send_next()
+
+        with ExitStack() as hooks:
+            for parameter in self.parameters:
+                hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
+            yield
+
+    def result(self, used: dict[int, bool]) -> dict[int, Tensor]:
+        """The sums by the parameters' numbers. `used` is that of all ranks together."""
+        if self.devices.ranks.world_size > 1:
+            while self._sent < len(self._buckets):
+                self._send_next()
+            for bucket in self._buckets:
+                bucket.gather()
+        sums = {}
+        for bucket in self._buckets:
+            for parameter, total in zip(bucket.parameters, bucket.result(), strict=True):
+                if (number := self._numbers[id(parameter)]) in used and total is not None:
+                    sums[number] = total.to_sparse(1) if used[number] else _laid_out_like(parameter, total)
+        return sums
+
+    def _take(self, bucket: _Bucket, device: int, weight: float) -> None:
+        gradients: Gradients = []
+        for parameter in bucket.parameters:
+            gradient, parameter.grad = parameter.grad if weight else None, None
+            if gradient is not None:
+                self.used[self._numbers[id(parameter)]] = gradient.is_sparse
+                gradient = gradient.to_dense() if weight == 1 else gradient.to_dense().mul_(weight)
+            gradients.append(gradient)
+        if device in self.devices.own:
+            for skipped in self._missing(bucket, device):
+                _push(bucket.stack, _Subtree(skipped, 1, [None] * len(gradients)))
+            _push(bucket.stack, _Subtree(device, 1, gradients))
+
+    def _missing(self, bucket: _Bucket, stop: int) -> range:
+        """The virtual devices before `stop` that have given nothing, as a small batch left them no row."""
+        return range(self.devices.own.start + sum(subtree.size for subtree in bucket.stack), stop)
+
+    def _send_next(self) -> None:
+        """This waits for no other rank, which may get here only after its backward pass."""
+        bucket = self._buckets[self._sent]
+        for skipped in self._missing(bucket, self.devices.own.stop):
+            _push(bucket.stack, _Subtree(skipped, 1, [None] * len(bucket.parameters)))
+        shapes: list[list[_Subtree]] = [[] for _ in range(self.devices.ranks.world_size)]
+        for rank, stack in enumerate(shapes):
+            for device in self.devices.of_rank(rank):
+                _push(stack, _Subtree(device, 1, []))
+        bucket.scatter(shapes)
+        self._sent += 1
+
+
+def _groups(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Buckets in about the order in which backward reaches them, which is from the last layer to the first."""
+    groups: list[list[Tensor]] = []
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    for parameter in reversed(parameters):
+        group, size = filling.get(parameter.dtype, ([], BUCKET_BYTES))
+        if size >= BUCKET_BYTES:
+            groups.append(group := [])
+            size = 0
+        group.append(parameter)
+        filling[parameter.dtype] = group, size + parameter.nbytes
+    return groups
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Fused optimisers need that, as for a model in `channels_last`."""
+    return (
+        gradient if gradient.stride() == parameter.stride() else torch.empty_like(parameter).copy_(gradient)
+    )

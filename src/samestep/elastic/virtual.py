@@ -1,0 +1,31 @@
+"""Virtual devices. A run has the mathematics of DDP on so many devices, and the real ones take turns."""
+
+import math
+from dataclasses import dataclass
+
+from samestep.elastic.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class VirtualDevices:
+    """`count` virtual devices on the real `ranks`."""
+
+    ranks: Ranks = Ranks()
+    count: int = 1
+    fixed: bool = False  # whether the user named the count, and so expects the same bits on any ranks
+    format_1: bool = False  # whether random numbers are drawn as under `virtual_devices=false`
+
+    @property
+    def takes_turns(self) -> bool:
+        """If not, each rank is one virtual device, and plain DDP does the work."""
+        return self.fixed or self.count != self.ranks.world_size
+
+    def of_rank(self, rank: int) -> range:
+        """The virtual devices that a rank runs. Rank zero has the first, and ranks beyond `count` have none."""
+        busy = min(self.count, self.ranks.world_size)
+        start, stop = (min(self.count, math.ceil(self.count * each / busy)) for each in (rank, rank + 1))
+        return range(start, stop)
+
+    @property
+    def own(self) -> range:
+        return self.of_rank(self.ranks.rank)

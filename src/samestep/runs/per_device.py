@@ -1,0 +1,60 @@
+"""Finding a run whose batch size counts per device, when the command now has another number of devices."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from glob import escape
+from pathlib import Path
+
+from samestep.build.data import batch_factor
+from samestep.build.model import Description
+from samestep.config.job import Job
+from samestep.elastic.ranks import Ranks
+from samestep.errors import UserError
+from samestep.resume import store
+from samestep.resume.state import TrainingState
+from samestep.runs.folder import RunFolder, label_of, path_for
+from samestep.runs.identity import Identity
+
+
+def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take_turns: bool) -> int | None:
+    """The virtual devices of a run that this command continues, unless they are what a new run would have.
+
+    A run's identity holds its global batch size, so the command alone does not name its folder.
+    """
+    settings = job.settings
+    if settings.virtual_devices is not None or settings.resume.policy == "never" or not can_take_turns:
+        return None
+    if not (settings.loader.per_device and settings.trainer.use_distributed_sampler):
+        return None
+
+    def search() -> int | None:
+        counts = []
+        for path in _checkpoints(job, identify):
+            devices = TrainingState.of(store.read(path)).devices
+            if devices.count and not (devices.format_1 or devices.obstacle):
+                counts.append(devices.count)
+        return None if batch_factor(job) in counts else max(counts, default=None)
+
+    return Ranks.world().on_rank_zero(search)
+
+
+def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path]:
+    """Of the runs that are this command on their own virtual devices."""
+    if origin := job.settings.resume.path:
+        checkpoint = store.read(origin)
+        count, settings = TrainingState.of(checkpoint).devices.count, Description.of(checkpoint).settings
+        if count and settings and not identify(count).differences(settings):
+            yield origin
+        return
+    base = path_for(job, f"{label_of(job)}-").resolve()
+    prefix = f"{base.name}~" if job.settings.run.dir and not job.sweep_folder else base.name
+    for path in {base, *base.parent.glob(f"{escape(prefix)}*")}:
+        result, about = {}, {}
+        with suppress(UserError):  # `claim` reports the damage, if this is the command's run
+            result, about = RunFolder(path).read("result.json"), RunFolder(path).read("run.json")
+        count = result.get("virtual_devices", 0)
+        if not (about and count) or identify(count).differences(about["settings"]):
+            continue
+        # A finished run is another experiment, unless it was finished on as many devices as there are now.
+        if result["status"] != "finished" or result["world_size"] == Ranks.world().world_size:
+            yield from filter(None, [store.Store(path / "checkpoints").newest()])

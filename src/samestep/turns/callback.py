@@ -1,0 +1,231 @@
+"""`OnVirtualDevices`, the callback that makes Lightning's steps those of DDP on the loader's virtual devices.
+
+Lightning has no hook around a step, and `samestep.fit` must work with the user's own strategy. So for as long as
+a fit or a test lasts, this wraps the public methods through which the Trainer runs a step and its backward pass.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch import Tensor
+
+from samestep.data.loader import Loader
+from samestep.data.source import leaves
+from samestep.elastic import messages
+from samestep.elastic.dropout import row_dropout
+from samestep.elastic.exchange import weighted_mean
+from samestep.errors import RunError, UserError
+from samestep.hooks import replaced
+from samestep.turns import internals
+from samestep.turns.batches import Batches
+from samestep.turns.observer import Observer
+from samestep.turns.record import DeviceRecord
+from samestep.turns.step import Habits, StepInTurns, mean_terms
+
+log = logging.getLogger(__name__)
+
+_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+
+
+class OnVirtualDevices(Callback):
+    """Put it before the user's callbacks.
+
+    `compiled` says that the loss goes through `torch.compile`. `say` gets the line on how the work is dealt;
+    without it, nothing is warned of either. `script` is true under `samestep.fit`.
+    """
+
+    def __init__(
+        self,
+        record: DeviceRecord | None = None,
+        compiled: bool = False,
+        say: Callable[[str], None] | None = log.info,
+        script: bool = False,
+    ) -> None:
+        self.observer = Observer(record or DeviceRecord(), compiled, say)
+        self.habits, self.script = Habits(compiled), script
+        self.loader: Loader | None = None  # of the latest batch
+        self._cleanup = ExitStack()
+        self._gradients: list[tuple[Tensor, Tensor]] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.trainer, strategy, precision = trainer, trainer.strategy, trainer.precision_plugin
+        if not trainer.is_global_zero:
+            self.observer.say = None
+        self._lightnings_backward = precision.backward
+        wrappers: list[tuple[Any, str, Any]] = [
+            (strategy, name, partial(self._step, kind, getattr(strategy, name)))
+            for kind, name in _STEPS.items()
+        ]
+        wrappers += [
+            (strategy, "reduce", self._exact(strategy.reduce)),
+            (precision, "backward", self._backward),
+        ]
+        # A tensor made in inference mode does not tell whether a hook has changed it.
+        wrappers += [(trainer.test_loop, "inference_mode", False)]
+        for owner, name, wrapper in wrappers:
+            self._cleanup.enter_context(replaced(owner, name, wrapper))
+        self.batches: Batches | None = None
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._cleanup.close()
+
+    on_exception = teardown
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader: Any = trainer.train_dataloader
+        loader.unbatched = set(self.observer.record.unbatched)
+        normalises = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
+        loader.needs_pairs = normalises and not loader.devices.format_1  # BatchNorm fails on a single row
+        # With fixed virtual devices, torch's own dropout is the same on any ranks. Format 1 left scripts alone.
+        if not (loader.devices.fixed or (self.script and loader.devices.format_1)):
+            self._cleanup.enter_context(row_dropout(pl_module, interrupts_compiler=not self.script))
+
+    # Before a step. Whatever runs once per step draws the same random numbers on all ranks.
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._begin(trainer.train_dataloader, 0)
+        self.observer.note_devices(trainer.train_dataloader.devices, trainer.global_step)  # type: ignore[union-attr]
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        self._begin([loader for _, loader in leaves(loaders)][dataloader_idx], dataloader_idx)
+
+    on_test_batch_start = on_validation_batch_start
+
+    def _begin(self, loader: Any, dataloader_idx: int) -> None:
+        self.loader = loader
+        self.batches = self.batches or Batches(self.trainer, self._cleanup)
+        self.batches.begin(loader, dataloader_idx)
+        loader.reseed("hooks")
+        if loader.devices.takes_turns:
+            internals.weigh_logs_by(self.trainer, sum(loader.step.rows_by_device.values()))
+        if not self.trainer.sanity_checking:
+            self.observer.describe(loader)
+
+    # The step.
+
+    def _step(self, kind: str, lightnings_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        trainer, loader, model = self.trainer, self.loader, self.trainer.lightning_module
+        assert loader is not None and self.batches
+        precision = getattr(trainer.precision_plugin, f"{kind}_step_context")
+
+        def forward(step: Callable[..., Any], batch: Any) -> Any:
+            loader.reseed("forward", loader.step.device)
+            with self.observer.watching(trainer, loader, kind):
+                return step(batch, *args)
+
+        def models_step(*args: Any) -> Any:
+            with precision():
+                return getattr(model, _STEPS[kind])(*args)
+
+        with _explained(loader):
+            if not loader.devices.takes_turns:
+                output = forward(lightnings_step, batch)
+            else:
+                backward = None
+                if kind == "train":
+                    backward = partial(
+                        self._lightnings_backward, model=model, optimizer=trainer.optimizers[0]
+                    )
+                    self._free_old_gradients(batch_idx=loader.step.batch)
+                step = StepInTurns(
+                    trainer, self.batches, self.habits, partial(forward, models_step), backward
+                )
+                output = step.run(batch, precision)
+                self._gradients = step.gradients
+        self.observer.end_step(trainer, loader, kind)
+        if kind != "train" or not model.automatic_optimization:
+            loader.reseed("update")
+        return output
+
+    def _free_old_gradients(self, batch_idx: int) -> None:
+        """Lightning does so only between forward and backward, which is after all the turns."""
+        trainer = self.trainer
+        begins_step = batch_idx % trainer.accumulate_grad_batches == 0
+        if begins_step and not is_overridden("optimizer_zero_grad", trainer.lightning_module):
+            trainer.optimizers[0].zero_grad()
+
+    def _backward(self, loss: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:
+        loader = self.loader
+        assert loader is not None
+        if (
+            loader.devices.takes_turns and model.automatic_optimization
+        ):  # backward is done, and its sum is here
+            for parameter, gradient in self._gradients:
+                parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+            self._gradients = []
+        else:
+            # DDP weighs all ranks alike, also where a batch gives some more rows than others.
+            rows = loader.step.rows_by_device
+            weight = rows.get(loader.step.device, 0) * loader.devices.count / sum(rows.values())
+            with _explained(loader):
+                as_it_is = weight == 1 or loader.devices.format_1
+                self._lightnings_backward(loss if as_it_is else loss * weight, model, *args, **kwargs)
+        if model.automatic_optimization:
+            loader.reseed("update")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        """Under plain DDP, a `Task` with a plain `.mean()` would report the loss of rank zero's rows alone."""
+        assert self.loader is not None
+        devices, step = self.loader.devices, self.loader.step
+        if devices.count > 1 and not (devices.takes_turns or devices.format_1 or self.script):
+            own = {step.device: outputs.get("terms", {}) if isinstance(outputs, dict) else {}}
+            everyones = messages.all_gather(devices.ranks, own, pl_module.device, "the step's logs")
+            terms = mean_terms(
+                {index: everyones[index] for index in step.rows_by_device}, step.rows_by_device
+            )
+            if terms:
+                outputs["terms"] = terms
+
+    def _exact(self, lightnings_reduce: Callable[..., Any]) -> Callable[..., Any]:
+        """For `sync_dist=True` outside a step. Lightning's mean of three equal values may not be that value."""
+
+        def reduce(value: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+            devices = self.loader.devices if self.loader is not None else None
+            in_turns = devices and devices.takes_turns and devices.ranks.world_size > 1 and group is None
+            if not (devices and in_turns and reduce_op in ("mean", "avg") and isinstance(value, Tensor)):
+                return lightnings_reduce(value, group=group, reduce_op=reduce_op)
+            device = self.trainer.strategy.root_device
+            values = messages.all_gather(devices.ranks, {devices.ranks.rank: value}, device, "sync_dist")
+            return weighted_mean([*values.values()], [1] * len(values)).to(value)
+
+        return reduce  # a plain function, since Lightning makes deep copies of whatever a method belongs to
+
+
+@contextmanager
+def _explained(loader: Loader) -> Iterator[None]:
+    """Two failures that the number of virtual devices mends."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        count, rows = loader.devices.count, max(loader.step.rows_by_device.values())
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            way_out = (
+                f"Start a run with virtual_devices={2 * count} or more, which takes the same global batch in "
+                "smaller turns. If your batch size counts per device, lower it by the same factor."
+            )
+            if rows == 1:
+                way_out = "virtual_devices cannot cut a batch finer. Try mixed precision or activation checkpointing."
+            raise RunError(
+                f"The device ran out of memory with {rows} rows at a time. {way_out}\n{error}"
+            ) from error
+        if "Expected more than 1 value per channel" in str(error) and count > 1:
+            raise UserError(
+                f"Batch {loader.step.batch} has {sum(loader.step.rows_by_device.values())} rows for {count} "
+                "virtual devices, and BatchNorm needs two on each. Raise the batch size or lower virtual_devices. "
+                "If it is the last batch, drop it with sampler.drop_last=true."
+            ) from error
+        raise

@@ -1,0 +1,58 @@
+"""The private parts of Lightning and torch that turns need. `tests/turns/test_internals.py` fails if they change."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+
+def transfer(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
+    """What Lightning's loops do with a batch before its hooks, `on_after_batch_transfer` included."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def weigh_logs_by(trainer: Trainer, rows: int) -> None:
+    """For what hooks log in this step. Lightning would count the rows of this rank's first turn."""
+    assert trainer._results is not None
+    trainer._results.batch_size = rows
+
+
+def synchronises_batchnorm(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector._layer_sync is not None
+
+
+def version(tensor: Tensor) -> tuple[int, int]:
+    """It changes when the tensor is changed in place, or is given other data."""
+    in_place = 0 if tensor.is_inference() else tensor._version
+    return in_place, tensor.data_ptr() if tensor.layout == torch.strided else 0
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dict of them."""
+    return module._buffers
+
+
+def saved_buffers(module: nn.Module) -> list[str]:
+    """The names of its own buffers that are part of its state dict."""
+    unsaved = module._non_persistent_buffers_set
+    return [name for name, value in module._buffers.items() if value is not None and name not in unsaved]
+
+
+@torch.no_grad()
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU, in a few kernels."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def step_value(metric: Metric) -> Any:
+    """What `self.log(metric, on_step=True)` reports: its value on the latest batch."""
+    return metric._forward_cache
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    metric._forward_cache = value

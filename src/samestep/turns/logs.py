@@ -1,0 +1,88 @@
+"""`self.log` within a step: each virtual device's calls are kept, and then combined in a fixed order."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from samestep.elastic.exchange import weighted_mean
+from samestep.hooks import replaced
+from samestep.turns import internals
+
+Call = dict[
+    str, Any
+]  # the arguments of `log`, with the numbers of the layer that called it and of any metric
+
+_SIGNATURE = inspect.signature(LightningModule.log)
+
+
+class Logs:
+    """`layers` are the model's modules, in an order that is the same on all ranks."""
+
+    def __init__(self, layers: list[nn.Module], device: torch.device) -> None:
+        self.layers, self.device = layers, device
+        self.calls: list[Call] = []  # since this list was last replaced
+
+    @contextmanager
+    def captured(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for number, layer in enumerate(self.layers):
+                if isinstance(layer, LightningModule):
+                    stack.enter_context(replaced(layer, "log", partial(self._capture, number, layer.log)))
+            yield
+
+    @torch.compiler.disable
+    def _capture(self, layer: int, log: Any, *args: Any, **kwargs: Any) -> None:
+        call = _SIGNATURE.bind(None, *args, **kwargs).arguments | {"self": layer, "sync_dist": False}
+        call.pop("sync_dist_group", None)
+        value = call["value"]
+        if isinstance(value, Metric) and id(value) in (numbers := [*map(id, self.layers)]):
+            call |= {"metric": numbers.index(id(value)), "value": internals.step_value(value)}
+        elif isinstance(value, Tensor):
+            call["value"] = value.detach()
+        elif isinstance(value, int | float) or hasattr(value, "__float__"):
+            call["value"] = torch.tensor(float(value))
+        else:
+            return log(*args, **kwargs)  # for Lightning to explain what is wrong with it
+        if type(call["value"]) is Tensor:
+            call["value"] = call["value"].to(self.device, copy=True, non_blocking=True)
+        self.calls.append(call)
+
+    def log(self, calls: dict[int, list[Call]], rows: dict[int, int]) -> None:
+        """Log once what the virtual devices have. Every rank does so, with the same values."""
+        alike: dict[tuple[str, int], list[tuple[Call, float]]] = defaultdict(list)
+        for device, own in calls.items():
+            seen: Counter[str] = Counter()
+            for call in own:
+                if device == 0 or not call.get("rank_zero_only"):
+                    seen[call["name"]] += 1
+                    alike[call["name"], seen[call["name"]]].append(
+                        (call, call.get("batch_size") or rows[device])
+                    )
+        for entries in alike.values():
+            call, weights = dict(entries[0][0]), [weight for _, weight in entries]
+            values = [each["value"] for each, _ in entries]
+            if "metric" in call:
+                call["value"] = self.layers[call.pop("metric")]
+                if all(map(torch.is_tensor, values)):
+                    internals.set_step_value(call["value"], weighted_mean(values, weights))
+            else:
+                call["value"] = _reduced(values, weights, call.get("reduce_fx", "mean"))
+            layer: Any = self.layers[call.pop("self")]
+            layer.log(**call | {"batch_size": sum(weights)})
+
+
+def _reduced(values: list[Tensor], weights: list[float], how: Any) -> Tensor:
+    name = (how if isinstance(how, str) else getattr(how, "__name__", "")).lower()
+    if name in ("sum", "max", "min"):
+        return getattr(torch, name)(torch.stack([value.squeeze() for value in values]))
+    return weighted_mean(
+        [each.to(torch.promote_types(each.dtype, torch.float32)) for each in values], weights
+    )

@@ -1,0 +1,12 @@
+# @package _global_
+dataset:
+  _target_: toy.strangers.images
+  size: 40
+model:
+  _target_: toy.strangers.ResNet
+callbacks:
+  ema: {_target_: pytorch_lightning.callbacks.EMAWeightAveraging, decay: 0.9}
+loader:
+  batch_size: 16
+trainer:
+  max_epochs: 3

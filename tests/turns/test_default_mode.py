@@ -1,0 +1,195 @@
+"""With nothing set, a run has as many virtual devices as it has ever had real ones."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from harness import assert_equivalent, evaluate, on_ranks
+from toy import scripts
+
+from samestep.errors import RunError, UserError
+
+EXACT = "trainer.precision=64"
+
+
+@pytest.mark.parametrize(
+    ("dataset", "most_rows"),
+    [("toy", 0), *(pytest.param(*each, marks=pytest.mark.slow) for each in (("timm", 4), ("bert", 0)))],
+)
+def test_a_run_from_four_devices_goes_on_with_one(dataset, most_rows, train, tmp_path, notes, caplog):
+    settings = (f"dataset={dataset}", EXACT)
+    reference = train(*settings, "trainer.devices=4", dir=tmp_path / "reference")
+    train(*settings, "trainer.devices=4", dir=tmp_path / "run", stop_at="train after 2")
+    notes("rows")
+    with caplog.at_level(logging.INFO, "samestep"):
+        run = train(*settings, dir=tmp_path / "run")
+    assert_equivalent(run, reference)
+    assert "4 virtual devices of up to" in caplog.text and "on 1 device, in 4 turns" in caplog.text
+    assert (run.result["virtual_devices"], run.result["device_changes"]) == (4, [])
+    assert "mathematics" not in caplog.text
+    assert max(map(int, notes("rows")), default=0) == most_rows
+    if most_rows:
+        trusted = ("model._target_=toy.strangers.ResNet", "dataset._target_=toy.strangers.images")
+        evaluate(f"checkpoint={run.path()}", *trusted)
+        assert max(map(int, notes("rows"))) == 2  # of 7
+
+
+@pytest.mark.slow
+def test_uneven_shares_weigh_a_plain_mean_by_its_rows(train, tmp_path):
+    settings = ("dataset=toy", EXACT, "model._target_=toy.broken.LocalMean")
+    assert_equivalent(train(*settings, "trainer.devices=3", dir=tmp_path / "three"), train(*settings))
+
+
+def test_more_devices_warn_of_what_the_model_was_seen_to_do(train, tmp_path, capsys):
+    settings = ("dataset=toy", "model._target_=toy.broken.Normalised", "dataset.size=20")
+    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
+    run = train(*settings, "trainer.devices=2", dir=tmp_path / "run")
+    change = {"step": 3, "virtual_devices": [1, 2], "causes": ["body.4 uses batch statistics"]}
+    assert run.result["device_changes"] == [change]
+    assert capsys.readouterr().out.count("The mathematics of this run change at step 3") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "causes"), [("toy.Net", []), ("toy.broken.LateNoise", ["the step draws random numbers"])]
+)
+def test_only_a_model_that_depends_on_them_is_warned_of(model, causes, train, tmp_path, capsys):
+    settings = ("dataset=toy", f"model._target_={model}")
+    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
+    (change,) = train(*settings, "trainer.devices=2", dir=tmp_path / "run").result["device_changes"]
+    assert change["causes"] == causes and ("mathematics" in capsys.readouterr().out) == bool(causes)
+
+
+@pytest.mark.slow
+def test_false_follows_the_real_count_and_says_so(train, tmp_path, caplog):
+    settings = ("dataset=timm", "virtual_devices=false")
+    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 2")
+    (change,) = train("dataset=timm", dir=tmp_path / "run").result["device_changes"]
+    assert change["virtual_devices"] == [2, 1] and "uses batch statistics" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", [True, False], ids=["run.dir", "by its hash"])
+def test_a_batch_size_per_device_counts_per_virtual_device(folder, train, tmp_path, capsys):
+    settings = ("dataset=toy", EXACT, "loader.per_device=true", "loader.batch_size=2")
+    reference = train(*settings, "trainer.devices=3", dir=tmp_path / "reference")
+    where = [f"run.dir={tmp_path / 'run'}"] if folder else []
+    for devices, moment in ((3, "train after 2"), (4, "train after 5")):
+        train(*settings, *where, f"trainer.devices={devices}", dir="", stop_at=moment)
+    assert "1 of the 4 devices idle" in capsys.readouterr().out
+    run = train(*settings, *where)
+    assert_equivalent(run, reference)
+    assert train(*settings, *where) == run  # finished already
+    if not folder:
+        assert train(*settings, "trainer.devices=2") != run  # another experiment
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [scripts.Noisy, scripts.Normalised, scripts.Mixing])
+def test_an_unchanged_script_moves_between_device_counts(kind, tmp_path):
+    case = (kind, None, {"precision": 64, "size": 44})
+    reference = on_ranks(4, scripts.fit_until, None, None, *case)
+    for ranks, moment in ((4, "train after 2"), (1, "train after 5"), (3, "train after 6")):
+        assert on_ranks(ranks, scripts.fit_until, tmp_path, moment, *case) == 143
+    moved = on_ranks(4, scripts.fit_until, tmp_path, None, *case)
+    for name, value in moved["weights"].items():
+        np.testing.assert_allclose(value, reference["weights"][name], rtol=0, atol=1e-8)
+    ours, theirs = (float(each["metrics"][-1]["loss_epoch"]) for each in (moved, reference))
+    assert ours == pytest.approx(theirs, abs=1e-8)
+
+
+@pytest.mark.slow
+def test_a_script_that_divides_its_own_batch_size_still_moves(tmp_path):
+    def options(ranks):
+        return scripts.Quiet, None, {"precision": 64, "batch_size": 12 // ranks}
+
+    assert scripts.fit_until(tmp_path, "train after 2", *options(1)) == 143
+    assert on_ranks(2, scripts.fit_until, tmp_path, "train after 5", *options(2)) == 143
+    moved, reference = (scripts.fit_until(folder, None, *options(1)) for folder in (tmp_path, None))
+    for name, value in moved["weights"].items():
+        np.testing.assert_allclose(value, reference["weights"][name], rtol=0, atol=1e-8)
+
+
+def test_each_device_has_its_own_noise_and_a_script_its_rows_dropout():
+    first, second = on_ranks(2, scripts.noise_by_rank)
+    (whole,) = scripts.noise_by_rank(batch_size=6)
+    assert not set(first["normal"]) & set(second["normal"])
+    assert first["dropout"] + second["dropout"] == whole["dropout"]
+    assert first["hook"] == second["hook"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [(scripts.Manual, "steps its optimisers itself"), (scripts.Talking, "calls self.all_gather")],
+)
+def test_code_that_cannot_take_turns_is_refused_before_it_trains(kind, cause, tmp_path):
+    with pytest.raises(UserError, match=rf"virtual_devices=2 needs a model that can take turns.*{cause}"):
+        scripts.fit(kind, 2, tmp_path)
+    assert all(torch.load(path)["global_step"] == 0 for path in tmp_path.glob("*.ckpt"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["Manual", "Talking"])
+def test_but_not_if_nothing_was_set(model, train, tmp_path, caplog):
+    settings = ("dataset=toy", f"model._target_=toy.broken.{model}")
+    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3")
+    run = train(*settings, dir=tmp_path / "run")
+    assert run.result["status"] == "finished" and run.result["device_changes"][0]["virtual_devices"] == [2, 1]
+    assert "cannot stand in for them in turns" in caplog.text
+
+
+@pytest.mark.parametrize("value", ["0", "true", "2.0", "auto", "5000"])
+def test_a_count_that_is_none_is_refused(value, train):
+    with pytest.raises(UserError, match=r"virtual_devices=.* must be a whole number from 1 to 4096"):
+        train("dataset=toy", f"virtual_devices={value}")
+
+
+def test_a_number_is_part_of_the_identity_and_false_is_not(train, tmp_path):
+    assert train("dataset=toy") == train("dataset=toy", "virtual_devices=false")
+    assert train("dataset=toy") != train("dataset=toy", "virtual_devices=1")
+    assert scripts.fit_until(tmp_path / "script", "train after 2") == 143
+    for other in (None, 2):
+        with pytest.raises(UserError, match=f"virtual_devices=4, and this script says {other}"):
+            scripts.fit(scripts.Accumulating, other, tmp_path / "script")
+
+
+@pytest.mark.parametrize(("model", "warned"), [("toy.Net", True), ("toy.broken.LocalMean", False)])
+def test_accumulation_warns_where_it_changes_a_losss_meaning(model, warned, train, caplog):
+    train("dataset=toy", f"model._target_={model}", "trainer.accumulate_grad_batches=2")
+    assert caplog.text.count("covers one batch and not the whole optimiser step") == warned
+
+
+def test_running_out_of_memory_names_the_key():
+    class Greedy(scripts.Quiet):
+        def loss(self, x, y):
+            return torch.empty(2**58)
+
+    with pytest.raises(
+        RunError, match=r"out of memory with 3 rows at a time. Start a run with virtual_devices=2"
+    ):
+        scripts.fit(Greedy, None)
+
+
+def test_batch_norm_on_a_single_row_is_explained():
+    with pytest.raises(UserError, match="Batch 0 has 4 rows for 4 virtual devices, and BatchNorm needs two"):
+        scripts.fit(scripts.Normalised, 4, batch_size=1)
+
+
+def test_a_step_that_cannot_be_repeated_is_refused():
+    generator = torch.Generator()
+
+    class Private(scripts.GlobalContrast):
+        def loss(self, x, y):
+            return super().loss(x + torch.randn(x.shape, generator=generator), y)
+
+    with pytest.raises(UserError, match="changes each time that a turn is run again"):
+        scripts.fit(Private, 2)
+
+
+def test_an_uneven_deal_is_pointed_out(train, capsys):
+    train("dataset=toy", "virtual_devices=3", "trainer.devices=2", "trainer.max_steps=1")
+    assert (
+        "3 virtual devices of up to 2 rows on 2 devices, in 2 turns. The deal is uneven, which wastes 25%"
+        in capsys.readouterr().out
+    )
