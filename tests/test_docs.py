@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, Command, assert_equivalent, assert_identical, execute, job
+from harness import ROOT, Command, assert_identical, execute, job
 from PIL import Image
 
 import samestep
@@ -58,6 +58,7 @@ def project(saved_task, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_new_task_page(project, train):
     flowers = (
         f"hydra.searchpath=[{project}/conf]",
@@ -65,12 +66,11 @@ def test_the_new_task_page(project, train):
         "dataset.size=16",
         "loader.batch_size=16",
     )
-    settings = (*flowers, "trainer.precision=64", "trainer.max_epochs=4")
+    settings = (*flowers, "trainer.max_epochs=4")
     run = train(*settings, "run.report=true")
     assert run.result["metrics"]["test/accuracy"] == 100 and (run.dir / "report.html").exists()
     train(*settings, dir=project / "stopped", stop_at="train after 7")
-    assert_identical(train(*settings, dir=project / "stopped"), run)
-    assert_equivalent(train(*settings, "trainer.devices=3", dir=project / "three"), run)
+    assert_identical(train(*settings, "trainer.devices=3", dir=project / "stopped"), run)
     assert execute(job(*flowers, "sampler=weighted", "debug=verify"))["status"] == "finished"
 
 

@@ -20,6 +20,7 @@ from samestep.data.source import leaves
 from samestep.elastic import messages
 from samestep.elastic.dropout import row_dropout
 from samestep.elastic.exchange import weighted_mean
+from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.hooks import replaced
 from samestep.turns import internals
@@ -194,12 +195,15 @@ class OnVirtualDevices(Callback):
         """For `sync_dist=True` outside a step. Lightning's mean of three equal values may not be that value."""
 
         def reduce(value: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-            devices = self.loader.devices if self.loader is not None else None
-            in_turns = devices and devices.takes_turns and devices.ranks.world_size > 1 and group is None
-            if not (devices and in_turns and reduce_op in ("mean", "avg") and isinstance(value, Tensor)):
+            ranks, device = Ranks.world(), self.trainer.strategy.root_device
+            in_turns = (
+                self.loader is not None and self.loader.devices.takes_turns and self.trainer.world_size > 1
+            )
+            if not (
+                in_turns and group is None and reduce_op in ("mean", "avg") and isinstance(value, Tensor)
+            ):
                 return lightnings_reduce(value, group=group, reduce_op=reduce_op)
-            device = self.trainer.strategy.root_device
-            values = messages.all_gather(devices.ranks, {devices.ranks.rank: value}, device, "sync_dist")
+            values = messages.all_gather(ranks, {ranks.rank: value}, device, "sync_dist")
             return weighted_mean([*values.values()], [1] * len(values)).to(value)
 
         return reduce  # a plain function, since Lightning makes deep copies of whatever a method belongs to
