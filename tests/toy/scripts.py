@@ -170,16 +170,19 @@ class Taught(Quiet):
 
 
 class Stateful(Taught):
-    """Also a buffer that grows, and a torchmetrics object."""
+    """Also a buffer that grows, and torchmetrics objects."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("queue", torch.zeros(1, 6))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.average = torchmetrics.MeanMetric()
 
     def loss(self, x, y):
         self.queue = torch.cat([self.queue, x[:1]])
         self.accuracy(self(x), y)
+        self.average(x.sum())
+        self.log("average", self.average, on_epoch=True)
         self.log("accuracy", self.accuracy, on_epoch=True)
         return super().loss(x + self.queue.mean(), y)
 

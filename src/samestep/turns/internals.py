@@ -6,6 +6,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_sum
 
 
 def transfer(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
@@ -47,6 +48,16 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """On a GPU, in a few kernels."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def float_sums(metric: Metric) -> list[str]:
+    """The names of its states that are floats, and that it adds up over batches and ranks."""
+    summed = [name for name, how in metric._reductions.items() if how is dim_zero_sum]
+    return [
+        name
+        for name in summed
+        if torch.is_tensor(state := getattr(metric, name)) and state.is_floating_point()
+    ]
 
 
 def step_value(metric: Metric) -> Any:

@@ -55,6 +55,33 @@ class Collected:
                 del values[length:]
 
 
+class MetricSums:
+    """torchmetrics' sums of floats, which would round by how the turns are dealt.
+
+    Each turn adds to zero. Rank zero then adds up all virtual devices' in order, and the others keep their zero.
+    """
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self.layers = layers
+        self._before = self.take()
+
+    def take(self) -> dict[tuple[int, str], Tensor]:
+        """The sums so far, which start again from zero."""
+        sums = {}
+        for number, layer in enumerate(self.layers):
+            for name in internals.float_sums(layer) if isinstance(layer, Metric) else ():
+                sums[number, name] = getattr(layer, name)
+                setattr(layer, name, torch.zeros_like(sums[number, name]))
+        return sums
+
+    def finish(self, by_device: list[dict[tuple[int, str], Tensor]], rank: int) -> None:
+        totals = dict(self._before)
+        for sums in by_device if rank == 0 else ():
+            totals |= {key: totals[key] + value if key in totals else value for key, value in sums.items()}
+        for (number, name), total in totals.items():
+            setattr(self.layers[number], name, total)
+
+
 def teacher_of(model: nn.Module) -> list[Tensor]:
     """The frozen parameters, if they might be a moving average that the step updates, as in MoCo and BYOL.
 

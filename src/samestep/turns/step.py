@@ -18,8 +18,8 @@ from samestep.elastic.exchange import Exchange, weighted_mean
 from samestep.elastic.ordered_sum import OrderedSum
 from samestep.errors import UserError
 from samestep.turns.batches import Batches, copied
-from samestep.turns.logs import Call, Logs
-from samestep.turns.model_state import Collected, ModelState, broadcast_buffers, teacher_of
+from samestep.turns.logs import Logs
+from samestep.turns.model_state import Collected, MetricSums, ModelState, broadcast_buffers, teacher_of
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +62,8 @@ class StepInTurns:
         self.first, self.layers = self.loader.step, list(self.model.modules())
         self.rows = self.first.rows_by_device
         self.shares = {index: rows / sum(self.rows.values()) for index, rows in self.rows.items()}
-        self.exchange, self.logs = (
-            Exchange(self.devices, self.shares, self.device),
-            Logs(self.layers, self.device),
-        )
+        self.exchange = Exchange(self.devices, self.shares, self.device)
+        self.logs = Logs(self.layers, self.device)
         self.scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         optimized = [
             p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]
@@ -80,6 +78,7 @@ class StepInTurns:
         self._prepared = {self.first.device: first_batch}
         with self.logs.captured():
             self._start = ModelState(self.layers, teacher_of(self.model) if self.backward else [])
+            self._metric_sums = MetricSums(self.layers)
             collected = Collected(self.layers)
             for number in count(1):
                 if self._settles(self._one_pass(), number):
@@ -94,18 +93,20 @@ class StepInTurns:
         if self.backward and self.devices.ranks.world_size > 1:
             broadcast_buffers(self.layers, self.devices.ranks, self.device)
 
-        own = {index: (self._calls[index], self._terms[index]) for index in self._calls if index in self.rows}
+        own = {index: notes for index, notes in self._notes.items() if index in self.rows}
         everyones = messages.all_gather(self.devices.ranks, own, self.device, "the step's logs")
+        self._metric_sums.finish([notes["sums"] for notes in everyones.values()], self.devices.ranks.rank)
         with precision():
-            self.logs.log({index: calls for index, (calls, _) in everyones.items()}, self.rows)
-        terms = mean_terms({index: terms for index, (_, terms) in everyones.items()}, self.rows)
+            self.logs.log({index: notes["logs"] for index, notes in everyones.items()}, self.rows)
+        terms = mean_terms({index: notes["terms"] for index, notes in everyones.items()}, self.rows)
         return with_terms(self._output, terms) if self.backward else self._output
 
     def _one_pass(self) -> _Report:
         report, turns = _Report(), self.first.turns
         self._sum = OrderedSum(self.parameters, self.devices)
-        self._calls: dict[int, list[Call]] = {}
-        self._terms: dict[int, dict[str, Tensor]] = {}
+        self._notes: dict[
+            int, dict[str, Any]
+        ] = {}  # what each turn has logged, returned and added to metrics
         for parameter in self.parameters:
             parameter.grad = None
         # A sum's gradient is larger than a mean's, and would overflow at the loss scale that suits the mean.
@@ -124,22 +125,20 @@ class StepInTurns:
     def _turn(self, step: Step, loaded: Any, report: _Report, is_last: bool) -> None:
         index, exchange = step.device, self.exchange
         self.loader.begin_turn(step)
-        self.logs.calls = []
         batch = self._prepared[index] if index in self._prepared else self.batches.prepared(loaded)
         self.loader.scope.exchange = exchange
-        self.logs.calls = self._calls[index] = []
+        self.logs.calls = []
         exchange.begin_turn(index)
         output = self.forward(copied(batch))
-        if (
-            exchange.calls or self.device.type == "cpu"
-        ):  # otherwise its memory is worth more than a rare repeat
+        if exchange.calls or self.device.type == "cpu":  # on a GPU, keep it only if another pass is likely
             self._prepared[index] = batch
         report.calls |= exchange.calls > 0
         if self.backward:
             self._go_back(output, report, is_last)
         output = apply_to_collection(output, Tensor, lambda each: each.detach(), allow_frozen=True)
         exchange.end_turn()
-        self._terms[index] = terms_of(output) if self.backward else {}
+        terms = terms_of(output) if self.backward else {}
+        self._notes[index] = {"logs": [*self.logs.calls], "terms": terms, "sums": self._metric_sums.take()}
         if step is self.first:
             self._output = output
 
