@@ -23,7 +23,8 @@ from samestep.data.source import Source
 from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.task import Task
-from samestep.turns.record import DeviceRecord, obstacle_in
+from samestep.turns.obstacles import obstacle_in
+from samestep.turns.record import DeviceRecord
 
 
 def check(job: Job, model: Task, sources: Sources) -> None:

@@ -34,7 +34,7 @@ from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
 from samestep.runs.run import Run, claim_run
 from samestep.task import Task
-from samestep.turns.record import obstacle_in
+from samestep.turns.obstacles import obstacle_in
 
 log = logging.getLogger(__name__)
 

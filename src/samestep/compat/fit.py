@@ -34,7 +34,8 @@ from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.turns.callback import OnVirtualDevices
 from samestep.turns.internals import synchronises_batchnorm
-from samestep.turns.record import choose, obstacle_in
+from samestep.turns.obstacles import obstacle_in
+from samestep.turns.record import choose
 
 log = logging.getLogger(__name__)
 

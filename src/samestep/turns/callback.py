@@ -25,9 +25,10 @@ from samestep.errors import RunError, UserError
 from samestep.hooks import replaced
 from samestep.turns import internals
 from samestep.turns.batches import Batches
+from samestep.turns.logs import mean_terms
 from samestep.turns.observer import Observer
 from samestep.turns.record import DeviceRecord
-from samestep.turns.step import Habits, StepInTurns, mean_terms
+from samestep.turns.step import Habits, StepInTurns
 
 log = logging.getLogger(__name__)
 
@@ -59,18 +60,13 @@ class OnVirtualDevices(Callback):
         if not trainer.is_global_zero:
             self.observer.say = None
         self._lightnings_backward = precision.backward
-        wrappers: list[tuple[Any, str, Any]] = [
-            (strategy, name, partial(self._step, kind, getattr(strategy, name)))
-            for kind, name in _STEPS.items()
-        ]
-        wrappers += [
-            (strategy, "reduce", self._exact(strategy.reduce)),
-            (precision, "backward", self._backward),
-        ]
+        wrap = self._cleanup.enter_context
+        for kind, name in _STEPS.items():
+            wrap(replaced(strategy, name, partial(self._step, kind, getattr(strategy, name))))
+        wrap(replaced(strategy, "reduce", self._exact(strategy.reduce)))
+        wrap(replaced(precision, "backward", self._backward))
         # A tensor made in inference mode does not tell whether a hook has changed it.
-        wrappers += [(trainer.test_loop, "inference_mode", False)]
-        for owner, name, wrapper in wrappers:
-            self._cleanup.enter_context(replaced(owner, name, wrapper))
+        wrap(replaced(trainer.test_loop, "inference_mode", False))
         self.batches: Batches | None = None
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -119,37 +115,42 @@ class OnVirtualDevices(Callback):
     # The step.
 
     def _step(self, kind: str, lightnings_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        trainer, loader, model = self.trainer, self.loader, self.trainer.lightning_module
-        assert loader is not None and self.batches
-        precision = getattr(trainer.precision_plugin, f"{kind}_step_context")
+        """`kind` is "train", "val" or "test"."""
+        loader = self.loader
+        assert loader is not None
+        with _explained(loader):
+            if loader.devices.takes_turns:
+                output = self._in_turns(kind, batch, args)
+            else:
+                output = self._forward(kind, lightnings_step, args, batch)
+        self.observer.end_step(self.trainer, loader, kind)
+        if kind != "train" or not self.trainer.lightning_module.automatic_optimization:
+            loader.reseed("update")
+        return output
 
-        def forward(step: Callable[..., Any], batch: Any) -> Any:
-            loader.reseed("forward", loader.step.device)
-            with self.observer.watching(trainer, loader, kind):
-                return step(batch, *args)
+    def _forward(self, kind: str, step: Callable[..., Any], args: tuple[Any, ...], batch: Any) -> Any:
+        assert self.loader is not None
+        self.loader.reseed("forward", self.loader.step.device)
+        with self.observer.watching(self.trainer, self.loader, kind):
+            return step(batch, *args)
+
+    def _in_turns(self, kind: str, batch: Any, args: tuple[Any, ...]) -> Any:
+        """This calls the model itself and not DDP around it, whose all-reduce is not wanted."""
+        trainer, model = self.trainer, self.trainer.lightning_module
+        precision, backward = getattr(trainer.precision_plugin, f"{kind}_step_context"), None
+        assert self.loader is not None and self.batches
 
         def models_step(*args: Any) -> Any:
             with precision():
                 return getattr(model, _STEPS[kind])(*args)
 
-        with _explained(loader):
-            if not loader.devices.takes_turns:
-                output = forward(lightnings_step, batch)
-            else:
-                backward = None
-                if kind == "train":
-                    backward = partial(
-                        self._lightnings_backward, model=model, optimizer=trainer.optimizers[0]
-                    )
-                    self._free_old_gradients(batch_idx=loader.step.batch)
-                step = StepInTurns(
-                    trainer, self.batches, self.habits, partial(forward, models_step), backward
-                )
-                output = step.run(batch, precision)
-                self._gradients = step.gradients
-        self.observer.end_step(trainer, loader, kind)
-        if kind != "train" or not model.automatic_optimization:
-            loader.reseed("update")
+        if kind == "train":
+            backward = partial(self._lightnings_backward, model=model, optimizer=trainer.optimizers[0])
+            self._free_old_gradients(self.loader.step.batch)
+        forward = partial(self._forward, kind, models_step, args)
+        step = StepInTurns(trainer, self.batches, self.habits, forward, backward)
+        output = step.run(batch, precision)
+        self._gradients = step.gradients
         return output
 
     def _free_old_gradients(self, batch_idx: int) -> None:
@@ -162,9 +163,8 @@ class OnVirtualDevices(Callback):
     def _backward(self, loss: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:
         loader = self.loader
         assert loader is not None
-        if (
-            loader.devices.takes_turns and model.automatic_optimization
-        ):  # backward is done, and its sum is here
+        if loader.devices.takes_turns and model.automatic_optimization:
+            # The turns have run backward already. Only now has Lightning cleared the old gradients.
             for parameter, gradient in self._gradients:
                 parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
             self._gradients = []
@@ -196,12 +196,9 @@ class OnVirtualDevices(Callback):
 
         def reduce(value: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
             ranks, device = Ranks.world(), self.trainer.strategy.root_device
-            in_turns = (
-                self.loader is not None and self.loader.devices.takes_turns and self.trainer.world_size > 1
-            )
-            if not (
-                in_turns and group is None and reduce_op in ("mean", "avg") and isinstance(value, Tensor)
-            ):
+            in_turns = self.loader is not None and self.loader.devices.takes_turns
+            averages = group is None and reduce_op in ("mean", "avg") and isinstance(value, Tensor)
+            if not (in_turns and averages and self.trainer.world_size > 1):
                 return lightnings_reduce(value, group=group, reduce_op=reduce_op)
             values = messages.all_gather(ranks, {ranks.rank: value}, device, "sync_dist")
             return weighted_mean([*values.values()], [1] * len(values)).to(value)

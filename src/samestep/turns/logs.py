@@ -1,8 +1,8 @@
-"""`self.log` within a step: each virtual device's calls are kept, and then combined in a fixed order."""
+"""What a step logs and returns: each virtual device's values are kept, and then combined in a fixed order."""
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -86,3 +86,28 @@ def _reduced(values: list[Tensor], weights: list[float], how: Any) -> Tensor:
     return weighted_mean(
         [each.to(torch.promote_types(each.dtype, torch.float32)) for each in values], weights
     )
+
+
+def terms_of(output: Any) -> dict[str, Tensor]:
+    """The loss that a training step has returned, and a `Task`'s other terms."""
+    if isinstance(output, Mapping):
+        return {**output.get("terms", {}), **({"loss": output["loss"]} if "loss" in output else {})}
+    return {"loss": output} if isinstance(output, Tensor) else {}
+
+
+def mean_terms(terms: dict[int, dict[str, Tensor]], rows: dict[int, int]) -> dict[str, Tensor]:
+    """Each term's mean over the virtual devices that have it, weighted by their rows."""
+    means = {}
+    for name in dict.fromkeys(name for own in terms.values() for name in own):
+        having = [index for index in terms if name in terms[index]]
+        values = [terms[index][name] for index in having]
+        precise = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in values]
+        means[name] = weighted_mean(precise, [rows[index] for index in having])
+    return means
+
+
+def with_terms(output: Any, terms: dict[str, Tensor]) -> Any:
+    if not isinstance(output, Mapping):
+        return terms.get("loss", output)
+    changed = {"loss": terms["loss"]} if "loss" in terms else {}
+    return {**output, **changed, **({"terms": terms} if "terms" in output else {})}

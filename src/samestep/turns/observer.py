@@ -1,14 +1,13 @@
 """Tells the user how the work is dealt, and when the number of virtual devices matters to the result."""
 
-import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from pytorch_lightning import Trainer
 
 from samestep.data.loader import Loader
@@ -16,21 +15,10 @@ from samestep.elastic import seeding
 from samestep.elastic.rows import draw_ticket
 from samestep.elastic.virtual import VirtualDevices
 from samestep.elastic.watch import RANDOM, Watch
-from samestep.hooks import replaced
-from samestep.turns import internals
-from samestep.turns.model_state import teacher_of
-from samestep.turns.record import DeviceRecord, refusal
+from samestep.turns.obstacles import noting_changed_parameters, noting_collectives, refusal
+from samestep.turns.record import DeviceRecord
 
 log = logging.getLogger(__name__)
-
-_COLLECTIVES = ["all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all"]
-_COLLECTIVES += ["all_to_all_single", "broadcast", "gather", "reduce", "reduce_scatter_tensor"]
-_MAY_COMMUNICATE = (
-    "samestep.elastic.",
-    "torchmetrics.",
-    "torch.distributed.distributed_c10d",
-    "lightning_fabric.",
-)
 
 
 class Observer:
@@ -40,46 +28,33 @@ class Observer:
         self.record, self.compiled, self.say = record, compiled, say
         self._checked: set[str] = set()  # the kinds of step that this start has taken
         self._warned: set[str] = set()
+        self._described = False
 
     def note_devices(self, devices: VirtualDevices, step: int) -> None:
         """Before each training batch."""
         record = self.record
         if record.count and step and (record.count, record.format_1) != (devices.count, devices.format_1):
-            causes = ["virtual_devices=false draws other random numbers"] * (
-                record.format_1 != devices.format_1
-            )
-            record.changes.append(
-                {"step": step, "virtual_devices": [record.count, devices.count], "causes": causes}
-            )
+            change: dict[str, Any] = {
+                "step": step,
+                "virtual_devices": [record.count, devices.count],
+                "causes": [],
+            }
+            if record.format_1 != devices.format_1:
+                change["causes"].append("virtual_devices=false draws other random numbers")
+            record.changes.append(change)
             record.watched = False
         record.count, record.fixed, record.format_1 = devices.count, devices.fixed, devices.format_1
 
     def describe(self, loader: Loader) -> None:
-        devices, rows = loader.devices, max(loader.step.rows_by_device.values())
-        count, real = devices.count, devices.ranks.world_size
-        if self.say is None or "deal" in self._warned:
-            return
-        self._warned.add("deal")
-        turns = math.ceil(count / real)
-        line = f"{_some(count, 'virtual device')} of up to {_some(rows, 'row')} on {_some(real, 'device')}"
-        line += (
-            f", in {_some(turns, 'turn')}."
-            if devices.takes_turns
-            else ", with plain DDP."
-            if real > 1
-            else "."
-        )
-        if count > real and count % real:
-            even = max(number for number in range(1, real) if count % number == 0)
-            line += (
-                f" The deal is uneven, which wastes {1 - count / (turns * real):.0%} of the devices' time."
-                f" The most that divide {count} evenly are {even}."
-            )
-        self.say(line)
-        if real > count:
-            log.warning(
-                f"{real - count} of the {real} devices idle, as the run has only {count} virtual ones."
-            )
+        """Once, before the first batch."""
+        if self.say and not self._described:
+            self._described = True
+            count, real = loader.devices.count, loader.devices.ranks.world_size
+            self.say(_deal(loader.devices, max(loader.step.rows_by_device.values())))
+            if real > count:
+                log.warning(
+                    f"{real - count} of the {real} devices idle, as the run has only {count} virtual ones."
+                )
 
     @contextmanager
     def watching(self, trainer: Trainer, loader: Loader, stage: str) -> Iterator[None]:
@@ -87,7 +62,12 @@ class Observer:
         record = self.record
         with ExitStack() as stack:
             if stage not in self._checked and not loader.devices.format_1:
-                stack.enter_context(self._checking_turns(trainer, loader.devices))
+                note = partial(self._note_obstacle, loader.devices)
+                stack.enter_context(noting_collectives(trainer.strategy, note))
+                if loader.devices.takes_turns:
+                    stack.enter_context(
+                        noting_changed_parameters(trainer.lightning_module, self._warn_of_parameter)
+                    )
             if stage == "train" and self._searching():
                 stack.enter_context(self._watching_generators(loader))
                 if not record.watched:
@@ -97,9 +77,8 @@ class Observer:
     def _searching(self) -> bool:
         """In a run's first step, in the first on other virtual devices, and on from there until a cause shows."""
         record = self.record
-        return not record.fixed and (
-            not record.watched or any(not each["causes"] for each in record.changes[-1:])
-        )
+        unexplained = bool(record.changes) and not record.changes[-1]["causes"]
+        return not record.fixed and (unexplained or not record.watched)
 
     def end_step(self, trainer: Trainer, loader: Loader, stage: str) -> None:
         self._checked.add(stage)
@@ -176,56 +155,36 @@ class Observer:
         if _states()[first:] != expected[first:]:
             self.record.dependence.setdefault(RANDOM, f"the step {RANDOM}")
 
-    @contextmanager
-    def _checking_turns(self, trainer: Trainer, devices: VirtualDevices) -> Iterator[None]:
-        """Look for what would go wrong in turns: the model's own collectives, and changes to its parameters."""
-        model = trainer.lightning_module
+    def _note_obstacle(self, devices: VirtualDevices, obstacle: str) -> None:
+        self.record.obstacle = obstacle
+        if devices.takes_turns and max(devices.count, devices.ranks.world_size) > 1:
+            raise refusal(devices.count, obstacle)
 
-        def noted(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
-            @torch.compiler.disable
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if not _caller().startswith(_MAY_COMMUNICATE):
-                    self.record.obstacle = (
-                        f"its step calls {name}, where it could call samestep.gather or mean"
-                    )
-                    if devices.takes_turns and max(devices.count, devices.ranks.world_size) > 1:
-                        raise refusal(devices.count, self.record.obstacle)
-                return collective(*args, **kwargs)
-
-            return call
-
-        restored = set(teacher_of(model))
-        checked = model.named_parameters() if devices.takes_turns else ()
-        versions = {name: internals.version(each) for name, each in checked if each not in restored}
-        with ExitStack() as stack:
-            strategy = trainer.strategy
-            stack.enter_context(
-                replaced(strategy, "all_gather", noted("self.all_gather", strategy.all_gather))
-            )
-            for name in _COLLECTIVES if dist.is_initialized() else ():
-                stack.enter_context(
-                    replaced(dist, name, noted(f"torch.distributed.{name}", getattr(dist, name)))
-                )
-            yield
-        for name, before in versions.items():
-            if internals.version(model.get_parameter(name)) != before:
-                self._warn(
-                    "parameters",
-                    f"The step itself changes {name}, and does so in every turn. Unless a second time changes "
-                    "nothing, the result depends on the devices: move that code to on_train_batch_end.",
-                )
+    def _warn_of_parameter(self, name: str) -> None:
+        self._warn(
+            "parameters",
+            f"The step itself changes {name}, and does so in every turn. Unless a second time changes nothing, "
+            "the result depends on the devices: move that code to on_train_batch_end.",
+        )
 
 
 def _states() -> list[object]:
     return [*seeding.cpu_states(), *seeding.torch_states()[1:]]
 
 
-def _caller() -> str:
-    """The module whose code has called a collective."""
-    frame: Any = inspect.currentframe()
-    while (name := frame.f_globals.get("__name__", "")).startswith((__name__, "torch._dynamo")):
-        frame = frame.f_back
-    return name
+def _deal(devices: VirtualDevices, rows: int) -> str:
+    """The line that says how the work is dealt."""
+    count, real = devices.count, devices.ranks.world_size
+    turns = math.ceil(count / real)
+    line = f"{_some(count, 'virtual device')} of up to {_some(rows, 'row')} on {_some(real, 'device')}"
+    if not devices.takes_turns:
+        return f"{line}, with plain DDP." if real > 1 else f"{line}."
+    line += f", in {_some(turns, 'turn')}."
+    if count > real and count % real:
+        even = max(number for number in range(1, real) if count % number == 0)
+        line += f" The deal is uneven, which wastes {1 - count / (turns * real):.0%} of the devices' time."
+        line += f" On {even} or {count} it is even."
+    return line
 
 
 def _some(number: int, noun: str) -> str:

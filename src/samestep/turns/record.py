@@ -4,13 +4,9 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytorch_lightning import LightningModule
-from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
-from torch import nn
-
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.virtual import VirtualDevices
-from samestep.errors import UserError
+from samestep.turns.obstacles import refusal
 
 log = logging.getLogger(__name__)
 
@@ -60,25 +56,3 @@ def choose(
             )
         count = ranks.world_size
     return VirtualDevices(ranks, count)
-
-
-def refusal(asked: int, obstacle: str) -> UserError:
-    return UserError(
-        f"virtual_devices={asked} needs a model that can take turns, and this one cannot, because {obstacle}. "
-        "Change that, or leave virtual_devices out."
-    )
-
-
-def obstacle_in(model: LightningModule, sync_batchnorm: bool) -> str:
-    """What shows before training that this model cannot take turns, or nothing."""
-    layers = dict(model.named_modules())
-    if not model.automatic_optimization:
-        return "it steps its optimisers itself (automatic_optimization=False)"
-    if is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True):
-        return "its training_step fetches its own batches (dataloader_iter)"
-    if sync_batchnorm or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers.values()):
-        return "synchronised BatchNorm (sync_batchnorm) needs all devices at once"
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            return f"{name} is lazy, and would be made from one device's random numbers"
-    return ""

@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Trainer
 from torch import Tensor
 
 from samestep.data.loader import Step
 from samestep.elastic import messages
-from samestep.elastic.exchange import Exchange, weighted_mean
+from samestep.elastic.exchange import Exchange
 from samestep.elastic.ordered_sum import OrderedSum
 from samestep.errors import UserError
 from samestep.turns.batches import Batches, copied
-from samestep.turns.logs import Logs
+from samestep.turns.logs import Logs, mean_terms, terms_of, with_terms
 from samestep.turns.model_state import Collected, MetricSums, ModelState, broadcast_buffers, teacher_of
 
 log = logging.getLogger(__name__)
@@ -210,28 +209,3 @@ class StepInTurns:
             )
         self.gradients = []
         return False
-
-
-def terms_of(output: Any) -> dict[str, Tensor]:
-    """The loss that a training step has returned, and a `Task`'s other terms."""
-    if isinstance(output, Mapping):
-        return {**output.get("terms", {}), **({"loss": output["loss"]} if "loss" in output else {})}
-    return {"loss": output} if isinstance(output, Tensor) else {}
-
-
-def mean_terms(terms: dict[int, dict[str, Tensor]], rows: dict[int, int]) -> dict[str, Tensor]:
-    """Each term's mean over the virtual devices that have it, weighted by their rows."""
-    means = {}
-    for name in dict.fromkeys(name for own in terms.values() for name in own):
-        having = [index for index in terms if name in terms[index]]
-        values = [terms[index][name] for index in having]
-        precise = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in values]
-        means[name] = weighted_mean(precise, [rows[index] for index in having])
-    return means
-
-
-def with_terms(output: Any, terms: dict[str, Tensor]) -> Any:
-    if not isinstance(output, Mapping):
-        return terms.get("loss", output)
-    changed = {"loss": terms["loss"]} if "loss" in terms else {}
-    return {**output, **changed, **({"terms": terms} if "terms" in output else {})}

@@ -1,0 +1,86 @@
+"""Code that cannot take turns: what shows in the model, and what shows only while its step runs."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import LightningModule
+from pytorch_lightning.strategies import Strategy
+from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+
+from samestep.errors import UserError
+from samestep.hooks import replaced
+from samestep.turns import internals
+from samestep.turns.model_state import teacher_of
+
+_COLLECTIVES = ["all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all"]
+_COLLECTIVES += ["all_to_all_single", "broadcast", "gather", "reduce", "reduce_scatter_tensor"]
+# Their collectives are ours, or serve `self.log`, or are part of one that has been noted.
+_HARMLESS = ("samestep.elastic.", "torchmetrics.", "lightning_fabric.", "torch.distributed.distributed_c10d")
+
+
+def refusal(asked: int, obstacle: str) -> UserError:
+    return UserError(
+        f"virtual_devices={asked} needs a model that can take turns, and this one cannot, because {obstacle}. "
+        "Change that, or leave virtual_devices out."
+    )
+
+
+def obstacle_in(model: LightningModule, sync_batchnorm: bool) -> str:
+    """What shows before training that this model cannot take turns, or nothing."""
+    layers = dict(model.named_modules())
+    if not model.automatic_optimization:
+        return "it steps its optimisers itself (automatic_optimization=False)"
+    if is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True):
+        return "its training_step fetches its own batches (dataloader_iter)"
+    if sync_batchnorm or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers.values()):
+        return "synchronised BatchNorm (sync_batchnorm) needs all devices at once"
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            return f"{name} is lazy, and would be made from one device's random numbers"
+    return ""
+
+
+@contextmanager
+def noting_collectives(strategy: Strategy, note: Callable[[str], None]) -> Iterator[None]:
+    """Call `note(obstacle)` before any collective of the model's own. It would meet other ranks' turns by chance."""
+
+    def noted(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.compiler.disable
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not _caller().startswith(_HARMLESS):
+                note(f"its step calls {name}, where it could call samestep.gather or samestep.mean")
+            return collective(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        stack.enter_context(replaced(strategy, "all_gather", noted("self.all_gather", strategy.all_gather)))
+        for name in _COLLECTIVES if dist.is_initialized() else ():
+            stack.enter_context(replaced(dist, name, noted(f"torch.distributed.{name}", getattr(dist, name))))
+        yield
+
+
+@contextmanager
+def noting_changed_parameters(model: nn.Module, note: Callable[[str], None]) -> Iterator[None]:
+    """Call `note(name)` for each parameter that the block changes, unless it is put back between turns."""
+    restored = set(teacher_of(model))
+    versions = {
+        name: internals.version(each) for name, each in model.named_parameters() if each not in restored
+    }
+    yield
+    for name, before in versions.items():
+        if internals.version(model.get_parameter(name)) != before:
+            note(name)
+
+
+def _caller() -> str:
+    """The module whose code has called a collective."""
+    frame: Any = inspect.currentframe()
+    while (name := frame.f_globals.get("__name__", "")).startswith((__name__, "torch._dynamo")):
+        frame = frame.f_back
+    return name
