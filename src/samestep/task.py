@@ -126,6 +126,9 @@ class Task(LightningModule):
         loader: Any = self.trainer.train_dataloader
         results = [self.loss(part) for part in loader.parts(batch)]
         named = [result if isinstance(result, dict) else {"loss": result} for result in results]
+        for terms, weight in zip(named, map(loader.step.weight_of, loader.step.rows), strict=True):
+            if weight != 1 and not loader.devices.format_1:
+                terms.update({name: weight * value for name, value in terms.items()})
         terms = named[0] if len(named) == 1 else _averaged(named)
         return {"loss": terms["loss"], "terms": {name: value.detach() for name, value in terms.items()}}
 

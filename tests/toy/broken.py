@@ -96,9 +96,12 @@ class Manual(toy.Net):
 
 class Talking(toy.Net):
     def loss(self, batch):
+        self._talk()
+        return super().loss(batch)
+
+    def _talk(self):
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(torch.ones(1))
-        return super().loss(batch)
 
 
 class Tabled(toy.Net):
@@ -119,3 +122,14 @@ class Tabled(toy.Net):
             .square()
             .mean()
         )
+
+
+class Noiseless(LocalMean):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        del self.body[-1]
+
+
+class GatheringInAHook(toy.Net):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        samestep.gather(batch["label"])

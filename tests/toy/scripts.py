@@ -242,6 +242,75 @@ class Chained(Quiet):
         self.log("val", self.loss(*batch))
 
 
+class Aliased(Quiet):
+    """Autograd gives both offsets the same tensor as their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Parameter(torch.zeros(6)), nn.Parameter(torch.ones(6))
+
+    def loss(self, x, y):
+        return super().loss(x + (self.left[None] + self.right[None]), y)
+
+
+class Remembering(Quiet):
+    """State that follows the data: in a buffer that is not saved, a frozen parameter, a number and a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6), persistent=False)
+        self.codebook = nn.Parameter(torch.zeros(6), requires_grad=False)
+        self.baseline, self.latest = 1.0, torch.zeros(6)
+
+    def loss(self, x, y):
+        loss = super().loss(x - self.centre + self.codebook * self.latest, y) / self.baseline
+        self.centre.lerp_(x.mean(0), 0.5)
+        self.codebook.data.lerp_(x[0], 0.5)
+        if y[0] == 0:
+            self.baseline, self.latest = 0.5 * self.baseline + loss.item(), x[0]
+        return loss
+
+
+class MixingOnTheWay(GlobalContrast):
+    """The hook that moves the batch keeps a number for the step, and updates a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.training:
+            self.share = random.random()
+            self.centre.lerp_(batch[0].mean(0), 0.5)
+            batch[0].mul_(self.share).sub_(self.centre)
+        return batch
+
+    def loss(self, x, y):
+        return self.share * super().loss(x, y)
+
+
+class Reading(Quiet):
+    """A hook scores what validation returns, and a metric is computed within the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = torchmetrics.SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        self.count.update(len(batch[0]))
+        self.count.compute()
+        self.log("count", self.count)
+        return self(batch[0])
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        self.log("val", F.cross_entropy(outputs, batch[1]))
+
+
+class Fetching(Quiet):
+    def training_step(self, dataloader_iter):
+        return self.loss(*next(dataloader_iter)[0])
+
+
 class Manual(Quiet):
     def __init__(self):
         super().__init__()

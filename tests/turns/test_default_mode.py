@@ -121,7 +121,7 @@ def test_each_device_has_its_own_noise_and_a_script_its_rows_dropout():
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [(scripts.Manual, "steps its optimisers itself"), (scripts.Talking, "calls self.all_gather")],
+    [(scripts.Manual, "steps its optimisers itself"), (scripts.Talking, "its loss calls all_gather")],
 )
 def test_code_that_cannot_take_turns_is_refused_before_it_trains(kind, cause, tmp_path):
     with pytest.raises(UserError, match=rf"virtual_devices=2 needs a model that can take turns.*{cause}"):
@@ -130,13 +130,53 @@ def test_code_that_cannot_take_turns_is_refused_before_it_trains(kind, cause, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["Manual", "Talking"])
+@pytest.mark.parametrize("model", ["Manual", "Talking", "GatheringInAHook"])
 def test_but_not_if_nothing_was_set(model, train, tmp_path, caplog):
     settings = ("dataset=toy", f"model._target_=toy.broken.{model}")
     train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3")
     run = train(*settings, dir=tmp_path / "run")
     assert run.result["status"] == "finished" and run.result["device_changes"][0]["virtual_devices"] == [2, 1]
     assert "cannot stand in for them in turns" in caplog.text
+
+
+def test_a_step_that_fetches_its_own_batches_still_trains():
+    assert scripts.fit(scripts.Fetching, None)["hash"] == scripts.fit(scripts.Quiet, None)["hash"]
+
+
+@pytest.mark.parametrize("virtual_devices", [None, 2])
+def test_callbacks_and_hooks_find_the_model_as_it_was_written(virtual_devices):
+    class Exported(scripts.Noisy):
+        def loss(self, x, y):
+            jacobian = torch.func.jacrev(self.head)(self.body(x)[0])
+            noise = torch.vmap(self.body[2], randomness="different")(x)
+            return super().loss(x + 0.1 * noise, y) + jacobian.square().mean()
+
+        def on_train_batch_end(self, *_):
+            assert type(self.body[2]) is torch.nn.Dropout
+
+    averaging = scripts.pl.callbacks.WeightAveraging()
+    averaged, plain = (scripts.fit(Exported, virtual_devices, callbacks=own) for own in ([averaging], []))
+    assert averaged["hash"] != plain["hash"] and averaged["metrics"][0] == plain["metrics"][0]
+
+
+def test_gather_in_a_hook_is_explained(train):
+    with pytest.raises(UserError, match="A hook calls samestep"):
+        train("dataset=toy", "model._target_=toy.broken.GatheringInAHook", "virtual_devices=2")
+
+
+def test_what_a_step_changes_in_every_turn_is_warned_of(caplog):
+    class Meddling(scripts.Normalised):
+        def loss(self, x, y):
+            self.head.bias.data.mul_(0.9)
+            self.hidden = (x, x)
+            return super().loss(x, y)
+
+        def validation_step(self, batch, batch_idx):
+            self.body[1].running_mean += 1
+
+    scripts.fit(Meddling, 2, max_epochs=1)
+    assert "train step itself changes head.bias" in caplog.text and "values in self.hidden" in caplog.text
+    assert "val step itself changes body.1.running_mean" in caplog.text
 
 
 @pytest.mark.parametrize("value", ["0", "true", "2.0", "auto", "5000"])

@@ -37,7 +37,7 @@ def test_a_change_to_a_tensor_shows():
 def test_buffers_are_listed_and_copied():
     layer = nn.BatchNorm1d(2)
     layer.register_buffer("cache", torch.ones(1), persistent=False)
-    assert list(internals.buffers_of(layer)) == [*internals.saved_buffers(layer), "cache"]
+    assert list(internals.buffers_of(layer)) == [name for name, _ in layer.named_buffers()]
     internals.copy_all([layer.running_mean, layer.num_batches_tracked], [torch.ones(2), torch.tensor(7)])
     assert layer.running_mean.tolist() == [1, 1] and layer.num_batches_tracked == 7
 
@@ -45,4 +45,8 @@ def test_buffers_are_listed_and_copied():
 def test_a_metric_keeps_its_latest_value():
     metric = torchmetrics.SumMetric()
     metric(1.0), metric(2.0)
-    assert internals.step_value(metric) == 2
+    assert internals.step_value(metric) == 2 and metric.compute() == 3
+    assert internals.float_sums(metric) == ["sum_value"]
+    metric.sum_value = torch.tensor(5.0)
+    internals.forget_result(metric)
+    assert metric.compute() == 5

@@ -1,10 +1,12 @@
 """Virtual devices against independent answers, at precision 64."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import on_ranks
+from harness import assert_equivalent, on_ranks
 from toy import scripts
 
 EXACT = {"precision": 64, "shuffle": False}
@@ -24,7 +26,16 @@ def test_four_on_one_device_are_stock_ddp_on_four(kind):
 
 @pytest.mark.parametrize(
     "name",
-    ["Quiet", "OneMean", "UsedMean", "SometimesUsedMean", "GlobalContrast", "LocalContrast", "Chained"],
+    [
+        "Quiet",
+        "OneMean",
+        "UsedMean",
+        "SometimesUsedMean",
+        "GlobalContrast",
+        "LocalContrast",
+        "Chained",
+        "Aliased",
+    ],
 )
 @pytest.mark.parametrize("size", [38, 43], ids=["fewer rows than devices", "uneven"])
 def test_with_mean_and_gather_they_are_the_whole_batch(name, size):
@@ -53,15 +64,34 @@ def test_with_mean_and_gather_they_are_the_whole_batch(name, size):
         assert [np.log(float(each["perplexity"])) for each in logged] == expected
 
 
-def test_what_validation_logs_covers_each_row_once():
-    result = scripts.fit(scripts.Quiet, 5, **EXACT)
+@pytest.mark.parametrize("kind", [scripts.Quiet, scripts.Reading])
+def test_what_validation_logs_covers_each_row_once(kind):
+    result = scripts.fit(kind, 5, **EXACT)
     model, (inputs, labels) = scripts.Quiet().double(), scripts.points(17, 1).tensors
     model.load_state_dict(
         {name: torch.tensor(value, dtype=torch.float64) for name, value in result["weights"].items()}
     )
     logged = {name: float(value) for name, value in result["metrics"][-1].items()}
     assert logged["val"] == pytest.approx(F.cross_entropy(model(inputs.double()), labels).item(), abs=1e-10)
-    assert (logged["seen"], logged["one"], logged["largest"]) == (17, 1, inputs.max().item())
+    expected = (
+        {"seen": 17, "one": 1, "largest": inputs.max().item()} if kind is scripts.Quiet else {"count": 17}
+    )
+    assert logged.items() >= expected.items()
+
+
+@pytest.mark.parametrize("mode", ["max_size", "max_size_cycle"])
+def test_each_sources_plain_mean_is_that_of_its_whole_batch(mode, train):
+    settings = (
+        "dataset=toys",
+        f"combine={mode}",
+        "trainer.precision=64",
+        "model._target_=toy.broken.Noiseless",
+    )
+    assert_equivalent(train(*settings, "virtual_devices=4"), train(*settings))
+
+
+def test_another_callback_changes_no_hooks_random_numbers():
+    assert scripts.fit(scripts.Mixing, 2, callbacks=[scripts.pl.Callback()]) == scripts.fit(scripts.Mixing, 2)
 
 
 @pytest.mark.parametrize(
@@ -84,13 +114,15 @@ def test_a_recording_pass_leaves_nothing_behind():
     class Collecting(scripts.StatefulGathering):
         def __init__(self):
             super().__init__()
-            self.seen = []
+            self.seen, self.by_name = [], defaultdict(list)
 
         def loss(self, x, y):
             self.seen.append(len(x))
+            self.by_name["rows"].append(len(x))
             return super().loss(x, y)
 
         def on_train_batch_end(self, *_):
+            assert self.by_name == {"rows": self.seen}
             found.append(
                 (self.steps, len(self.queue), sum(self.seen), int(self.accuracy.tp + self.accuracy.fn))
             )

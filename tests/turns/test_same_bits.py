@@ -12,6 +12,7 @@ HABITS = (
     "Quiet Noisy Accumulating Brain16 Scaled Choosy Checkpointed Reentrant Stateful StatefulGathering Mixing"
 )
 HABITS += " OneMean UsedMean SometimesUsedMean GlobalContrast LocalContrast Chained"
+HABITS += " Aliased Remembering MixingOnTheWay Reading"
 CASES = {name: (getattr(scripts, name), {"virtual_devices": 5}) for name in HABITS.split()}
 CASES["Normalised"] = (scripts.Normalised, {"virtual_devices": 5, "size": 35})
 CASES["one virtual device"] = (scripts.Noisy, {"virtual_devices": 1, "batch_size": 12})

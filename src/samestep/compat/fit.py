@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -93,10 +93,9 @@ def fit(
             owner = datamodule if datamodule and is_overridden(hook, datamodule) else model
             if given is not None or is_overridden(hook, owner):
                 original = getattr(owner, hook) if given is None else lambda given=given: given
-                wrapper: Callable[[], Any] = partial(resume.validation_loaders, original)
                 if hook == "train_dataloader":
-                    resume.given_for_training, wrapper = cache(original), resume.training_loader
-                cleanup.enter_context(replaced(owner, hook, wrapper))
+                    resume.given_for_training = cache(original)
+                cleanup.enter_context(replaced(owner, hook, resume.converting(hook, original)))
         try:
             with signals.deferred():
                 trainer.fit(model, datamodule=datamodule)
@@ -145,11 +144,13 @@ class _ScriptResume(ExactResume):
         keys = {"hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
         return checkpoint | {key: _comparable(checkpoint[key]) for key in keys & checkpoint.keys()}
 
-    def training_loader(self) -> Loader:
-        return self._convert(self.given_for_training(), training=True)
+    def converting(self, hook: str, original: Callable[[], Any]) -> Callable[[], Any]:
+        """A plain function, since callbacks make deep copies of the model with whatever its methods belong to."""
+        if hook == "train_dataloader":
+            return lambda: self._convert(self.given_for_training(), training=True)
+        return lambda: self._validation_loaders(original())
 
-    def validation_loaders(self, original: Callable[[], Any]) -> Loader | list[Loader]:
-        loaders = original()
+    def _validation_loaders(self, loaders: Any) -> Loader | list[Loader]:
         if isinstance(loaders, CombinedLoader) and internals.mode_of(loaders) == "sequential":
             loaders = loaders.iterables
         if isinstance(loaders, dict | list | tuple):

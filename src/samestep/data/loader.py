@@ -24,7 +24,7 @@ from samestep.data.fetch import BadSample, fetch
 from samestep.data.source import Source
 from samestep.data.splits import hook
 from samestep.elastic.ranks import cores_per_rank
-from samestep.elastic.rows import Rows, Scope
+from samestep.elastic.rows import Learnt, Rows, Scope
 from samestep.elastic.seeding import Key, reseed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
@@ -39,6 +39,7 @@ class Step:
     entry: int  # the top-level entry of the sources that it comes from
     checksum: int  # of the plans that it is part of
     device: int  # the virtual device
+    weight: float  # its share of the rows, over an even share
     rows_by_device: dict[int, int]  # how many each has, from all sources. Those that have none are left out
     rows: dict[str, Rows] = field(default_factory=dict)
     indices: dict[str, np.ndarray] = field(default_factory=dict)  # once loaded, with any substitutes
@@ -49,6 +50,13 @@ class Step:
     @property
     def turns(self) -> list["Step"]:
         return [self, *self.later]
+
+    def weight_of(self, source: str) -> float:
+        """A factor for one source's mean loss, where this device's share of that source is not its share of all."""
+        rows, own = self.rows[source], self.rows_by_device.get(self.device, 0)
+        if own == 0:
+            return 1
+        return 0 if rows.placeholder else len(rows) * sum(self.rows_by_device.values()) / (rows.total * own)
 
 
 class Supervisor:
@@ -123,10 +131,9 @@ class Loader:
         self.pin_memory = self.pin_memory and torch.cuda.is_available()
         self.step: Step
         self.batches: list[Any] = []
-        self.unbatched: set[str] = set()  # see `Scope`
-        self.needs_pairs = (
-            False  # whether to leave some devices out of a short batch, so that none has one row
-        )
+        self.learnt = Learnt()
+        # Whether to leave some devices out of a short batch, so that none has a single row.
+        self.needs_pairs = False
         self._rows_block = ExitStack()
         self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
         self._sampler = _StepSampler()
@@ -152,7 +159,7 @@ class Loader:
     def begin_turn(self, step: Step) -> None:
         """Make these rows the current ones, and seed the generators for their virtual device."""
         self.end_step()
-        self.step, self.scope = step, Scope(self.devices.format_1, unbatched=self.unbatched)
+        self.step, self.scope = step, Scope(self.devices, self.learnt)
         for rows in step.rows.values():
             rows.scope = self.scope
         self._rows_block.enter_context(next(iter(step.rows.values())))
@@ -187,7 +194,10 @@ class Loader:
             rows_by_device = {index: size for index, size in enumerate(sizes) if size}
             # A rank for which no row is left still takes a step, since Lightning's ranks go in lockstep.
             own = [index for index in self.devices.own if index in rows_by_device] or [self.devices.own.start]
-            first, *later = (Step(epoch, batch, entry, checksum, index, rows_by_device) for index in own)
+            weights = {index: rows_by_device.get(index, 0) * len(sizes) / sum(sizes) for index in own}
+            first, *later = (
+                Step(epoch, batch, entry, checksum, *each, rows_by_device) for each in weights.items()
+            )
             first.later = later
             for step in first.turns:
                 for pick, own_edges in zip(picks, edges, strict=True):

@@ -13,17 +13,24 @@ from samestep.elastic.rows import Rows, draw_ticket, in_format_1, noise_bits
 
 class RowDropout(nn.Dropout):
     name: str  # within the model
-    interrupts_compiler: bool
+    in_script: bool
 
-    def forward(self, values: Tensor) -> Tensor:
-        if not self.training or self.p in (0, 1) or values.layout != torch.strided or values.is_nested:
-            return super().forward(values)
-        if torch.compiler.is_compiling() and not self.interrupts_compiler:
-            return super().forward(values)
-        keep, scale = self._mask(values), 1 / (1 - self.p)
-        if values.is_cpu and values.itemsize >= 4:  # the faster way there
-            return values * keep.view(torch.uint8).to(values.dtype).mul_(scale)
-        return (values * keep).mul_(scale)  # a mask of 16 bits would round the scale
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p in (0, 1) or not self._applies_to(input):
+            return super().forward(input)
+        keep, scale = self._mask(input), 1 / (1 - self.p)
+        if self.inplace and self.in_script:
+            return input.mul_(keep).mul_(scale)
+        if input.is_cpu and input.itemsize >= 4:  # the faster way there
+            return input * keep.view(torch.uint8).to(input.dtype).mul_(scale)
+        return (input * keep).mul_(scale)  # a mask of 16 bits would round the scale
+
+    def _applies_to(self, values: Tensor) -> bool:
+        if values.layout != torch.strided or values.is_nested:
+            return False
+        if torch.compiler.is_compiling():
+            return not self.in_script
+        return torch.func.debug_unwrap(values) is values  # and not within `vmap` or its like
 
     @torch.compiler.disable
     def _mask(self, values: Tensor) -> Tensor:
@@ -42,18 +49,18 @@ def _format_1_mask(values: Tensor, rows: Rows, p: float) -> Tensor:
 
 
 @contextmanager
-def row_dropout(model: nn.Module, interrupts_compiler: bool = True) -> Iterator[None]:
+def row_dropout(model: nn.Module, in_script: bool = False) -> Iterator[None]:
     """Within this block, each `nn.Dropout` of the model is a `RowDropout`.
 
-    Its masks cannot be part of a compiled graph. Without `interrupts_compiler`, torch's dropout stays in those.
+    Its masks interrupt a compiled graph. A script may have forbidden that, so there torch's dropout stays in those.
     """
     layers = {name: module for name, module in model.named_modules() if type(module) is nn.Dropout}
     for name, layer in layers.items():
         layer.__class__ = RowDropout
-        vars(layer).update(name=name, interrupts_compiler=interrupts_compiler)
+        vars(layer).update(name=name, in_script=in_script)
     try:
         yield
     finally:
         for layer in layers.values():
             layer.__class__ = nn.Dropout
-            del layer.name, layer.interrupts_compiler
+            del layer.name, layer.in_script

@@ -89,9 +89,8 @@ class Exchange:
         """A virtual device without rows runs on a placeholder, and gives nothing."""
         self.index, self.calls, self.guessed = index, 0, False
         self.awaited = 0  # live calls whose gradient is still to be exchanged
-        self.only_mean: tuple[Tensor, Tensor] | None = (
-            None  # the mean and its sum, until anything else is done
-        )
+        # The turn's first mean and its sum, until anything else is done.
+        self.only_mean: tuple[Tensor, Tensor] | None = None
         if index in self.shares:
             self._given[index] = []
 

@@ -48,8 +48,9 @@ def _push(stack: list[_Subtree], subtree: _Subtree) -> None:
 
 def _join_last_two(stack: list[_Subtree]) -> None:
     right, left = stack.pop(), stack[-1]
+    # Not in place, since autograd may give two parameters one and the same gradient.
     pairs = zip(left.values, right.values, strict=True)
-    left.values = [b if a is None else a if b is None else a.add_(b) for a, b in pairs]
+    left.values = [b if a is None else a if b is None else a + b for a, b in pairs]
     left.size += right.size
 
 
@@ -68,6 +69,11 @@ class _Bucket:
         self.sizes = [math.ceil(each.numel() / _ALIGNMENT) * _ALIGNMENT for each in parameters]
         self.slice = math.ceil(sum(self.sizes) / devices.ranks.world_size)
         self._pending: list[Any] = []
+
+    def skip_to(self, device: int) -> None:
+        """Fill in for the virtual devices before this one that have given nothing, as they had no row."""
+        for skipped in range(self.devices.own.start + sum(subtree.size for subtree in self.stack), device):
+            _push(self.stack, _Subtree(skipped, 1, [None] * len(self.parameters)))
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         slots = zip(flat[: sum(self.sizes)].split(self.sizes), self.parameters, strict=True)
@@ -109,6 +115,7 @@ class _Bucket:
 
     def result(self) -> Sequence[Tensor | None]:
         if self.devices.ranks.world_size == 1:
+            self.skip_to(self.devices.count)
             return _total(self.stack)
         self._wait()
         return self._views(self._whole)
@@ -123,7 +130,7 @@ class OrderedSum:
 
     def __init__(self, parameters: Sequence[Tensor], devices: VirtualDevices) -> None:
         self.parameters, self.devices = parameters, devices
-        self.used: dict[int, bool] = {}  # by a parameter's number, whether its gradient is sparse
+        self.is_sparse: dict[int, bool] = {}  # by their numbers, for the parameters that were used
         self.late = False  # whether a gradient grew after it had been sent
         self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         self._buckets = [_Bucket(group, devices) for group in _groups(parameters)]
@@ -158,18 +165,28 @@ class OrderedSum:
                 hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
             yield
 
-    def result(self, used: dict[int, bool]) -> dict[int, Tensor]:
-        """The sums by the parameters' numbers. `used` is that of all ranks together."""
-        if self.devices.ranks.world_size > 1:
-            while self._sent < len(self._buckets):
-                self._send_next()
-            for bucket in self._buckets:
-                bucket.gather()
-        sums = {}
+    def send_the_rest(self) -> None:
+        while self.devices.ranks.world_size > 1 and self._sent < len(self._buckets):
+            self._send_next()
+
+    def result(self, is_sparse: dict[int, bool]) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that was used, with its sum. `is_sparse` is that of all ranks together."""
+        self.send_the_rest()
+        for bucket in self._buckets[: self._sent]:
+            bucket.gather()
+        sums, addresses = [], set()
         for bucket in self._buckets:
             for parameter, total in zip(bucket.parameters, bucket.result(), strict=True):
-                if (number := self._numbers[id(parameter)]) in used and total is not None:
-                    sums[number] = total.to_sparse(1) if used[number] else _laid_out_like(parameter, total)
+                if (number := self._numbers[id(parameter)]) not in is_sparse or total is None:
+                    continue
+                # On one rank, a sum of one term is still autograd's tensor, which may be part of another.
+                is_own = self._sent or (total.storage_offset() == 0 and total.data_ptr() not in addresses)
+                addresses.add(total.data_ptr())
+                if (
+                    not is_own or total.stride() != parameter.stride()
+                ):  # fused optimisers need the same layout
+                    total = torch.empty_like(parameter).copy_(total)
+                sums.append((parameter, total.to_sparse(1) if is_sparse[number] else total))
         return sums
 
     def _take(self, bucket: _Bucket, device: int, weight: float) -> None:
@@ -177,23 +194,17 @@ class OrderedSum:
         for parameter in bucket.parameters:
             gradient, parameter.grad = parameter.grad if weight else None, None
             if gradient is not None:
-                self.used[self._numbers[id(parameter)]] = gradient.is_sparse
-                gradient = gradient.to_dense() if weight == 1 else gradient.to_dense().mul_(weight)
+                self.is_sparse[self._numbers[id(parameter)]] = gradient.is_sparse
+                gradient = gradient.to_dense() if weight == 1 else gradient.to_dense() * weight
             gradients.append(gradient)
         if device in self.devices.own:
-            for skipped in self._missing(bucket, device):
-                _push(bucket.stack, _Subtree(skipped, 1, [None] * len(gradients)))
+            bucket.skip_to(device)
             _push(bucket.stack, _Subtree(device, 1, gradients))
-
-    def _missing(self, bucket: _Bucket, stop: int) -> range:
-        """The virtual devices before `stop` that have given nothing, as a small batch left them no row."""
-        return range(self.devices.own.start + sum(subtree.size for subtree in bucket.stack), stop)
 
     def _send_next(self) -> None:
         """This waits for no other rank, which may get here only after its backward pass."""
         bucket = self._buckets[self._sent]
-        for skipped in self._missing(bucket, self.devices.own.stop):
-            _push(bucket.stack, _Subtree(skipped, 1, [None] * len(bucket.parameters)))
+        bucket.skip_to(self.devices.own.stop)
         shapes: list[list[_Subtree]] = [[] for _ in range(self.devices.ranks.world_size)]
         for rank, stack in enumerate(shapes):
             for device in self.devices.of_rank(rank):
@@ -214,10 +225,3 @@ def _groups(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
         group.append(parameter)
         filling[parameter.dtype] = group, size + parameter.nbytes
     return groups
-
-
-def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    """Fused optimisers need that, as for a model in `channels_last`."""
-    return (
-        gradient if gradient.stride() == parameter.stride() else torch.empty_like(parameter).copy_(gradient)
-    )

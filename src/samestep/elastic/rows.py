@@ -13,22 +13,42 @@ from torch import Tensor
 from samestep.elastic.exchange import Exchange
 from samestep.elastic.noise import random_bits
 from samestep.elastic.seeding import Key, derive_seed, generator
+from samestep.elastic.virtual import VirtualDevices
 from samestep.elastic.watch import Watch
+from samestep.errors import UserError
+
+
+@dataclass
+class Learnt:
+    """What a loader's steps have shown of the model. A call for noise has a name such as "encoder.dropout 2"."""
+
+    unbatched: set[str] = field(default_factory=set)  # the calls whose tensor has no batch axis
+    exchanges_in_hooks: bool = False  # whether it calls `mean` or `gather` outside its step
 
 
 @dataclass
 class Scope:
     """What the functions below share during one pass of the model over one virtual device's rows."""
 
-    format_1: bool = False  # see `VirtualDevices`
+    devices: VirtualDevices = field(default_factory=VirtualDevices)
+    learnt: Learnt = field(default_factory=Learnt)
+    in_step: bool = False  # and not in a hook before or after it
     exchange: Exchange | None = None  # where virtual devices take turns
     watch: Watch | None = None
-    # Calls for noise are known by name and number, as in "encoder.dropout 2".
-    unbatched: set[str] = field(default_factory=set)  # those whose tensor has no batch axis
-    learning: bool = False  # whether to add to `unbatched` what the watch sees
-    calls: Counter[str] = field(default_factory=Counter)
+    learning: bool = False  # whether what the watch sees goes into `learnt.unbatched`
+    calls: Counter[str] = field(default_factory=Counter)  # for noise, by name
     tickets: dict[int, tuple["Rows", str]] = field(default_factory=dict)  # see `noise_bits`
     batch_wide: str = ""  # names a call that would give another result on a larger batch
+
+    def turns(self) -> Exchange | None:
+        """For `mean` and `gather`: the exchange among the turns, or None under plain DDP."""
+        self.learnt.exchanges_in_hooks |= not self.in_step
+        if self.devices.takes_turns and self.exchange is None:
+            raise UserError(
+                "A hook calls samestep.mean or samestep.gather, but virtual devices that take turns meet only "
+                "within a step. Call it there, and keep the result in an attribute for the hook."
+            )
+        return self.exchange
 
 
 @dataclass
@@ -137,8 +157,8 @@ def mean(values: Tensor, counts: Tensor | None = None, *, mask: Tensor | None = 
     total = values.sum(dtype=dtype)
     count = total.new_full((), values.numel()) if counts is None else counts.sum(dtype=dtype)
     if rows is not None and rows.split:
-        if rows.scope.exchange:
-            return _shared(rows.scope.exchange.mean(total, count))
+        if exchange := rows.scope.turns():
+            return _shared(exchange.mean(total, count))
         total, count = _AllReduce.apply(torch.stack([total, count]))
     return _shared(total / torch.where(count == 0, 1, count))
 
@@ -173,8 +193,8 @@ def gather(values: Tensor) -> Tensor:
     if len(values) != len(rows):
         raise ValueError(f"gather() takes one entry per row: got {len(values)} for {len(rows)} rows.")
     own = values[:0] if rows.placeholder else values
-    if rows.scope.exchange:
-        return _shared(rows.scope.exchange.concatenate(own, rows.total))
+    if exchange := rows.scope.turns():
+        return _shared(exchange.concatenate(own, rows.total))
     # Summing zero-padded parts is exact, and unlike all_gather it needs no equal sizes.
     before, after = rows.start, rows.total - rows.start - len(own)
     padded = torch.cat([own.new_zeros(before, *own.shape[1:]), own, own.new_zeros(after, *own.shape[1:])])
@@ -197,12 +217,13 @@ def noise_bits(values: Tensor, name: str) -> Tensor:
     scope = rows.scope
     if ticket not in scope.tickets:
         scope.calls[name] += 1
-        scope.tickets[ticket] = rows, f"{name} {scope.calls[name]}"
+        unscoped = Rows(rows.key, rows.start, rows.stop, rows.total)  # or the two would keep each other alive
+        scope.tickets[ticket] = unscoped, f"{name} {scope.calls[name]}"
     rows, call = scope.tickets[ticket]
     if scope.learning and scope.watch and scope.watch.is_shared(values):
-        scope.unbatched.add(call)
+        scope.learnt.unbatched.add(call)
     seed, shape, count = derive_seed(*rows.key, call), values.shape, len(rows)
-    if call in scope.unbatched or isinstance(values, torch.nn.Parameter) or not shape:
+    if call in scope.learnt.unbatched or isinstance(values, torch.nn.Parameter) or not shape:
         return random_bits(seed, shape, values.device, {})
     if len(shape) > 2 and shape[0] != count == shape[1]:  # [time, batch, ...], the default of torch's layers
         return random_bits(seed, shape, values.device, {1: rows.start})
@@ -220,7 +241,7 @@ def in_format_1(values: Tensor) -> Rows | None:
     It applies off the CPU in any case, where format 1 drew the whole global batch's noise on every device.
     """
     rows = current()
-    if rows is None or not rows.scope.format_1 or not values.is_cpu:
+    if rows is None or not rows.scope.devices.format_1 or not values.is_cpu:
         return None
     return rows if values.ndim and len(values) % len(rows) == 0 else Rows((), 0, 1, 1)
 

@@ -32,10 +32,9 @@ def reseed(*key: int | str) -> None:
         torch.mps.manual_seed(seed)
 
 
-def torch_states() -> list[bytes]:
+def torch_states() -> list[torch.Tensor]:
     """The states of torch's global generators. Two are equal only if nothing was drawn in between."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return [state.numpy().tobytes() for state in states]
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
 def cpu_states() -> list[object]:

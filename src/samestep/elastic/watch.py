@@ -5,6 +5,7 @@ It sees each torch function that the model calls, so it needs to know no layer's
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -64,11 +65,16 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         before = torch_states()
         result = func(*args, **kwargs)
+        # The watch only gives advice, so an odd tensor, as within `vmap`, must not end the run.
+        with suppress(Exception):
+            self._follow(func, args, kwargs, result, drew=not all(map(torch.equal, before, torch_states())))
+        return result
+
+    def _follow(self, func: Callable[..., Any], args: Any, kwargs: Any, result: Any, drew: bool) -> None:
         name = getattr(func, "__name__", "")
         outputs = list(_tensors(args[0] if name == "__setitem__" else result))
         if not outputs or _called_by_samestep():
-            return result
-        drew = torch_states() != before
+            return
         if drew or kwargs.get("generator") is not None:
             self.note(RANDOM)
         inputs = list(_tensors([args, kwargs]))
@@ -90,7 +96,6 @@ class Watch(TorchFunctionMode):
                 self._statistics[output] = True
             elif not own and not (grows and output.ndim and len(output) in self.rows):
                 self.share(output)
-        return result
 
     def _has_rows(self, tensor: Tensor) -> bool:
         return tensor.ndim > 0 and not tensor.is_nested and any(len(tensor) % rows == 0 for rows in self.rows)

@@ -1,4 +1,4 @@
-"""Each virtual device's batch, as its step should find it. Lightning prepares only the rank's first."""
+"""Each virtual device's batch, and the user's hooks that change it or read a step's outputs."""
 
 import copy
 from collections.abc import Callable
@@ -6,59 +6,130 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Trainer
+from pytorch_lightning.core.hooks import DataHooks
 from torch import Tensor
 
-from samestep.data.loader import Loader
-from samestep.hooks import replaced
+from samestep.data.loader import Loader, Step
+from samestep.elastic import messages
+from samestep.elastic.rows import current
+from samestep.hooks import overrides, replaced
 from samestep.turns import internals
+from samestep.turns.collected import Collected
+from samestep.turns.logs import Call, Logs
+from samestep.turns.model_state import ModelState
 
-_HOOKS = ("on_train_batch_start", "on_validation_batch_start", "on_test_batch_start")
+_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class Batches:
-    """A hook such as `on_train_batch_start` runs once per step. But one that changes the batch, as a mixup
-    callback does, must change every virtual device's, so it is called again for each of the others.
+    """Lightning prepares the batch of a rank's first turn, and calls the hooks once with that. Three kinds of
+    hook would then miss rows, so they are called for every turn:
+
+    - those that move the batch to the device, such as `on_after_batch_transfer`;
+    - an `on_*_batch_start` that changes the batch, as a mixup callback does;
+    - an evaluation's `on_*_batch_end`, if the step returns more than one number.
     """
 
     def __init__(self, trainer: Trainer, cleanup: ExitStack) -> None:
-        self.trainer = trainer
-        self.loader: Loader
+        self.trainer, self.model = trainer, trainer.lightning_module
+        owners = (self.model, trainer.datamodule)  # type: ignore[attr-defined]
+        self._own_transfer = any(overrides(owner, DataHooks, name) for owner in owners for name in _TRANSFER)
         self._changers: list[Callable[[Any], Any]] = []
-        for number, owner in enumerate([*trainer.callbacks, trainer.lightning_module]):  # type: ignore[attr-defined]
-            position = 0 if owner is trainer.lightning_module else 2  # of the batch among the arguments
-            for name in _HOOKS:
-                hook = getattr(owner, name)
-                if not getattr(hook, "__module__", "").startswith(("pytorch_lightning.", "samestep.")):
-                    cleanup.enter_context(replaced(owner, name, self._watched(hook, position, number)))
+        self._before_transfer: list[ModelState | Collected] = []
+        self._has_readers = False
+        self.evaluated: list[tuple[Step, Any, Any]] = []  # each turn with its batch and its output
+        self.loader: Loader
+
+        self._convert_input = trainer.precision_plugin.convert_input
+        cleanup.enter_context(replaced(trainer.precision_plugin, "convert_input", self._first_transfer))
+        for owner in (*trainer.callbacks, self.model):  # type: ignore[attr-defined]
+            for stage in ("train", "validation", "test"):
+                self._wrap(owner, f"on_{stage}_batch_start", self._start_hook, cleanup)
+                if stage != "train":
+                    self._has_readers |= self._wrap(owner, f"on_{stage}_batch_end", self._end_hook, cleanup)
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], cleanup: ExitStack) -> bool:
+        hook = getattr(owner, name)
+        if getattr(hook, "__module__", "").startswith(("pytorch_lightning.", "samestep.")):
+            return False
+        leading = 0 if owner is self.model else 2  # a callback's hooks begin with the trainer and the model
+
+        def wrapped(*args: Any) -> Any:
+            return wrapper(owner, partial(hook, *args[:leading]), *args[leading:])
+
+        cleanup.enter_context(replaced(owner, name, wrapped))
+        return True
+
+    def _first_transfer(self, batch: Any) -> Any:
+        """What the hooks do to Lightning's batch, or to the model on the way, must not reach the turns."""
+        if (rows := current()) is not None and rows.scope.devices.takes_turns:
+            batch = self._copied(batch)
+            if self._own_transfer:
+                layers = list(self.model.modules())
+                self._before_transfer = [ModelState(layers, []), Collected(layers)]
+        return self._convert_input(batch)
 
     def begin(self, loader: Loader, dataloader_idx: int) -> None:
+        """Before the hooks that start a batch."""
         self.loader, self.dataloader_idx, self._changers = loader, dataloader_idx, []
+        self.evaluated.clear()
+        while self._before_transfer:
+            self._before_transfer.pop().restore()
 
-    def prepared(self, batch: Any) -> Any:
-        """A later turn's batch on the device. Call this after `loader.begin_turn`."""
+    def prepared(self, loaded: Any, lightnings: Any = None) -> Any:
+        """A turn's batch on the device, which its step may change. Call this after `loader.begin_turn`."""
+        if lightnings is not None and not (self._own_transfer or self._changers):
+            return _copy(lightnings, Tensor.clone)
+        batch = self._convert_input(self._copied(loaded))
         batch = internals.transfer(self.trainer, batch, self.dataloader_idx)
         for change in self._changers:
             change(batch)
         return batch
 
-    def _watched(self, hook: Callable[..., Any], position: int, number: int) -> Callable[..., Any]:
-        def call(args: tuple[Any, ...], batch: Any) -> Any:
-            self.loader.reseed("hook", number)
-            return hook(*args[:position], batch, *args[position + 1 :])
+    def _copied(self, loaded: Any) -> Any:
+        """Moving a tensor to a GPU copies it in any case, and is faster from the loader's pinned memory."""
+        stays = self._own_transfer or self.trainer.strategy.root_device.type == "cpu"
+        return _copy(loaded, Tensor.clone if stays else lambda tensor: tensor)
 
-        def watched(*args: Any) -> Any:
-            batch = args[position]
-            if not self.loader.step.later:
-                return call(args, batch)
-            before = _versions(batch)
-            result = call(args, batch)
-            if [*_versions(batch).keys()] != [*before.keys()]:
-                self._changers.append(partial(call, args))
-            return result
+    def _start_hook(self, owner: Any, hook: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        def call(batch: Any, again: bool = False) -> Any:
+            # Under plain DDP it runs once, with numbers that all ranks share. Only a fixed run can do better.
+            device = [self.loader.step.device] if again and self.loader.devices.fixed else []
+            self.loader.reseed("hook", type(owner).__name__, *device)
+            return hook(batch, *args)
 
-        return watched
+        def versions() -> dict[Any, Tensor]:
+            """A hook may also leave its version of the batch in an attribute."""
+            attributes = [each for each in vars(self.model).values() if torch.is_tensor(each) and each.ndim]
+            return _versions([batch, attributes])
+
+        if not self.loader.devices.takes_turns:
+            return call(batch)
+        before = versions()
+        result = call(batch)
+        if list(versions()) != list(before):
+            self._changers.append(partial(call, again=True))
+        return result
+
+    def keep_for_hooks(self, step: Step, batch: Any, output: Any) -> None:
+        if self._has_readers:
+            self.evaluated.append((step, batch, output))
+
+    def _end_hook(self, owner: Any, hook: Callable[..., Any], output: Any, batch: Any, *args: Any) -> Any:
+        if not self.evaluated:
+            return hook(output, batch, *args)
+        logs = Logs(list(self.model.modules()), self.trainer.strategy.root_device)
+        calls: dict[int, list[Call]] = {}
+        rows, ranks = self.loader.step.rows_by_device, self.loader.devices.ranks
+        with logs.captured(), replaced(owner, "log", self.model.log):
+            for step, own_batch, own_output in self.evaluated:
+                if step.device in rows:
+                    logs.calls = calls[step.device] = []
+                    hook(own_output, own_batch, *args)
+        logs.log(messages.all_gather(ranks, calls, logs.device, "a hook's logs"), rows)
 
 
 def _versions(batch: Any) -> dict[Any, Tensor]:
@@ -72,10 +143,6 @@ def _versions(batch: Any) -> dict[Any, Tensor]:
     return found
 
 
-def copied(batch: Any) -> Any:
-    """A step may change its batch in place, and another pass needs it as it was."""
-    if isinstance(batch, Tensor):
-        return batch.clone()
-    # Deep, for objects such as graphs. But a tensor is cloned, since it may be a view of a whole data set.
-    clones = {id(tensor): tensor.clone() for tensor in _versions(batch).values()}
-    return copy.deepcopy(batch, clones)
+def _copy(batch: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """Deep, for objects such as graphs. But not of a tensor, which may be a view of a whole data set."""
+    return copy.deepcopy(batch, {id(tensor): copy_tensor(tensor) for tensor in _versions(batch).values()})

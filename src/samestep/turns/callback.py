@@ -27,8 +27,10 @@ from samestep.turns import internals
 from samestep.turns.batches import Batches
 from samestep.turns.logs import mean_terms
 from samestep.turns.observer import Observer
+from samestep.turns.obstacles import fetches_its_own
+from samestep.turns.passes import Habits, Passes
 from samestep.turns.record import DeviceRecord
-from samestep.turns.step import Habits, StepInTurns
+from samestep.turns.step import StepInTurns
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class OnVirtualDevices(Callback):
         self.observer = Observer(record or DeviceRecord(), compiled, say)
         self.habits, self.script = Habits(compiled), script
         self.loader: Loader | None = None  # of the latest batch
-        self._cleanup = ExitStack()
+        self._cleanup, self._until_batch_end = ExitStack(), ExitStack()
         self._gradients: list[tuple[Tensor, Tensor]] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -60,6 +62,11 @@ class OnVirtualDevices(Callback):
         if not trainer.is_global_zero:
             self.observer.say = None
         self._lightnings_backward = precision.backward
+        self.batches: Batches | None = None
+        if fetches_its_own(pl_module):  # then Lightning calls the hooks before there is a batch
+            return
+        self.batches = Batches(trainer, self._cleanup)
+        self.habits.overlap &= not is_overridden("backward", pl_module)  # it may look at the gradients
         wrap = self._cleanup.enter_context
         for kind, name in _STEPS.items():
             wrap(replaced(strategy, name, partial(self._step, kind, getattr(strategy, name))))
@@ -67,27 +74,25 @@ class OnVirtualDevices(Callback):
         wrap(replaced(precision, "backward", self._backward))
         # A tensor made in inference mode does not tell whether a hook has changed it.
         wrap(replaced(trainer.test_loop, "inference_mode", False))
-        self.batches: Batches | None = None
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._until_batch_end.close()
         self._cleanup.close()
 
     on_exception = teardown
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader: Any = trainer.train_dataloader
-        loader.unbatched = set(self.observer.record.unbatched)
+        loader.learnt.unbatched = set(self.observer.record.unbatched)
         normalises = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
         loader.needs_pairs = normalises and not loader.devices.format_1  # BatchNorm fails on a single row
-        # With fixed virtual devices, torch's own dropout is the same on any ranks. Format 1 left scripts alone.
-        if not (loader.devices.fixed or (self.script and loader.devices.format_1)):
-            self._cleanup.enter_context(row_dropout(pl_module, interrupts_compiler=not self.script))
 
     # Before a step. Whatever runs once per step draws the same random numbers on all ranks.
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._begin(trainer.train_dataloader, 0)
-        self.observer.note_devices(trainer.train_dataloader.devices, trainer.global_step)  # type: ignore[union-attr]
+        if self.loader is not None:
+            self.observer.note_devices(self.loader.devices, trainer.global_step)
 
     def on_validation_batch_start(
         self,
@@ -103,8 +108,9 @@ class OnVirtualDevices(Callback):
     on_test_batch_start = on_validation_batch_start
 
     def _begin(self, loader: Any, dataloader_idx: int) -> None:
+        if self.batches is None:
+            return
         self.loader = loader
-        self.batches = self.batches or Batches(self.trainer, self._cleanup)
         self.batches.begin(loader, dataloader_idx)
         loader.reseed("hooks")
         if loader.devices.takes_turns:
@@ -118,20 +124,27 @@ class OnVirtualDevices(Callback):
         """`kind` is "train", "val" or "test"."""
         loader = self.loader
         assert loader is not None
+        # With fixed virtual devices, torch's own dropout is the same on any ranks. Format 1 left scripts alone.
+        if not (loader.devices.fixed or (self.script and loader.devices.format_1)):
+            self._until_batch_end.enter_context(row_dropout(self.trainer.lightning_module, self.script))
         with _explained(loader):
             if loader.devices.takes_turns:
                 output = self._in_turns(kind, batch, args)
             else:
                 output = self._forward(kind, lightnings_step, args, batch)
         self.observer.end_step(self.trainer, loader, kind)
-        if kind != "train" or not self.trainer.lightning_module.automatic_optimization:
-            loader.reseed("update")
+        loader.reseed("after")
+        if kind != "train":  # otherwise backward is still to come, and may run checkpointed layers again
+            self._until_batch_end.close()
         return output
 
     def _forward(self, kind: str, step: Callable[..., Any], args: tuple[Any, ...], batch: Any) -> Any:
         assert self.loader is not None
         self.loader.reseed("forward", self.loader.step.device)
-        with self.observer.watching(self.trainer, self.loader, kind):
+        with (
+            self.observer.watching(self.trainer, self.loader, kind),
+            replaced(self.loader.scope, "in_step", True),
+        ):
             return step(batch, *args)
 
     def _in_turns(self, kind: str, batch: Any, args: tuple[Any, ...]) -> Any:
@@ -148,9 +161,9 @@ class OnVirtualDevices(Callback):
             backward = partial(self._lightnings_backward, model=model, optimizer=trainer.optimizers[0])
             self._free_old_gradients(self.loader.step.batch)
         forward = partial(self._forward, kind, models_step, args)
-        step = StepInTurns(trainer, self.batches, self.habits, forward, backward)
-        output = step.run(batch, precision)
-        self._gradients = step.gradients
+        passes = Passes(trainer, self.loader, self.habits, backward)
+        output = StepInTurns(trainer, self.batches, passes, forward, precision).run(batch)
+        self._gradients = passes.gradients
         return output
 
     def _free_old_gradients(self, batch_idx: int) -> None:
@@ -170,17 +183,18 @@ class OnVirtualDevices(Callback):
             self._gradients = []
         else:
             # DDP weighs all ranks alike, also where a batch gives some more rows than others.
-            rows = loader.step.rows_by_device
-            weight = rows.get(loader.step.device, 0) * loader.devices.count / sum(rows.values())
+            if loader.step.weight != 1 and not loader.devices.format_1:
+                loss = loss * loader.step.weight
             with _explained(loader):
-                as_it_is = weight == 1 or loader.devices.format_1
-                self._lightnings_backward(loss if as_it_is else loss * weight, model, *args, **kwargs)
+                self._lightnings_backward(loss, model, *args, **kwargs)
         if model.automatic_optimization:
             loader.reseed("update")
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         """Under plain DDP, a `Task` with a plain `.mean()` would report the loss of rank zero's rows alone."""
-        assert self.loader is not None
+        self._until_batch_end.close()
+        if self.loader is None:
+            return
         devices, step = self.loader.devices, self.loader.step
         if devices.count > 1 and not (devices.takes_turns or devices.format_1 or self.script):
             own = {step.device: outputs.get("terms", {}) if isinstance(outputs, dict) else {}}
@@ -197,6 +211,8 @@ class OnVirtualDevices(Callback):
         def reduce(value: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
             ranks, device = Ranks.world(), self.trainer.strategy.root_device
             in_turns = self.loader is not None and self.loader.devices.takes_turns
+            if self.loader is not None and in_turns and self.loader.scope.in_step:
+                self.observer.note_obstacle(self.loader.devices, "its step calls trainer.strategy.reduce")
             averages = group is None and reduce_op in ("mean", "avg") and isinstance(value, Tensor)
             if not (in_turns and averages and self.trainer.world_size > 1):
                 return lightnings_reduce(value, group=group, reduce_op=reduce_op)
@@ -208,10 +224,10 @@ class OnVirtualDevices(Callback):
 
 @contextmanager
 def _explained(loader: Loader) -> Iterator[None]:
-    """Two failures that the number of virtual devices mends."""
+    """Failures that have to do with how the batch is cut."""
     try:
         yield
-    except (RuntimeError, ValueError) as error:
+    except Exception as error:
         count, rows = loader.devices.count, max(loader.step.rows_by_device.values())
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             way_out = (
@@ -229,4 +245,12 @@ def _explained(loader: Loader) -> Iterator[None]:
                 "virtual devices, and BatchNorm needs two on each. Raise the batch size or lower virtual_devices. "
                 "If it is the last batch, drop it with sampler.drop_last=true."
             ) from error
+        if (
+            len(sizes := set(loader.step.rows_by_device.values())) > 1
+            or len(loader.step.rows_by_device) < count
+        ):
+            error.add_note(
+                f"This batch gives its {count} virtual devices from {min(sizes)} to {max(sizes)} rows, or none. If "
+                "the model needs even shares, drop the last batch and choose a batch size that they divide."
+            )
         raise

@@ -10,8 +10,7 @@ from torchmetrics.utilities.data import dim_zero_sum
 
 
 def transfer(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
-    """What Lightning's loops do with a batch before its hooks, `on_after_batch_transfer` included."""
-    batch = trainer.precision_plugin.convert_input(batch)
+    """What Lightning's loops do with a batch after `convert_input`, `on_after_batch_transfer` included."""
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
@@ -37,12 +36,6 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def saved_buffers(module: nn.Module) -> list[str]:
-    """The names of its own buffers that are part of its state dict."""
-    unsaved = module._non_persistent_buffers_set
-    return [name for name, value in module._buffers.items() if value is not None and name not in unsaved]
-
-
 @torch.no_grad()
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """On a GPU, in a few kernels."""
@@ -58,6 +51,11 @@ def float_sums(metric: Metric) -> list[str]:
         for name in summed
         if torch.is_tensor(state := getattr(metric, name)) and state.is_floating_point()
     ]
+
+
+def forget_result(metric: Metric) -> None:
+    """It keeps what `compute` gave until its next update."""
+    metric._computed = None
 
 
 def step_value(metric: Metric) -> Any:

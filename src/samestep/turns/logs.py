@@ -16,9 +16,8 @@ from samestep.elastic.exchange import weighted_mean
 from samestep.hooks import replaced
 from samestep.turns import internals
 
-Call = dict[
-    str, Any
-]  # the arguments of `log`, with the numbers of the layer that called it and of any metric
+# The arguments of `log`, with the numbers of the layer that called it and of any metric.
+Call = dict[str, Any]
 
 _SIGNATURE = inspect.signature(LightningModule.log)
 

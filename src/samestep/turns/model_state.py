@@ -1,5 +1,8 @@
 """What a forward pass may change in a model, kept so that the next turn can start from the same state."""
 
+from typing import Any, TypeGuard
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -8,16 +11,19 @@ from samestep.elastic import messages
 from samestep.elastic.ranks import Ranks
 from samestep.turns import internals
 
+_SENDABLE = (type(None), bool, int, float, str, np.generic, np.ndarray, Tensor)
+
 
 class ModelState:
     """The buffers and attributes that each device would have for itself under DDP, as they are now."""
 
     def __init__(self, layers: list[nn.Module], frozen: list[Tensor]) -> None:
         layers = [layer for layer in layers if not isinstance(layer, Metric)]
-        buffers = [internals.buffers_of(layer) for layer in layers]
-        self._dicts = [(live, dict(live)) for live in (*map(vars, layers), *buffers)]
-        tensors = {id(each): each for own in buffers for each in own.values() if each is not None}
-        self._tensors = [each for each in (*tensors.values(), *frozen) if _writable(each)]
+        self._buffers = [internals.buffers_of(layer) for layer in layers]
+        self._dicts = [(live, dict(live)) for live in (*self._buffers, *map(vars, layers))]
+        self._frozen = [each for each in frozen if _writable(each)]
+        buffers = dict.fromkeys(each for own in self._buffers for each in own.values() if _writable(each))
+        self._tensors = [*self._frozen, *buffers]
         self._values = [torch.empty_like(each) for each in self._tensors]
         internals.copy_all(self._values, self._tensors)
 
@@ -28,58 +34,47 @@ class ModelState:
                 del live[name]
         internals.copy_all(self._tensors, self._values)
 
+    def follow_rank_zero(self, ranks: Ranks, device: torch.device) -> None:
+        """Give all ranks what has changed on rank zero since, which is the work of the first virtual device."""
+        own = self._assigned()
+        message = (own, self._changed_in_place()) if ranks.rank == 0 else ({}, {})
+        assigned, changed = messages.broadcast(ranks, message, device)
+        if ranks.rank == 0:
+            return
+        for number, name in own:
+            live, kept = self._dicts[number]
+            live[name] = kept.get(name, live[name])
+        internals.copy_all(
+            self._tensors, [changed.get(number, old) for number, old in enumerate(self._values)]
+        )
+        for (number, name), (value, on_cpu) in assigned.items():
+            if isinstance(value, Tensor):
+                value = value.to("cpu" if on_cpu else device, copy=True)
+            self._dicts[number][0][name] = value
 
-class Collected:
-    """What a model collects over all turns: its torchmetrics objects, and the lists to which it appends."""
+    def _assigned(self) -> dict[tuple[int, str], tuple[Any, bool]]:
+        """The numbers and tensors that have been assigned, each with whether it is on the CPU."""
+        found = {}
+        for number, (live, kept) in enumerate(self._dicts):
+            for name, value in live.items():
+                is_new = name not in kept or value is not kept[name]
+                if (
+                    is_new
+                    and isinstance(value, _SENDABLE)
+                    and getattr(value, "layout", torch.strided) == torch.strided
+                ):
+                    found[number, name] = value, getattr(value, "is_cpu", True)
+        return found
 
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self._metrics = [(each, dict(vars(each))) for each in layers if isinstance(each, Metric)]
-        for metric, kept in self._metrics:
-            kept |= {
-                name: value.clone() for name, value in metric.metric_state.items() if torch.is_tensor(value)
-            }
-        self._lists = [
-            (layer, value, len(value))
-            for layer in layers
-            for value in vars(layer).values()
-            if type(value) is list
-        ]
-
-    def restore(self, metrics_only: bool = False) -> None:
-        for metric, kept in self._metrics:
-            vars(metric).update(
-                {name: each.clone() if torch.is_tensor(each) else each for name, each in kept.items()}
-            )
-        for layer, values, length in self._lists:
-            if isinstance(layer, Metric) or not metrics_only:
-                del values[length:]
-
-
-class MetricSums:
-    """torchmetrics' sums of floats, which would round by how the turns are dealt.
-
-    Each turn adds to zero. Rank zero then adds up all virtual devices' in order, and the others keep their zero.
-    """
-
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self.layers = layers
-        self._before = self.take()
-
-    def take(self) -> dict[tuple[int, str], Tensor]:
-        """The sums so far, which start again from zero."""
-        sums = {}
-        for number, layer in enumerate(self.layers):
-            for name in internals.float_sums(layer) if isinstance(layer, Metric) else ():
-                sums[number, name] = getattr(layer, name)
-                setattr(layer, name, torch.zeros_like(sums[number, name]))
-        return sums
-
-    def finish(self, by_device: list[dict[tuple[int, str], Tensor]], rank: int) -> None:
-        totals = dict(self._before)
-        for sums in by_device if rank == 0 else ():
-            totals |= {key: totals[key] + value if key in totals else value for key, value in sums.items()}
-        for (number, name), total in totals.items():
-            setattr(self.layers[number], name, total)
+    def _changed_in_place(self) -> dict[int, Tensor]:
+        """All buffers, as in DDP. Frozen parameters may be large, so they are compared first."""
+        differing = [(now != old).any() for now, old in zip(self._frozen, self._values, strict=False)]
+        differs = torch.stack(differing).tolist() if differing else []
+        return {
+            number: each
+            for number, each in enumerate(self._tensors)
+            if number >= len(differs) or differs[number]
+        }
 
 
 def teacher_of(model: nn.Module) -> list[Tensor]:
@@ -92,23 +87,8 @@ def teacher_of(model: nn.Module) -> list[Tensor]:
     return frozen if sum(each.numel() for each in frozen) <= 2 * trained else []
 
 
-def broadcast_buffers(layers: list[nn.Module], ranks: Ranks, device: torch.device) -> None:
-    """Give all ranks the saved buffers of rank zero, which are those of the first virtual device."""
-    buffers = {
-        (number, name): getattr(layer, name)
-        for number, layer in enumerate(layers)
-        for name in internals.saved_buffers(layer)
-        if _writable(getattr(layer, name))
-    }
-    theirs = messages.broadcast(ranks, buffers, device)
-    fitting = [key for key in theirs if key in buffers and buffers[key].shape == theirs[key].shape]
-    internals.copy_all([buffers[key] for key in fitting], [theirs[key] for key in fitting])
-    for number, name in theirs.keys() - fitting:
-        setattr(layers[number], name, theirs[number, name].clone())
-
-
-def _writable(tensor: Tensor) -> bool:
+def _writable(tensor: Tensor | None) -> TypeGuard[Tensor]:
     """Sparse and expanded tensors are not, and so the model does not change them in place either."""
-    if tensor.layout != torch.strided or tensor.is_inference():
+    if tensor is None or tensor.layout != torch.strided or tensor.is_inference():
         return False
     return all(stride or size <= 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

@@ -15,7 +15,14 @@ from samestep.elastic import seeding
 from samestep.elastic.rows import draw_ticket
 from samestep.elastic.virtual import VirtualDevices
 from samestep.elastic.watch import RANDOM, Watch
-from samestep.turns.obstacles import noting_changed_parameters, noting_collectives, refusal
+from samestep.errors import UserError
+from samestep.turns.obstacles import (
+    noting_changed_buffers,
+    noting_changed_parameters,
+    noting_collectives,
+    noting_kept_rows,
+    refusal,
+)
 from samestep.turns.record import DeviceRecord
 
 log = logging.getLogger(__name__)
@@ -53,7 +60,7 @@ class Observer:
             self.say(_deal(loader.devices, max(loader.step.rows_by_device.values())))
             if real > count:
                 log.warning(
-                    f"{real - count} of the {real} devices idle, as the run has only {count} virtual ones."
+                    f"{real - count} of the {real} devices idle, as the run has {_some(count, 'virtual device')}."
                 )
 
     @contextmanager
@@ -62,12 +69,18 @@ class Observer:
         record = self.record
         with ExitStack() as stack:
             if stage not in self._checked and not loader.devices.format_1:
-                note = partial(self._note_obstacle, loader.devices)
+                note = partial(self.note_obstacle, loader.devices)
                 stack.enter_context(noting_collectives(trainer.strategy, note))
                 if loader.devices.takes_turns:
-                    stack.enter_context(
-                        noting_changed_parameters(trainer.lightning_module, self._warn_of_parameter)
-                    )
+                    warn = partial(self._warn_of_change, stage)
+                    stack.enter_context(noting_changed_parameters(trainer.lightning_module, warn))
+                    if stage == "train" and loader.devices.count > 1:
+                        rows = {len(each) for each in loader.step.rows.values()}
+                        stack.enter_context(
+                            noting_kept_rows(trainer.lightning_module, rows, self._warn_of_rows)
+                        )
+                    if stage != "train":
+                        stack.enter_context(noting_changed_buffers(trainer.lightning_module, warn))
             if stage == "train" and self._searching():
                 stack.enter_context(self._watching_generators(loader))
                 if not record.watched:
@@ -83,6 +96,8 @@ class Observer:
     def end_step(self, trainer: Trainer, loader: Loader, stage: str) -> None:
         self._checked.add(stage)
         record = self.record
+        if loader.learnt.exchanges_in_hooks:
+            record.obstacle = "a hook calls samestep.mean or samestep.gather"
         if stage != "train":
             return
         if self._searching():
@@ -90,8 +105,9 @@ class Observer:
                 record.dependence.setdefault("collate", f"the collate function or load_batch {RANDOM}")
             self._warn_of_dependence()
         if not record.watched:
-            loader.unbatched.update(*loader.devices.ranks.all_gather(loader.unbatched))
-            record.watched, record.unbatched = True, sorted(loader.unbatched)
+            unbatched = loader.learnt.unbatched
+            unbatched.update(*loader.devices.ranks.all_gather(unbatched))
+            record.watched, record.unbatched = True, sorted(unbatched)
         if loader.scope.batch_wide and trainer.accumulate_grad_batches > 1:
             self._warn(
                 "accumulation",
@@ -130,11 +146,14 @@ class Observer:
         """A watch may change which kernels run. So it is kept to steps that no stop can choose."""
         model, scope = trainer.lightning_module, loader.scope
         if self.compiled:  # it would be compiled twice
-            floats = {name: each.clone() for name, each in model.named_buffers() if each.is_floating_point()}
-            yield
-            for name, before in floats.items():
-                if before.layout == torch.strided and not torch.equal(before, model.get_buffer(name)):
-                    self.record.dependence.setdefault("buffers", f"{name} keeps batch statistics")
+
+            def note(name: str) -> None:
+                self.record.dependence.setdefault("buffers", f"{name} keeps batch statistics")
+
+            with noting_changed_buffers(
+                model, lambda name: note(name) if model.get_buffer(name).ndim else None
+            ):
+                yield
             return
         scope.watch = watch = Watch(model, {len(rows) for rows in loader.step.rows.values()})
         scope.learning = trainer.global_step == loader.step.batch == 0
@@ -155,21 +174,35 @@ class Observer:
         if _states()[first:] != expected[first:]:
             self.record.dependence.setdefault(RANDOM, f"the step {RANDOM}")
 
-    def _note_obstacle(self, devices: VirtualDevices, obstacle: str) -> None:
+    def note_obstacle(self, devices: VirtualDevices, obstacle: str) -> None:
         self.record.obstacle = obstacle
-        if devices.takes_turns and max(devices.count, devices.ranks.world_size) > 1:
+        if devices.fixed:
             raise refusal(devices.count, obstacle)
+        if not devices.takes_turns:
+            return
+        # The run has not come across this before it moved to fewer devices.
+        message = f"The model cannot take turns, because {obstacle}."
+        if devices.ranks.world_size > 1:  # it would hang
+            raise UserError(f"{message} Go on with {devices.count} devices, or add virtual_devices=false.")
+        self._warn("obstacle", f"{message} That call now covers one turn's rows.")
 
-    def _warn_of_parameter(self, name: str) -> None:
+    def _warn_of_rows(self, name: str) -> None:
         self._warn(
-            "parameters",
-            f"The step itself changes {name}, and does so in every turn. Unless a second time changes nothing, "
-            "the result depends on the devices: move that code to on_train_batch_end.",
+            "kept rows",
+            f"The step keeps its rows' values in {name}. In the next step, every virtual device finds those of the "
+            "first there. That is harmless if nothing reads them, and wrong for a recurrent state.",
+        )
+
+    def _warn_of_change(self, stage: str, name: str) -> None:
+        self._warn(
+            f"changes in {stage}",
+            f"The {stage} step itself changes {name}, and does so in every turn. Unless a second time changes "
+            "nothing, the result depends on the devices. Move that code to a hook that runs once per step.",
         )
 
 
 def _states() -> list[object]:
-    return [*seeding.cpu_states(), *seeding.torch_states()[1:]]
+    return [*seeding.cpu_states(), *(on_gpu.tolist() for on_gpu in seeding.torch_states()[1:])]
 
 
 def _deal(devices: VirtualDevices, rows: int) -> str:

@@ -1,7 +1,7 @@
 """Code that cannot take turns: what shows in the model, and what shows only while its step runs."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,11 +10,11 @@ import torch.distributed as dist
 from pytorch_lightning import LightningModule
 from pytorch_lightning.strategies import Strategy
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
-from torch import nn
+from torch import Tensor, nn
+from torchmetrics import Metric
 
 from samestep.errors import UserError
 from samestep.hooks import replaced
-from samestep.turns import internals
 from samestep.turns.model_state import teacher_of
 
 _COLLECTIVES = ["all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all"]
@@ -30,13 +30,22 @@ def refusal(asked: int, obstacle: str) -> UserError:
     )
 
 
+def fetches_its_own(model: LightningModule) -> bool:
+    steps = (model.training_step, model.validation_step, model.test_step)
+    return any(is_param_in_hook_signature(step, "dataloader_iter", explicit=True) for step in steps)
+
+
 def obstacle_in(model: LightningModule, sync_batchnorm: bool) -> str:
     """What shows before training that this model cannot take turns, or nothing."""
     layers = dict(model.named_modules())
     if not model.automatic_optimization:
         return "it steps its optimisers itself (automatic_optimization=False)"
-    if is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True):
-        return "its training_step fetches its own batches (dataloader_iter)"
+    if fetches_its_own(model):
+        return "its step fetches its own batches (dataloader_iter)"
+    for method in ("training_step", "validation_step", "test_step", "loss", "evaluate"):
+        code = getattr(getattr(model, method, None), "__code__", None)
+        if code and (names := sorted({"all_gather", "all_reduce"} & set(code.co_names))):
+            return f"its {method} calls {names[0]}, where it could call samestep.gather or samestep.mean"
     if sync_batchnorm or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers.values()):
         return "synchronised BatchNorm (sync_batchnorm) needs all devices at once"
     for name, parameter in model.named_parameters():
@@ -69,12 +78,42 @@ def noting_collectives(strategy: Strategy, note: Callable[[str], None]) -> Itera
 def noting_changed_parameters(model: nn.Module, note: Callable[[str], None]) -> Iterator[None]:
     """Call `note(name)` for each parameter that the block changes, unless it is put back between turns."""
     restored = set(teacher_of(model))
-    versions = {
-        name: internals.version(each) for name, each in model.named_parameters() if each not in restored
-    }
+    watched = {name: each for name, each in model.named_parameters() if each not in restored}
+    before = _sums(watched.values())  # a tensor's version would miss a change through `.data`
     yield
-    for name, before in versions.items():
-        if internals.version(model.get_parameter(name)) != before:
+    for name, old, new in zip(watched, before, _sums(watched.values()), strict=True):
+        if old != new:
+            note(name)
+
+
+def _sums(tensors: Iterable[Tensor]) -> list[float]:
+    return [each.detach().sum().nan_to_num().item() for each in tensors]
+
+
+@contextmanager
+def noting_kept_rows(model: nn.Module, rows: set[int], note: Callable[[str], None]) -> Iterator[None]:
+    """Call `note(name)` for each attribute to which the block assigns a tensor with one of these many rows."""
+    layers = {name: layer for name, layer in model.named_modules() if not isinstance(layer, Metric)}
+    before = {name: dict(vars(layer)) for name, layer in layers.items()}
+    yield
+    for prefix, layer in layers.items():
+        for name, value in vars(layer).items():
+            tensor = value[0] if isinstance(value, tuple) and value else value  # an LSTM's state is a pair
+            if (
+                value is not before[prefix].get(name)
+                and torch.is_tensor(tensor)
+                and rows & set(tensor.shape[:2])
+            ):
+                note(f"{prefix or 'self'}.{name}")
+
+
+@contextmanager
+def noting_changed_buffers(model: nn.Module, note: Callable[[str], None]) -> Iterator[None]:
+    """Call `note(name)` for each buffer whose values the block changes."""
+    before = {name: each.clone() for name, each in model.named_buffers() if each.layout == torch.strided}
+    yield
+    for name, now in model.named_buffers():
+        if name in before and not torch.equal(before[name].nan_to_num(), now.nan_to_num()):
             note(name)
 
 

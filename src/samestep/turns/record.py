@@ -26,7 +26,7 @@ class DeviceRecord:
     dependence: dict[str, str] = field(default_factory=dict)
     """How the model has been seen to depend on `count`: see `Watch.findings`."""
     unbatched: list[str] = field(default_factory=list)
-    """See `Scope`. They are learnt in the run's first step."""
+    """See `Learnt`. They are learnt in the run's first step."""
     obstacle: str = ""
     """What has been seen to keep the model from taking turns."""
     changes: list[dict[str, Any]] = field(default_factory=list)
@@ -42,7 +42,7 @@ def choose(
 ) -> VirtualDevices:
     """The virtual devices for `virtual_devices=asked`. With `per_device`, their count sets the global batch."""
     if asked:
-        if obstacle and (asked > 1 or ranks.world_size > 1):
+        if obstacle:
             raise refusal(asked, obstacle)
         return VirtualDevices(ranks, asked, fixed=True)
     if asked is False or earlier.format_1:
