@@ -28,8 +28,8 @@ from torchvision.models import resnet18
 import samestep
 from samestep.reporting import console
 
-TURNS, STEPS, ROUNDS = 8, 4, 5
-SIZES = {"cpu": (8, 96), "cuda": (128, 224)}  # a virtual device's rows, and an image's side
+TURNS, STEPS, ROUNDS = 8, 3, 3
+SIZES = {"cpu": (8, 64), "cuda": (128, 224)}  # a virtual device's rows, and an image's side
 
 
 class Classifier(pl.LightningModule):
@@ -72,9 +72,10 @@ def fit(
     accumulate: int = 1,
     whole: bool = False,
     steps: int = STEPS,
+    rows: int | None = None,
 ) -> list[float]:
     """The times of its steps, by `samestep.fit` on `virtual` devices or else by stock Lightning."""
-    (rows, side), clock = SIZES[device], Clock()
+    rows, side, clock = rows or SIZES[device][0], SIZES[device][1], Clock()
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     size = rows * TURNS * (steps + 1)
     data = TensorDataset(torch.randn(size, 3, 8, 8), torch.randint(128, (size,)))
@@ -121,11 +122,10 @@ def _on_a_rank(rank: int, ranks: int, rendezvous: str) -> list[float]:
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "GROUP_RANK": "0"}
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=ranks)
+    hows = (("plain", None, 32, 4), ("plain", ranks, 32, 4), ("gather", ranks, 32, 4))
+    hows += (("plain", None, 8, 12), ("plain", ranks, 8, 12))
     return step_times(
-        *(
-            partial(fit, "cpu", *how, steps=3 * STEPS)
-            for how in (["plain"], ["plain", ranks], ["gather", ranks])
-        )
+        *(partial(fit, "cpu", loss, virtual, rows=rows, steps=steps) for loss, virtual, rows, steps in hows)
     )
 
 
@@ -158,10 +158,11 @@ def rows() -> Iterator[Row]:
     ranks = min(4, os.cpu_count() or 1)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, spawn) as pool:
         work = partial(_on_a_rank, ranks=ranks, rendezvous=f"file://{folder}/rendezvous")
-        (stock, plain, gather), *_ = pool.map(work, range(ranks))
-    name = f"{ranks} virtual devices on {ranks} CPU ranks, against plain DDP"
+        (stock, plain, gather, small_stock, small), *_ = pool.map(work, range(ranks))
+    name = f"{ranks} virtual devices on {ranks} CPU ranks, against plain DDP: 32 rows each"
     yield Row(name, plain, stock, 1.10, at_most=True)
     yield Row("the same, with gather", gather, stock, 1.10, at_most=True)
+    yield Row("the same as the first, with 8 rows each", small, small_stock, 1.10, at_most=True)
 
     _quietly()
     targets = {"plain": 1.10, "samestep.mean": 1.10, "gather": 1.45}

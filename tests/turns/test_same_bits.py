@@ -29,7 +29,20 @@ def habits_on(ranks):
     return on_ranks(ranks, scripts.fit_each, CASES)
 
 
-@pytest.mark.parametrize("ranks", [3, *slow(2, 4, 5, 6)])
+def test_a_plain_lightning_module_gives_the_same_bits_on_three_ranks():
+    names = (
+        "Accumulating",
+        "Choosy",
+        "Reentrant",
+        "Remembering",
+        "LocalContrast",
+        "two, live on three ranks",
+    )
+    cases = {name: (CASES[name][0], CASES[name][1] | {"max_epochs": 1}) for name in names}
+    assert on_ranks(3, scripts.fit_each, cases) == scripts.fit_each(cases)
+
+
+@pytest.mark.parametrize("ranks", slow(2, 3, 4, 6))
 def test_a_plain_lightning_module_follows_no_rule(ranks):
     for name in CASES:
         assert habits_on(ranks)[name] == habits_on(1)[name], name

@@ -28,6 +28,7 @@ BUCKET_BYTES = 25 * 2**20
 _ALIGNMENT = 128  # elements. A GPU's kernels, as for a gradient's norm, round by a tensor's alignment.
 
 Gradients = list[Tensor | None]  # None where a parameter was not used
+Spare = dict[tuple[int, str], Tensor]  # memory that an earlier sum has used
 
 
 @dataclass
@@ -37,6 +38,7 @@ class _Subtree:
     first: int
     size: int
     values: Gradients
+    is_ours: bool = False  # not autograd's, which may give two parameters one and the same gradient
 
 
 def _push(stack: list[_Subtree], subtree: _Subtree) -> None:
@@ -48,9 +50,9 @@ def _push(stack: list[_Subtree], subtree: _Subtree) -> None:
 
 def _join_last_two(stack: list[_Subtree]) -> None:
     right, left = stack.pop(), stack[-1]
-    # Not in place, since autograd may give two parameters one and the same gradient.
+    add = Tensor.add_ if left.is_ours else Tensor.add
     pairs = zip(left.values, right.values, strict=True)
-    left.values = [b if a is None else a if b is None else a + b for a, b in pairs]
+    left.values = [b if a is None else a if b is None else add(a, b) for a, b in pairs]
     left.size += right.size
 
 
@@ -63,8 +65,8 @@ def _total(stack: list[_Subtree]) -> Gradients:
 class _Bucket:
     """Parameters of one dtype whose gradients travel together."""
 
-    def __init__(self, parameters: list[Tensor], devices: VirtualDevices) -> None:
-        self.parameters, self.devices = parameters, devices
+    def __init__(self, parameters: list[Tensor], devices: VirtualDevices, spare: Spare) -> None:
+        self.parameters, self.devices, self.spare = parameters, devices, spare
         self.stack: list[_Subtree] = []
         self.sizes = [math.ceil(each.numel() / _ALIGNMENT) * _ALIGNMENT for each in parameters]
         self.slice = math.ceil(sum(self.sizes) / devices.ranks.world_size)
@@ -79,8 +81,18 @@ class _Bucket:
         slots = zip(flat[: sum(self.sizes)].split(self.sizes), self.parameters, strict=True)
         return [slot[: parameter.numel()].view(parameter.shape) for slot, parameter in slots]
 
-    def _flattened(self, gradients: Gradients) -> Tensor:
-        flat = self.parameters[0].new_empty(self.slice * self.devices.ranks.world_size)
+    def _buffer(self, purpose: str, slices: int) -> Tensor:
+        """On a CPU, new memory takes longer to touch than to copy, so it is kept from step to step."""
+        first, size = self.parameters[0], slices * self.slice
+        if not first.is_cpu:
+            return first.new_empty(size)
+        key = id(first), purpose
+        if key not in self.spare or (len(self.spare[key]), self.spare[key].dtype) != (size, first.dtype):
+            self.spare[key] = first.new_empty(size)
+        return self.spare[key]
+
+    def _flattened(self, gradients: Gradients, number: int) -> Tensor:
+        flat = self._buffer(f"whole {number}", self.devices.ranks.world_size)
         for view, gradient in zip(self._views(flat), gradients, strict=True):
             if gradient is None:
                 view.fill_(-0.0)  # unlike 0.0, adding it changes no bit
@@ -92,14 +104,16 @@ class _Bucket:
         """Step 2. `shapes` has each rank's subtrees. One all-to-all carries the first of each, and so on."""
         self._received = shapes
         for number in range(max(map(len, shapes))):
-            nothing = self.parameters[0].new_empty(0)
-            sent = self._flattened(self.stack.pop(0).values) if self.stack else nothing
+            sent = (
+                self._flattened(self.stack.pop(0).values, number) if self.stack else self._buffer("none", 0)
+            )
             sizes = [self.slice if number < len(theirs) else 0 for theirs in shapes]
-            received, own_sizes = nothing.new_empty(sum(sizes)), [len(sent) // len(shapes)] * len(shapes)
+            received = self._buffer(f"received {number}", sum(map(bool, sizes)))
+            own_sizes = [len(sent) // len(shapes)] * len(shapes)
             self._pending.append(dist.all_to_all_single(received, sent, sizes, own_sizes, async_op=True))
             for theirs, piece in zip(shapes, received.split(sizes), strict=True):
                 if number < len(theirs):
-                    theirs[number].values = [piece]
+                    theirs[number].values, theirs[number].is_ours = [piece], True
 
     def gather(self) -> None:
         """Step 3."""
@@ -110,8 +124,15 @@ class _Bucket:
                 _push(stack, subtree)
         (own_slice,), self._received = _total(stack), []
         assert own_slice is not None
-        self._whole = self.parameters[0].new_empty(self.slice * self.devices.ranks.world_size)
-        self._pending.append(dist.all_gather(list(self._whole.split(self.slice)), own_slice, async_op=True))
+        self._whole = self._buffer("whole 0", self.devices.ranks.world_size)
+        if self._whole.is_cpu:  # gloo's all-gather would copy everything once more
+            slices = self._whole.split(self.slice)
+            slices[self.devices.ranks.rank].copy_(own_slice)
+            self._pending += [dist.broadcast(each, rank, async_op=True) for rank, each in enumerate(slices)]
+        else:
+            self._pending.append(
+                dist.all_gather(list(self._whole.split(self.slice)), own_slice, async_op=True)
+            )
 
     def result(self) -> Sequence[Tensor | None]:
         if self.devices.ranks.world_size == 1:
@@ -126,14 +147,17 @@ class _Bucket:
 
 
 class OrderedSum:
-    """Call `take` after each of this rank's backward passes, in the virtual devices' order, and then `result`."""
+    """Call `take` after each of this rank's backward passes, in the virtual devices' order, and then `result`.
 
-    def __init__(self, parameters: Sequence[Tensor], devices: VirtualDevices) -> None:
+    This overwrites the result of an earlier sum that had the same `spare`.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], devices: VirtualDevices, spare: Spare) -> None:
         self.parameters, self.devices = parameters, devices
         self.is_sparse: dict[int, bool] = {}  # by their numbers, for the parameters that were used
         self.late = False  # whether a gradient grew after it had been sent
         self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
-        self._buckets = [_Bucket(group, devices) for group in _groups(parameters)]
+        self._buckets = [_Bucket(group, devices, spare) for group in _groups(parameters)]
         self._sent = 0  # buckets
 
     def take(self, device: int, weight: float) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from samestep.data.loader import Loader, Step
 from samestep.elastic import messages
 from samestep.elastic.exchange import Exchange
-from samestep.elastic.ordered_sum import OrderedSum
+from samestep.elastic.ordered_sum import OrderedSum, Spare
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class Habits:
     compiled: bool = False  # the compiler handles tensors in ways that `FirstMean` would take for a use
     overlap: bool = True  # whether gradients may be sent while backward is running
     tolerance: float = 0.0  # within which a second pass must repeat the first
+    spare: Spare = field(default_factory=dict)
 
 
 @dataclass
@@ -62,7 +63,13 @@ class Passes:
 
     def begin(self) -> None:
         self._number += 1
-        self._report, self._sum, self.gradients = _Report(), OrderedSum(self.parameters, self.devices), []
+        # Gradients that are being accumulated may still lie in the spare memory.
+        spare = self.habits.spare if all(each is None for each in self._accumulated) else {}
+        self._report, self._sum, self.gradients = (
+            _Report(),
+            OrderedSum(self.parameters, self.devices, spare),
+            [],
+        )
         for parameter in self.parameters:
             parameter.grad = None
         # A sum's gradient is larger than a mean's, and would overflow at the loss scale that suits the mean.
