@@ -172,7 +172,7 @@ def test_clients_with_their_own_files(train, tmp_path):
 
 
 def test_metrics_are_pooled_and_validation_alone_chooses_the_round(train):
-    run = train(*STUDY, "federation.rounds=5", "optimizer.lr=0.6")
+    run = train(*STUDY, "federation.rounds=5", "optimizer.lr=0.8")
     scores = [float(row["val/rmse"]) for row in run.rows]
     assert run.result["best"]["step"] == np.argmin(scores) + 1 < 5
     errors, whole = [], meters.read(22, 9, 7, 0, None, None)

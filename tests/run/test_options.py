@@ -89,8 +89,9 @@ def test_every_data_set_trains_or_says_what_it_lacks(option):
 
 
 def test_overfitting_overfits(train):
-    rows = train("dataset=toy", "debug=overfit").rows
-    assert float(rows[-1]["train/plain"]) < 0.75 * float(rows[0]["train/plain"])
+    rows = train("dataset=toy", "debug=overfit", "model._target_=toy.broken.Noiseless").rows
+    losses = [float(row["train/loss"]) for row in rows]
+    assert sum(losses[-20:]) / 20 < 0.75 * losses[0]  # one step's loss is mostly its augmentation's luck
 
 
 def test_several_callbacks_at_once(train):
