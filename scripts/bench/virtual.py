@@ -155,6 +155,17 @@ def _memory(device: str, *how: Any, **options: Any) -> tuple[float, float]:
 
 def rows() -> Iterator[Row]:
     device, spawn = "cuda" if torch.cuda.is_available() else "cpu", get_context("spawn")
+    # Memory comes first, since a new process inherits its parent's peak.
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        whole = pool.submit(_memory, device, "plain", whole=True).result()
+        for loss in ("plain", "gather"):
+            activations, everything = pool.submit(_memory, device, loss, TURNS).result()
+            name = f"activations at {TURNS} on one device, against the whole batch: {loss} loss"
+            yield Row(name, activations, whole[0], 0.25, "MB", at_most=True)
+        yield Row(
+            "the same, all memory with weights and optimiser", everything, whole[1], None, "MB", at_most=True
+        )
+
     ranks = min(4, os.cpu_count() or 1)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, spawn) as pool:
         work = partial(_on_a_rank, ranks=ranks, rendezvous=f"file://{folder}/rendezvous")
@@ -175,14 +186,4 @@ def rows() -> Iterator[Row]:
             stock,
             target,
             at_most=True,
-        )
-
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        whole = pool.submit(_memory, device, "plain", whole=True).result()
-        for loss in ("plain", "gather"):
-            activations, everything = pool.submit(_memory, device, loss, TURNS).result()
-            name = f"activations at {TURNS} on one device, against the whole batch: {loss} loss"
-            yield Row(name, activations, whole[0], 0.25, "MB", at_most=True)
-        yield Row(
-            "the same, all memory with weights and optimiser", everything, whole[1], None, "MB", at_most=True
         )
