@@ -64,9 +64,9 @@ def test_the_new_task_page(project, train):
         f"hydra.searchpath=[{project}/conf]",
         "dataset=flowers",
         "dataset.size=16",
-        "loader.batch_size=16",
+        "loader.batch_size=40",
     )
-    settings = (*flowers, "trainer.max_epochs=4")
+    settings = (*flowers, "trainer.max_epochs=15")  # BatchNorm's running statistics need some steps
     run = train(*settings, "run.report=true")
     assert run.result["metrics"]["test/accuracy"] == 100 and (run.dir / "report.html").exists()
     train(*settings, dir=project / "stopped", stop_at="train after 7")
