@@ -322,6 +322,32 @@ class Talking(Quiet):
         return super().loss(x, y) * self.all_gather(x).mean()
 
 
+class TalkingInValidation(Quiet):
+    def seen(self, x):
+        return self.all_gather(x.new_ones(())).sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("devices", self.seen(batch[0]))
+
+
+class TimeFirst(Quiet):
+    """Its sequences are as long as `lengths` says for each batch."""
+
+    lengths = (5, 3, 6, 6, 3)
+
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout()
+
+    def training_step(self, batch, batch_idx):
+        times = torch.arange(1, 1 + self.lengths[batch_idx % 5])[:, None, None]
+        return self.loss(self.dropout(batch[0] / times).mean(dim=0), batch[1])
+
+
+class UnclearAtFirst(TimeFirst):
+    lengths = (6, 5, 5, 5, 5)
+
+
 class Recorder(pl.Callback):
     def __init__(self):
         self.metrics = []

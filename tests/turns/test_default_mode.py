@@ -8,6 +8,7 @@ import torch
 from harness import assert_equivalent, evaluate, on_ranks
 from toy import scripts
 
+import samestep
 from samestep.errors import RunError, UserError
 
 EXACT = "trainer.precision=64"
@@ -109,6 +110,50 @@ def test_a_script_that_divides_its_own_batch_size_still_moves(tmp_path):
     moved, reference = (scripts.fit_until(folder, None, *options(1)) for folder in (tmp_path, None))
     for name, value in moved["weights"].items():
         np.testing.assert_allclose(value, reference["weights"][name], rtol=0, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_sequence_as_long_as_the_rows_are_many_keeps_its_dropout(tmp_path, capsys):
+    def options(kind, ranks):
+        return kind, None, {"precision": 64, "batch_size": 6 // ranks, "size": 36}
+
+    for kind, warned in ((scripts.TimeFirst, False), (scripts.UnclearAtFirst, True)):
+        folder = tmp_path / kind.__name__
+        assert scripts.fit_until(folder, "train after 1", *options(kind, 1)) == 143
+        moved = on_ranks(2, scripts.fit_until, folder, None, *options(kind, 2))
+        reference = scripts.fit_until(None, None, *options(kind, 1))
+        same = np.allclose(moved["weights"]["head.weight"], reference["weights"]["head.weight"], 0, 1e-8)
+        assert same != warned and ("on the second axis" in capsys.readouterr().out) == warned
+
+
+@pytest.mark.slow
+def test_a_collective_that_first_shows_after_a_move_does_not_hang(tmp_path, capsys):
+    case = (scripts.TalkingInValidation, None, {"num_sanity_val_steps": 0, "limit_val_batches": 1})
+    assert on_ranks(4, scripts.fit_until, tmp_path, "train after 1", *case) == 143
+    with pytest.raises(UserError, match="Go on with 4 devices, or add virtual_devices=false"):
+        on_ranks(3, scripts.fit_until, tmp_path, None, *case)
+    assert on_ranks(2, scripts.fit_until, tmp_path, None, *case)["metrics"][-1]["devices"] == "2.0"
+    assert "covers one turn of each device" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_loader_hooks_draw_from_the_generators_in_lightnings_order(sanity_steps, tmp_path):
+    class Drawing(scripts.Quiet):
+        def train_dataloader(self):
+            self.for_training = torch.rand(()).item()
+            return scripts.DataLoader(scripts.points(4), 4)
+
+        def val_dataloader(self):
+            self.for_validation = torch.rand(()).item()
+            return scripts.DataLoader(scripts.points(4), 4)
+
+    scripts.pl.seed_everything(0, verbose=False)
+    trainer = scripts.trainer_for(model := Drawing(), num_sanity_val_steps=sanity_steps)
+    with scripts.pl.utilities.seed.isolate_rng():
+        first, second = (torch.rand(()).item() for _ in range(2))
+    samestep.fit(trainer, model, folder=tmp_path)
+    # Lightning puts the generators back after a sanity check.
+    assert (model.for_training, model.for_validation) == (first, first if sanity_steps else second)
 
 
 def test_each_device_has_its_own_noise_and_a_script_its_rows_dropout():

@@ -23,17 +23,16 @@ from samestep.data.source import Source
 from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.task import Task
-from samestep.turns.obstacles import obstacle_in
 from samestep.turns.record import DeviceRecord
 
 
-def check(job: Job, model: Task, sources: Sources) -> None:
-    """Try now what Lightning would try only once the run has begun."""
+def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
+    """Try now what Lightning would try only once the run has begun. `obstacle` keeps the model from turns."""
     if not (learns(model) and sources.train):
         return
     trainer, best = job.settings.trainer, job.settings.best
     build_trainer(job)
-    virtual_devices(job, DeviceRecord(), obstacle_in(model, bool(trainer.sync_batchnorm)))
+    virtual_devices(job, DeviceRecord(), obstacle)
     batches = batches_per_epoch(trainer, len(sources.train))
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
     interval, validates = trainer.val_check_interval, sources.val and trainer.limit_val_batches != 0

@@ -55,7 +55,7 @@ def restore(job: Job) -> tuple[Job, Task, Description]:
 
 def _with_virtual_devices(job: Job, stored: Config, devices: DeviceRecord, batch_size: int | None) -> Job:
     """Cut the batches as the run did, so that they fit in the same memory and give the same scores."""
-    took_more = devices.count > Ranks.world().world_size and not (devices.format_1 or devices.obstacle)
+    took_more = devices.can_move and devices.count > Ranks.world().world_size
     if job.settings.virtual_devices is None and (devices.fixed or took_more):
         job = job.changed(virtual_devices=devices.count)
     if job.settings.virtual_devices and not batch_size and stored["loader"].get("per_device"):

@@ -50,12 +50,12 @@ def train(job: Job) -> Result:
     data = read_data(job)
     model, description = build_model(job, data.facts)
     sources = build_sources(job, data)
-    preflight.check(job, model, sources)
+    obstacle = obstacle_in(model, bool(job.settings.trainer.sync_batchnorm))
+    preflight.check(job, model, sources, obstacle)
 
     # Claim the run's folder, which the settings and the data decide.
     sizes = [len(source.dataset) for source in sources.all()]
     identify = partial(Identity.of, job.cfg, data.fingerprint, sizes, data.revision)
-    obstacle = obstacle_in(model, bool(job.settings.trainer.sync_batchnorm))
     if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
         sources = build_sources(job, data, factor)
     identity = identify(factor or batch_factor(job))

@@ -148,9 +148,14 @@ class _ScriptResume(ExactResume):
         """A plain function, since callbacks make deep copies of the model with whatever its methods belong to."""
         if hook == "train_dataloader":
             return lambda: self._convert(self.given_for_training(), training=True)
-        return lambda: self._validation_loaders(original())
+        return lambda: self._validation_loaders(original)
 
-    def _validation_loaders(self, loaders: Any) -> Loader | list[Loader]:
+    def _validation_loaders(self, make: Callable[[], Any]) -> Loader | list[Loader]:
+        # The training loaders decide the devices. A sanity check comes before Lightning would make those, so
+        # that must leave the generators as they are.
+        with isolate_rng(include_cuda=False):
+            _ = self._devices
+        loaders = make()
         if isinstance(loaders, CombinedLoader) and internals.mode_of(loaders) == "sequential":
             loaders = loaders.iterables
         if isinstance(loaders, dict | list | tuple):
@@ -176,9 +181,7 @@ class _ScriptResume(ExactResume):
 
     @cached_property
     def _devices(self) -> VirtualDevices:
-        """The training loaders decide them, so a sanity check makes those early."""
-        with isolate_rng():
-            loaders, *_ = _unpacked(self.given_for_training())
+        loaders, *_ = _unpacked(self.given_for_training())
         record, ranks = self.state.devices, self.ranks if self._splits(loaders) else Ranks()
         sizes = [getattr(each, "batch_size", None) for _, each in leaves(loaders)]
         # A script may divide a global batch size by the devices itself. Then each is one virtual device.

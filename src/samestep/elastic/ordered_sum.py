@@ -206,9 +206,8 @@ class OrderedSum:
                 # On one rank, a sum of one term is still autograd's tensor, which may be part of another.
                 is_own = self._sent or (total.storage_offset() == 0 and total.data_ptr() not in addresses)
                 addresses.add(total.data_ptr())
-                if (
-                    not is_own or total.stride() != parameter.stride()
-                ):  # fused optimisers need the same layout
+                # Fused optimisers need the parameter's layout.
+                if not is_own or total.stride() != parameter.stride():
                     total = torch.empty_like(parameter).copy_(total)
                 sums.append((parameter, total.to_sparse(1) if is_sparse[number] else total))
         return sums

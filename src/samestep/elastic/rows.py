@@ -23,6 +23,7 @@ class Learnt:
     """What a loader's steps have shown of the model. A call for noise has a name such as "encoder.dropout 2"."""
 
     unbatched: set[str] = field(default_factory=set)  # the calls whose tensor has no batch axis
+    time_first: set[str] = field(default_factory=set)  # those whose rows are on the second axis
     exchanges_in_hooks: bool = False  # whether it calls `mean` or `gather` outside its step
 
 
@@ -35,7 +36,7 @@ class Scope:
     in_step: bool = False  # and not in a hook before or after it
     exchange: Exchange | None = None  # where virtual devices take turns
     watch: Watch | None = None
-    learning: bool = False  # whether what the watch sees goes into `learnt.unbatched`
+    learning: bool = False  # whether what the watch sees goes into `learnt`
     calls: Counter[str] = field(default_factory=Counter)  # for noise, by name
     tickets: dict[int, tuple["Rows", str]] = field(default_factory=dict)  # see `noise_bits`
     batch_wide: str = ""  # names a call that would give another result on a larger batch
@@ -225,7 +226,7 @@ def noise_bits(values: Tensor, name: str) -> Tensor:
     seed, shape, count = derive_seed(*rows.key, call), values.shape, len(rows)
     if call in scope.learnt.unbatched or isinstance(values, torch.nn.Parameter) or not shape:
         return random_bits(seed, shape, values.device, {})
-    if len(shape) > 2 and shape[0] != count == shape[1]:  # [time, batch, ...], the default of torch's layers
+    if _is_time_first(shape, count, call, scope):
         return random_bits(seed, shape, values.device, {1: rows.start})
     if shape[0] % count == 0:  # a row may have been flattened into several
         by_row = torch.Size([count, shape[0] // count, *shape[1:]])
@@ -233,6 +234,19 @@ def noise_bits(values: Tensor, name: str) -> Tensor:
     if scope.watch and not scope.watch.is_shared(values):
         scope.watch.note("draws noise for a tensor whose rows are not the batch's")
     return random_bits(seed, shape, values.device, {})
+
+
+def _is_time_first(shape: torch.Size, count: int, call: str, scope: Scope) -> bool:
+    """As in [time, batch, ...], the default of torch's layers. If both axes fit, the run's first step decides."""
+    if len(shape) < 3 or shape[1] != count:
+        return False
+    if shape[0] == count:
+        return call in scope.learnt.time_first
+    if scope.learning:
+        scope.learnt.time_first.add(call)
+    elif scope.watch and call not in scope.learnt.time_first:
+        scope.watch.note("has its rows on the second axis, which the run's first step did not show")
+    return True
 
 
 def in_format_1(values: Tensor) -> Rows | None:

@@ -114,9 +114,7 @@ def restore_logged(trainer: Trainer, state: dict[str, Any]) -> None:
         metric = trainer.fit_loop.epoch_loop._results[f"{entry['hook']}.{entry['options']['name']}"]
         metric.value, metric.cumulated_batch_size = value, torch.tensor(entry["count"], device=module.device)
         if (last_step := state["latest"].get(metric.meta.forked_name(on_step=True))) is not None:
-            metric._forward_cache = last_step.to(
-                module.device
-            )  # and not the running sum that was just logged
+            metric._forward_cache = last_step.to(module.device)  # not the running sum that was just logged
         connector._first_loop_iter = False  # or the next batch would reset them
     module._current_fx_name = None
     connector._callback_metrics.update(state["latest"])

@@ -28,11 +28,8 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take
         return None
 
     def search() -> int | None:
-        counts = []
-        for path in _checkpoints(job, identify):
-            devices = TrainingState.of(store.read(path)).devices
-            if devices.count and not (devices.format_1 or devices.obstacle):
-                counts.append(devices.count)
+        records = [TrainingState.of(store.read(path)).devices for path in _checkpoints(job, identify)]
+        counts = [record.count for record in records if record.can_move]
         return None if batch_factor(job) in counts else max(counts, default=None)
 
     return Ranks.world().on_rank_zero(search)

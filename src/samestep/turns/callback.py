@@ -83,7 +83,8 @@ class OnVirtualDevices(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader: Any = trainer.train_dataloader
-        loader.learnt.unbatched = set(self.observer.record.unbatched)
+        record = self.observer.record
+        loader.learnt.unbatched, loader.learnt.time_first = set(record.unbatched), set(record.time_first)
         normalises = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
         loader.needs_pairs = normalises and not loader.devices.format_1  # BatchNorm fails on a single row
 
@@ -212,7 +213,7 @@ class OnVirtualDevices(Callback):
             ranks, device = Ranks.world(), self.trainer.strategy.root_device
             in_turns = self.loader is not None and self.loader.devices.takes_turns
             if self.loader is not None and in_turns and self.loader.scope.in_step:
-                self.observer.note_obstacle(self.loader.devices, "its step calls trainer.strategy.reduce")
+                self.observer.note_obstacle(self.loader, "its step calls trainer.strategy.reduce")
             averages = group is None and reduce_op in ("mean", "avg") and isinstance(value, Tensor)
             if not (in_turns and averages and self.trainer.world_size > 1):
                 return lightnings_reduce(value, group=group, reduce_op=reduce_op)

@@ -67,9 +67,11 @@ class Observer:
     def watching(self, trainer: Trainer, loader: Loader, stage: str) -> Iterator[None]:
         """Around a model's step, once its generators are seeded."""
         record = self.record
+        if record.obstacle:
+            self._require_lockstep(loader)
         with ExitStack() as stack:
             if stage not in self._checked and not loader.devices.format_1:
-                note = partial(self.note_obstacle, loader.devices)
+                note = partial(self.note_obstacle, loader)
                 stack.enter_context(noting_collectives(trainer.strategy, note))
                 if loader.devices.takes_turns:
                     warn = partial(self._warn_of_change, stage)
@@ -105,9 +107,11 @@ class Observer:
                 record.dependence.setdefault("collate", f"the collate function or load_batch {RANDOM}")
             self._warn_of_dependence()
         if not record.watched:
-            unbatched = loader.learnt.unbatched
-            unbatched.update(*loader.devices.ranks.all_gather(unbatched))
-            record.watched, record.unbatched = True, sorted(unbatched)
+            learnt = loader.learnt
+            for calls in (learnt.unbatched, learnt.time_first):
+                calls.update(*loader.devices.ranks.all_gather(calls))
+            record.unbatched, record.time_first = sorted(learnt.unbatched), sorted(learnt.time_first)
+            record.watched = True
         if loader.scope.batch_wide and trainer.accumulate_grad_batches > 1:
             self._warn(
                 "accumulation",
@@ -174,17 +178,27 @@ class Observer:
         if _states()[first:] != expected[first:]:
             self.record.dependence.setdefault(RANDOM, f"the step {RANDOM}")
 
-    def note_obstacle(self, devices: VirtualDevices, obstacle: str) -> None:
+    def note_obstacle(self, loader: Loader, obstacle: str) -> None:
         self.record.obstacle = obstacle
-        if devices.fixed:
-            raise refusal(devices.count, obstacle)
-        if not devices.takes_turns:
-            return
-        # The run has not come across this before it moved to fewer devices.
-        message = f"The model cannot take turns, because {obstacle}."
-        if devices.ranks.world_size > 1:  # it would hang
-            raise UserError(f"{message} Go on with {devices.count} devices, or add virtual_devices=false.")
-        self._warn("obstacle", f"{message} That call now covers one turn's rows.")
+        if loader.devices.fixed:
+            raise refusal(loader.devices.count, obstacle)
+        if loader.devices.takes_turns:  # the run had not come across this before it moved to fewer devices
+            self._require_lockstep(loader)
+            self._warn(
+                "obstacle",
+                f"The model cannot take turns, because {obstacle}. Until the next start, that call covers one "
+                "turn of each device.",
+            )
+
+    def _require_lockstep(self, loader: Loader) -> None:
+        """A collective of the model's own would hang in a turn that another rank does not have."""
+        devices, rows = loader.devices, loader.step.rows_by_device
+        ranks = range(devices.ranks.world_size)
+        if len({max(1, len(rows.keys() & devices.of_rank(rank))) for rank in ranks}) > 1:
+            raise UserError(
+                f"The model cannot take turns, because {self.record.obstacle}. Go on with {devices.count} "
+                "devices, or add virtual_devices=false."
+            )
 
     def _warn_of_rows(self, name: str) -> None:
         self._warn(

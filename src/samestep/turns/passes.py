@@ -65,11 +65,8 @@ class Passes:
         self._number += 1
         # Gradients that are being accumulated may still lie in the spare memory.
         spare = self.habits.spare if all(each is None for each in self._accumulated) else {}
-        self._report, self._sum, self.gradients = (
-            _Report(),
-            OrderedSum(self.parameters, self.devices, spare),
-            [],
-        )
+        self._sum = OrderedSum(self.parameters, self.devices, spare)
+        self._report, self.gradients = _Report(), []
         for parameter in self.parameters:
             parameter.grad = None
         # A sum's gradient is larger than a mean's, and would overflow at the loss scale that suits the mean.

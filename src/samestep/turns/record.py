@@ -26,11 +26,17 @@ class DeviceRecord:
     dependence: dict[str, str] = field(default_factory=dict)
     """How the model has been seen to depend on `count`: see `Watch.findings`."""
     unbatched: list[str] = field(default_factory=list)
-    """See `Learnt`. They are learnt in the run's first step."""
+    """This and the next are learnt in the run's first step: see `Learnt`."""
+    time_first: list[str] = field(default_factory=list)
     obstacle: str = ""
     """What has been seen to keep the model from taking turns."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     """Each change of `count`, with its `causes` if it changed the mathematics. result.json shows them."""
+
+    @property
+    def can_move(self) -> bool:
+        """Whether other real devices can stand in for these."""
+        return bool(self.count) and not (self.format_1 or self.obstacle)
 
 
 def choose(
