@@ -26,9 +26,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18
 
 import samestep
+from samestep.launch.rank import keep_freed_memory
 from samestep.reporting import console
 
-TURNS, STEPS, ROUNDS = 8, 3, 3
+TURNS, STEPS, ROUNDS = 8, 3, 4
 SIZES = {"cpu": (8, 64), "cuda": (128, 224)}  # a virtual device's rows, and an image's side
 
 
@@ -106,6 +107,7 @@ def fit(
 
 def step_times(*fits: Callable[[], list[float]]) -> list[float]:
     """Each one's median step. Short fits take turns, so that a change in the machine's load hits all alike."""
+    keep_freed_memory()  # as a run does. Otherwise a fit's time depends on the heap that the last has left
     rounds = [[each() for each in fits] for _ in range(ROUNDS)]
     return [median(seconds for times in own for seconds in times) for own in zip(*rounds, strict=True)]
 
