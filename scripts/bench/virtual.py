@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import chain
 from multiprocessing import get_context
 from statistics import median
 from typing import Any
@@ -106,10 +107,10 @@ def fit(
 
 
 def step_times(*fits: Callable[[], list[float]]) -> list[float]:
-    """Each one's median step. Short fits take turns, so that a change in the machine's load hits all alike."""
+    """Each one's fastest steps, since the machine's load only adds time. Short fits take turns."""
     keep_freed_memory()  # as a run does. Otherwise a fit's time depends on the heap that the last has left
     rounds = [[each() for each in fits] for _ in range(ROUNDS)]
-    return [median(seconds for times in own for seconds in times) for own in zip(*rounds, strict=True)]
+    return [median(sorted(chain(*own))[:5]) for own in zip(*rounds, strict=True)]
 
 
 def _quietly() -> None:
