@@ -3,16 +3,15 @@
 import os
 import resource
 import sys
-import tempfile
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import chain
 from multiprocessing import get_context
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pytorch_lightning as pl
@@ -27,10 +26,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18
 
 import samestep
-from samestep.launch.rank import keep_freed_memory
 from samestep.reporting import console
 
-TURNS, STEPS, ROUNDS = 8, 3, 4
+TURNS, STEPS, WARM_UP = 8, 20, 3
 SIZES = {"cpu": (8, 64), "cuda": (128, 224)}  # a virtual device's rows, and an image's side
 
 
@@ -58,13 +56,29 @@ class Classifier(pl.LightningModule):
 
 
 class Clock(pl.Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    """Times each step, and then lets the `following` fit take one.
 
-    def on_before_optimizer_step(self, trainer: pl.Trainer, model: pl.LightningModule, _: Any) -> None:
+    A shared machine's speed drifts within seconds, by more than the difference to be measured.
+    """
+
+    def __init__(self, turn: Any, following: Any) -> None:
+        self.turn, self.following, self.times, self.since = turn, following, list[float](), 0.0
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, model: pl.LightningModule, _: Any, index: int
+    ) -> None:
+        if index % trainer.accumulate_grad_batches:
+            return
         if model.device.type == "cuda":
             torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+        if self.since:
+            self.times.append(time.perf_counter() - self.since)
+            self.following.release()
+        self.turn.acquire()
+        self.since = time.perf_counter()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.following.release()
 
 
 def fit(
@@ -75,9 +89,10 @@ def fit(
     whole: bool = False,
     steps: int = STEPS,
     rows: int | None = None,
-) -> list[float]:
-    """The times of its steps, by `samestep.fit` on `virtual` devices or else by stock Lightning."""
-    rows, side, clock = rows or SIZES[device][0], SIZES[device][1], Clock()
+    callbacks: Sequence[pl.Callback] = (),
+) -> None:
+    """By `samestep.fit` on `virtual` devices, or else by stock Lightning."""
+    rows, side = rows or SIZES[device][0], SIZES[device][1]
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     size = rows * TURNS * (steps + 1)
     data = TensorDataset(torch.randn(size, 3, 8, 8), torch.randint(128, (size,)))
@@ -95,22 +110,35 @@ def fit(
         devices=ranks,
         max_steps=steps + 1,
         accumulate_grad_batches=accumulate,
-        callbacks=[clock],
+        callbacks=list(callbacks),
         **options,
     )
     if virtual is None:
         trainer.fit(Classifier(loss, side), loader)
     else:
-        with tempfile.TemporaryDirectory() as folder:
+        with TemporaryDirectory() as folder:
             samestep.fit(trainer, Classifier(loss, side), loader, folder=folder, virtual_devices=virtual)
-    return [later - earlier for earlier, later in zip(clock.times, clock.times[1:], strict=False)]
 
 
-def step_times(*fits: Callable[[], list[float]]) -> list[float]:
-    """Each one's fastest steps, since the machine's load only adds time. Short fits take turns."""
-    keep_freed_memory()  # as a run does. Otherwise a fit's time depends on the heap that the last has left
-    rounds = [[each() for each in fits] for _ in range(ROUNDS)]
-    return [median(sorted(chain(*own))[:5]) for own in zip(*rounds, strict=True)]
+def step_times(ranks: int, *fits: Callable[..., None]) -> list[float]:
+    """Each one's typical step. All run at once, on `ranks` processes each, and take turns step by step."""
+    spawn, count = get_context("spawn"), len(fits)
+    with (
+        spawn.Manager() as manager,
+        ProcessPoolExecutor(ranks * count, spawn) as pool,
+        TemporaryDirectory() as folder,
+    ):
+        turns = [[manager.Semaphore(number == 0) for number in range(count)] for _ in range(ranks)]
+        running = [
+            pool.submit(
+                _timed, each, Clock(own[number], own[(number + 1) % count]), rank, ranks, f"{folder}/{number}"
+            )
+            for rank, own in enumerate(turns)
+            for number, each in enumerate(fits)
+        ]
+        first, *others = [each.result()[WARM_UP:] for each in running][:count]
+    ratios = [median(own / theirs for own, theirs in zip(times, first, strict=True)) for times in others]
+    return [median(first) * ratio for ratio in (1, *ratios)]
 
 
 def _quietly() -> None:
@@ -120,16 +148,19 @@ def _quietly() -> None:
     warnings.simplefilter("ignore")
 
 
-def _on_a_rank(rank: int, ranks: int, rendezvous: str) -> list[float]:
+def _timed(fit: Callable[..., None], clock: Clock, rank: int, ranks: int, rendezvous: str) -> list[float]:
     _quietly()
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "GROUP_RANK": "0"}
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=ranks)
-    hows = (("plain", None, 32, 4), ("plain", ranks, 32, 4), ("gather", ranks, 32, 4))
-    hows += (("plain", None, 8, 12), ("plain", ranks, 8, 12))
-    return step_times(
-        *(partial(fit, "cpu", loss, virtual, rows=rows, steps=steps) for loss, virtual, rows, steps in hows)
-    )
+    if ranks > 1:
+        os.environ |= {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "WORLD_SIZE": str(ranks),
+            "GROUP_RANK": "0",
+        }
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
+    fit(callbacks=[clock])
+    return clock.times
 
 
 def _memory(device: str, *how: Any, **options: Any) -> tuple[float, float]:
@@ -170,18 +201,23 @@ def rows() -> Iterator[Row]:
         )
 
     ranks = min(4, os.cpu_count() or 1)
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, spawn) as pool:
-        work = partial(_on_a_rank, ranks=ranks, rendezvous=f"file://{folder}/rendezvous")
-        (stock, plain, gather, small_stock, small), *_ = pool.map(work, range(ranks))
+    hows = (
+        ("plain", None, 32),
+        ("plain", ranks, 32),
+        ("gather", ranks, 32),
+        ("plain", None, 8),
+        ("plain", ranks, 8),
+    )
+    fits = [partial(fit, "cpu", loss, virtual, rows=rows) for loss, virtual, rows in hows]
+    (stock, plain, gather), (small_stock, small) = step_times(ranks, *fits[:3]), step_times(ranks, *fits[3:])
     name = f"{ranks} virtual devices on {ranks} CPU ranks, against plain DDP: 32 rows each"
     yield Row(name, plain, stock, 1.10, at_most=True)
     yield Row("the same, with gather", gather, stock, 1.10, at_most=True)
     yield Row("the same as the first, with 8 rows each", small, small_stock, 1.10, at_most=True)
 
-    _quietly()
     targets = {"plain": 1.10, "samestep.mean": 1.10, "gather": 1.45}
     ours = [partial(fit, device, loss, TURNS) for loss in targets]
-    stock, *times = step_times(partial(fit, device, "plain", accumulate=TURNS), *ours)
+    stock, *times = step_times(1, partial(fit, device, "plain", accumulate=TURNS), *ours)
     for (loss, target), own in zip(targets.items(), times, strict=True):
         yield Row(
             f"{TURNS} on one {device} device, against accumulation: {loss} loss",

@@ -33,16 +33,12 @@ def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, **rendezvous)
     set_threads(fixed=bool(job.settings.virtual_devices))
-    keep_freed_memory()
-    return job if isinstance(trainer.devices, list) else job.changed(trainer={"devices": count})
-
-
-def keep_freed_memory() -> None:
-    """glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step."""
+    # glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    return job if isinstance(trainer.devices, list) else job.changed(trainer={"devices": count})
 
 
 def run(job: Job) -> Result:
