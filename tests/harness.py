@@ -26,6 +26,7 @@ from samestep.commands import evaluate as evaluate_command
 from samestep.commands import main
 from samestep.commands import predict as predict_command
 from samestep.commands import train as train_command
+from samestep.digests import digest
 from samestep.errors import Crash, Stopped
 from samestep.launch import command_line
 from samestep.reporting import console
@@ -96,12 +97,18 @@ def execute(job):
     """As the command does it: in this process on one device, and in real ranks on more."""
     if job.cfg["trainer"]["devices"] == 1 and not job.cfg["verify"]:
         return main.start(job)
+    return in_a_fresh_process(main.start, job)
+
+
+def in_a_fresh_process(function, *arguments):
     # This process has trained, and so may not fork ranks. A server that has only imported forks the command.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["harness"])
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.NamedTemporaryFile("r") as output:
-        process = context.Process(target=_as_a_command, args=(job, dict(os.environ), output.name, theirs))
+        process = context.Process(
+            target=_as_a_command, args=(partial(function, *arguments), dict(os.environ), output.name, theirs)
+        )
         process.start()
         theirs.close()
         try:
@@ -115,14 +122,14 @@ def execute(job):
     return answer
 
 
-def _as_a_command(job, environment, output, pipe):
+def _as_a_command(work, environment, output, pipe):
     os.environ.clear()
     os.environ.update(environment)
     with open(output, "a", buffering=1) as sys.stdout:
         sys.stderr = sys.stdout
         console.configure(True)
         try:
-            pipe.send(main.start(job))
+            pipe.send(work())
         except (Exception, Stopped) as error:
             pipe.send(error)
 
@@ -168,7 +175,7 @@ def assert_identical(run, reference):
             torch.testing.assert_close(one["state"], other["state"], rtol=0, atol=0)
             assert one["param_groups"] == other["param_groups"]
         assert ours["lr_schedulers"] == theirs["lr_schedulers"]
-        assert ours["callbacks"] == theirs["callbacks"]
+        assert digest(ours["callbacks"], whole=True) == digest(theirs["callbacks"], whole=True)
         assert ours["samestep"]["position"] == theirs["samestep"]["position"]
     assert run.trace == reference.trace
     assert run.rows == reference.rows

@@ -11,11 +11,17 @@ if TYPE_CHECKING:
     from samestep.data.splits import Data, Split
     from samestep.elastic.rows import gather, mean, rand_like, randn_like
     from samestep.task import Task
+    from samestep.verification.script import verify
 
 __all__ = ["Data", "Split", "Task", "UserError", "gather", "mean", "rand_like", "randn_like"]  # for a task
-__all__ += ["ConcatLoader", "fit"]  # for a plain Lightning script
+__all__ += ["ConcatLoader", "fit", "verify"]  # for a plain Lightning script
 
-_MODULES = {"ConcatLoader": "compat.loaders", "fit": "compat.fit", "Task": "task"}
+_MODULES = {
+    "ConcatLoader": "compat.loaders",
+    "fit": "compat.fit",
+    "Task": "task",
+    "verify": "verification.script",
+}
 _MODULES |= dict.fromkeys(("Data", "Split"), "data.splits")
 _MODULES |= dict.fromkeys(("gather", "mean", "rand_like", "randn_like"), "elastic.rows")
 

@@ -3,8 +3,8 @@
 import difflib
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -45,5 +45,25 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del attributes[name]
+        attributes.pop(name, None)
         attributes.update(before)
+
+
+class Wrapped:
+    """Stands in for a method. A copy or a pickle of its owner, as callbacks make of a model, has the plain method."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self.owner, self.name, self.around, self.method = owner, name, around, getattr(owner, name)
+        self.__module__ = getattr(self.method, "__module__", "")
+        self.__code__ = Wrapped.__call__.__code__  # by which Lightning tells that a hook is overridden
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.method, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.owner, self.name)
+
+
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within the block, `owner.name(*args)` calls `around(the original method, *args)`."""
+    return replaced(owner, name, Wrapped(owner, name, around))

@@ -1,7 +1,8 @@
 """Learning-rate schedules. Each is a pure function of the epoch or step, so a run can be made longer.
 
 A schedule counts in ticks: epochs or steps, as `scheduler.interval` says. The run passes in `length`, the
-ticks of the whole run, and `per_epoch`, those of one epoch.
+ticks of the whole run, and `per_epoch`, those of one epoch. With `scheduler.unit=step`, `per_epoch` is 1,
+so that `warmup` and `milestones` count steps.
 """
 
 import math

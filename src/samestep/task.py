@@ -1,22 +1,27 @@
 """`Task`, the base class of every model."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from samestep.data.loader import Loader
 from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.rows import Rows
 from samestep.errors import UserError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+log = logging.getLogger(__name__)
+
 Outputs = dict[str, Tensor]
-LossFunction = Callable[[Any], Tensor | Outputs]
+LossFunction = Callable[[Any], Tensor | Outputs | None]
 
 
 class Task(LightningModule):
@@ -48,15 +53,17 @@ class Task(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.scores: dict[str, float] = {}  # of the latest validation or test
+        self._warned_of: set[str] = set()  # the sets of which samples are left out
         self.outputs: dict[str, Outputs] = {}  # of the latest test, by set, on rank zero
-        self._evaluated: dict[tuple[int, int, int], Outputs] = {}  # by loader, batch and first row
+        # By loader, batch and first row: the number of samples, and their outputs.
+        self._evaluated: dict[tuple[int, int, int], tuple[int, Outputs]] = {}
 
     # The two methods that every task writes.
 
-    def loss(self, batch: Any) -> Tensor | Outputs:
+    def loss(self, batch: Any) -> Tensor | Outputs | None:
         """The mean loss of one source's batch, or of as much of it as one virtual device holds.
 
-        Of a dict, the entry "loss" is minimised and the others are logged.
+        Of a dict, the entry "loss" is minimised and the others are logged. None skips the batch.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a loss() method.")
 
@@ -121,16 +128,31 @@ class Task(LightningModule):
     def configure_optimizers(self) -> Any:
         return self.optimizers_for(self)
 
-    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any] | None:
         """The mean of the losses of the sources that are in this step."""
         loader: Any = self.trainer.train_dataloader
-        results = [self.loss(part) for part in loader.parts(batch)]
-        named = [result if isinstance(result, dict) else {"loss": result} for result in results]
-        for terms, weight in zip(named, map(loader.step.weight_of, loader.step.rows), strict=True):
-            if weight != 1 and not loader.devices.format_1:
-                terms.update({name: weight * value for name, value in terms.items()})
+        results = [None if part is None else self.loss(part) for part in loader.parts(batch)]
+        named = []
+        for result, weight in zip(results, map(loader.step.weight_of, loader.step.rows), strict=True):
+            if result is not None:
+                named.append(terms := result if isinstance(result, dict) else {"loss": result})
+                if weight != 1 and not loader.devices.format_1:
+                    terms.update({name: weight * value for name, value in terms.items()})
+        if not named:
+            return self._skipped(loader)
         terms = named[0] if len(named) == 1 else _averaged(named)
         return {"loss": terms["loss"], "terms": {name: value.detach() for name, value in terms.items()}}
+
+    def _skipped(self, loader: Loader) -> dict[str, Any] | None:
+        if loader.devices.takes_turns:
+            return {"terms": {}}
+        if self.trainer.world_size == 1:
+            return None
+        # Other ranks may have a loss, and DDP would wait for this one. So it gets a loss of zero.
+        trained = [each for each in self.parameters() if each.requires_grad]
+        is_accumulating = loader.step.batch % self.trainer.accumulate_grad_batches
+        used = [each for each in trained if is_accumulating and each.grad is not None] or trained
+        return {"loss": sum(each.flatten()[:0].sum() for each in used), "terms": {}}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate_and_keep(self.trainer.val_dataloaders, batch, dataloader_idx)
@@ -142,7 +164,7 @@ class Task(LightningModule):
         """This rank's rows of `evaluate`, and their `index` in the data set. No sample comes twice."""
         loader: Loader = self.trainer.predict_dataloaders[dataloader_idx]  # type: ignore[index]
         ((name, rows),) = loader.step.rows.items()
-        outputs = {**self._evaluate_rows(len(rows), batch), "index": torch.tensor(loader.step.indices[name])}
+        outputs = {**self._evaluate_rows(rows, batch), "index": torch.tensor(loader.step.indices[name])}
         return {key: values[:0] if rows.placeholder else values for key, values in outputs.items()}
 
     def on_validation_epoch_end(self) -> None:
@@ -151,23 +173,26 @@ class Task(LightningModule):
     def on_test_epoch_end(self) -> None:
         self.outputs = self._gather_and_score("test", self.trainer.test_dataloaders)
 
-    def _evaluate_rows(self, count: int, batch: Any) -> Outputs:
-        outputs = self.evaluate(batch)
+    def _evaluate_rows(self, rows: Rows, batch: Any) -> Outputs:
+        outputs, counts = self.evaluate(batch), {len(rows)}
+        if rows.may_shrink:  # the collate function may have left samples out
+            apply_to_collection(batch, Tensor, lambda each: counts.update(each.shape[:1]), allow_frozen=True)
         for name, values in outputs.items():
-            if values.shape[:1] != (count,):
+            if values.ndim == 0 or len(values) not in counts or len(values) > len(rows):
                 raise UserError(
                     f"{type(self).__name__}.evaluate() gave {name!r} the shape {list(values.shape)} for "
-                    f"{count} samples. Return one row per sample, and leave the averaging to score()."
+                    f"{len(rows)} samples. Return one row per sample, and leave the averaging to score()."
                 )
+            counts = {len(values)}
         # A copy, since a batch from a loader worker keeps a file open for as long as it lives.
         return {name: values.to("cpu", copy=True) for name, values in outputs.items()}
 
     def _evaluate_and_keep(self, loaders: Any, batch: Any, index: int) -> None:
         step = loaders[index].step
         (rows,) = step.rows.values()
-        outputs = self._evaluate_rows(len(rows), batch)
+        outputs = {} if step.emptied else self._evaluate_rows(rows, batch)
         if not rows.placeholder and (rows.split or self.global_rank == 0):
-            self._evaluated[index, step.batch, rows.start] = outputs
+            self._evaluated[index, step.batch, rows.start] = len(rows), outputs
 
     def _gather_and_score(self, split: str, loaders: Any) -> dict[str, Outputs]:
         """Gather every rank's outputs on rank zero, score each set there, and log the scores everywhere."""
@@ -180,7 +205,16 @@ class Task(LightningModule):
             by_set = {}
             for index, loader in enumerate(loaders):
                 (source,) = loader.combination.sources
-                ordered = [pieces[key] for key in sorted(pieces) if key[0] == index]
+                counts, outputs = zip(
+                    *(pieces[key] for key in sorted(pieces) if key[0] == index), strict=True
+                )
+                ordered = [each for each in outputs if each] or [{}]
+                scored = sum(len(next(iter(each.values()))) for each in ordered if each)
+                if 0 < scored < sum(counts) and source.name not in self._warned_of:
+                    self._warned_of.add(source.name)
+                    log.warning(
+                        f"collate leaves {sum(counts) - scored} of {sum(counts)} samples out of {source.name}."
+                    )
                 joined[source.name] = {key: torch.cat([each[key] for each in ordered]) for key in ordered[0]}
                 by_set[source.name] = self.score(joined[source.name], source.dataset)
             by_set.setdefault(split, _averaged(list(by_set.values())))

@@ -90,4 +90,6 @@ def test_none_is_found_at_any_depth(sample, problem):
     loaded = fetch(
         Source("s", [0, sample], RandomSampler(2, 2)), np.arange(2), Rows((), 0, 2, 2), replace=False
     )
-    assert loaded.data is None and [(bad.index, bad.problem) for bad in loaded.bad] == [(1, problem)]
+    assert loaded.data is None and [(bad.index, bad.problem.partition(". If")[0]) for bad in loaded.bad] == [
+        (1, problem)
+    ]

@@ -120,11 +120,12 @@ def test_a_torch_sampler_keeps_its_order():
     assert batches(TorchSampler(lambda: [4, 2, 0, 1, 3], batch_size=2).plan(0)) == [[4, 2], [0, 1], [3]]
 
 
-@pytest.mark.parametrize(("declared", "message"), [(4, "yielded 3"), (2, "yielded more")])
-def test_a_wrong_length_is_reported(declared, message):
+@pytest.mark.parametrize(("declared", "kept"), [(4, 3), (2, 2)])
+def test_a_pass_ends_with_the_sampler_or_at_its_length(declared, kept, caplog):
     class Wrong(Stateful):
         def __len__(self):
             return declared
 
-    with pytest.raises(UserError, match=f"Wrong declares a length of {declared} but {message}"):
-        TorchSampler(Wrong, 2)
+    sampler = TorchSampler(Wrong, 2)
+    assert batches(sampler.plan(0)) == batches(TorchSampler(Stateful, 2).plan(0))[:kept]
+    assert ("yields more than its __len__ of 2" in caplog.text) == (declared == 2)

@@ -8,14 +8,16 @@ import inspect
 import signal
 
 import pytest
+import torch
 import toy
 from pytorch_lightning import Trainer
-from pytorch_lightning.loops import _TrainingEpochLoop
+from pytorch_lightning.loops import _FitLoop, _ManualOptimization, _TrainingEpochLoop
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.connectors.data_connector import _get_distributed_sampler
 from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 from torch.utils.data import DataLoader
+from toy import scripts
 
 from samestep import signals
 from samestep.resume import internals
@@ -28,6 +30,14 @@ from samestep.resume import internals
         (_TrainingEpochLoop.advance, "self._broadcast_sigterm_tensor()"),
         (_TrainingEpochLoop.run, "self.on_run_start(data_fetcher)"),
         (_TrainingEpochLoop.on_advance_end, "self._skip_next_val"),
+        (_TrainingEpochLoop.advance, "_logger_connector.update_train_step_metrics()"),
+        (_TrainingEpochLoop.on_advance_end, "self.val_loop.run()"),
+        (_TrainingEpochLoop.update_lr_schedulers, "self._update_learning_rates("),
+        (_FitLoop.run, "self.on_run_start()"),
+        (_FitLoop.run, "self.on_run_end()"),
+        (_FitLoop.on_advance_start, "self.setup_data()"),
+        (_ManualOptimization.on_run_start, "= self._on_after_step"),
+        (Trainer._fit_impl, "_checkpoint_connector._select_ckpt_path("),
         (DDPStrategy._setup_model, "**self._ddp_kwargs"),
     ],
 )
@@ -65,3 +75,18 @@ def test_lightning_installs_no_signal_handler(train, monkeypatch):
     )
     train("dataset=toy")
     assert handlers == {signals._note}
+
+
+def test_lightnings_own_entries_are_restored(tmp_path):
+    def trained(steps):
+        trainer = scripts.trainer_for(model := scripts.Quiet(), max_steps=steps, limit_val_batches=0)
+        trainer.fit(model, DataLoader(scripts.points(8), 2))
+        return trainer
+
+    saved, trainer = internals.dump(trained(3)), trained(1)
+    internals.restore(trainer, saved)
+    restored = internals.dump(trainer)
+    torch.testing.assert_close(restored["state_dict"], saved["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(each["optimizer_states"][0]["state"] for each in (restored, saved)), rtol=0, atol=0
+    )

@@ -97,10 +97,11 @@ def test_a_plain_script_resumes_exactly_from_any_moment(with_module, tmp_path, n
             fit(tmp_path / str(number), moment, with_module)
         resumed = fit(tmp_path / str(number), with_module=with_module)
         torch.testing.assert_close(resumed.state_dict(), reference.state_dict(), rtol=0, atol=0)
-        assert resumed.means.items() <= reference.means.items(), moment
+        assert resumed.means == reference.means, moment
+    notes("events")
     finished = fit(tmp_path / "reference", with_module=with_module)
     torch.testing.assert_close(finished.state_dict(), reference.state_dict(), rtol=0, atol=0)
-    assert not finished.means
+    assert finished.means == reference.means and not [each for each in notes("events") if "train" in each]
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path, notes):
     assert command.wait(timeout=60, linger=10) == 130
 
 
+@pytest.mark.slow
 def test_a_live_run_is_locked_until_its_parent_is_killed(train, tmp_path):
     run = Run(tmp_path / "run")
     command = training(run, pause="0.3")

@@ -68,6 +68,7 @@ def ended(commands):
     return codes, [line for line in lines if line.startswith("error: ")]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_train_as_two_local_ranks(agents, train, tmp_path):
     nodes = agents(f"run.dir={tmp_path}/run")
     assert ended(nodes) == ([0, 0], [])

@@ -34,6 +34,7 @@ def test_hydra_has_no_other_flag_that_needs_a_value():
     assert sorted(flags) == sorted(FLAGS_WITH_A_VALUE)
 
 
+@pytest.mark.slow
 def test_a_profiler_sees_the_training_steps(tmp_path):
     command = Command("dataset=toy", prefix=[sys.executable, "-m", "cProfile", "-o", tmp_path / "profile"])
     assert command.wait() == 0, command.output
@@ -43,6 +44,7 @@ def test_a_profiler_sees_the_training_steps(tmp_path):
     assert calls["_before_training"] == 10
 
 
+@pytest.mark.slow
 def test_a_debugger_stops_in_the_loss_and_after_a_crash():
     line = [sys.executable, "-m", "pdb", ROOT / "src/train.py", f"--config-dir={TOY_CONF}"]
     crash = (

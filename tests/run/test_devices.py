@@ -1,5 +1,6 @@
 """The device count changes nothing. 22 rows in batches of 5: no count here divides them, and 2 come last."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -57,13 +58,14 @@ def test_a_users_batch_sampler_keeps_its_batches(train, tmp_path):
     assert_equivalent(train(*settings, "trainer.devices=2", dir=tmp_path / "run"), run)
 
 
-def test_an_unseeded_sampler_is_caught_across_ranks_and_across_a_resume(train, tmp_path):
+def test_an_unseeded_sampler_is_caught_across_ranks_and_goes_on_after_a_stop(train, tmp_path):
     settings = ("dataset=toy", "sampler._target_=toy.Growing", "+sampler.seeded=false")
     with pytest.raises(ValueError, match="ranks planned different batches"):
         train(*settings, "trainer.devices=2")
     train(*settings, dir=tmp_path / "run", stop_at="train after 2")
-    with pytest.raises(ValueError, match="planned batches differ"):
-        train(*settings, dir=tmp_path / "run")
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    first, second = (train(*settings, "trainer.max_epochs=3", dir=each) for each in (tmp_path / "run", copy))
+    assert first.trace == second.trace
 
 
 def test_ranks_that_read_different_data_are_refused(train):

@@ -19,7 +19,16 @@ OPTIONS = sorted(
     if path.parent.name not in ("hydra", "local")
 )
 # These need a GPU, several jobs or a task of their own kind, and have tests of their own beside these.
-ELSEWHERE = ("dataset=", "model=", "experiment=", "federation=", "sweep=", "debug=verify", "logger=wandb")
+ELSEWHERE = (
+    "callbacks=finetune",
+    "dataset=",
+    "model=",
+    "experiment=",
+    "federation=",
+    "sweep=",
+    "debug=verify",
+    "logger=wandb",
+)
 SHORT = (
     "trainer.max_epochs=1",
     "trainer.max_steps=2",

@@ -37,6 +37,7 @@ def test_devices_and_sampler_replacement(tmp_path):
     assert next(tmp_path.glob("outputs/*/summary.png")).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_skips_what_is_done_and_continues_the_rest(tmp_path, notes):
     arguments = ("--multirun", "dataset=toy", "trainer.devices=2,1,2")
     command = Command(*arguments, env={"TOY_SLEEP_TRAIN": "0.05"})
@@ -76,6 +77,7 @@ def test_a_failed_job_fails_the_sweep_but_not_the_others(tmp_path):
     assert float(group["test/loss std"]) == pytest.approx(statistics.stdev(losses))
 
 
+@pytest.mark.slow
 def test_optuna_searches_on_the_validation_score(tmp_path):
     pytest.importorskip("optuna")
     command = Command("sweep=optuna", "dataset=toy", "hydra.sweeper.n_trials=4", "loader.batch_size=0,5")

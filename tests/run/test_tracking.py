@@ -2,7 +2,9 @@
 
 import json
 import socket
+from contextlib import suppress
 
+import psutil
 import pytest
 import toy
 from harness import Command, Run, lines_in
@@ -104,11 +106,13 @@ def test_a_signal_to_every_process_still_saves(tmp_path):
     command = Command(*settings, f"run.dir={run.dir}", env={"TOY_SLEEP_TRAIN": "0.1"})
     command.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
     for process in command.processes():
-        process.terminate()
+        with suppress(psutil.NoSuchProcess):  # wandb has helpers that last only a moment
+            process.terminate()
     assert command.wait(timeout=120) == 143 and "Traceback" not in command.output, command.output
     assert run.result["step"] == len(run.trace)
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_is_a_run_in_its_group(tmp_path):
     command = Command("--multirun", "dataset=toy", "logger=wandb", "trainer.devices=1,2")
     assert command.wait() == 0, command.output

@@ -1,53 +1,113 @@
 import pytest
-from harness import execute, job
+from harness import execute, in_a_fresh_process, job
+from toy import habits
 
 from samestep.errors import RunError
 
 
-def test_a_sound_task_passes(capsys):
-    execute(job("dataset=toy", "debug=verify", "trainer.accumulate_grad_batches=2"))
-    assert "The promise holds" in capsys.readouterr().out
+def layer(target):
+    return f"model._target_=toy.faults.With +model.layer._target_={target}"
+
+
+def transform(name):
+    return f"dataset._target_=toy.faults.transformed +dataset.transform._target_=toy.faults.{name}"
+
+
+# By fault: its settings, and the trial that finds it, the culprit and the way out, as the output must name them.
+FAULTS = {
+    "an iterator": (
+        layer("toy.faults.Warming"),
+        "Stopped",
+        "model.body.4 (Warming)",
+        "model.body.4.clock",
+        "state_dict",
+    ),
+    "a global": (layer("toy.faults.Counted"), "Stopped", "(Counted)", "toy.faults.CALLS", "attribute"),
+    "validation's state": (
+        layer("toy.faults.Remembering"),
+        "the validation after",
+        "(Remembering)",
+        "body.4.count",
+    ),
+    "no seed": (layer("toy.faults.Unseeded"), "Run twice", "(Unseeded)", "global generators"),
+    "the world size": (
+        f"{layer('toy.faults.RankNoise')} virtual_devices=2",
+        "two devices",
+        "(RankNoise)",
+        "world_size",
+    ),
+    "BatchNorm": (
+        "model._target_=toy.broken.Normalised",
+        "two devices",
+        "body.4 uses batch statistics",
+        "virtual_devices=N",
+    ),
+    "F.dropout": (
+        "model._target_=toy.broken.LocalNoise",
+        "two devices",
+        "LocalNoise draws random",
+        "virtual_devices=N",
+    ),
+    "a late callback": (
+        "+callbacks.decay._target_=toy.faults.LateDecay trainer.max_epochs=6",
+        *("of epoch 4", "LateDecay.on_train_epoch_end", "LateDecay.factors", "state_dict"),
+    ),
+    "the clock": (
+        "+callbacks.clock._target_=toy.faults.ByTheClock",
+        "Run twice",
+        "ByTheClock.on_before_optimizer_step",
+        "clock",
+    ),
+    "a transform without a seed": (transform("Jitter"), "Run twice", "Jitter.__call__", "global generators"),
+    "a transform's generator": (
+        transform("OwnGenerator"),
+        "Stopped",
+        "OwnGenerator.__call__",
+        "global generators",
+    ),
+}
+QUICK = ("an iterator", "a transform's generator")
 
 
 @pytest.mark.parametrize(
-    ("target", "resumed", "split"),
-    [
-        (
-            "model._target_=toy.broken.Normalised",
-            "the same",
-            "step 0, in the loss, then the gradient of body.1.weight.\n"
-            "  Likely cause: body.4 uses batch statistics.\n  Set virtual_devices=N",
-        ),
-        (
-            "model._target_=toy.broken.PrivateGenerator",
-            "step 2, in the loss, then the gradient of body.1.weight.\n  Likely cause: the model has a private",
-            "the same",
-        ),
-        pytest.param(
-            "model._target_=toy.broken.LocalNoise",
-            "the same",
-            "LocalNoise draws random numbers",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "dataset._target_=toy.broken.noisy_data",
-            "data differs first at step 2, in row 0",
-            "private generator",
-            marks=pytest.mark.slow,
-        ),
-    ],
-    ids=["BatchNorm", "a private generator", "F.dropout", "a data set's generator"],
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAULTS]
 )
-def test_a_broken_task_is_diagnosed(target, resumed, split, capsys):
+def test_a_fault_is_found_and_named(name, capsys):
+    settings, *named = FAULTS[name]
     with pytest.raises(RunError, match="does not hold"):
-        execute(job("dataset=toy", "debug=verify", target))
-    first, second = capsys.readouterr().out.partition("Stopped and resumed:")[2].split("On two devices:")
-    assert resumed in first and split in second
+        execute(job("dataset=toy", "debug=verify", *settings.split()))
+    findings = capsys.readouterr().out.rpartition(" ...\n")[2].partition("Not covered")[0]
+    assert [each for each in named if each not in findings] == [], findings
 
 
-def test_with_virtual_devices_any_model_passes(capsys):
-    execute(job("dataset=toy", "debug=verify", "model._target_=toy.broken.LocalNoise", "virtual_devices=3"))
-    assert "The promise holds" in capsys.readouterr().out
+SOUND = [
+    "trainer.accumulate_grad_batches=2 trainer.val_check_interval=1 trainer.precision=bf16-mixed",
+    "callbacks=ema model._target_=toy.broken.LocalNoise virtual_devices=3",
+    "callbacks=finetune callbacks.finetune.frozen=[body] trainer.max_epochs=5",
+    "callbacks=swa trainer.max_epochs=5",
+    "model._target_=toy.everyday.Gan +optimizers.generator.lr=0.1 +optimizers.critic.lr=0.01",
+    "model._target_=toy.broken.PrivateGenerator",
+]
+
+
+@pytest.mark.parametrize(
+    "settings", [SOUND[0], *(pytest.param(each, marks=pytest.mark.slow) for each in SOUND[1:])]
+)
+def test_sound_code_passes_and_the_gaps_are_named(settings, capsys):
+    execute(job("dataset=toy", "debug=verify", *settings.split()))
+    output = capsys.readouterr().out
+    assert "The promise holds" in output and "batches of an epoch" in output.partition("Not covered")[2]
+    assert ("two devices bit for bit" in output) == ("virtual_devices" not in settings)
+
+
+@pytest.mark.slow
+def test_a_script_is_verified_too(capsys):
+    assert in_a_fresh_process(habits.verify, habits.Swapping, {"virtual_devices": 2, "size": 24}) == 0
+    assert "On two devices: the same" in capsys.readouterr().out
+    with pytest.raises(RunError, match="does not hold"):
+        in_a_fresh_process(habits.verify, habits.Faulty, {})
+    output = capsys.readouterr().out
+    assert "model.backbone.4 (Warming)" in output and "Pass virtual_devices=N" in output
 
 
 def test_batch_norm_is_warned_of_in_any_run(train, caplog):

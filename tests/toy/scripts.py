@@ -366,7 +366,7 @@ def trainer_for(model, callbacks=(), **options):
     if world_size > 1:
         options["plugins"] = [*options.get("plugins", []), TorchElasticEnvironment()]
     off = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return pl.Trainer(devices=world_size, callbacks=list(callbacks), **options, **off)
+    return pl.Trainer(devices=world_size, callbacks=list(callbacks), **off | options)
 
 
 def fit(kind, virtual_devices, folder=None, batch_size=3, size=38, callbacks=(), shuffle=True, **options):

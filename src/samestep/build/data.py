@@ -1,23 +1,25 @@
 """From the `dataset`, `sampler`, `combine` and `loader` groups to the data, its sources and a datamodule."""
 
+import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from samestep.compat.samplers import TorchSampler
-from samestep.config.instantiate import blaming_config, instantiate
+from samestep.config.instantiate import blaming_config, instantiate, target
 from samestep.config.job import Job
-from samestep.config.nodes import Config
+from samestep.config.nodes import Config, targets
 from samestep.config.types import Count, checked
 from samestep.data.combine import Combination
+from samestep.data.lists import with_lists_as_sets
 from samestep.data.loader import Supervisor
 from samestep.data.module import DataModule, Sources
 from samestep.data.plan import Sampler
 from samestep.data.samplers import SequentialSampler
 from samestep.data.source import KeyPath, Source, mapped, name_of, require_indexed
-from samestep.data.splits import Data, Split, hook, unwrapped
+from samestep.data.splits import Data, Split, collate_of, hook, unwrapped
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.elastic.seeding import derive_seed, reseed
 from samestep.elastic.virtual import VirtualDevices
@@ -38,23 +40,26 @@ class _TrainingSet:
     weight: float | None = None
 
 
-def read_data(job: Job) -> Data:
-    """Run the data set's readers on all ranks."""
+def read_data(job: Job, epoch: int = 0) -> Data:
+    """Run the data set's readers on all ranks. One may name `epoch` as a parameter."""
     reseed(job.settings.seed, "read")
-    return Ranks.world().local_rank_zero_first(lambda: read_dataset(job.cfg["dataset"]))
+    reloads = job.settings.trainer.reload_dataloaders_every_n_epochs
+    return Ranks.world().local_rank_zero_first(
+        lambda: read_dataset(job.cfg["dataset"], epoch if reloads else None)
+    )
 
 
-def read_dataset(node: Config) -> Data:
+def read_dataset(node: Config, epoch: int | None = None) -> Data:
     """Run the readers of a `dataset` config in this process. With several, `train` is nested like them."""
     if "sources" not in node:
-        return _read_one("dataset", node)
+        return _read_one("dataset", node, epoch)
     sets: dict[str, Data] = {}
 
     def read_all(entry: Any, path: KeyPath) -> Any:
         if isinstance(entry, Mapping) and "_target_" in entry:
             reader = dict(entry)
             options = {key: reader.pop(key, None) for key in ("sampler", "batch_size", "weight")}
-            sets[name_of(path)] = _read_one(f"dataset.sources.{name_of(path)}", reader)
+            sets[name_of(path)] = _read_one(f"dataset.sources.{name_of(path)}", reader, epoch)
             return _TrainingSet(None, **options)  # its data set follows below, as `join` may replace it
         if isinstance(entry, Mapping):
             return {key: read_all(value, (*path, key)) for key, value in entry.items() if value is not None}
@@ -76,8 +81,10 @@ def read_dataset(node: Config) -> Data:
     )
 
 
-def _read_one(key: str, node: Config) -> Data:
-    data = instantiate(key, node)
+def _read_one(key: str, node: Config, epoch: int | None) -> Data:
+    parameter = inspect.signature(target(key, node)).parameters.get("epoch")
+    keeps_its_default = epoch is None and parameter and parameter.default is not parameter.empty
+    data = instantiate(key, node) if keeps_its_default else instantiate(key, node, epoch=epoch or 0)
     if not isinstance(data, Data):
         raise UserError(f"{key}._target_ returned a {type(data).__name__}. A reader returns samestep.Data.")
     return data
@@ -134,14 +141,20 @@ def training_sources(job: Job, train: Any, factor: int | None = None) -> Combina
         size = checked(f"dataset.sources.{name}.batch_size", Count | None, own.batch_size)
         size = (size or settings.loader.batch_size) * (factor or batch_factor(job))
         node, seed = own.sampler or settings.sampler, derive_seed(settings.seed, name)
+        remake = partial(_sampler, node, own.dataset, size, seed)
         try:
-            sampler = _sampler(node, own.dataset, size, seed)
+            sampler = remake()
         except UserError as error:
             raise UserError(f"In the source {name!r}: {error}" if path else str(error)) from error
-        collate, set_epoch = hook(own.dataset, "collate"), hook(own.dataset, "set_epoch")
-        return Source(name, own.dataset, sampler, collate, own.weight, set_epoch=set_epoch)
+        collate, set_epoch = collate_of(own.dataset), hook(own.dataset, "set_epoch")
+        return Source(name, own.dataset, sampler, collate, own.weight, set_epoch=set_epoch, remake=remake)
 
-    return Combination(mapped(train, source), settings.combine.mode, settings.combine.inner, settings.seed)
+    return Combination(
+        mapped(with_lists_as_sets(train), source),
+        settings.combine.mode,
+        settings.combine.inner,
+        settings.seed,
+    )
 
 
 def evaluation_sources(job: Job, split: str, sets: Any, factor: int | None = None) -> list[Source]:
@@ -149,7 +162,7 @@ def evaluation_sources(job: Job, split: str, sets: Any, factor: int | None = Non
     size, sources = job.settings.loader.batch_size * (factor or batch_factor(job)), []
     for name, dataset in _named(sets, split).items():
         _check(f"The split {name!r}", dataset)
-        sources.append(Source(name, dataset, SequentialSampler(len(dataset), size), hook(dataset, "collate")))
+        sources.append(Source(name, dataset, SequentialSampler(len(dataset), size), collate_of(dataset)))
     return sources
 
 
@@ -201,10 +214,34 @@ def prepare(sources: Sources) -> None:
 
 
 def build_datamodule(
-    job: Job, sources: Sources, supervisor: Supervisor, devices: VirtualDevices | None = None
+    job: Job,
+    sources: Sources,
+    supervisor: Supervisor,
+    devices: VirtualDevices | None = None,
+    reload: Callable[[int], Sources] | None = None,
 ) -> DataModule:
     loader, devices = job.settings.loader, devices or virtual_devices(job, DeviceRecord())
     if not job.settings.trainer.use_distributed_sampler and Ranks.world().world_size > 1:
         log.warning("trainer.use_distributed_sampler=false: the work is repeated on every rank.")
     replace_bad = loader.on_bad_sample == "replace"
-    return DataModule(sources, supervisor, job.settings.seed, devices, loader.num_workers, replace_bad)
+    return DataModule(
+        sources, supervisor, job.settings.seed, devices, loader.num_workers, replace_bad, reload
+    )
+
+
+def reloading(job: Job, data: Data, factor: int | None) -> Callable[[int], Sources]:
+    """For `trainer.reload_dataloaders_every_n_epochs`: a function that builds an epoch's sources.
+
+    It reads the data again if a reader names `epoch`. Otherwise the data sets stay, with all that hooks did to them.
+    """
+    readers = [target("dataset", {"_target_": name}) for name in targets(job.cfg["dataset"])]
+    by_epoch = any("epoch" in inspect.signature(reader).parameters for reader in readers)
+
+    @lru_cache(maxsize=1)  # training and validation ask one after the other
+    def sources_of(epoch: int) -> Sources:
+        sources = build_sources(job, read_data(job, epoch) if by_epoch else data, factor)
+        if by_epoch:
+            prepare(sources)
+        return sources
+
+    return sources_of

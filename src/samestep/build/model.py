@@ -1,7 +1,7 @@
 """From the `model` group to a `Task`, and the description from which a checkpoint can build it again."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     if job.settings.compile:
         # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
         model.wrap_loss(partial(torch.compile, options={"fallback_random": True}))
-    model.optimizers_for = partial(configure_optimizers, job)
+    model.optimizers_for = partial(configure_optimizers, replace(job, probes=()))  # callbacks copy the model
     return model, Description(_absolute(job.cfg), job.choices, instantiate.taken, facts_in_kwargs)
 
 

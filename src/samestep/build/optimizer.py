@@ -1,55 +1,162 @@
 """From the `optimizer` and `scheduler` groups to what Lightning's `configure_optimizers` returns."""
 
+import logging
 import math
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from samestep.build import devices
+from samestep.config.fields import parse
 from samestep.config.instantiate import blaming_config, instantiate
 from samestep.config.job import Job
-from samestep.config.settings import TrainerSettings
+from samestep.config.nodes import Config
+from samestep.config.settings import OptimizerSettings, TrainerSettings
+from samestep.config.types import checked
 from samestep.errors import UserError
+from samestep.optimizers import Together
 from samestep.task import Task
+
+log = logging.getLogger(__name__)
 
 
 def configure_optimizers(job: Job, model: Task) -> Any:
-    optimizer, trainer = build_optimizer(job, model), job.settings.trainer
+    trainer = job.settings.trainer
     batches = batches_per_epoch(trainer, len(model.trainer.datamodule.sources.train))  # type: ignore[attr-defined]
-    schedule = build_schedule(job, optimizer, math.ceil(batches / trainer.accumulate_grad_batches))
-    return {"optimizer": optimizer, "lr_scheduler": schedule} if schedule else optimizer
+    optimizers = (
+        [build_optimizer(job, model)] if model.automatic_optimization else build_optimizers(job, model)
+    )
+    schedules = [
+        build_schedule(job, each, math.ceil(batches / trainer.accumulate_grad_batches)) for each in optimizers
+    ]
+    return [
+        {"optimizer": optimizer} | ({"lr_scheduler": schedule} if schedule else {})
+        for optimizer, schedule in zip(optimizers, schedules, strict=True)
+    ]
 
 
 def build_optimizer(job: Job, model: Task) -> Optimizer:
-    node, settings, trainer = dict(job.cfg["optimizer"]), job.settings.optimizer, job.settings.trainer
+    optimizers = build_optimizers(job, model)
+    return optimizers[0] if len(optimizers) == 1 else Together(optimizers)
+
+
+def build_optimizers(job: Job, model: Task) -> list[Optimizer]:
+    """One for each entry of `optimizers`, in their order, and last `optimizer` for any parameters that are left."""
+    left, optimizers = dict(model.named_parameters()), []
+    for name, changes in (job.settings.optimizers or {}).items():
+        key, node = f"optimizers.{name}", dict(checked(f"optimizers.{name}", dict, changes))
+        patterns = node.pop("params", name)
+        own: dict[str, Any] = {}
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            if not (
+                found := [each for each in left if fnmatch(each, pattern) or fnmatch(each, f"{pattern}.*")]
+            ):
+                raise UserError(
+                    f"{key} finds no parameter under {pattern!r}. Set {key}.params to some of: "
+                    f"{', '.join(dict.fromkeys(each.partition('.')[0] for each in left))}."
+                )
+            own |= {each: left.pop(each) for each in found}
+        shared = job.cfg["optimizer"]
+        if node.get("_target_", shared["_target_"]) != shared["_target_"]:  # it takes other arguments
+            shared = {key: shared[key] for key in ("lr", "weight_decay") if key in shared}
+        optimizers.append(_optimizer(job, model, key, shared | node, set(own.values())))
+    if not optimizers or any(parameter.requires_grad for parameter in left.values()):
+        parameters = set(left.values()) if optimizers else None
+        optimizers.append(_optimizer(job, model, "optimizer", dict(job.cfg["optimizer"]), parameters))
+    return optimizers
+
+
+def _optimizer(job: Job, model: Task, key: str, node: Config, parameters: set[Any] | None) -> Optimizer:
+    settings, trainer = parse(OptimizerSettings, node, f"{key}."), job.settings.trainer
     if settings.fused == "auto":
         # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
         clips_mixed = trainer.gradient_clip_val and "mixed" in str(devices.precision(trainer))
         node["fused"] = devices.accelerator(trainer) != "mps" and not clips_mixed
-    with blaming_config("optimizer", node):
+    with blaming_config(key, node):
         groups = model.parameter_groups(settings.lr, settings.weight_decay)
-        return instantiate("optimizer", node, params=groups)
+        if parameters is not None:
+            groups = [
+                group | {"params": [each for each in group["params"] if each in parameters]}
+                for group in groups
+            ]
+            groups = [group for group in groups if group["params"]]
+        return instantiate(key, node, params=groups)
 
 
 def build_schedule(job: Job, optimizer: Optimizer, steps_per_epoch: int) -> dict[str, Any]:
-    """Lightning's dict for the scheduler, or an empty one. It spans `max_epochs`; `max_steps` cuts it short."""
-    node, trainer = dict(job.settings.scheduler or {}), job.settings.trainer
+    """Lightning's dict for the scheduler, or an empty one."""
+    node = dict(job.settings.scheduler or {})
     if not node:
         return {}
-    interval = node.pop("interval", "epoch")
-    if interval not in ("epoch", "step"):
-        raise UserError(f"scheduler.interval={interval!r} must be epoch or step.")
-    unlimited_epochs = trainer.max_epochs is None or trainer.max_epochs == -1
-    steps = trainer.max_steps if unlimited_epochs else (trainer.max_epochs or 0) * steps_per_epoch
-    per_epoch = steps_per_epoch if interval == "step" else 1
-    length = math.ceil(steps * per_epoch / steps_per_epoch)
+    span = _Span.of(job, steps_per_epoch)
+    node = {key: value for key, value in node.items() if key not in ("interval", "unit")}
     with blaming_config("scheduler", node):
-        scheduler = instantiate("scheduler", node, optimizer=optimizer, per_epoch=per_epoch, length=length)
-    schedule = {"scheduler": scheduler, "interval": interval}
+        scheduler = instantiate(
+            "scheduler", node, optimizer=optimizer, per_epoch=span.per_unit, length=span.length
+        )
+    schedule = {"scheduler": scheduler, "interval": span.interval}
     if isinstance(scheduler, ReduceLROnPlateau):
-        schedule |= {"monitor": job.settings.best.monitor, "frequency": trainer.check_val_every_n_epoch or 1}
+        frequency = job.settings.trainer.check_val_every_n_epoch or 1
+        schedule |= {"monitor": job.settings.best.monitor, "frequency": frequency}
     return schedule
+
+
+@dataclass
+class _Span:
+    """A schedule's measures, in its ticks. A tick is an epoch or a step, as `interval` says."""
+
+    interval: str
+    unit: str  # of `warmup` and `milestones`
+    per_unit: int
+    length: int  # of the schedule
+    run: int  # of the run, which `max_steps` may end earlier
+
+    @classmethod
+    def of(cls, job: Job, steps_per_epoch: int) -> "_Span":
+        node, trainer = job.settings.scheduler or {}, job.settings.trainer
+        interval, unit = node.get("interval", "epoch"), node.get("unit", "epoch")
+        for key, value in (("interval", interval), ("unit", unit)):
+            if value not in ("epoch", "step"):
+                raise UserError(f"scheduler.{key}={value!r} must be epoch or step.")
+        unlimited_epochs = trainer.max_epochs is None or trainer.max_epochs == -1
+        planned = trainer.max_steps if unlimited_epochs else (trainer.max_epochs or 0) * steps_per_epoch
+        steps = min(planned, trainer.max_steps) if trainer.max_steps >= 0 else planned
+        if unit == "step":
+            return cls("step", unit, 1, steps, steps)
+        per_epoch = steps_per_epoch if interval == "step" else 1
+        length, run = (math.ceil(each * per_epoch / steps_per_epoch) for each in (planned, steps))
+        return cls(interval, unit, per_epoch, length, run)
+
+
+def warn_of_misfit(job: Job, steps_per_epoch: int) -> None:
+    """Warn of a schedule that does not fit its run."""
+    if not (node := job.settings.scheduler) or str(node.get("_target_")).endswith("Plateau"):
+        return
+    span, name = _Span.of(job, steps_per_epoch), job.chosen("scheduler")
+    lasts = f"the run's {round(span.run / span.per_unit, 2):g} {span.unit}s"
+    warmup, milestones = node.get("warmup") or 0, node.get("milestones") or []
+    if span.run <= 1:
+        problem = f"{name} never moves, as it waits for an epoch's end and the run has only one"
+    elif warmup * span.per_unit >= span.run:
+        problem = f"scheduler.warmup={warmup} counts {span.unit}s, and so lasts through {lasts}"
+    elif late := [each for each in milestones if each * span.per_unit >= span.run and each >= 1]:
+        problem = f"The milestone {late[0]} of {name} counts {span.unit}s, and so comes after {lasts}"
+    elif span.run < span.length and str(node.get("_target_")).startswith("samestep."):
+        problem = f"{name} spans trainer.max_epochs, and max_steps ends the run at {span.run / span.length:.0%} of it"
+    else:
+        return
+    in_steps = " To count steps, use scheduler=cosine_in_steps, multistep_in_steps or +scheduler.unit=step."
+    log.warning(f"{problem}.{in_steps if span.unit == 'epoch' else ''}")
+
+
+def steps_its_schedulers(model: Task) -> bool:
+    """Under manual optimisation, Lightning leaves that to the model. A run does it for one that does not."""
+    classes = type(model).__mro__[: type(model).__mro__.index(Task)]
+    codes = [getattr(each, "__code__", None) for cls in classes for each in vars(cls).values()]
+    return any(code and {"lr_schedulers", "lr_scheduler_configs"} & set(code.co_names) for code in codes)
 
 
 def batches_per_epoch(trainer: TrainerSettings, planned: int) -> int:

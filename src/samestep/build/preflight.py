@@ -1,7 +1,7 @@
 """Mistakes that show only with the data and the model at hand. They are found before a run has a folder."""
 
 import copy
-import warnings
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from samestep.build.data import virtual_devices
 from samestep.build.model import learns
-from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
-from samestep.build.trainer import build_trainer
+from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule, warn_of_misfit
+from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.config.job import Job
 from samestep.config.settings import observers
 from samestep.data.combine import Combination
@@ -21,7 +21,7 @@ from samestep.data.module import Sources
 from samestep.data.samplers import SequentialSampler
 from samestep.data.source import Source
 from samestep.errors import UserError
-from samestep.hooks import overrides
+from samestep.hooks import overrides, replaced
 from samestep.task import Task
 from samestep.turns.record import DeviceRecord
 
@@ -31,10 +31,11 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
     if not (learns(model) and sources.train):
         return
     trainer, best = job.settings.trainer, job.settings.best
-    build_trainer(job)
+    build_trainer(job, build_callbacks(job))
     virtual_devices(job, DeviceRecord(), obstacle)
     batches = batches_per_epoch(trainer, len(sources.train))
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
+    warn_of_misfit(job, math.ceil(batches / trainer.accumulate_grad_batches))
     interval, validates = trainer.val_check_interval, sources.val and trainer.limit_val_batches != 0
     if validates and interval > batches and trainer.check_val_every_n_epoch:
         raise UserError(
@@ -68,14 +69,14 @@ def _check_metric(metric: str, model: Task, source: Source) -> None:
         in_order = replace(source, sampler=SequentialSampler(len(source.dataset), batch_size=8))
         batch = first_batch(Combination(in_order), seed=0)
         batch = apply_to_collection(batch, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
-        # A copy, as scoring may change a model. Logging without a trainer warns, which ends the trial too.
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*self.log")
-            trial = copy.deepcopy(model, {id(value): value for value in model.parameters()}).eval()
-            names = list(trial.score(trial.evaluate(batch), source.dataset))
+        # A copy, as scoring may change a model.
+        trial = copy.deepcopy(model, {id(value): value for value in model.parameters()}).eval()
+        names: list[str] = []
+        with torch.no_grad(), replaced(trial, "log", lambda name, *_, **__: names.append(name)):
+            names += trial.score(trial.evaluate(batch), source.dataset)
     except Exception:
         return  # It may need prepared data, or more samples. A real fault shows in the first validation.
-    if metric.rpartition("/")[2] not in names:
+    if metric.rpartition("/")[2] not in [name.rpartition("/")[2] for name in names]:
         raise UserError(
             f"best.metric={metric} is not among the metrics: {', '.join(names)}. Set best.mode with it."
         )

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from samestep.build import devices
-from samestep.config.instantiate import instantiate
+from samestep.compat.refusals import check_callbacks
+from samestep.config.instantiate import blaming_config, instantiate
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
+from samestep.resume import internals
 
 # A run has its own version of each of these.
 _OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
@@ -33,13 +36,26 @@ def build_trainer(
     # Naming the environment keeps Lightning from starting ranks of its own, and from its SLURM handling.
     distributed = Ranks.world().world_size > 1 and not alone
     options["plugins"] = [TorchElasticEnvironment() if distributed else LightningEnvironment()]
-    options["strategy"] = DDPStrategy(gradient_as_bucket_view=True) if distributed else "auto"
+    options.pop("find_unused_parameters", None)
+    ddp = {"gradient_as_bucket_view": True, "find_unused_parameters": settings.find_unused_parameters}
+    options["strategy"] = DDPStrategy(**ddp) if distributed else "auto"  # type: ignore[arg-type]
+    for saver in [each for each in callbacks if isinstance(each, Checkpoint)]:
+        options["enable_checkpointing"] = True
+        if isinstance(saver, ModelCheckpoint) and saver.dirpath is None and folder:
+            saver.dirpath = str(folder.resolve() / "model_checkpoints")
     try:
-        return Trainer(**options, callbacks=list(callbacks), logger=list(loggers) or False)
+        trainer = Trainer(**options, callbacks=list(callbacks), logger=list(loggers) or False)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses a trainer.* setting: {error}") from error
+    internals.count_a_batch_as_one_step(trainer)
+    return trainer
 
 
 def build_callbacks(job: Job) -> list[Callback]:
     nodes = job.settings.callbacks or {}
-    return [*(instantiate(f"callbacks.{name}", node) for name, node in nodes.items() if node), *job.probes]
+    callbacks = []
+    for key, node in ((f"callbacks.{name}", node) for name, node in nodes.items() if node):
+        with blaming_config(key, node, MisconfigurationException):
+            callbacks.append(instantiate(key, node))
+    check_callbacks(callbacks)
+    return [*callbacks, *job.probes]

@@ -1,6 +1,7 @@
 """Training, from reading the data to testing the best checkpoint. Every rank runs `train`."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -15,19 +16,22 @@ from samestep.build.data import (
     build_sources,
     prepare,
     read_data,
+    reloading,
     virtual_devices,
 )
 from samestep.build.model import Description, build_model, learns, load_weights
+from samestep.build.optimizer import steps_its_schedulers
 from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.commands.evaluate import pictures_of_test
 from samestep.config.job import Job, Result
 from samestep.data.module import Sources
 from samestep.data.splits import Data
+from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.reporting.history import History
 from samestep.reporting.progress import Progress
-from samestep.resume import store
-from samestep.resume.best import Best
+from samestep.resume import internals, store
+from samestep.resume.best import Best, ValidationNames
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import Identity
@@ -68,9 +72,12 @@ def train(job: Job) -> Result:
 
         # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
         devices = virtual_devices(job, resume.state.devices, obstacle)
-        trainer, datamodule = _trainer(run, resume), build_datamodule(job, sources, resume, devices)
+        trainer, datamodule = (
+            _trainer(run, resume),
+            build_datamodule(job, sources, resume, devices, reloading(job, data, factor)),
+        )
         if learns(model):
-            trainer.fit(model, datamodule=datamodule)
+            _fit(trainer, model, datamodule)
         else:
             _save_untrained(resume, model)
         final_weights = store.weights_sha256(model.state_dict())
@@ -78,8 +85,9 @@ def train(job: Job) -> Result:
         # Test the best checkpoint, and write the result.
         outcome = _load_best(run, resume.state.best, model)
         if sources.test and trainer.limit_test_batches:
-            trainer.test(model, datamodule=datamodule, verbose=False)
-            outcome["metrics"] |= model.scores
+            logged, *_ = trainer.test(model, datamodule=datamodule, verbose=False)
+            own = {f"test/{name}": value for name, value in logged.items() if "/" not in name}
+            outcome["metrics"] |= own | model.scores
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
         return run.ranks.on_rank_zero(lambda: run.finish(outcome, _pictures(job, model, sources)))
 
@@ -119,7 +127,8 @@ def _start_or_continue(
 
 
 def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
-    best, callbacks = run.job.settings.best, build_callbacks(run.job)
+    best = run.job.settings.best
+    callbacks = [ValidationNames(), *build_callbacks(run.job)]
     if best.patience:
         stopper = partial(EarlyStopping, strict=False, check_on_train_epoch_end=False)
         callbacks.append(stopper(best.monitor, patience=best.patience, mode=best.mode))
@@ -127,6 +136,15 @@ def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
         first_step = resume.start["global_step"] if resume.start else 0
         callbacks.append(Progress(resume.history, first_step, best.monitor))
     return build_trainer(run.job, resume.around(callbacks), [*run.trackers, resume.history], run.folder.path)
+
+
+def _fit(trainer: pl.Trainer, model: Task, datamodule: pl.LightningDataModule) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(internals.without_own_resume(trainer))
+        schedules_are_ours = not overrides(model, Task, "configure_optimizers")
+        if not model.automatic_optimization and schedules_are_ours and not steps_its_schedulers(model):
+            stack.enter_context(internals.stepping_schedulers(trainer))
+        trainer.fit(model, datamodule=datamodule)
 
 
 def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> None:
@@ -160,10 +178,23 @@ def _save_untrained(resume: ExactResume, model: Task) -> None:
 def _load_best(run: Run, best: Best | None, model: Task) -> Result:
     """Put the best weights in the model, and return their validation scores."""
     if not _described(run, best):  # there was no validation, so the last weights are the best
-        run.store.save_best(store.load(run.store.newest() or run.store.last))
+        last = store.load(run.store.newest() or run.store.last)
+        state = TrainingState.of(last)
+        state.weights = (
+            state.weights or last["state_dict"]
+        )  # `on_train_end` may have put their average in the model
+        if store.weights_sha256(last["state_dict"]) != store.weights_sha256(model.state_dict()):
+            last = state.added_to(last | {"state_dict": store.plain(model.state_dict())})
+        run.store.save_best(last)
         return {"best": None, "metrics": {}}
     checkpoint = run.store.load_best()
-    model.load_state_dict(checkpoint["state_dict"])
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        raise UserError(
+            f"A hook has changed the model's layers since {run.store.best} was saved, so that cannot be tested. "
+            f"With best.split=null, a run tests its last weights.\n{error}"
+        ) from error
     state = TrainingState.of(checkpoint)
     logged = state.logged[0]["latest"]
     scores = {name: float(value) for name, value in logged.items() if name.startswith("val/")}

@@ -2,37 +2,35 @@
 
 import logging
 import os
-from argparse import Namespace
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
-from pytorch_lightning.callbacks import Timer
-from pytorch_lightning.utilities import CombinedLoader, rank_zero_info
-from pytorch_lightning.utilities.model_helpers import is_overridden
+from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.seed import isolate_rng
-from torch.utils.data import DistributedSampler
 
 from samestep import signals
-from samestep.compat.loaders import ConcatLoader, convert
-from samestep.config.types import VirtualCount, checked
+from samestep.compat import refusals
+from samestep.compat.loaders import ConcatLoader, convert, own_sampler, shards_by_rank
+from samestep.config.types import Index, VirtualCount, checked
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
 from samestep.elastic.ranks import Ranks, set_threads
 from samestep.elastic.virtual import VirtualDevices
-from samestep.errors import Stopped, UserError
-from samestep.hooks import replaced
+from samestep.errors import RunError, Stopped, UserError
+from samestep.hooks import wrapped
+from samestep.lightnings import has_hook, is_a
 from samestep.reporting.history import History
-from samestep.resume import internals, store
+from samestep.resume import hyperparameters, internals, store
 from samestep.resume.callback import ExactResume, Policy
-from samestep.resume.state import Checkpoint, TrainingState
-from samestep.turns.callback import OnVirtualDevices
+from samestep.resume.state import TrainingState
 from samestep.turns.internals import synchronises_batchnorm
 from samestep.turns.obstacles import obstacle_in
 from samestep.turns.record import choose
@@ -64,103 +62,135 @@ def fit(
     >>> torch.load("checkpoints/demo/last.ckpt")["global_step"]
     3
     """
-    if isinstance(train_dataloaders, LightningDataModule):
+    if is_a(train_dataloaders, "LightningDataModule"):
         datamodule, train_dataloaders = train_dataloaders, None
-    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-        raise UserError(
-            "samestep.fit plans all epochs from one loader: unset reload_dataloaders_every_n_epochs."
-        )
-    checked("virtual_devices", VirtualCount, virtual_devices)
-    with ExitStack() as cleanup:
-        if virtual_devices and "OMP_NUM_THREADS" not in os.environ:
-            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            set_threads(fixed=True)
-            os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would divide the cores among the ranks
-            cleanup.callback(os.environ.pop, "OMP_NUM_THREADS")
-        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        # Lightning's Timer ends a fit for good, and adds up the time of all its starts. Ours only stops it.
-        limit = next((each.time_remaining() for each in callbacks if isinstance(each, Timer)), None)
-        policy = Policy(
-            every_n_steps=every_n_steps, every_n_seconds=every_n_seconds or None, max_seconds=limit
-        )
-        resume = _ScriptResume(Path(folder), policy, cleanup, virtual_devices)
-        trainer.callbacks = resume.around([each for each in callbacks if not isinstance(each, Timer)])  # type: ignore[attr-defined]
-        cleanup.callback(setattr, trainer, "callbacks", callbacks)
-
-        # The loaders can be converted only once Lightning has started the ranks and has set up the user's
-        # datamodule. It has no hook for that, so the user's own two hooks are wrapped for this one fit.
-        for hook, given in (("train_dataloader", train_dataloaders), ("val_dataloader", val_dataloaders)):
-            owner = datamodule if datamodule and is_overridden(hook, datamodule) else model
-            if given is not None or is_overridden(hook, owner):
-                original = getattr(owner, hook) if given is None else lambda given=given: given
-                if hook == "train_dataloader":
-                    resume.given_for_training = cache(original)
-                cleanup.enter_context(replaced(owner, hook, resume.converting(hook, original)))
-        try:
-            with signals.deferred():
-                trainer.fit(model, datamodule=datamodule)
-        except Stopped as stop:
-            raise SystemExit(stop.exit_code) from None
+    given = {"train_dataloader": train_dataloaders, "val_dataloader": val_dataloaders}
+    policy = Policy(every_n_steps=every_n_steps, every_n_seconds=every_n_seconds or None)
+    resume = _ScriptResume(Path(folder), policy, virtual_devices)
+    try:
+        refusals.check(trainer, model)
+        checked("virtual_devices", VirtualCount, virtual_devices)
+        checked("every_n_steps", Index | None, every_n_steps)
+        if datamodule and any(each is not None for each in given.values()):
+            raise UserError("samestep.fit got both loaders and a datamodule. Pass one or the other.")
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return trainer.fit(
+                model, train_dataloaders, val_dataloaders, datamodule
+            )  # a trial leaves no checkpoint
+        with resume.cleanup, signals.deferred():
+            resume.attach(trainer, model, datamodule, given)
+            trainer.fit(model, datamodule=datamodule)
+    except Stopped as stop:
+        if trainer.is_global_zero:
+            at = resume.state.position
+            saved = f"at step {at.step}, which is saved in {folder}" if at else "before the first step"
+            print(f"Stopped {saved}. Run the script again to continue.", file=sys.stderr)
+        raise SystemExit(stop.exit_code) from None
+    except RunError as error:
+        refusals.show_without_traceback(error)
+        raise
 
 
 class _ScriptResume(ExactResume):
     """Finds its own checkpoint, which it can do only once Lightning has started the ranks."""
 
-    given_for_training: Callable[[], Any]  # returns the user's own loaders
-
-    def __init__(self, folder: Path, policy: Policy, cleanup: ExitStack, asked: int | bool | None) -> None:
+    def __init__(self, folder: Path, policy: Policy, asked: int | bool | None) -> None:
         super().__init__(store.Store(folder), policy, TrainingState(), History())
-        self.cleanup, self.asked = cleanup, asked
-        self.turns = OnVirtualDevices(self.state.devices, say=rank_zero_info, script=True)
+        self.cleanup, self.asked = ExitStack(), asked
+        self.turns.script, self.turns.observer.say = True, rank_zero_info
+        self._make_training: Callable[[], Any] = list  # returns the user's own loaders
+        self._made_early: list[Any] = []
+        self._in_use: dict[bool, list[Loader]] = {True: [], False: []}  # by whether they are for training
+
+    def attach(self, trainer: Any, model: Any, datamodule: Any, given: dict[str, Any]) -> None:
+        """Until `cleanup` closes."""
+        cleanup = self.cleanup
+        if self.asked and "OMP_NUM_THREADS" not in os.environ:
+            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            set_threads(fixed=True)
+            os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would divide the cores among the ranks
+            cleanup.callback(os.environ.pop, "OMP_NUM_THREADS")
+        # Lightning's Timer ends a fit for good, and adds up the time of all its starts. Ours only stops it.
+        timers = [
+            each
+            for each in trainer.callbacks
+            if is_a(each, "callbacks.Timer") and each.time_remaining() is not None
+        ]
+        self.policy.max_seconds = min((each.time_remaining() for each in timers), default=None)
+        trainer.callbacks = self.around([each for each in trainer.callbacks if each not in timers])
+        # The model's `configure_callbacks` may add some, which must stay.
+        cleanup.callback(
+            lambda: setattr(trainer, "callbacks", [*filter(self._is_users, trainer.callbacks), *timers])
+        )
+        cleanup.enter_context(internals.without_own_resume(trainer))
+        for training in self._in_use:
+            cleanup.callback(self._close, training)
+
+        # The loaders can be converted only once Lightning has started the ranks and has set up the user's
+        # datamodule. It has no hook for that, so the user's own two hooks are wrapped for this one fit.
+        for hook, loaders in given.items():
+            owner = datamodule if datamodule and has_hook(datamodule, hook) else model
+            if loaders is None and not has_hook(owner, hook):
+                continue
+            make = getattr(owner, hook) if loaders is None else lambda loaders=loaders: loaders
+            if hook == "train_dataloader":
+                self._make_training = make
+                cleanup.enter_context(wrapped(owner, hook, lambda _: self._training_loader()))
+            else:
+                cleanup.enter_context(wrapped(owner, hook, partial(self._validation_loaders, make)))
+
+    def _is_users(self, callback: Callback) -> bool:
+        return not isinstance(callback, tuple(map(type, self.around([]))))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        refusals.check_callbacks(trainer.callbacks)  # type: ignore[attr-defined]
         self.store = store.Store(self.store.folder, self.ranks)
         self.ranks.on_rank_zero(lambda: self.cleanup.enter_context(store.locked(self.store.folder)))
-        hparams = self.state.run = _comparable(pl_module.hparams)
-        if path := self.store.newest():
-            self.start = store.load(path)
-            saved = TrainingState.of(self.start)
-            old, earlier = saved.run, saved.devices.count if saved.devices.fixed else None
-            if (self.asked or None) != earlier:
-                raise UserError(
-                    f"{path} was trained with virtual_devices={earlier}, and this script says {self.asked}. "
-                    "Restore that, or use another folder."
-                )
-            self.state.devices = self.turns.observer.record = saved.devices
-            changed = [
-                f"{key}: {old.get(key)} -> {new}" for key, new in hparams.items() if old.get(key) != new
-            ]
-            if changed:
-                raise UserError(
-                    f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder."
-                )
-            if self.ranks.rank == 0:
-                log.warning("Resuming from %s at step %d.", path, self.start["global_step"])
+        self.state.run = hyperparameters.described(pl_module.hparams)
+        if not (path := self.store.newest()):
+            return
+        self.start = store.load(path)
+        saved = TrainingState.of(self.start)
+        if not saved.position:
+            raise UserError(f"{path} was not written by samestep.fit. Give it a folder of its own.")
+        earlier = saved.devices.count if saved.devices.fixed else None
+        if (self.asked or None) != earlier:
+            raise UserError(
+                f"{path} was trained with virtual_devices={earlier}, and this script says {self.asked}. "
+                "Restore that, or use another folder."
+            )
+        if changed := hyperparameters.changes(saved.run, pl_module.hparams):
+            raise UserError(f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder.")
+        self.state.devices = self.turns.observer.record = saved.devices
+        if saved.devices.finds_unused:
+            internals.ddp_options(trainer)["find_unused_parameters"] = True
+        if self.ranks.rank == 0:
+            log.warning("Resuming from %s at step %d.", path, self.start["global_step"])
 
-    def dump(self) -> Checkpoint:
-        checkpoint = super().dump()
-        # Hyperparameters may be any objects, and the script gives them again when it resumes.
-        keys = {"hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
-        return checkpoint | {key: _comparable(checkpoint[key]) for key in keys & checkpoint.keys()}
+    def _training_loader(self) -> Loader:
+        _ = self._devices
+        self._close(training=True)
+        return self._convert(
+            self._made_early.pop() if self._made_early else self._make_training(), training=True
+        )
 
-    def converting(self, hook: str, original: Callable[[], Any]) -> Callable[[], Any]:
-        """A plain function, since callbacks make deep copies of the model with whatever its methods belong to."""
-        if hook == "train_dataloader":
-            return lambda: self._convert(self.given_for_training(), training=True)
-        return lambda: self._validation_loaders(original)
-
-    def _validation_loaders(self, make: Callable[[], Any]) -> Loader | list[Loader]:
+    def _validation_loaders(self, make: Callable[[], Any], _: Any) -> Loader | list[Loader]:
         # The training loaders decide the devices. A sanity check comes before Lightning would make those, so
         # that must leave the generators as they are.
         with isolate_rng(include_cuda=False):
             _ = self._devices
+        self._close(training=False)
         loaders = make()
-        if isinstance(loaders, CombinedLoader) and internals.mode_of(loaders) == "sequential":
+        if is_a(loaders, "utilities.CombinedLoader") and internals.mode_of(loaders) == "sequential":
             loaders = loaders.iterables
         if isinstance(loaders, dict | list | tuple):
             return [self._convert(each, training=False) for _, each in leaves(loaders)]
         return self._convert(loaders, training=False)
+
+    def _close(self, training: bool) -> None:
+        while self._in_use[training]:
+            self._in_use[training].pop().close()
 
     def _convert(self, given: Any, training: bool) -> Loader:
         loaders, mode, inner = _unpacked(given)
@@ -169,19 +199,23 @@ class _ScriptResume(ExactResume):
             devices = replace(devices, ranks=Ranks(), count=self.asked or 1)
         elif devices.ranks != self.ranks:  # only validation is split
             devices = replace(devices, ranks=self.ranks, count=self.asked or self.ranks.world_size)
-        loader = convert(loaders, devices, self, mode, inner, training)
-        self.cleanup.callback(loader.close)
+        loader = convert(
+            loaders, devices, self, mode, inner, training, internals.splits_batches(self.trainer)
+        )
+        if self.trainer.overfit_batches:  # type: ignore[attr-defined]
+            loader.overfit()
+        self._in_use[training].append(loader)
         return loader
 
     def _splits(self, loaders: Any) -> bool:
-        """Whether the ranks share these loaders' batches. Otherwise each does all the work alone."""
-        samplers = [getattr(each, "sampler", None) for _, each in leaves(loaders)]
-        by_user = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+        """Whether the ranks share these loaders' batches. Otherwise each follows its own sampler."""
+        by_user = any(shards_by_rank(own_sampler(each)) for _, each in leaves(loaders))
         return by_user or internals.splits_batches(self.trainer) or self.ranks.world_size == 1
 
     @cached_property
     def _devices(self) -> VirtualDevices:
-        loaders, *_ = _unpacked(self.given_for_training())
+        self._made_early.append(self._make_training())
+        loaders, *_ = _unpacked(self._made_early[0])
         record, ranks = self.state.devices, self.ranks if self._splits(loaders) else Ranks()
         sizes = [getattr(each, "batch_size", None) for _, each in leaves(loaders)]
         # A script may divide a global batch size by the devices itself. Then each is one virtual device.
@@ -195,16 +229,6 @@ def _unpacked(loaders: Any) -> tuple[Any, str, str]:
     """Plain nested DataLoaders, with the `mode` and `inner` of a `Combination`."""
     if isinstance(loaders, ConcatLoader):
         return loaders.loaders, "concat", loaders.mode
-    if isinstance(loaders, CombinedLoader):
+    if is_a(loaders, "utilities.CombinedLoader"):
         return loaders.iterables, internals.mode_of(loaders), "min_size"
     return loaders, "max_size_cycle", "min_size"  # what nested loaders mean to Lightning
-
-
-def _comparable(value: Any) -> Any:
-    """Plain data as it is, and the name of its type for anything else."""
-    value = store.plain(vars(value) if isinstance(value, Namespace) else value)
-    if isinstance(value, dict):
-        return {key: _comparable(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [_comparable(entry) for entry in value]
-    return value if value is None or type(value) in (bool, int, float, str) else type(value).__name__

@@ -1,6 +1,7 @@
 """A `Loader` that does what plain torch `DataLoader`s would, and `ConcatLoader`."""
 
-import copy
+import logging
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import Any
 import torch.utils.data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler
 
-from samestep.compat.samplers import TorchSampler
+from samestep.compat.samplers import LiveSampler, Resized, ShardedSampler
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader, Supervisor
+from samestep.data.plan import Sampler
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import Source, leaves, mapped, name_of, require_indexed
 from samestep.elastic.ranks import Ranks
@@ -20,6 +22,39 @@ from samestep.elastic.seeding import derive_seed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.resume import internals
+
+log = logging.getLogger(__name__)
+
+
+class ScriptLoader(Loader):
+    """To a script's hooks, `trainer.train_dataloader` still looks like what the script has passed."""
+
+    given: Any
+    hidden: tuple[str, ...] = (
+        "given",
+        "state_dict",
+        "load_state_dict",
+    )  # Lightning would save a loader that has a state
+
+    @property
+    def dataset(self) -> Any:
+        return self.given.dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.given.batch_size
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.hidden:
+            raise AttributeError(name)
+        return getattr(self.given, name)
+
+    def overfit(self) -> None:
+        """For `overfit_batches`. Lightning would try to rebuild a loader in which it finds a sampler."""
+        self.repeat_first_epoch, self.hidden = True, (*self.hidden, "sampler")
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.given[key]
 
 
 def convert(
@@ -29,57 +64,137 @@ def convert(
     mode: str,
     inner: str,
     training: bool = True,
-) -> Loader:
-    """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device."""
+    lightning_shards: bool = False,
+) -> ScriptLoader:
+    """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
+
+    `lightning_shards` says that Lightning would have put a `DistributedSampler` around their samplers.
+    """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
     purpose = "train" if training else "evaluate"
-    sources = mapped(loaders, lambda path, each: _source(name_of(path, purpose), each, devices.count, seed))
+    sources = mapped(
+        loaders, lambda path, each: _source(name_of(path, purpose), each, devices, seed, lightning_shards)
+    )
     flat = [loader for _, loader in leaves(loaders)]
-    return Loader(
+    busiest = max(flat, key=lambda loader: loader.num_workers)  # all sources share one set of workers
+    options = {
+        name: getattr(busiest, name) for name in ("multiprocessing_context", "prefetch_factor", "timeout")
+    }
+    loader = ScriptLoader(
         Combination(sources, mode, inner, seed),
         (seed, purpose),
         devices,
         supervisor,
         training,
-        num_workers=max(loader.num_workers for loader in flat),
+        num_workers=busiest.num_workers,
         persistent=all(loader.persistent_workers for loader in flat if loader.num_workers),
         pin_memory=any(loader.pin_memory for loader in flat),
-        worker_init_fns=[loader.worker_init_fn for loader in flat if loader.worker_init_fn],
+        worker_options={name: value for name, value in options.items() if value},
+    )
+    loader.given = loaders
+    return loader
+
+
+def own_sampler(loader: Any) -> Any:
+    """What decides its order: its batch sampler, unless that is torch's plain one."""
+    batches = getattr(loader, "batch_sampler", None)
+    if batches is None:
+        return getattr(loader, "sampler", None)
+    return batches.sampler if type(batches) is torch_data.BatchSampler else batches
+
+
+def shards_by_rank(sampler: Any) -> bool:
+    """As `DistributedSampler` and timm's `RepeatAugSampler` do, or a batch sampler around one of them."""
+    return any(
+        hasattr(each, "rank") and (hasattr(each, "num_replicas") or hasattr(each, "world_size"))
+        for each in (sampler, getattr(sampler, "sampler", None))
     )
 
 
-def _source(name: str, loader: Any, devices: int, seed: int) -> Source:
+def _source(name: str, loader: Any, devices: VirtualDevices, seed: int, lightning_shards: bool) -> Source:
+    _require_plain(name, loader)
+    dataset, order, seed = loader.dataset, own_sampler(loader), derive_seed(seed, name)
+    collate, batches = loader.collate_fn, loader.batch_sampler
+    source = partial(Source, name, dataset, plain=True, init_worker=loader.worker_init_fn)
+    source = partial(source, in_batches=batches is not None and not devices.format_1)
+    if batches is None:  # batch_size=None: each of the sampler's keys gives a whole batch
+        collate = partial(_only_sample, collate)
+    is_cut = type(batches) is torch_data.BatchSampler  # from a sampler of single keys
+    if is_cut and _is_torchs_own(order, dataset, devices.ranks):
+        make = partial(_our_sampler, batches, dataset, devices, seed)
+        return source(make(), collate, remake=make)
+
+    options: dict[str, Any] = {"seed": seed, "batched": batches is not None and not is_cut}
+    options |= (
+        {"batch_size": batches.batch_size, "drop_last": batches.drop_last} if is_cut else {"batch_size": 1}
+    )
+    if shards_by_rank(order):
+        inner = getattr(order, "sampler", None)
+        known = isinstance(order, DistributedSampler) or isinstance(inner, DistributedSampler)
+        again = lightning_shards and not known and devices.ranks.world_size > 1
+        _warn_of_sharding(type(order).__name__, devices, again)
+        return source(
+            ShardedSampler(order, devices, again, **options), collate, batches_per_step=devices.count
+        )
+    if is_cut:
+        options["batch_size"] *= devices.count
+    sampler = LiveSampler(order, **options, shares=1 if devices.format_1 or not is_cut else devices.count)
+    return source(sampler, collate, batches_per_step=1 if is_cut else devices.count)
+
+
+def _require_plain(name: str, loader: Any) -> None:
+    kind = type(loader)
     if not isinstance(loader, DataLoader):
-        raise UserError(f"The loader {name!r} is a {type(loader).__name__}. Pass a torch DataLoader.")
-    dataset: Any = loader.dataset
-    require_indexed(f"The data set of {name!r}", dataset)
-    seed = derive_seed(seed, name)
-
-    def replayed(sampler: Any) -> TorchSampler:
-        return TorchSampler(partial(_copy, sampler, dataset), 1, seed)
-
-    if loader.batch_sampler is None:  # batch_size=None: each sample is a batch
-        collate = partial(_only_sample, loader.collate_fn)
-        return Source(name, dataset, replayed(loader.sampler), collate, batches_per_step=devices)
-    if type(loader.batch_sampler) is not torch_data.BatchSampler:
-        sampler = replayed(loader.batch_sampler)
-        return Source(name, dataset, sampler, loader.collate_fn, batches_per_step=devices)
-
-    order: Any = loader.batch_sampler.sampler
-    batch_size, drop_last = loader.batch_sampler.batch_size * devices, loader.batch_sampler.drop_last
-    kind = type(order)
-    whole = kind in (torch_data.RandomSampler, torch_data.SequentialSampler) and len(order) == len(dataset)
-    if kind is DistributedSampler or (whole and not getattr(order, "replacement", False)):
-        shuffled = order.shuffle if kind is DistributedSampler else kind is torch_data.RandomSampler
-        ours = RandomSampler if shuffled else SequentialSampler
-        return Source(name, dataset, ours(len(dataset), batch_size, drop_last, seed), loader.collate_fn)
-    batches = replayed(torch_data.BatchSampler(order, batch_size, drop_last))
-    return Source(name, dataset, batches, loader.collate_fn)
+        raise UserError(f"The loader {name!r} is a {kind.__name__}. Pass a torch DataLoader.")
+    if kind.__iter__ is not DataLoader.__iter__ and not kind.__iter__.__module__.startswith("torchdata."):
+        raise UserError(
+            f"The loader {name!r} is a {kind.__name__}, whose own __iter__ would be passed over. Move that code to "
+            "its collate_fn or to on_after_batch_transfer, and pass a torch DataLoader."
+        )
+    if hasattr(loader.dataset, "__len__") or isinstance(loader.dataset, torch_data.IterableDataset):
+        require_indexed(f"The data set of {name!r}", loader.dataset)
 
 
-def _copy(sampler: Any, dataset: Any) -> Any:
-    """A copy of a sampler for each replay. Its data set is not copied."""
-    return copy.deepcopy(sampler, {id(dataset): dataset})
+def _is_torchs_own(order: Any, dataset: Any, ranks: Ranks) -> bool:
+    """Whether it takes each sample once, so that one of our samplers can stand in for it."""
+    if type(order) is DistributedSampler:
+        return order.num_replicas == ranks.world_size and len(order.dataset) == len(dataset)  # type: ignore[arg-type]
+    is_plain = type(order) in (torch_data.RandomSampler, torch_data.SequentialSampler)
+    return (
+        is_plain
+        and len(order) == len(order.data_source) == len(dataset)
+        and not getattr(order, "replacement", False)
+    )
+
+
+def _our_sampler(batches: Any, dataset: Any, devices: VirtualDevices, seed: int) -> Sampler:
+    order, size, count = batches.sampler, len(dataset), devices.count
+    kind = (
+        RandomSampler
+        if getattr(order, "shuffle", type(order) is torch_data.RandomSampler)
+        else SequentialSampler
+    )
+    # No sample is repeated to give all devices as many. But an epoch has as many steps as it would then have.
+    each = size // count if getattr(order, "drop_last", False) else math.ceil(size / count)
+    steps = each // batches.batch_size if batches.drop_last else math.ceil(each / batches.batch_size)
+    whole = kind(size, batches.batch_size * count, seed=seed)
+    ours = size // whole.batch_size if batches.drop_last else len(whole)
+    if steps in (0, ours) or devices.format_1:
+        return kind(size, whole.batch_size, batches.drop_last, seed)
+    return Resized(whole, min(each, steps * batches.batch_size) * count)
+
+
+def _warn_of_sharding(name: str, devices: VirtualDevices, again: bool) -> None:
+    if again and devices.ranks.rank == 0:
+        log.warning(
+            f"{name} gives each rank its part, and Lightning cuts that part again, so most samples are left out. "
+            "Pass use_distributed_sampler=False to the Trainer."
+        )
+    elif devices.fixed and devices.ranks.rank == 0:
+        log.warning(
+            f"{name} cuts the data by the real devices. Another count of them gives the same model only if their "
+            "parts, zipped, make the same order."
+        )
 
 
 def _only_sample(convert_sample: Callable[[Any], Any], samples: list[Any]) -> Any:

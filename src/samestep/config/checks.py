@@ -13,10 +13,9 @@ RESERVED = {
     "logger": "Use logger=.",
     "callbacks": "Use callbacks=.",
     "plugins": "Add them in samestep/build/trainer.py.",
-    "enable_checkpointing": "Use resume=.",
+    "enable_checkpointing": "A run saves as resume= says. For more files, add a ModelCheckpoint to callbacks.",
     "default_root_dir": "Use run.dir.",
     "fast_dev_run": "Use debug=batch.",
-    "reload_dataloaders_every_n_epochs": "A sampler plans each epoch anew as it is.",
 }
 
 

@@ -113,12 +113,13 @@ def instantiate(key: str, node: Mapping[str, Any], **offered: Any) -> Any:
 
 
 @contextmanager
-def blaming_config(key: str, node: Mapping[str, Any]) -> Iterator[None]:
+def blaming_config(key: str, node: Mapping[str, Any], *also: type[Exception]) -> Iterator[None]:
     """Report a constructor's complaint as a mistake in its config, which it usually is."""
+    complaints: tuple[type[Exception], ...] = (TypeError, ValueError, ZeroDivisionError, *also)
     try:
         yield
     except UserError:
         raise
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+    except complaints as error:
         where = traceback.extract_tb(error.__traceback__)[-1]  # in case it is a bug after all
         raise UserError(f"{key} {dict(node)}: {error} ({where.filename}:{where.lineno})") from error

@@ -150,6 +150,10 @@ class TrainerSettings:
     use_distributed_sampler: bool = setting(identity="never")
     """False gives every rank every row, and the same result."""
     sync_batchnorm: Switch = setting(identity="always", default=False)
+    find_unused_parameters: bool = setting(identity="never", default=True)
+    """DDP's option. False is faster where every step uses every parameter, and reentrant checkpointing needs it."""
+    reload_dataloaders_every_n_epochs: Index = setting(identity="if changed", default=0)
+    """How often the samplers are built anew. A reader that names `epoch` as a parameter is then run again too."""
     log_every_n_steps: Count = setting(identity="never")
     """For the trackers. metrics.csv has every step."""
     enable_progress_bar: Switch = setting(identity="never")
@@ -193,6 +197,8 @@ class Settings:
     model: Config | None = setting(identity="always", default=None)
     sampler: Config | None = setting(identity="always", default=None)
     scheduler: Config | None = setting(identity="always", default=None)
+    optimizers: Config | None = setting(identity="always", default=None)
+    """By name, changes to `optimizer` that make further optimisers for parts of the model."""
     callbacks: Config | None = setting(identity="always", default=None)
     logger: Config | None = setting(identity="never", default=None)
 

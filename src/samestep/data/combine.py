@@ -1,6 +1,7 @@
 """Combines the plans of several sources into one sequence of steps."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +47,43 @@ class Combination:
         self.sources = [source for group in self.groups for source in group]
         if not self.groups or not all(self.groups):
             raise UserError("A dict or list of sources is empty. Give it a source, or remove it.")
-        shortest_or_longest = min if self.zip == "min_size" else max
-        self.lengths = [shortest_or_longest(map(len, group)) for group in self.groups]
         self.weights = self._weights() if mode == "mix" else None
+        # Every pass over a source has a turn of its own, and so an order of its own.
+        self._turns_per_epoch = {
+            source: self._laps(length) * self._cycles(source, length)
+            for group, length in zip(self.groups, self.lengths, strict=True)
+            for source in group
+        }
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each top-level entry. They may change from one epoch to the next."""
+        shortest_or_longest = min if self.zip == "min_size" else max
+        return [shortest_or_longest(map(len, group)) for group in self.groups]
+
+    @property
+    def is_one_dataloader(self) -> bool:
+        return isinstance(self.trees[0], Source) and not self.labelled and self.trees[0].plain
+
+    def _laps(self, length: int) -> int:
+        """Under `mix`, an entry may be gone through several times."""
+        return math.ceil(len(self) / length) if self.mode == "mix" else 1
+
+    def _cycles(self, source: Source, length: int) -> int:
+        return math.ceil(length / len(source)) if self.zip == "max_size_cycle" else 1
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Plan now what hooks could change later, and what decides the epoch's length."""
+        for source in self.sources:
+            source.begin_epoch(epoch, epoch * self._turns_per_epoch[source])
+        if len(self.sources) > 1 and any(source.remembers for source in self.sources):
+            deque(self.steps(epoch), maxlen=0)
+
+    def take_plans(self, plans: dict[str, dict[int, Plan]]) -> None:
+        """An epoch's, by source, as a checkpoint has kept them."""
+        for source in self.sources:
+            if plans.get(source.name):
+                source.take_plans(plans[source.name])
 
     def _weights(self) -> np.ndarray:
         given = {source.name: source.weight for source in self.sources if source.weight is not None}
@@ -74,22 +109,22 @@ class Combination:
         else:
             entries = np.repeat(np.arange(len(self.groups)), self.lengths)
         visits = np.bincount(entries[:start], minlength=len(self.groups)).tolist()
+        lengths = self.lengths
         for entry in map(int, entries[start:]):
-            yield entry, list(self._picks(epoch, entry, visits[entry]))
+            yield entry, list(self._picks(epoch, entry, visits[entry], lengths[entry]))
             visits[entry] += 1
 
-    def _picks(self, epoch: int, entry: int, visit: int) -> Iterator[Pick]:
+    def _picks(self, epoch: int, entry: int, visit: int, length: int) -> Iterator[Pick]:
         """The batches for the step that is number `visit` among the entry's steps of this epoch."""
-        length = self.lengths[entry]
-        lap, position = divmod(visit, length)  # under `mix`, an entry may be gone through in several laps
-        laps = math.ceil(len(self) / length) if self.mode == "mix" else 1
+        lap, position = divmod(visit, length)
         for source in self.groups[entry]:
             if self.zip == "max_size" and position >= len(source):
                 continue
             cycle, batch = divmod(position, len(source))
-            cycles = math.ceil(length / len(source)) if self.zip == "max_size_cycle" else 1
-            # Every pass over a source has a turn of its own, and so an order of its own.
-            yield Pick(source, source.plan((epoch * laps + lap) * cycles + cycle), batch)
+            turn = epoch * self._turns_per_epoch[source] + lap * self._cycles(source, length) + cycle
+            plan = source.plan(turn)
+            # A later pass of a torch sampler may be shorter than the epoch's first.
+            yield Pick(source, plan, batch % math.ceil(len(plan) / source.batches_per_step))
 
     def assemble(self, entry: int, batches: Mapping[str, Any]) -> Any:
         """Nest the batches like their sources, with None for one that has run out."""

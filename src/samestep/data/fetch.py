@@ -19,7 +19,7 @@ SUBSTITUTES_TRIED = 50
 @dataclass(frozen=True)
 class BadSample:
     source: str
-    index: int
+    index: int | str
     file: str
     problem: str
     substitute: int | None = None
@@ -31,7 +31,7 @@ class BadSample:
 
 @dataclass
 class Loaded:
-    data: Any  # None if a bad sample had no substitute
+    data: Any  # None if a bad sample had no substitute, or if `collate` has left all samples out
     indices: np.ndarray
     bad: list[BadSample] = field(default_factory=list)
     drew: bool = False  # whether random numbers were drawn for the batch as a whole
@@ -42,16 +42,23 @@ class _HoldsNone(Exception):
 
 
 def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loaded:
-    """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step."""
+    """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step.
+
+    `indices` is an array of objects if the data set's keys are no numbers.
+    """
     try:
         return _load_batch(source, indices, rows)
     except Exception:
         # Try each sample alone. If none fails, the fault was temporary or is in `collate`, and then
         # the last line loads the batch or raises.
-        problems = [_problem(source, index, rows.part(row, row + 1)) for row, index in enumerate(indices)]
+        problems = [
+            _problem(source, indices[row : row + 1], rows.part(row, row + 1)) for row in range(len(indices))
+        ]
     indices, bad = indices.copy(), []
     for row, problem in enumerate(problems):
-        if problem:
+        if problem and indices.dtype == object:
+            bad.append(BadSample(source.name, repr(indices[row]), "", problem))
+        elif problem:
             index = int(indices[row])
             substitute = _substitute(source, index, rows.part(row, row + 1)) if replace else None
             bad.append(BadSample(source.name, index, _file(source.dataset, index), problem, substitute))
@@ -61,17 +68,25 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
 
 
 def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
-    dataset, within = unwrapped(source.dataset, indices.tolist())
+    dataset, within = source.dataset, indices.tolist()
+    if indices.dtype != object:
+        dataset, within = unwrapped(dataset, within)
+    collates_itself = source.collate is not default_collate
+    allows_none = collates_itself if source.plain else getattr(dataset, "allow_none", False)
+    checked = (lambda value: value) if allows_none else _without_none
     if overrides(dataset, Split, "load_batch"):
         reseed(*rows.key, rows.start)
         return _watched(
-            lambda: _without_none(dataset.load_batch(np.array(within), rows.part(0, len(rows)))), indices
+            lambda: checked(dataset.load_batch(np.array(within), rows.part(0, len(rows)))), indices
         )
+    if source.in_batches and getattr(dataset, "__getitems__", None):
+        reseed(*rows.key, rows.start)
+        return _watched(lambda: source.collate(dataset.__getitems__(within)), indices)
     samples = []
     for row, index in enumerate(within, rows.start):
         reseed(*rows.key, row)
-        samples.append(_without_none(dataset[index]))
-    if source.collate is default_collate:
+        samples.append(checked(dataset[index]))
+    if not collates_itself:
         return Loaded(default_collate(samples), indices)
     return _watched(lambda: source.collate(samples), indices)
 
@@ -99,11 +114,14 @@ def _without_none(value: Any, name: str = "sample") -> Any:
     return value
 
 
-def _problem(source: Source, index: int, row: Rows) -> str | None:
+def _problem(source: Source, index: np.ndarray, row: Rows) -> str | None:
     try:
-        _load_batch(source, np.array([index]), row)
+        _load_batch(source, index, row)
     except _HoldsNone as error:
-        return str(error)
+        way_out = (
+            "pass a collate_fn that handles it" if source.plain else "set allow_none = True on the data set"
+        )
+        return f"{error}. If that is on purpose, {way_out}."
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
@@ -114,7 +132,7 @@ def _substitute(source: Source, index: int, row: Rows) -> int | None:
     count = len(source.dataset) if allowed is None else len(allowed)
     drawn = generator(*row.key, "substitute", row.start).choice(count, min(count, SUBSTITUTES_TRIED), False)
     candidates = drawn if allowed is None else allowed[drawn]
-    return next((int(other) for other in candidates if not _problem(source, other, row)), None)
+    return next((int(other) for other in candidates if not _problem(source, np.array([other]), row)), None)
 
 
 def _file(dataset: Any, index: int) -> str:

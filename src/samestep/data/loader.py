@@ -2,10 +2,11 @@
 
 import atexit
 import math
+import multiprocessing
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,14 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from samestep import signals
 from samestep.data import internals
 from samestep.data.combine import Combination, Pick
 from samestep.data.fetch import BadSample, fetch
+from samestep.data.plan import Plan
 from samestep.data.source import Source
 from samestep.data.splits import hook
 from samestep.elastic.ranks import cores_per_rank
@@ -43,6 +43,8 @@ class Step:
     rows_by_device: dict[int, int]  # how many each has, from all sources. Those that have none are left out
     rows: dict[str, Rows] = field(default_factory=dict)
     indices: dict[str, np.ndarray] = field(default_factory=dict)  # once loaded, with any substitutes
+    keys: dict[str, np.ndarray] = field(default_factory=dict)  # where a data set's keys are no numbers
+    emptied: set[str] = field(default_factory=set)  # the sources of which `collate` has left no sample
     bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
     collate_draws: bool = False  # whether making a batch of them has drawn random numbers
     later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
@@ -85,10 +87,16 @@ class _Fetcher(Dataset[Any]):
         for turn in step.turns:
             batches.append({})
             for name, rows in turn.rows.items():
-                if set_epoch := self.sources[name].set_epoch:
-                    set_epoch(step.epoch)
-                loaded = fetch(self.sources[name], turn.indices[name], rows, self.replace)
-                batches[-1][name], turn.indices[name] = loaded.data, loaded.indices
+                source = self.sources[name]
+                internals.show_worker(source.dataset)
+                if source.set_epoch:
+                    source.set_epoch(step.epoch)
+                loaded = fetch(source, turn.keys.get(name, turn.indices[name]), rows, self.replace)
+                batches[-1][name] = loaded.data
+                if name not in turn.keys:
+                    turn.indices[name] = loaded.indices
+                if loaded.data is None:
+                    turn.emptied.add(name)
                 step.bad += [sample for sample in loaded.bad if sample not in step.bad]
                 step.collate_draws |= loaded.drew
         return step, batches
@@ -121,7 +129,7 @@ class Loader:
     pin_memory: bool = False
     repeat_first_epoch: bool = False
     persistent: bool = True
-    worker_init_fns: Sequence[Callable[[int], None]] = ()
+    worker_options: dict[str, Any] = field(default_factory=dict)  # further arguments of torch's DataLoader
 
     def __post_init__(self) -> None:
         sources = self.combination.sources
@@ -138,6 +146,35 @@ class Loader:
         self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
         self._sampler = _StepSampler()
         self._workers: DataLoader[Any] | None = None
+        self._planned: int | None = None  # the epoch
+
+    @property
+    def dataset(self) -> Any:
+        """For hooks: the data set, or of several sources a dict of them by name."""
+        sets = {source.name: source.dataset for source in self.combination.sources}
+        return sets if len(sets) > 1 else sets.popitem()[1]
+
+    @property
+    def batch_size(self) -> int | None:
+        """For hooks: that of the first source's global batch."""
+        return getattr(self.combination.sources[0].sampler, "batch_size", None)
+
+    def plan_epoch(self, epoch: int) -> None:
+        """After this, `len` is that of this epoch."""
+        epoch = 0 if self.repeat_first_epoch or not self.training else epoch
+        if epoch != self._planned:
+            self._planned = epoch
+            self.combination.begin_epoch(epoch)
+
+    def take_plans(self, epoch: int, plans: dict[str, dict[int, Plan]]) -> None:
+        """Go on with an epoch's plans from a checkpoint. The data may have changed since they were made."""
+        self._planned = 0 if self.repeat_first_epoch else epoch
+        self.combination.take_plans(plans)
+
+    def catch_up(self, epochs: range) -> None:
+        """Plan these epochs, as the run that is being resumed did. Only a torch sampler needs the earlier ones."""
+        for epoch in epochs if any(source.remembers for source in self.combination.sources) else ():
+            self.plan_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self.combination)
@@ -145,10 +182,14 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the position is read at the first `next`: Lightning calls `iter` too early.
         epoch, start = self.supervisor.position() if self.training else (0, 0)
+        self.plan_epoch(epoch)
         for step, batches in self._load(self.steps(epoch, start)):
             self.step = step
             self.supervisor.before_batch(self, step)
             self.batches = [self.combination.assemble(step.entry, own) for own in batches]
+            if self.training and (self.devices.takes_turns or not self.combination.sources[0].plain):
+                # For None, Lightning would skip the step on this rank, and the others would wait for it.
+                self.batches = [() if batch is None else batch for batch in self.batches]
             self.begin_turn(step)
             try:
                 yield self.batches[0]
@@ -176,7 +217,7 @@ class Loader:
         batches = self.combination.take_apart(self.step.entry, batch)
         for name, rows in self.step.rows.items():
             self._rows_block.enter_context(rows)
-            yield batches[name]
+            yield None if name in self.step.emptied else batches[name]
 
     def end_step(self) -> None:
         """Close the latest batch's `with rows:` block. Otherwise only asking for the next batch would."""
@@ -204,7 +245,12 @@ class Loader:
                     name = pick.source.name
                     rows = self._rows(step.device, own_edges, (*self.key, name, epoch, batch))
                     indices = pick.plan.indices[own_edges[0] + rows.start : own_edges[0] + rows.stop]
+                    rows.may_shrink = pick.source.collate is not default_collate
                     step.rows[name], step.indices[name] = rows, indices
+                    if keys := pick.plan.keys:
+                        step.keys[name] = np.fromiter(
+                            (keys[index] for index in indices), object, len(indices)
+                        )
             yield first
 
     def _edges(self, pick: Pick) -> list[int]:
@@ -230,11 +276,13 @@ class Loader:
             if not self.pin_memory:
                 return loaded
             # A copy from unpinned memory waits for the device.
-            return ((step, apply_to_collection(data, Tensor, Tensor.pin_memory)) for step, data in loaded)
+            return ((step, internals.pinned(data)) for step, data in loaded)
         self._sampler.steps = steps
         if self._workers is not None and self.persistent:
             return iter(self._workers)
         self.close()
+        options: dict[str, Any] = {"multiprocessing_context": "fork" if sys.platform == "linux" else "spawn"}
+        options |= self.worker_options
         # The warning would be of more workers than cores, which is the user's choice.
         with signals.blocked(), warnings.catch_warnings(action="ignore"):
             self._workers = DataLoader(
@@ -245,9 +293,9 @@ class Loader:
                 collate_fn=_unchanged,
                 pin_memory=self.pin_memory,
                 persistent_workers=True,
-                worker_init_fn=partial(_start_worker, os.getpid(), self.worker_init_fns),
-                multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+                worker_init_fn=partial(_start_worker, os.getpid()),
                 generator=torch.Generator(),
+                **options,
             )
             atexit.register(self.close)
             return iter(self._workers)
@@ -266,7 +314,12 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _start_worker(parent_pid: int, init_fns: Sequence[Callable[[int], None]], worker: int) -> None:
-    signals.exit_with_parent(parent_pid)
-    for init_fn in init_fns:
-        init_fn(worker)
+def _start_worker(parent_pid: int, worker: int) -> None:
+    signals.exit_with_parent(
+        parent_pid if multiprocessing.get_start_method() != "forkserver" else os.getppid()
+    )
+    fetcher: Any = torch.utils.data.get_worker_info().dataset  # type: ignore[union-attr]
+    for source in fetcher.sources.values():
+        if source.init_worker:
+            internals.show_worker(source.dataset)
+            source.init_worker(worker)

@@ -1,5 +1,6 @@
 """The datamodule, which gives Lightning a `Loader` for each of a run's sources."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +33,10 @@ class Sources:
 
 
 class DataModule(LightningDataModule):
-    """Its loaders cut each batch for `devices`. By default each of the Trainer's ranks is one."""
+    """Its loaders cut each batch for `devices`. By default each of the Trainer's ranks is one.
+
+    `reload(epoch)` gives the sources when Lightning asks for loaders in a later epoch.
+    """
 
     def __init__(
         self,
@@ -42,18 +46,31 @@ class DataModule(LightningDataModule):
         devices: VirtualDevices | None = None,
         num_workers: int | None = None,
         replace_bad: bool = False,
+        reload: Callable[[int], Sources] | None = None,
     ) -> None:
         super().__init__()
         self.sources, self.supervisor, self.seed = sources, supervisor, seed
         self.devices, self.num_workers, self.replace_bad = devices, num_workers, replace_bad
+        self.reload = reload
         self._loaders: list[Loader] = []
 
+    def _sources_now(self, training: bool) -> Sources:
+        trainer: Any = self.trainer
+        if not (self.reload and trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch):
+            return self.sources
+        for loader in [each for each in self._loaders if each.training == training]:
+            self._loaders.remove(loader)
+            loader.close()
+        return self.reload(trainer.current_epoch)
+
     def train_dataloader(self) -> Loader:
-        assert self.sources.train is not None
-        return self._loader(self.sources.train, training=True)
+        combination = self._sources_now(training=True).train
+        assert combination is not None
+        return self._loader(combination, training=True)
 
     def val_dataloader(self) -> list[Loader]:
-        return [self._loader(Combination(source), training=False) for source in self.sources.val]
+        sources = self._sources_now(training=False).val
+        return [self._loader(Combination(source), training=False) for source in sources]
 
     def test_dataloader(self) -> list[Loader]:
         return [self._loader(Combination(source), training=False) for source in self.sources.test]

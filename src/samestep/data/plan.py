@@ -5,14 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+from samestep.digests import digest
 
 
 @dataclass(frozen=True)
 class Plan:
     indices: np.ndarray
     bounds: np.ndarray  # batch i is indices[bounds[i] : bounds[i + 1]]
+    keys: list[Any] | None = None  # if the data set's keys are no numbers, `indices` point into this list
 
     @classmethod
     def cut(cls, indices: np.ndarray, batch_size: int, batches: int) -> "Plan":
@@ -32,14 +36,15 @@ class Plan:
     @cached_property
     def checksum(self) -> int:
         """Ranks compare it with each other, and a resumed run with its checkpoint, to notice another order."""
-        return zlib.crc32(np.concatenate([self.bounds, self.indices]).astype(np.int64, copy=False).data)
+        numbers = np.concatenate([self.bounds, self.indices]).astype(np.int64, copy=False)
+        return zlib.crc32(numbers.data, digest(self.keys, other=lambda key: None) if self.keys else 0)
 
 
 class Sampler(ABC):
-    """Makes a plan for each turn. A turn is one pass over the data set, which is usually one epoch.
+    """Makes a plan for each turn. A turn is one pass over the data set, which is usually one epoch."""
 
-    Lightning skips validation after an epoch that is shorter than declared, so `len` must be exact.
-    """
+    foreign: Any = None  # the torch sampler that it runs, if any. Then a checkpoint holds the epoch's plans
+    about = ""  # describes that, for the message if a resume finds another
 
     @abstractmethod
     def __len__(self) -> int:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
 from samestep.data.plan import Plan, Sampler
+from samestep.data.samplers import SequentialSampler
+from samestep.data.splits import hook
+from samestep.digests import digest
 from samestep.errors import UserError
 
 KeyPath = tuple[Any, ...]  # the keys that lead to a leaf of nested dicts and lists
@@ -23,22 +26,55 @@ class Source:
     # A plain DataLoader's batch sampler makes batches per device, so a step takes one for each virtual device.
     batches_per_step: int = 1
     set_epoch: Callable[[int], None] | None = None  # called wherever a batch is loaded, workers included
-    _latest: tuple[int, Plan] | None = field(default=None, init=False, repr=False)
+    remake: Callable[[], Sampler] | None = None  # makes the sampler again, for a data set that has changed
+    plain: bool = False  # whether it is a DataLoader's, whose keys and samples only its own code can judge
+    in_batches: bool = False  # whether to load through the data set's `__getitems__`, if it has one
+    init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
+
+    def __post_init__(self) -> None:
+        self.plans: dict[int, Plan] = {}  # by turn: the latest, or all of this epoch if it `remembers`
+        # Whether its order may rest on more than the seed, so that a checkpoint must hold this epoch's plans.
+        self.remembers = self.sampler.foreign is not None
+        self._batches, self._made_for = len(self.sampler), self._what_samplers_read()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is spawned. It only loads, and a sampler may hold what cannot be pickled."""
+        return vars(self) | {"sampler": SequentialSampler(1, 1), "remake": None, "plans": {}}
 
     def __len__(self) -> int:
-        return math.ceil(len(self.sampler) / self.batches_per_step)
+        return math.ceil(self._batches / self.batches_per_step)
+
+    def _what_samplers_read(self) -> int:
+        names = ("weights", "labels", "targets") if not self.plain else ()
+        return (
+            digest([len(self.dataset), *(hook(self.dataset, name) for name in names)]) if self.remake else 0
+        )
+
+    def begin_epoch(self, epoch: int, turn: int) -> None:
+        """`turn` is the epoch's first. Its plan decides the length."""
+        if self.set_epoch:
+            self.set_epoch(epoch)
+        if self.remake and (now := self._what_samplers_read()) != self._made_for:
+            self.sampler, self._made_for, self.remembers, self.plans = self.remake(), now, True, {}
+        if self.remembers:
+            self.take_plans({turn: self.plan(turn)})
+
+    def take_plans(self, plans: dict[int, Plan]) -> None:
+        self.plans, self.remembers, self._batches = plans, True, len(plans[min(plans)])
 
     def plan(self, turn: int) -> Plan:
-        if self._latest is None or self._latest[0] != turn:
+        if turn not in self.plans:
             plan = self.sampler.plan(turn)
             about = f"The sampler of {self.name!r}"
-            if len(plan) != len(self.sampler):
+            if len(plan) == 0:
+                raise UserError(f"{about} has no batch in pass {turn}. Check its length and the batch size.")
+            if self.sampler.foreign is None and len(plan) != len(self.sampler):
                 raise UserError(f"{about} declares {len(self.sampler)} batches but planned {len(plan)}.")
-            for index in (plan.indices.min(), plan.indices.max()):
+            for index in () if self.plain or plan.keys else (plan.indices.min(), plan.indices.max()):
                 if not 0 <= index < len(self.dataset):
                     raise UserError(f"{about} gave index {index}, outside its {len(self.dataset)} samples.")
-            self._latest = turn, plan
-        return self._latest[1]
+            self.plans = (self.plans if self.remembers else {}) | {turn: plan}
+        return self.plans[turn]
 
 
 def require_indexed(name: str, dataset: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from torch.utils.data import Subset, default_collate
 
 from samestep.elastic.rows import Rows
+from samestep.hooks import overrides
 
 
 @dataclass
@@ -65,14 +66,20 @@ class Split:
     """A weight for each sample, for `sampler=weighted`."""
     in_memory: bool = False
     """True if loading is too cheap to be worth worker processes."""
+    allow_none: bool = False
+    """True if a sample, or a field of one, may be None on purpose. Otherwise that is a bad sample."""
 
     def load_batch(self, indices: np.ndarray, rows: Rows) -> Any:
         """Load a batch at once, in place of `__getitem__` and `collate`. Draw randomness from `rows.uniform`."""
         raise NotImplementedError
 
     def collate(self, samples: list[Any]) -> Any:
-        """Make a batch of samples."""
-        return default_collate(samples)
+        """Make a batch of samples. It may leave some out, and return None if none is left.
+
+        By default, samples that are None are left out, and a field in which any sample has None stays a list.
+        """
+        samples = [sample for sample in samples if sample is not None]
+        return _collated(samples) if samples else None
 
     def describe(self, index: int) -> str:
         """The sample's file, for the message if it fails to load."""
@@ -85,9 +92,26 @@ class Split:
         """Called on a training set before each batch is loaded, in the worker process that loads it."""
 
 
+def _collated(values: list[Any]) -> Any:
+    first = values[0]
+    if any(value is None for value in values):
+        return values
+    if type(first) is dict:
+        return {key: _collated([value[key] for value in values]) for key in first}
+    if type(first) in (tuple, list) and len(set(map(len, values))) == 1:
+        return [_collated(list(column)) for column in zip(*values, strict=True)]
+    return default_collate(values)
+
+
 def hook(dataset: Any, name: str) -> Any:
     """The data set's own version of one of `Split`'s hooks, or else the default."""
     return getattr(unwrapped(dataset)[0], name, getattr(Split(), name))
+
+
+def collate_of(dataset: Any) -> Any:
+    """Its own `collate`. Without one, torch's serves unless samples may hold None."""
+    is_needed = overrides(unwrapped(dataset)[0], Split, "collate") or hook(dataset, "allow_none")
+    return hook(dataset, "collate") if is_needed else default_collate
 
 
 def unwrapped(dataset: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:

@@ -69,6 +69,7 @@ class Rows:
     split: bool = False  # whether other devices hold other rows
     placeholder: bool = False
     scope: Scope = field(default_factory=Scope, compare=False, repr=False)
+    may_shrink: bool = False  # whether a collate function may have left some out
     _draws: int = field(default=0, init=False, compare=False)
 
     def __len__(self) -> int:
@@ -191,13 +192,17 @@ def gather(values: Tensor) -> Tensor:
     rows.scope.batch_wide = "samestep.gather"
     if not rows.split:
         return _shared(values.view_as(values)) if rows.scope.watch else values
-    if len(values) != len(rows):
+    if len(values) > len(rows) or (len(values) < len(rows) and not rows.may_shrink):
         raise ValueError(f"gather() takes one entry per row: got {len(values)} for {len(rows)} rows.")
     own = values[:0] if rows.placeholder else values
     if exchange := rows.scope.turns():
         return _shared(exchange.concatenate(own, rows.total))
     # Summing zero-padded parts is exact, and unlike all_gather it needs no equal sizes.
     before, after = rows.start, rows.total - rows.start - len(own)
+    if rows.may_shrink:
+        ranks = rows.scope.devices.ranks
+        counts = ranks.all_gather(len(own))
+        before, after = sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])
     padded = torch.cat([own.new_zeros(before, *own.shape[1:]), own, own.new_zeros(after, *own.shape[1:])])
     if padded.dtype == torch.bool:
         return _shared(_AllReduce.apply(padded.byte()).bool())

@@ -200,8 +200,9 @@ class Client:
     def _with_proximal_term(self, loss: LossFunction) -> LossFunction:
         """FedProx: add mu / 2 times the squared distance of the shared parameters from the round's start."""
 
-        def proximal_loss(batch: Any) -> dict[str, Tensor]:
-            terms = loss(batch)
+        def proximal_loss(batch: Any) -> dict[str, Tensor] | None:
+            if (terms := loss(batch)) is None:
+                return None
             own = terms["loss"] if isinstance(terms, dict) else terms
             self._anchor = {name: value.to(self.model.device) for name, value in self._anchor.items()}
             distance = sum((self.model.get_parameter(k) - v).square().sum() for k, v in self._anchor.items())
@@ -238,6 +239,8 @@ class _Round(Prologue):
         self.lr = float(optimizer.param_groups[0]["lr"])
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, outputs: Any, *_: Any) -> None:
+        if not outputs:  # the task has skipped this batch
+            return
         rows = sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]
         self.loss_sum += rows * outputs["terms"].get("own", outputs["terms"]["loss"])
         self.rows += rows

@@ -51,7 +51,8 @@ def run_rounds(
     run.begin()
     history = History(run.folder.path, run.job.settings.run.trace)
     run.cleanup.callback(history.close)
-    run.ranks.on_rank_zero(lambda: history.open(study.latest.round * settings.local_epochs, 0, study.row))
+    unwritten = {"rows": [study.row], "step": study.row["step"]} if study.row else None
+    run.ranks.on_rank_zero(lambda: history.open(study.latest.round * settings.local_epochs, 0, unwritten))
 
     deadline = signals.deadline_in(trainer.max_time)
     while first.info["learns"] and study.latest.round < settings.rounds and not study.done:
@@ -75,14 +76,14 @@ def _record(
     loss = float(np.average([each["train_loss"] for each in own], weights=[each["samples"] for each in own]))
     epoch, clients = step * server.settings.local_epochs, {"clients": np.array(list(reports))}
     history.step = step
-    history.record(TrainedBatch(step, epoch, 0, clients, own[0]["lr"], {"loss": loss}), ends_step=True)
+    history.record(TrainedBatch(step, epoch, 0, clients, own[0]["lr"], {"loss": loss}))
     metrics = {f"val/{name}": value for name, value in scores.items()}
     history.log_metrics(metrics)
     history.sync()
     for tracker in run.trackers:
         tracker.log_metrics({"train/loss": loss, **metrics}, step)
     shown = f", {server.best.monitor} {scores[str(server.best.metric)]:.4f}" if scores else ""
-    return history.unwritten_row(step), f"train/loss {loss:.4f}{shown}"
+    return history.unwritten()["rows"][-1], f"train/loss {loss:.4f}{shown}"
 
 
 def _save(run: Run, server: Server) -> None:

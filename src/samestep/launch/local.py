@@ -9,6 +9,7 @@ import gc
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache, partial
 
 from samestep import signals
@@ -34,11 +35,16 @@ def launch(job: Job, fork: bool = False) -> Result:
     if count == 1 and not fork:
         signals.exit_even_if_blocked()
         return _run_rank(job)
+    return fork_ranks(partial(_run_rank, job), count)
+
+
+def fork_ranks(work: Callable[[int, str], Result], count: int) -> Result:
+    """Call `work(count, rendezvous)` in so many new processes, whose environment tells each its rank."""
     common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GROUP_RANK": "0"}
     common["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     environments = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
     with tempfile.TemporaryDirectory() as folder:
-        return run_forked(partial(_run_rank, job, count, f"file://{folder}/rendezvous"), environments)
+        return run_forked(partial(work, count, f"file://{folder}/rendezvous"), environments)
 
 
 def join_cluster(job: Job | UserError, count: int = 1) -> Result:

@@ -25,6 +25,8 @@ class TrainedBatch:
     samples: dict[str, np.ndarray]  # the indices of the global batch, by source
     lr: float
     terms: dict[str, float] = field(default_factory=dict)  # "loss", and whatever else `Task.loss` returned
+    logged: dict[str, float] = field(default_factory=dict)  # by `self.log`
+    ends_step: bool = True  # or else gradients are accumulating
 
 
 class History(Logger):
@@ -44,28 +46,28 @@ class History(Logger):
         self.step = 0  # the row that logged values go to
         self.latest_loss: float | None = None
         self._rows: dict[int, Row] = {}  # not yet written: a step's validation is still to come
-        self._accumulated: list[TrainedBatch] = []  # the batches of the step under way
+        self.stepwise: set[str] = set()  # the names that `record` gets, and Lightning repeats now and then
+        self._accumulated: list[Row] = []  # the values of the batches of the step under way
         self._columns = ["step", "epoch"]
         self._metrics: TextIO | None = None
         self._trace: TextIO | None = None
 
-    def open(self, epoch: int = 0, batch: int = 0, row: Row | None = None) -> None:
-        """Cut both files back to a checkpoint's position, since later steps will be trained again.
-
-        `row` is that of the checkpoint's last step, whose validation may be still to come.
-        """
+    def open(self, epoch: int = 0, batch: int = 0, unwritten: dict[str, Any] | None = None) -> None:
+        """Cut both files back to a checkpoint's position, since later steps will be trained again."""
         if self.folder is None:
             return
         self._metrics_path, trace_path = self.folder / "metrics.csv", self.folder / "trace.jsonl"
-        self._rows = {row["step"]: dict(row)} if row else {}
-        self.step = row["step"] if row else 0
-        self._rewrite(old for old in read_rows(self._metrics_path) if int(old["step"]) < self.step)
+        unwritten = unwritten or {"rows": [], "step": 0}
+        self._rows = {row["step"]: dict(row) for row in unwritten["rows"]}
+        self.step, self._accumulated = unwritten["step"], list(unwritten.get("accumulated", []))
+        first = min(self._rows, default=self.step)
+        self._rewrite(old for old in read_rows(self._metrics_path) if int(old["step"]) < first)
         if trace_path.exists():
             os.truncate(trace_path, sum(map(len, _lines_before(trace_path, epoch, batch))))
         if self.tracing:
             self._trace = trace_path.open("a", buffering=1)
 
-    def record(self, trained: TrainedBatch, ends_step: bool) -> None:
+    def record(self, trained: TrainedBatch) -> None:
         if not self._metrics:
             return
         self.latest_loss = trained.terms.get("loss")
@@ -73,21 +75,26 @@ class History(Logger):
             line = {"step": trained.step, "epoch": trained.epoch, "batch": trained.batch}
             samples = {name: indices.tolist() for name, indices in trained.samples.items()}
             self._trace.write(json.dumps({**line, "loss": self.latest_loss, "samples": samples}) + "\n")
-        self._accumulated.append(trained)
-        if ends_step:
+        terms = {f"train/{name}": value for name, value in trained.terms.items()}
+        self._accumulated.append(terms | trained.logged)
+        if trained.ends_step:
             batches, self._accumulated = self._accumulated, []
             values = {"lr": trained.lr}
-            for name in trained.terms:
-                terms = [each.terms[name] for each in batches if name in each.terms]
-                values[f"train/{name}"] = sum(terms) / len(terms)
-            self._row(trained.step).update(values, epoch=trained.epoch)
+            for name in dict.fromkeys(name for batch in batches for name in batch):
+                own = [batch[name] for batch in batches if name in batch]
+                values[name] = sum(own) / len(own)
+            self._row(trained.step).update(values, epoch=trained.epoch, step=trained.step)
             self._write_rows(before=trained.step)
             if trained.step % self.every == 0:
+                # Lightning itself gives them what `self.log` has.
+                news = {name: value for name, value in values.items() if name not in self.stepwise}
                 for tracker in self.trackers:
-                    tracker.log_metrics({**values, "epoch": trained.epoch}, trained.step)
+                    tracker.log_metrics({**news, "epoch": trained.epoch}, trained.step)
 
-    def unwritten_row(self, step: int) -> Row | None:
-        return dict(self._rows[step]) if step in self._rows else None
+    def unwritten(self) -> dict[str, Any]:
+        """What a checkpoint must keep, for `open`."""
+        rows = [dict(row) for row in self._rows.values()]
+        return {"rows": rows, "step": self.step, "accumulated": list(self._accumulated)}
 
     def sync(self) -> None:
         """Put what has been written on the disk. A checkpoint must never be ahead of its history."""
@@ -119,7 +126,8 @@ class History(Logger):
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self._metrics:
-            self._row(self.step).update({name: value for name, value in metrics.items() if name != "epoch"})
+            known = {"epoch", *self.stepwise}
+            self._row(self.step).update({name: value for name, value in metrics.items() if name not in known})
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning requires this method. The settings are in `config.yaml` already."""

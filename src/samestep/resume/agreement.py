@@ -17,28 +17,33 @@ class Agreement:
     diverged: bool  # whether any rank has seen a loss that is not finite
     samples: dict[str, np.ndarray]  # the global batch, by source
     bad: list[BadSample]
+    checksum: int  # of the plans
 
 
-def agree(ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool) -> Agreement:
+def agree(
+    ranks: Ranks, step: Step, signal: int, save: bool, diverged: bool, is_alone: bool = False
+) -> Agreement:
+    """With `is_alone`, each rank has batches of its own."""
     if ranks.world_size == 1 and not step.later:
-        return Agreement(signal, save, diverged, step.indices, step.bad)
+        return Agreement(signal, save, diverged, step.indices, step.bad, step.checksum)
     # One array carries everything, reduced by maximum. Since max(-x) = -min(x), the checksum and its negative
     # show whether any two differ. Each rank fills in the indices of its own rows, and -1 for the others'.
     flags = [signal, save, diverged, bool(step.bad), step.checksum, -step.checksum]
     slots = []
-    for name, rows in step.rows.items():
+    for name, rows in () if is_alone else step.rows.items():
         slots.append(np.full(rows.total, -1))
         for turn in step.turns:
             if not (own := turn.rows[name]).placeholder:
                 slots[-1][own.start : own.stop] = turn.indices[name]
     agreed = ranks.all_reduce_max(np.concatenate([flags, *slots], dtype=np.int64))
     signal, save, diverged, any_bad, highest, lowest = agreed[: len(flags)].tolist()
-    if highest != -lowest:
+    if highest != -lowest and not is_alone:
         raise UserError(
             "The ranks planned different batches. A sampler must not depend on the rank or on an unseeded "
             "generator of its own: seed it, or let it use the global generators."
         )
-    samples = np.split(agreed[len(flags) :], np.cumsum([len(slot) for slot in slots])[:-1])
+    parts = np.split(agreed[len(flags) :], np.cumsum([len(slot) for slot in slots], dtype=int)[:-1])
+    samples = step.indices if is_alone else dict(zip(step.rows, parts, strict=True))
     bad_by_rank = ranks.all_gather(step.bad) if any_bad else []
     bad = list(dict.fromkeys(sample for own in bad_by_rank for sample in own))
-    return Agreement(signal, bool(save), bool(diverged), dict(zip(step.rows, samples, strict=True)), bad)
+    return Agreement(signal, bool(save), bool(diverged), samples, bad, highest)

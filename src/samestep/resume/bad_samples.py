@@ -20,7 +20,7 @@ def judge(bad: list[BadSample], loader: Loader, replaced: list[Any], max_share: 
             way_out += " Evaluation never leaves a sample out."
         elif loader.replace_bad:
             way_out = f"No substitute loads either. {way_out}"
-        else:
+        elif not loader.combination.sources[0].plain:
             way_out += " To train on a substitute instead, add loader.on_bad_sample=replace."
         return "\n".join([*(f"Cannot load {sample}" for sample in fatal[:5]), way_out])
 

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 
 
@@ -28,3 +31,21 @@ class Best:
             return False
         self.score, self.step = score, step
         return True
+
+
+class ValidationNames(Callback):
+    """What validation passes to `self.log` as `f1` can be chosen on as `val/f1`, like the scores.
+
+    All ranks get rank zero's values, since they must agree on the best checkpoint and on stopping.
+    """
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = dict(trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = trainer.callback_metrics
+        new = {name: value.cpu() for name, value in metrics.items() if value is not self._before.get(name)}
+        new = Ranks(trainer.global_rank, trainer.world_size).all_gather(new)[0]
+        metrics.update(
+            {f"val/{name}": value for name, value in new.items() if not name.startswith("val/")} | new
+        )

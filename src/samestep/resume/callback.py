@@ -4,27 +4,33 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LambdaLR
 
 from samestep import schedules, signals
 from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, Stopped, UserError
+from samestep.lightnings import acting_callbacks, has_hook
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import bad_samples, internals
 from samestep.resume.agreement import Agreement, agree
+from samestep.resume.keeper import Keeper
 from samestep.resume.logged import dealt_anew
 from samestep.resume.losses import Losses
+from samestep.resume.position import Phase
 from samestep.resume.prologue import Prologue
-from samestep.resume.state import Checkpoint, Phase, TrainingState
-from samestep.resume.store import Store, plain
+from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.store import Store
+from samestep.resume.values import copied
 from samestep.turns.callback import OnVirtualDevices
 
+_VALIDATION_HOOKS = [f"on_validation_{name}" for name in ("start", "epoch_start", "batch_start", "batch_end")]
+_VALIDATION_HOOKS += ["on_validation_model_eval"]
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
 
@@ -69,14 +75,15 @@ class ExactResume(Callback, Supervisor):
         self.store, self.policy, self.state = store, policy, state
         self.history, self.start, self.on_save = history, start, on_save
         self.turns = OnVirtualDevices(state.devices, compiled)
-        self.losses = Losses(lambda trained: history.record(trained, self._ends_step(trained.batch + 1)))
+        self.keeper, self.losses = Keeper(), Losses(history.record)
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
-        self._step_start: Snapshot | None = None
+        self._before_validation: Snapshot | None = None
+        self._logged: dict[str, Any] = {}  # the latest of `internals.logged_by_step`
         self._start_clocks()
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
         """Generators must be seeded before any other hook runs, and checkpoints taken after all."""
-        return [Prologue(), self.turns, *others, self]
+        return [self.keeper, Prologue(), self.turns, *others, self]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer, self.ranks = trainer, Ranks(trainer.global_rank, trainer.world_size)
@@ -88,37 +95,44 @@ class ExactResume(Callback, Supervisor):
 
     def before_batch(self, loader: Loader, step: Step) -> None:
         signal, save_due = signals.requested(self._deadline), time.monotonic() >= self._next_save
-        agreed = agree(self.ranks, step, signal, save_due, bool(self.losses.diverged))
+        # A script's ranks may each follow a sampler of their own.
+        is_alone = loader.devices.ranks != self.ranks and loader.combination.sources[0].plain
+        agreed = agree(self.ranks, step, signal, save_due, bool(self.losses.diverged), is_alone)
         if agreed.diverged:
             self._require_finite_losses()
         problem = bad_samples.judge(agreed.bad, loader, self.state.replaced, self.policy.max_bad_share)
         if loader.training:
             self._before_training(step, agreed, problem)
         elif problem or agreed.signal:  # the validation or test is abandoned, and done again on resume
-            if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            if self._before_validation:
                 self._save("validation")
             raise UserError(problem) if problem else Stopped(agreed.signal)
 
     def _before_training(self, step: Step, agreed: Agreement, problem: str | None) -> None:
         trainer, every = self.trainer, self.policy.every_n_steps
-        if self.state.checksum not in (None, step.checksum):
+        if self.state.checksum not in (None, agreed.checksum):
             raise UserError(
                 "The planned batches differ from those that the checkpoint was trained on. Restore the sampler, "
                 "the global batch size and the data, and seed any generator that a sampler keeps for itself."
             )
         self.state.checksum = None  # only the first batch after a resume is checked
         if problem:
-            self._save("batch", step.checksum)
+            self._save("batch", agreed.checksum)
             raise UserError(problem)
-        if self._ends_step(self.batch):  # otherwise gradients are accumulating, and a signal waits
-            due = agreed.save or self.batch == 0 or (every and trainer.global_step % every == 0)
+        # While gradients accumulate, a signal waits. Otherwise each rank's would have to be saved.
+        if self._ends_step(self.batch) or internals.skips_backward(trainer):
+            saved_step = self.state.position.step if self.state.position else 0
+            due = (
+                agreed.save
+                or self.batch == 0
+                or (every and trainer.global_step // every > saved_step // every)
+            )
             if agreed.signal or due:
-                self._save("batch", step.checksum)
+                self._save("batch", agreed.checksum)
             if agreed.signal:
                 raise Stopped(agreed.signal)
-            if trainer.accumulate_grad_batches > 1:
-                # Gradients are not saved, so a stop that cannot wait for the step's end saves its start.
-                self._step_start = self._snapshot("batch", step.checksum)
+        if not self._takes_turns():
+            self.keeper.ddp.before_step()
         lr = trainer.optimizers[0].param_groups[0]["lr"] if trainer.optimizers else 0
         self._training = TrainedBatch(trainer.global_step, step.epoch, step.batch, agreed.samples, float(lr))
         self.history.step = trainer.global_step
@@ -126,16 +140,14 @@ class ExactResume(Callback, Supervisor):
     def _ends_step(self, batches: int) -> bool:
         """Whether the optimiser has just stepped once this many batches of an epoch are done."""
         trainer = self.trainer
-        return batches % trainer.accumulate_grad_batches == 0 or batches == trainer.num_training_batches
+        return batches % trainer.accumulate_grad_batches == 0 or batches == internals.epoch_length(trainer)
 
     # Saving.
 
     def _save(self, phase: Phase, checksum: int | None = None, final: bool = False) -> None:
         if not (final or self.policy.mid_epoch or self.batch == 0):
             return
-        between_steps = final or self._ends_step(self.batch)
-        snapshot = self._snapshot(phase, checksum) if between_steps else self._step_start
-        assert snapshot
+        snapshot = self._before_validation or self._snapshot(phase, checksum)
         if snapshot.state.position != self.state.position:  # unless this position is saved already
             self.store.save(self._completed(snapshot))
             self.state.position = snapshot.state.position
@@ -144,20 +156,13 @@ class ExactResume(Callback, Supervisor):
         self._next_save = signals.deadline_in(self.policy.every_n_seconds)
         self._batch_began = time.monotonic()
 
-    def dump(self) -> Checkpoint:
-        return plain(internals.dump(self.trainer))
-
     def _snapshot(self, phase: Phase, checksum: int | None = None) -> Snapshot:
-        trainer, lightning = self.trainer, self.dump()
-        parameters = {name for name, _ in trainer.lightning_module.named_parameters(remove_duplicate=False)}
-        for name, value in lightning["state_dict"].items():
-            if name not in parameters and torch.is_tensor(value):  # a buffer, which any batch may change
-                lightning["state_dict"][name] = value.clone()
+        trainer = self.trainer
         state = replace(
             self.state,
             resumable=True,
             position=internals.position(trainer, self.epoch, self.batch, phase),
-            batches=int(trainer.num_training_batches),
+            batches=internals.epoch_length(trainer),
             checksum=checksum,
             limits=[trainer.max_epochs, trainer.max_steps],
             stopping=trainer.should_stop,
@@ -165,19 +170,37 @@ class ExactResume(Callback, Supervisor):
             devices=copy.deepcopy(self.state.devices),
             replaced=list(self.state.replaced),
             logged=[internals.logged(trainer)],
+            world_size=self.ranks.world_size,
         )
-        return Snapshot(lightning, state)
+        return Snapshot(*self.keeper.take(state, between_steps=self._ends_step(self.batch)))
+
+    def _around_validation(self, run: Callable[[], Any]) -> Any:
+        """A stop within it saves the state from before it. Hooks may have swapped the weights for their average."""
+        if self.trainer.sanity_checking:
+            return run()
+        self.keeper.ddp.share_buffers()
+        snapshot = self._snapshot("validation")
+        owners = [self.trainer.lightning_module, *acting_callbacks(self.trainer)]
+        memo: dict[Any, Any] = {}
+        if any(has_hook(owner, hook) for owner in owners for hook in _VALIDATION_HOOKS):
+            snapshot.lightning = copied(snapshot.lightning, memo)
+            snapshot.state.weights = copied(snapshot.state.weights, memo)
+        snapshot.state.by_rank = copied(snapshot.state.by_rank, memo)
+        self._before_validation = snapshot
+        try:
+            return run()
+        finally:
+            self._before_validation = None
 
     def _completed(self, snapshot: Snapshot) -> Checkpoint:
         """The checkpoint to write. Unlike taking a snapshot, this waits for the device and the other ranks."""
         state = snapshot.state
-        assert state.position
         self._require_finite_losses()
         self.ranks.on_rank_zero(self._require_finite_weights)
         self.ranks.on_rank_zero(self.history.sync)
         logged = state.logged if self._takes_turns() else self.ranks.all_gather(state.logged[0])
-        row = self.history.unwritten_row(state.position.step - 1)
-        return replace(state, logged=logged, row=row).added_to(snapshot.lightning)
+        by_rank, history = self.keeper.gathered(state.by_rank), self.history.unwritten()
+        return replace(state, logged=logged, by_rank=by_rank, history=history).added_to(snapshot.lightning)
 
     def _takes_turns(self) -> bool:
         loader: Any = self.trainer.train_dataloader
@@ -192,52 +215,86 @@ class ExactResume(Callback, Supervisor):
     def _require_finite_weights(self) -> None:
         """A gradient can be infinite where the loss is not."""
         for name, value in self.trainer.lightning_module.named_parameters():
-            if not value.isfinite().all():
+            if not (is_lazy(value) or value.isfinite().all()):
                 raise RunError(f"{name} is not finite after step {self.trainer.global_step - 1}. {_ADVICE}")
 
     # Continuing.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        parts: dict[str, Callable[..., Any]] = {
+            "train start": self._around_train_start,
+            "epoch": self._around_epoch,
+            "batch end": self._around_batch_end,
+            "validation": self._around_validation,
+            "train end": self._around_train_end,
+        }
+        for part, wrapper in parts.items():
+            self.keeper.cleanup.enter_context(internals.around(trainer, part, wrapper))
         if self.start:
-            saved = TrainingState.of(self.start)
-            if not saved.best or saved.best.step is None or not self.store.has_best():
-                saved.best = self.state.best
-            self.state, at = replace(saved, run=self.state.run, devices=self.state.devices), saved.position
-            assert at
-            self.epoch, self.batch = at.epoch, at.batch
-            self._restore()
-            trainer.should_stop = saved.stopping and at.phase in ("epoch", "batch")
-            internals.move_to(trainer, at, self._on_arrival)
-        self.history.open(self.epoch, self.batch, self.state.row)
+            self._saved = saved = TrainingState.of(self.start)
+            has_best = saved.best and saved.best.step is not None and self.store.has_best()
+            own: dict[str, Any] = {
+                "run": self.state.run,
+                "devices": self.state.devices,
+                "by_rank": {},
+                "weights": {},
+            }
+            self.state = replace(saved, best=saved.best if has_best else self.state.best, **own)
+            assert saved.position
+            self.epoch, self.batch = saved.position.epoch, saved.position.batch
+            self.keeper.counters = asdict(saved.position)
+            self.keeper.restore_early(self.start, saved)
+        self.history.open(self.epoch, self.batch, self.state.history)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.start and self.state.batches != trainer.num_training_batches:
-            raise UserError(
-                f"The checkpoint's epochs have {self.state.batches} batches, and these have "
-                f"{trainer.num_training_batches}. Restore the data and the global batch size, or start a new run."
-            )
+    def _around_train_start(self, run: Callable[[], None]) -> None:
+        run()
+        self.keeper.after_train_start()
+        if at := self.start and self.state.position:
+            self.ranks.on_all(lambda: self.keeper.catch_up(self._saved))
+            self._restore()
+            self.trainer.callback_metrics.update(self.state.logged[0]["latest"])
+            self.trainer.should_stop = self.state.stopping and at.phase in ("epoch", "batch")
+            internals.move_to(self.trainer, at, self._on_arrival)
         self._start_clocks()
 
+    def _around_epoch(self, run: Callable[..., None], fetcher: Any) -> None:
+        """Its start hooks have run, and no batch has been loaded."""
+        at = self.state.position if self.start else None
+        if at and at.phase != "epoch":
+            self._restore()  # those hooks have now run twice. This undoes what they did to the saved state
+        loader: Any = self.trainer.train_dataloader
+        if self.keeper.replay.data_changed:
+            loader.close()  # its workers have copies of the data set
+            self.keeper.replay.data_changed = False
+        loader.plan_epoch(self.epoch)
+        if len(lengths := set(self.ranks.all_gather(len(loader)))) > 1:
+            raise UserError(
+                f"The ranks have from {min(lengths)} to {max(lengths)} batches in epoch {self.epoch}, so some would "
+                "wait for ever. Give all ranks as many, and seed any generator that a sampler keeps for itself."
+            )
+        internals.follow_length(self.trainer, len(loader))
+        run(fetcher)
+
     def _on_arrival(self) -> None:
-        """Lightning has run the epoch's start hooks, and has been moved to the checkpoint's batch."""
-        assert self.state.position
-        if self.state.position.phase != "epoch":
-            # Those hooks have now run twice. Keep what they set outside the checkpoint, and undo the rest.
-            self._restore()
-        self.trainer.should_stop = self.state.stopping
+        """Lightning has been moved to the checkpoint's batch."""
+        trainer, at, batches = self.trainer, self.state.position, internals.epoch_length(self.trainer)
+        assert at
+        if at.phase != "epoch" and self.state.batches != batches:
+            raise UserError(
+                f"The checkpoint's epoch has {self.state.batches} batches, and this one has {batches}. Restore the "
+                "data and the global batch size, or start a new run."
+            )
+        trainer.should_stop = self.state.stopping
         logged, holders = self.state.logged, 1 if self._takes_turns() else self.ranks.world_size
         own = logged[self.ranks.rank % holders] if len(logged) == holders else dealt_anew(logged, holders)
-        internals.restore_logged(self.trainer, own)
-        self.start = None  # free its memory
+        internals.restore_logged(trainer, own)
+        self._newly_logged()
+        self.start, self._saved = None, self.state  # free its memory
 
     def _restore(self) -> None:
         trainer = self.trainer
         assert self.start
-        for optimizer, saved in zip(trainer.optimizers, self.start["optimizer_states"], strict=True):
-            if "fused" in optimizer.defaults:  # it depends on the device, which may be another now
-                for group in saved["param_groups"]:
-                    group["fused"] = optimizer.defaults["fused"]
-        internals.restore(trainer, self.start)
+        self.keeper.restore(self.start, self._saved)
         if self.state.limits != [trainer.max_epochs, trainer.max_steps]:
             # A longer run has a longer schedule. The saved rate is the old schedule's, and may be 0.
             for config in trainer.lr_scheduler_configs:
@@ -252,8 +309,6 @@ class ExactResume(Callback, Supervisor):
     # Following the fit.
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch != self.epoch:  # a hook cut the epoch before short
-            self.epoch, self.batch = trainer.current_epoch, 0
         self._batch_began = time.monotonic()
 
     def on_train_batch_end(
@@ -262,30 +317,55 @@ class ExactResume(Callback, Supervisor):
         self.batch = batch_idx + 1
         outputs = outputs if isinstance(outputs, dict) else {}
         # A `Task` returns "terms". Any other module returns a loss, or nothing.
-        terms = outputs.get("terms") or ({"loss": outputs["loss"]} if "loss" in outputs else {})
-        self.losses.add(self._training, terms)
+        self._terms = outputs.get("terms", {"loss": outputs["loss"]} if "loss" in outputs else {})
+        self._training.ends_step = self._ends_step(self.batch)
+
+    def _around_batch_end(self, run: Callable[[], None]) -> None:
+        self.losses.add(self._training, self._terms, self._newly_logged())
         self.state.samples += sum(map(len, self._training.samples.values()))
         self.state.seconds += time.monotonic() - self._batch_began
         self._batch_began = time.monotonic()
+        run()
+
+    def _newly_logged(self) -> dict[str, Any]:
+        """Lightning would pass on what `self.log` has only every `log_every_n_steps`."""
+        if self.history.folder is None:
+            return {}
+        earlier, self._logged = self._logged, internals.logged_by_step(self.trainer)
+        self.history.stepwise.update(self._logged)
+        return {name: value for name, value in self._logged.items() if value is not earlier.get(name)}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fitting, best = trainer.state.fn == "fit" and not trainer.sanity_checking, self.state.best
-        if fitting and best and best.improves(trainer.callback_metrics, trainer.global_step):
+        best = self.state.best
+        if self._before_validation and best and best.improves(trainer.callback_metrics, trainer.global_step):
             snapshot = self._snapshot("validated")
-            snapshot.state.resumable = self._ends_step(self.batch)
+            (now,), (before,) = (
+                each.state.by_rank["attributes"] for each in (snapshot, self._before_validation)
+            )
+            for path in [
+                path for path in now if path.endswith(".training")
+            ]:  # all layers are in eval mode now
+                now[path] = before.get(path, {"value": True, "in place": False})
             self.store.save_best(self._completed(snapshot))
         self._batch_began = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.batch == trainer.num_training_batches:
+        is_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if self.batch == internals.epoch_length(trainer) or not is_cut_short:
             self.epoch, self.batch = self.epoch + 1, 0
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _around_train_end(self, run: Callable[[], None]) -> None:
+        """The last checkpoint comes before `on_train_end`, where averaged weights replace the training ones."""
         if not self.start:
             self._save("batch" if self.batch else "epoch", final=True)
         elif self.ranks.rank == 0:  # the checkpoint had nothing left to train
-            self.on_save(self.state, trainer)
-        self.start = self._step_start = None
+            self.on_save(self.state, self.trainer)
+        run()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.state.position is None:  # its limits allowed no step
+            self._save("epoch", final=True)
+        self.start, self._saved = None, self.state
         self.history.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -13,6 +13,9 @@ def dealt_anew(by_rank: list[dict[str, Any]], holders: int) -> dict[str, Any]:
             alike.setdefault((entry["hook"], entry["options"]["name"]), []).append(entry)
     running = []
     for entries in alike.values():
+        if "metric" in entries[0]:  # a torchmetrics object, whose state is among the attributes
+            running.append(entries[0])
+            continue
         values, how = torch.stack([entry["value"] for entry in entries]), entries[0]["options"]["reduce_fx"]
         value = getattr(torch, how)(values) if how in ("max", "min") else values.sum() / holders
         running.append(

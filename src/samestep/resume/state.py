@@ -4,34 +4,19 @@ Central runs, `samestep.fit` and federated studies all save this one class. Its 
 format, so read "Changing the checkpoint format" in docs/architecture.md before you change one.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any
 
 from samestep.resume.best import Best
+from samestep.resume.position import Position
+from samestep.resume.structure import Structure
 from samestep.turns.record import DeviceRecord
 
 FORMAT = 2
-READABLE = (1, 2)  # format 2 added `devices`
+READABLE = (1, 2)  # format 2 added `devices` and the fields after it, up to `history`
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]
-Phase = Literal["epoch", "batch", "validation", "validated"]
-
-
-@dataclass(frozen=True)
-class Position:
-    """Where training stands: `batch` batches of `epoch` are done."""
-
-    epoch: int
-    batch: int
-    phase: Phase
-    """What comes next: an epoch's start, a batch or a validation. "validated": that is done, and not repeated."""
-    step: int
-    """Optimiser steps so far."""
-    batches_in_all: int
-    """Batches so far, over all epochs."""
-    logger_step: int
-    """Lightning's own count, which it passes to loggers."""
 
 
 @dataclass
@@ -55,8 +40,14 @@ class TrainingState:
     logged: list[dict[str, Any]] = field(default_factory=list)
     """What `self.log` has gathered, by rank. Ranks that take turns all have the same, so there it stands once."""
     devices: DeviceRecord = field(default_factory=DeviceRecord)
-    row: dict[str, Any] | None = None
-    """The last step's row of metrics.csv, which is written only once its validation is done."""
+    structure: Structure | None = None
+    weights: dict[str, Any] = field(default_factory=dict)
+    """Those that training goes on from, if a hook has put others in Lightning's `state_dict`."""
+    world_size: int = 1
+    by_rank: dict[str, list[Any]] = field(default_factory=dict)
+    """What each rank has of its own: see `Keeper.take`. A part that is the same on all stands once."""
+    history: dict[str, Any] = field(default_factory=dict)
+    """What metrics.csv is still to get. A row is written only once its validation is done."""
     samples: int = 0
     seconds: float = 0.0
     """With `samples`, the speed of training over all starts."""
@@ -70,12 +61,19 @@ class TrainingState:
         state = cls(**{name: saved[name] for name in vars(cls()) if saved.get(name) is not None})
         state.position = Position(**saved["position"]) if state.position else None
         state.best = Best(**saved["best"]) if state.best else None
+        state.structure = Structure(**saved["structure"]) if state.structure else None
         state.devices = DeviceRecord(**saved.get("devices", {}))
+        if state.position and not state.history:
+            row = saved.get("row")
+            state.history = {
+                "rows": [row] if row else [],
+                "step": row["step"] if row else state.position.step,
+            }
         if saved.get("format") == 1:
-            state.devices = DeviceRecord(len(state.logged), format_1=True, watched=True)
+            state.devices = DeviceRecord(len(state.logged), format_1=True, finds_unused=True, watched=True)
         return state
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
         """`checkpoint` with this state in it, as plain data."""
-        nested = {"position": self.position and vars(self.position), "best": self.best and vars(self.best)}
-        return checkpoint | {KEY: {"format": FORMAT} | vars(self) | nested | {"devices": vars(self.devices)}}
+        entries = {name: vars(value) if is_dataclass(value) else value for name, value in vars(self).items()}
+        return checkpoint | {KEY: {"format": FORMAT} | entries}

@@ -22,7 +22,7 @@ RAISABLE = ("trainer.max_epochs", "trainer.max_steps")
 ONCE_NEUTRAL = [f"callbacks.{name}" for name in ("learning_rate", "model_summary", "throughput", "probe")]
 
 # Under these keys are a constructor's arguments, for which null is a value like any other.
-_ARGUMENTS = ("model.", "dataset.", "optimizer.", "scheduler.", "sampler.", "callbacks.")
+_ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
 
 
 def neutral(key: str, groups: Sequence[str] = NEUTRAL) -> bool:

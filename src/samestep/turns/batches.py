@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Trainer
-from pytorch_lightning.core.hooks import DataHooks
 from torch import Tensor
 
 from samestep.data.loader import Loader, Step
 from samestep.elastic import messages
 from samestep.elastic.rows import current
-from samestep.hooks import overrides, replaced
+from samestep.hooks import replaced, wrapped
+from samestep.lightnings import PACKAGES, has_hook
 from samestep.turns import internals
 from samestep.turns.collected import Collected
 from samestep.turns.logs import Call, Logs
@@ -36,7 +36,7 @@ class Batches:
     def __init__(self, trainer: Trainer, cleanup: ExitStack) -> None:
         self.trainer, self.model = trainer, trainer.lightning_module
         owners = (self.model, trainer.datamodule)  # type: ignore[attr-defined]
-        self._own_transfer = any(overrides(owner, DataHooks, name) for owner in owners for name in _TRANSFER)
+        self._own_transfer = any(has_hook(owner, name) for owner in owners for name in _TRANSFER)
         self._changers: list[Callable[[Any], Any]] = []
         self._before_transfer: list[ModelState | Collected] = []
         self._has_readers = False
@@ -52,15 +52,18 @@ class Batches:
                     self._has_readers |= self._wrap(owner, f"on_{stage}_batch_end", self._end_hook, cleanup)
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], cleanup: ExitStack) -> bool:
-        hook = getattr(owner, name)
-        if getattr(hook, "__module__", "").startswith(("pytorch_lightning.", "samestep.")):
+        if not has_hook(owner, name) or (getattr(owner, name).__module__ or "").startswith(PACKAGES):
             return False
         leading = 0 if owner is self.model else 2  # a callback's hooks begin with the trainer and the model
 
-        def wrapped(*args: Any) -> Any:
+        def around(hook: Callable[..., Any], *args: Any) -> Any:
+            if (
+                name == "on_train_batch_start" and args[leading] is None
+            ):  # `Replay` calls it again, without a batch
+                return hook(*args)
             return wrapper(owner, partial(hook, *args[:leading]), *args[leading:])
 
-        cleanup.enter_context(replaced(owner, name, wrapped))
+        cleanup.enter_context(wrapped(owner, name, around))
         return True
 
     def _first_transfer(self, batch: Any) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from samestep.data.loader import Loader
@@ -23,8 +22,10 @@ from samestep.elastic.exchange import weighted_mean
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.hooks import replaced
+from samestep.lightnings import has_hook
 from samestep.turns import internals
 from samestep.turns.batches import Batches
+from samestep.turns.collected import Collected
 from samestep.turns.logs import mean_terms
 from samestep.turns.observer import Observer
 from samestep.turns.obstacles import fetches_its_own
@@ -66,12 +67,13 @@ class OnVirtualDevices(Callback):
         if fetches_its_own(pl_module):  # then Lightning calls the hooks before there is a batch
             return
         self.batches = Batches(trainer, self._cleanup)
-        self.habits.overlap &= not is_overridden("backward", pl_module)  # it may look at the gradients
+        self.habits.overlap &= not has_hook(pl_module, "backward")  # it may look at the gradients
         wrap = self._cleanup.enter_context
         for kind, name in _STEPS.items():
             wrap(replaced(strategy, name, partial(self._step, kind, getattr(strategy, name))))
         wrap(replaced(strategy, "reduce", self._exact(strategy.reduce)))
         wrap(replaced(precision, "backward", self._backward))
+        wrap(internals.skipping(trainer))
         # A tensor made in inference mode does not tell whether a hook has changed it.
         wrap(replaced(trainer.test_loop, "inference_mode", False))
 
@@ -131,13 +133,34 @@ class OnVirtualDevices(Callback):
         with _explained(loader):
             if loader.devices.takes_turns:
                 output = self._in_turns(kind, batch, args)
+            elif kind == "train":
+                output = self._with_all_ranks_terms(self._forward(kind, lightnings_step, args, batch))
             else:
+                # What a metric gathers from a placeholder does not count.
+                before = None if loader.step.weight else Collected([*self.trainer.lightning_module.modules()])
                 output = self._forward(kind, lightnings_step, args, batch)
+                if before:
+                    before.restore(only_metrics=True)
         self.observer.end_step(self.trainer, loader, kind)
         loader.reseed("after")
         if kind != "train":  # otherwise backward is still to come, and may run checkpointed layers again
             self._until_batch_end.close()
+        elif self.trainer.lightning_module.automatic_optimization and self._is_skipped(output):
+            raise internals.Skipped
         return output
+
+    def _is_skipped(self, output: Any) -> bool:
+        """Whether no device has a loss. Under plain DDP, only a `Task`'s ranks know that of each other."""
+        assert self.loader is not None
+        if not (isinstance(output, dict) and output.get("terms") == {}):
+            return output is None and self.loader.devices.takes_turns
+        # Accumulated gradients are still to be averaged, which a backward pass of nothing does.
+        trainer, first = self.trainer, self.loader.step.batch % self.trainer.accumulate_grad_batches == 0
+        return (
+            "loss" not in output
+            or first
+            or all(each.grad is None for each in trainer.lightning_module.parameters())
+        )
 
     def _forward(self, kind: str, step: Callable[..., Any], args: tuple[Any, ...], batch: Any) -> Any:
         assert self.loader is not None
@@ -171,7 +194,7 @@ class OnVirtualDevices(Callback):
         """Lightning does so only between forward and backward, which is after all the turns."""
         trainer = self.trainer
         begins_step = batch_idx % trainer.accumulate_grad_batches == 0
-        if begins_step and not is_overridden("optimizer_zero_grad", trainer.lightning_module):
+        if begins_step and not has_hook(trainer.lightning_module, "optimizer_zero_grad"):
             trainer.optimizers[0].zero_grad()
 
     def _backward(self, loss: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:
@@ -191,20 +214,23 @@ class OnVirtualDevices(Callback):
         if model.automatic_optimization:
             loader.reseed("update")
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        """Under plain DDP, a `Task` with a plain `.mean()` would report the loss of rank zero's rows alone."""
+    def on_train_batch_end(self, *_: Any) -> None:
         self._until_batch_end.close()
-        if self.loader is None:
-            return
+
+    def _with_all_ranks_terms(self, output: Any) -> Any:
+        """Under plain DDP, a `Task` with a plain `.mean()` would report the loss of rank zero's rows alone."""
+        assert self.loader is not None
         devices, step = self.loader.devices, self.loader.step
-        if devices.count > 1 and not (devices.takes_turns or devices.format_1 or self.script):
-            own = {step.device: outputs.get("terms", {}) if isinstance(outputs, dict) else {}}
-            everyones = messages.all_gather(devices.ranks, own, pl_module.device, "the step's logs")
-            terms = mean_terms(
-                {index: everyones[index] for index in step.rows_by_device}, step.rows_by_device
-            )
-            if terms:
-                outputs["terms"] = terms
+        if devices.count == 1 or self.script:
+            return output
+        own = {step.device: output.get("terms", {}) if isinstance(output, dict) else {}}
+        everyones = messages.all_gather(
+            devices.ranks, own, self.trainer.strategy.root_device, "the step's logs"
+        )
+        terms = mean_terms({index: everyones[index] for index in step.rows_by_device}, step.rows_by_device)
+        if isinstance(output, dict) and "terms" in output and not (devices.format_1 and output["terms"]):
+            return output | {"terms": terms}
+        return output
 
     def _exact(self, lightnings_reduce: Callable[..., Any]) -> Callable[..., Any]:
         """For `sync_dist=True` outside a step. Lightning's mean of three equal values may not be that value."""
@@ -240,6 +266,14 @@ def _explained(loader: Loader) -> Iterator[None]:
             raise RunError(
                 f"The device ran out of memory with {rows} rows at a time. {way_out}\n{error}"
             ) from error
+        if "to mark a variable ready only once" in str(error) or "Expected to have finished reduction" in str(
+            error
+        ):
+            is_twice = "only once" in str(error)
+            error.add_note(
+                f"In a run, DDP's option is trainer.find_unused_parameters={str(not is_twice).lower()}."
+                + " Activation checkpointing can also pass use_reentrant=False." * is_twice
+            )
         if "Expected more than 1 value per channel" in str(error) and count > 1:
             raise UserError(
                 f"Batch {loader.step.batch} has {sum(loader.step.rows_by_device.values())} rows for {count} "

@@ -31,9 +31,11 @@ class Collected:
         attributes += [value for _, kept in self._dicts for value in kept.values()]
         self._lists = [(each, len(each)) for each in attributes if type(each) is list]
 
-    def restore(self) -> None:
+    def restore(self, only_metrics: bool = False) -> None:
         for metric, kept in self._metrics:
             vars(metric).update({name: _copied(value) for name, value in kept.items()})
+        if only_metrics:
+            return
         for live, kept in self._dicts:
             live.clear()
             live.update(kept)
@@ -42,8 +44,8 @@ class Collected:
 
 
 def _copied(value: Any) -> Any:
-    """A metric adds to its tensors in place."""
-    return value.clone() if isinstance(value, Tensor) else value
+    """A metric adds to its tensors and lists in place."""
+    return value.clone() if isinstance(value, Tensor) else value.copy() if type(value) is list else value
 
 
 class MetricSums:

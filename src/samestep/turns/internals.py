@@ -1,5 +1,7 @@
 """The private parts of Lightning and torch that turns need. `tests/turns/test_internals.py` fails if they change."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,11 +10,30 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
+from samestep.hooks import wrapped
+
 
 def transfer(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
     """What Lightning's loops do with a batch after `convert_input`, `on_after_batch_transfer` included."""
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+class Skipped(Exception):
+    """Raise it from a training step that has no loss on any rank."""
+
+
+def skipping(trainer: Trainer) -> AbstractContextManager[None]:
+    """Lightning takes None for such a step, but only on one rank."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+
+    def step(lightnings: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return lightnings(*args)
+        except Skipped:
+            return loop.output_result_cls(None)
+
+    return wrapped(loop, "_training_step", step)
 
 
 def weigh_logs_by(trainer: Trainer, rows: int) -> None:

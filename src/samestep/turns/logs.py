@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from samestep.elastic.exchange import weighted_mean
 from samestep.hooks import replaced
+from samestep.lightnings import is_a
 from samestep.turns import internals
 
 # The arguments of `log`, with the numbers of the layer that called it and of any metric.
@@ -33,7 +34,7 @@ class Logs:
     def captured(self) -> Iterator[None]:
         with ExitStack() as stack:
             for number, layer in enumerate(self.layers):
-                if isinstance(layer, LightningModule):
+                if is_a(layer, "LightningModule"):
                     stack.enter_context(replaced(layer, "log", partial(self._capture, number, layer.log)))
             yield
 

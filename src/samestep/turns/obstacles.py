@@ -20,7 +20,13 @@ from samestep.turns.model_state import teacher_of
 _COLLECTIVES = ["all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all"]
 _COLLECTIVES += ["all_to_all_single", "broadcast", "gather", "reduce", "reduce_scatter_tensor"]
 # Their collectives are ours, or serve `self.log`, or are part of one that has been noted.
-_HARMLESS = ("samestep.elastic.", "torchmetrics.", "lightning_fabric.", "torch.distributed.distributed_c10d")
+_HARMLESS = (
+    "samestep.elastic.",
+    "torchmetrics.",
+    "lightning_fabric.",
+    "lightning.fabric.",
+    "torch.distributed.distributed_c10d",
+)
 
 
 def refusal(asked: int, obstacle: str) -> UserError:

@@ -21,6 +21,8 @@ class DeviceRecord:
     format_1: bool = False
     batch_sizes: list[int | None] = field(default_factory=list)
     """Under `samestep.fit`, those of the training loaders. They count per virtual device."""
+    finds_unused: bool = False
+    """Whether DDP looks for unused parameters whatever the script says, as it did in format 1."""
     watched: bool = False
     """Whether a step has been watched since `count` last changed."""
     dependence: dict[str, str] = field(default_factory=dict)

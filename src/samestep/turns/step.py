@@ -78,7 +78,9 @@ class StepInTurns:
     def _turn(self, step: Step, batch: Any) -> None:
         self.logs.calls = []
         self.loader.scope.exchange = self.passes.begin_turn(step)
-        output = self.forward(batch)
+        # As Lightning skips a script's step if the collate function returns None. A `Task` sees to that itself.
+        is_skipped = self.training and step.emptied and self.loader.combination.is_one_dataloader
+        output = None if is_skipped else self.forward(batch)
         self.passes.end_turn(step, output)
         output = apply_to_collection(output, Tensor, lambda each: each.detach(), allow_frozen=True)
         is_scalar = isinstance(output, Tensor) and output.ndim == 0

@@ -1,0 +1,266 @@
+"""What a checkpoint holds of a fit beyond Lightning's own entries, and how it is all put back.
+
+A resumed fit starts as a new one does, up to and including `on_train_start`. Then the calls that have changed its
+structure are repeated, and the values are loaded.
+"""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from samestep.data.loader import Loader
+from samestep.data.plan import Plan
+from samestep.data.source import leaves
+from samestep.digests import digest
+from samestep.elastic.ranks import Ranks
+from samestep.errors import UserError
+from samestep.lightnings import has_hook, is_a
+from samestep.resume import attributes, data_check, hyperparameters, internals, structure
+from samestep.resume.attributes import Attributes
+from samestep.resume.ddp import FollowingDDP
+from samestep.resume.replay import Replay
+from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.store import plain
+from samestep.resume.structure import Structure
+from samestep.resume.values import Decoder, NotPlain, copied, encode
+
+
+class Keeper(Callback):
+    """It comes before all other callbacks, to see the fit as it was before their hooks."""
+
+    def __init__(self) -> None:
+        self.cleanup = ExitStack()  # closes when the fit ends
+        self.counters: dict[str, int] | None = (
+            None  # to which a resumed fit's are set before `on_train_start`
+        )
+        self._sketches: dict[str, tuple[Loader, data_check.Sketch]] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.trainer, self.model = trainer, pl_module
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        savers = [each for each in trainer.callbacks if is_a(each, "callbacks.ModelCheckpoint")]  # type: ignore[attr-defined]
+        self._savers_without_folder = [each for each in savers if each.dirpath is None]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.attributes, self.ddp = Attributes(trainer), FollowingDDP(trainer)
+        self.replay = Replay(trainer, self.attributes, on_loaders=lambda: self._sketch_data(pristine=False))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.counters:
+            internals.set_counters(trainer, self.counters)
+
+    def after_train_start(self) -> None:
+        self.attributes.note_start()
+        self.replay.watch(self.cleanup)
+        self._sketch_data(pristine=True)
+
+    def on_fit_end(self, *_: Any, **__: Any) -> None:
+        self.cleanup.close()
+
+    on_exception = on_fit_end
+
+    def _sketch_data(self, pristine: bool) -> None:
+        for kind, loaders in (
+            ("training", self.trainer.train_dataloader),
+            ("validation", self.trainer.val_dataloaders),
+        ):
+            for path, loader in leaves(loaders or []):
+                for source in loader.combination.sources:
+                    name = f"The {kind} set"
+                    if source.name not in ("train", "val", "evaluate") or any(path):
+                        name += f" {source.name!r}" + "".join(f" of loader {key}" for key in path if key)
+                    if self._sketches.get(name, [None])[0] is not loader:
+                        self._sketches[name] = loader, data_check.sketch(source, kind == "training", pristine)
+
+    # Taking the state. It shares the fit's tensors, but for the buffers.
+
+    def take(self, state: TrainingState, between_steps: bool) -> tuple[Checkpoint, TrainingState]:
+        """Lightning's checkpoint, and `state` with this rank's part of the rest."""
+        self.replay.warn_of_other_changes()
+        lightning = plain(hyperparameters.made_plain(internals.dump(self.trainer)))
+        shape = Structure.of(self.trainer)
+        weights = plain(self.model.state_dict())
+        for each in (weights, lightning["state_dict"]):
+            for name in each.keys() - set(structure.made(each)):
+                del each[name]
+        # A hook may have put other weights there, such as their average, or have left frozen ones out.
+        for name in (weights.keys() - lightning["state_dict"].keys()) & set(shape.frozen):
+            del weights[name]
+        same = weights.keys() == lightning["state_dict"].keys() and all(
+            structure.shares_memory(value, lightning["state_dict"][name]) for name, value in weights.items()
+        )
+        memo: dict[Any, Tensor] = {}
+        for each in (weights, lightning["state_dict"]):
+            for name in each.keys() & set(shape.buffers):  # any batch may change them
+                each[name] = copied(each[name], memo)
+        own = {
+            "attributes": self.attributes.capture(),
+            "calls": list(self.replay.calls),
+            "gradients": {} if between_steps and self._clears_gradients() else self._gradients(),
+            "plans": self._plans(),
+            "data": {name: sketch for name, (_, sketch) in self._sketches.items()},
+        }
+        by_rank = {name: [part] for name, part in own.items()}
+        return lightning, replace(state, structure=shape, weights={} if same else weights, by_rank=by_rank)
+
+    def gathered(self, by_rank: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """On rank zero, the parts of all ranks. One that is the same on all stands once."""
+        if self.ranks.world_size == 1:
+            return by_rank
+        digests = self.ranks.all_gather({name: digest(parts, whole=True) for name, parts in by_rank.items()})
+        return {
+            name: parts if len({each[name] for each in digests}) == 1 else self.ranks.gather(copied(parts[0]))
+            for name, parts in by_rank.items()
+        }
+
+    def _clears_gradients(self) -> bool:
+        """Whether the next step does so before it could use them."""
+        by_lightning = self.model.automatic_optimization and not has_hook(self.model, "optimizer_zero_grad")
+        return by_lightning and not internals.skips_backward(self.trainer)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        named: dict[str, Tensor] = dict(self.model.named_parameters())
+        known = set(named.values())
+        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+        others = [parameter for group in groups for parameter in group["params"] if parameter not in known]
+        return named | {f"other {number}": parameter for number, parameter in enumerate(others)}
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {
+            name: each.grad.detach() for name, each in self._parameters().items() if each.grad is not None
+        }
+
+    def _plans(self) -> dict[str, Any]:
+        """This epoch's, of the samplers whose order does not follow from the seed alone."""
+        loader: Any = self.trainer.train_dataloader
+        plans = {}
+        for source in loader.combination.sources if loader is not None else ():
+            try:
+                if source.remembers:
+                    plans[source.name] = encode(
+                        {turn: [plan.indices, plan.bounds, plan.keys] for turn, plan in source.plans.items()}
+                    )
+            except (
+                NotPlain
+            ):  # its keys are objects. Then its passes are replayed, and the checksum is compared
+                continue
+        return plans
+
+    # Putting it back.
+
+    def _own(self, saved: TrainingState, name: str, default: Any) -> Any:
+        parts = saved.by_rank.get(name, [default])
+        if len(parts) == self.ranks.world_size or (len(parts) == 1 and name != "attributes"):
+            return parts[self.ranks.rank % len(parts)]
+        if name == "attributes":
+            ranks = saved.world_size
+            is_same = ranks == self.ranks.world_size
+            return (
+                parts[0]
+                if is_same
+                else attributes.dealt_anew(parts * (ranks // len(parts) or 1), self.ranks.rank)
+            )
+        if name == "gradients":  # DDP would have averaged them
+            names = dict.fromkeys(key for part in parts for key in part)
+            return {key: sum(part[key] for part in parts if key in part) / len(parts) for key in names}
+        return parts[self.ranks.rank % len(parts)]
+
+    def restore_early(self, checkpoint: Checkpoint, saved: TrainingState) -> None:
+        """As much as Lightning would have restored before the loaders are made and `on_train_start` runs."""
+        for saver in self._savers_without_folder:  # theirs would be that of the logger's next version
+            folder = checkpoint["callbacks"].get(saver.state_key, {}).get("dirpath")
+            saver.dirpath = folder if folder and Path(folder).is_dir() else saver.dirpath
+        checkpoint = self._for_hooks(checkpoint)
+        internals.restore_datamodule(self.trainer, checkpoint)
+        replays_hooks = any(call["owner"] != "loaders" for call in self._own(saved, "calls", []))
+        if not replays_hooks and not self._load_model(checkpoint, saved, shaped=False):
+            internals.restore_callbacks(self.trainer, checkpoint)
+
+    def catch_up(self, saved: TrainingState) -> None:
+        """Bring the structure, the loaders and their samplers to the checkpoint's epoch."""
+        assert saved.position
+        self._failures = self.replay.repeat(self._own(saved, "calls", []))
+        for name, earlier in self._own(saved, "data", {}).items():
+            if name in self._sketches and (change := data_check.difference(earlier, self._sketches[name][1])):
+                raise UserError(
+                    f"{name} {change}. Restore the data and the global batch size, or start a new run. If the "
+                    "samples are drawn or split at random, seed that: call seed_everything first, and give "
+                    "random_split or train_test_split a seed. That needs a new run too."
+                )
+        loader: Any = self.trainer.train_dataloader
+        made_in = [call["counters"]["epoch"] for call in self.replay.calls if call["hook"] == "train"]
+        began = saved.position.phase != "epoch"
+        loader.catch_up(range(max(made_in, default=0), saved.position.epoch + began))
+        if began:
+            decoder = Decoder(torch.device("cpu"))
+            plans = {name: decoder.decode(each) for name, each in self._own(saved, "plans", {}).items()}
+            loader.take_plans(
+                saved.position.epoch,
+                {name: {turn: Plan(*plan) for turn, plan in each.items()} for name, each in plans.items()},
+            )
+
+    def restore(self, checkpoint: Checkpoint, saved: TrainingState) -> None:
+        trainer, checkpoint = self.trainer, self._for_hooks(checkpoint)
+        if problem := self._load_model(checkpoint, saved, shaped=True):
+            raise UserError(
+                " ".join([f"The checkpoint does not fit the model: {problem}.", *self._failures])
+                + " Restore the model's code. If a step or a hook adds layers, build them again in the model's "
+                "on_load_checkpoint."
+            )
+        internals.restore_datamodule(trainer, checkpoint)
+        internals.restore_callbacks(trainer, checkpoint)
+        if saved.structure:
+            saved.structure.shape_optimizers(trainer)
+        for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
+            # Fusing depends on the device, which may be another now.
+            for group, earlier in zip(optimizer.param_groups, state["param_groups"], strict=False):
+                earlier |= {"fused": group["fused"]} if "fused" in group else {}
+        internals.restore_optimizers(trainer, checkpoint)
+        self.attributes.restore(self._own(saved, "attributes", {}))
+        gradients = self._own(saved, "gradients", {})
+        for name, parameter in self._parameters().items():
+            parameter.grad = gradients[name].to(parameter.device, copy=True) if name in gradients else None
+        self.replay.note_restored()
+        self.replay.data_changed = True
+
+    def _load_model(self, checkpoint: Checkpoint, saved: TrainingState, shaped: bool) -> str:
+        """Returns what does not fit, if anything."""
+        model = self.model
+        internals.call_on_load_checkpoint(self.trainer, checkpoint)
+        weights = saved.weights or checkpoint["state_dict"]
+        if shaped and saved.structure:
+            saved.structure.shape_model(model, weights)
+            layers = Structure.of(self.trainer).layers
+            if self._failures and (names := structure.differences(saved.structure.layers, layers)):
+                return f"the layer {names[0]} is another"
+        optional = model.state_dict().keys() - set(structure.made(model.state_dict()))
+        optional |= set(saved.structure.frozen if saved.structure and saved.weights else ())
+        try:
+            result = model.load_state_dict(weights, strict=False)
+        except RuntimeError as error:
+            return str(error).splitlines()[-1].strip().rstrip(".")
+        if result is not None and model.strict_loading is not False:
+            for name in result.unexpected_keys:
+                return f"the model has no {name}"
+            for name in sorted(set(result.missing_keys) - optional):
+                return f"it lacks {name}"
+        return ""
+
+    def _for_hooks(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A copy, since a hook may keep and change what it is given, and it will be given again."""
+        large = ("state_dict", "optimizer_states", "current_model_state")
+        copy = {
+            key: plain(value) if key in large else copied(value)
+            for key, value in checkpoint.items()
+            if key != "samestep"
+        }
+        copy["samestep"] = checkpoint["samestep"]
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if is_a(callback, "callbacks.SpikeDetection"):  # its `load_state_dict` fails. Its attributes do
+                copy["callbacks"].pop(callback.state_key, None)
+        return copy

@@ -1,0 +1,173 @@
+"""Finds the attributes of all that takes part in a fit: the model, its layers, callbacks, data sets and samplers."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from functools import cache
+from types import FunctionType, ModuleType
+from typing import Any, cast
+
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from torch import nn
+from torch.utils.data import Dataset, Sampler
+
+from samestep.data.loader import Loader
+from samestep.data.source import leaves
+from samestep.digests import GENERATORS, SCALARS
+from samestep.hooks import Wrapped
+from samestep.lightnings import acting_callbacks, is_a, is_ours
+from samestep.resume import internals
+
+_MOST_ENTRIES = 1000  # of a list or dict that is searched for objects
+_THE_FITS_OWN = ("Trainer", "loggers.Logger", "core.optimizer.LightningOptimizer", "strategies.Strategy")
+
+
+@dataclass
+class Slot:
+    """One attribute, or one entry of a list or dict that holds objects: `holder[key]`."""
+
+    path: str  # such as "model.head.p"
+    holder: Any
+    key: Any
+    owner: Any  # the object whose attribute it is or lies in
+    of_data: bool  # whether that is a data set, or part of one
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.key]
+
+
+class Slots:
+    """All of them as they are now. `owners` has each object whose attributes were searched, by its path."""
+
+    def __init__(self, trainer: Trainer, everything: bool = False) -> None:
+        """With `everything`, libraries' objects are searched too."""
+        self.by_path: dict[str, Slot] = {}
+        self.owners: dict[str, Any] = {}
+        self.stateful: dict[str, Any] = {}  # objects with a `state_dict` that Lightning knows nothing of
+        self.everything, model = everything, trainer.lightning_module
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        layers = {f"model.{name}".rstrip("."): layer for name, layer in model.named_modules()}
+        roots = layers | by_name(acting_callbacks(trainer))
+        if (datamodule := trainer.datamodule) and not is_ours(datamodule):  # type: ignore[attr-defined]
+            roots["datamodule"] = datamodule
+        self._seen = set(map(id, [*roots.values(), *trainer.callbacks, *trainer.optimizers, *schedulers]))  # type: ignore[attr-defined]
+        for path, root in roots.items():
+            self._search(path, root, of_data=False)
+        for path, part, of_data in _data(trainer):
+            if id(part) not in self._seen and hasattr(part, "__dict__"):
+                self._search(path, part, of_data)
+
+    def _search(self, path: str, owner: Any, of_data: bool) -> None:
+        self._seen.add(id(owner))
+        self.owners[path] = owner
+        attributes, kind = vars(owner), cast(Any, type(owner))
+        for name in [name for name in attributes if name not in _not_the_users(kind)]:
+            self._visit(Slot(f"{path}.{name}", attributes, name, owner, of_data))
+        if isinstance(owner, nn.Module):
+            buffers, unsaved = internals.unsaved_buffers(owner)
+            for name in unsaved:
+                self._visit(Slot(f"{path}.{name}", buffers, name, owner, of_data))
+
+    def _visit(self, slot: Slot) -> None:
+        value = slot.value
+        if type(value) in SCALARS:
+            self.by_path[slot.path] = slot
+            return
+        if isinstance(value, Wrapped) or is_a(value, *_THE_FITS_OWN):
+            return
+        if type(value) in (list, tuple, dict) and self._holds_objects(value):
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                for key in value if isinstance(value, dict) else range(len(value)):
+                    if isinstance(key, int | str):
+                        self._visit(Slot(f"{slot.path}[{key!r}]", value, key, slot.owner, slot.of_data))
+            return
+        self.by_path[slot.path] = slot
+        if id(value) in self._seen:
+            return
+        if _has_state(value) and not slot.of_data:
+            self._seen.add(id(value))
+            self.stateful[slot.path] = value
+        if isinstance(value, nn.Module):
+            for name, layer in value.named_modules():
+                self._search(f"{slot.path}.{name}".rstrip("."), layer, slot.of_data)
+        elif not _has_state(value) and self._is_searched(value, slot.owner):
+            self._search(slot.path, value, slot.of_data or is_dataset(value))
+
+    def _holds_objects(self, container: Any) -> bool:
+        entries = container.values() if isinstance(container, dict) else container
+        return len(container) <= _MOST_ENTRIES and any(
+            callable(entry) or _has_state(entry) or (self._is_searched(entry) and not is_dataclass(entry))
+            for entry in entries
+        )
+
+    def _is_searched(self, value: Any, owner: Any = None) -> bool:
+        """The user's own objects are, with data sets, samplers and transforms. Other libraries' are not."""
+        if (
+            not hasattr(value, "__dict__")
+            or isinstance(value, (*_NOT_OBJECTS, *GENERATORS))
+            or is_ours(value)
+        ):
+            return False
+        package = type(value).__module__.partition(".")[0]
+        if package in sys.stdlib_module_names and package not in ("types", "argparse"):
+            return False
+        if self.everything or isinstance(value, Dataset | Sampler) or package == "torchvision":
+            return package != "torch" or isinstance(value, Dataset | Sampler)
+        is_beside_its_owner = (
+            package in ("types", "argparse") or package == type(owner).__module__.partition(".")[0] != "torch"
+        )
+        return is_beside_its_owner or not is_installed(type(value))
+
+
+_NOT_OBJECTS = (type, ModuleType, FunctionType, dict, list, tuple, int, str)
+
+
+def is_installed(code: Any) -> bool:
+    """Whether this class or function is a library's or Python's, and not from the user's own files."""
+    module = code.__module__ or ""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_pythons = module.partition(".")[0] in sys.stdlib_module_names
+    return is_pythons or "site-packages" in file or "dist-packages" in file
+
+
+def is_dataset(value: Any) -> bool:
+    indexed = hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
+    return isinstance(value, Dataset) or (indexed and not hasattr(type(value), "__iter__"))
+
+
+def _has_state(value: Any) -> bool:
+    kind = type(value)
+    is_data = not isinstance(value, nn.Module) and (hasattr(kind, "__iter__") or is_dataset(value))
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not is_data
+
+
+@cache
+def _not_the_users(kind: type) -> frozenset[str]:
+    """The attributes that torch and Lightning keep for themselves."""
+    names = {base.__name__ for base in kind.__mro__}
+    own: set[str] = set()
+    for base in (nn.Module, LightningModule, LightningDataModule):
+        if base.__name__ in names:
+            own |= vars(base()).keys() | {"_hparams_initial"}
+    return frozenset(own - {"training", "_hparams"} | internals.NOT_STATE)
+
+
+def by_name(callbacks: list[Any]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        alike = sum(type(other).__name__ == name for other in named.values())
+        named[f"{name} {alike + 1}" if alike else name] = callback
+    return named
+
+
+def _data(trainer: Trainer) -> Iterator[tuple[str, Any, bool]]:
+    for kind, loaders in (("train", trainer.train_dataloader), ("val", trainer.val_dataloaders)):
+        for path, loader in leaves(loaders):
+            for source in loader.combination.sources if isinstance(loader, Loader) else ():
+                name = kind if source.name == "train" else f"{kind}{list(path)}[{source.name!r}]"
+                yield f"{name}.dataset", source.dataset, True
+                yield f"{name}.collate_fn", source.collate, True
+                yield f"{name}.sampler", source.sampler.foreign, False

@@ -1,0 +1,175 @@
+"""An attribute's value as plain data, which a checkpoint can hold and load without running code, and back."""
+
+import copy
+import random
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import is_dataclass
+from functools import reduce
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samestep.digests import GENERATORS, SCALARS, generator_state
+
+_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
+_FACTORIES = _COLLECTIONS | {"int": int, "float": float}  # of a defaultdict
+_DEEPEST = 20
+
+
+class NotPlain(Exception):
+    """The value is, or holds, an object that only a pickle could save."""
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """A scalar as it is, and anything else as a list that begins with its kind. Tensors are not copied."""
+    if type(value) is bytes:  # torch's safe loader refuses an empty one
+        return ["bytes", value.decode("latin-1")]
+    if type(value) in SCALARS:
+        return value
+    if depth > _DEEPEST:
+        raise NotPlain
+
+    def each(entries: Any) -> list[Any]:
+        return [encode(entry, depth + 1) for entry in entries]
+
+    kind = type(value)
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):  # a parameter is the model's
+        tensor = value.detach() if kind is Tensor else value.detach().clone().as_subclass(Tensor)
+        return ["tensor", tensor, tensor.is_cpu]
+    if kind is np.ndarray or isinstance(value, np.generic):
+        array, tag = np.array(value, order="C"), "array" if kind is np.ndarray else "numpy scalar"
+        if array.dtype.kind not in "biufcUSMm":
+            raise NotPlain
+        return [tag, torch.from_numpy(array.reshape(-1).view(np.uint8)), array.dtype.str, list(array.shape)]
+    if isinstance(value, GENERATORS) and kind is not random.SystemRandom:
+        return ["generator", kind.__name__, encode(generator_state(value)), str(getattr(value, "device", ""))]
+    if isinstance(value, PurePath):
+        return ["path", str(value)]
+    if is_dataclass(kind) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        if "<locals>" in kind.__qualname__ or not (isinstance(value, tuple) or hasattr(value, "__dict__")):
+            raise NotPlain
+        content = tuple(value) if isinstance(value, tuple) else dict(vars(value))
+        return ["record", kind.__module__, kind.__qualname__, encode(content, depth + 1)]
+    if kind is deque:
+        return ["deque", each(value), value.maxlen]
+    if isinstance(value, dict):
+        factory = getattr(getattr(value, "default_factory", None), "__name__", "")
+        return ["dict", each(value.keys()), each(value.values()), kind.__name__, factory]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [next(name for name, base in _COLLECTIONS.items() if isinstance(value, base)), each(value)]
+    raise NotPlain
+
+
+class Decoder:
+    """Undoes `encode`. Tensors that were on a GPU go to `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._filled: set[int] = set()  # a list such as `[zeros] * 3` holds one tensor for three values
+
+    def decode(self, encoded: Any, into: Any = None) -> Any:
+        """Where it can, this fills the object `into` and returns it, since others may refer to that."""
+        if not isinstance(encoded, list):
+            return encoded
+        if id(into) in self._filled:
+            into = None
+        self._filled.add(id(into))
+        match encoded:
+            case ["tensor", tensor, on_cpu]:
+                fits = isinstance(into, Tensor) and (into.shape, into.dtype) == (tensor.shape, tensor.dtype)
+                if fits and into.layout == torch.strided and into.is_contiguous() and not into.is_inference():
+                    into.detach().copy_(tensor)
+                    return into
+                return tensor.to("cpu" if on_cpu else self.device, copy=True)
+            case ["array" | "numpy scalar" as tag, data, dtype, shape]:
+                array = np.frombuffer(bytearray(data.numpy()), dtype).reshape(shape)
+                if isinstance(into, np.ndarray) and (into.shape, into.dtype) == (array.shape, array.dtype):
+                    into[...] = array
+                    return into
+                return array if tag == "array" else array[()]
+            case ["generator", name, state, device]:
+                return self._generator(name, self.decode(state), device, into)
+            case ["bytes", text]:
+                return text.encode("latin-1")
+            case ["path", text]:
+                return Path(text)
+            case ["record", module, name, content]:
+                return _record(module, name, self.decode(content, getattr(into, "__dict__", None)), into)
+            case ["dict", keys, values, name, factory]:
+                if not isinstance(into, dict):
+                    into = defaultdict(_FACTORIES.get(factory)) if factory else _COLLECTIONS.get(name, dict)()
+                pairs = zip(map(self.decode, keys), values, strict=True)
+                entries = [(key, self.decode(value, into.get(key))) for key, value in pairs]
+                into.clear()
+                for key, value in entries:
+                    into[key] = value
+                return into
+            case [name, values, *options]:
+                same_length = isinstance(into, list | tuple) and len(into) == len(values)
+                entries = list(map(self.decode, values, into if same_length else [None] * len(values)))
+                made = deque(entries, *options) if name == "deque" else _COLLECTIONS[name](entries)
+                if type(into) is type(made) and isinstance(into, list | deque | set):
+                    into.clear()
+                    into.update(made) if isinstance(into, set) else into.extend(made)
+                    return into
+                return made
+        raise ValueError(f"{encoded!r} is no encoded value.")
+
+    def _generator(self, name: str, state: Any, device: str, into: Any) -> Any:
+        if device:
+            generator = into or torch.Generator("cpu" if device == "cpu" else self.device)
+            return generator.set_state(state)
+        if name == "Generator":
+            into = into or np.random.Generator(getattr(np.random, _bit_generator(state))())
+            into.bit_generator.state = state
+        elif name == "RandomState":
+            (into := into or np.random.RandomState()).set_state(state)
+        else:
+            (into := into or random.Random()).setstate(state)
+        return into
+
+
+def _bit_generator(state: dict[str, Any]) -> str:
+    name = state["bit_generator"]
+    return name if name in ("MT19937", "PCG64DXSM", "Philox", "SFC64") else "PCG64"
+
+
+def _record(module: str, name: str, content: Any, into: Any) -> Any:
+    """A named tuple or a dataclass. Nothing is imported for it, and its constructor is not run."""
+    kind: Any = reduce(
+        lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module)
+    )
+    if isinstance(kind, type) and issubclass(kind, tuple):
+        return tuple.__new__(kind, content)
+    if not (isinstance(kind, type) and is_dataclass(kind)):
+        return content
+    if type(into) is kind:
+        return into
+    made: Any = OrderedDict.__new__(kind) if issubclass(kind, OrderedDict) else object.__new__(kind)
+    vars(made).update(content)
+    if isinstance(made, OrderedDict):  # as Hugging Face's outputs are
+        for key, value in content.items():
+            if value is not None:
+                OrderedDict.__setitem__(made, key, value)
+    return made
+
+
+def copied(data: Any, memo: dict[Any, Tensor] | None = None) -> Any:
+    """Plain data with a copy on the CPU of each tensor. Those that shared their memory share the copy."""
+    memo = {} if memo is None else memo
+    if isinstance(data, Tensor):
+        is_dense = data.layout == torch.strided
+        key = (data.data_ptr(), data.shape, data.stride(), data.dtype) if is_dense else id(data)
+        if key not in memo:
+            memo[key] = data.detach().to("cpu", copy=True)
+        return memo[key]
+    if isinstance(data, dict):
+        result = copy.copy(data)
+        for name, entry in data.items():
+            result[name] = copied(entry, memo)
+        return result
+    return type(data)(copied(entry, memo) for entry in data) if type(data) in (list, tuple) else data

@@ -1,0 +1,169 @@
+"""Finds the first difference between two trials, and says where it comes from and what mends it."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+ROUNDING = 1e-7  # relative, at precision 64
+
+Event = dict[str, Any]  # a line of `Probe`'s
+Change = Literal["nothing", "stops", "devices"]  # how the second trial differs from the first
+
+_RESULTS = ("data", "hook", "gradient", "loss", "weights", "metrics")
+_OWN_STATE = "Keep it in an attribute, as plain data or as an object with state_dict and load_state_dict."
+_GLOBAL = "Draw from the global generators of torch, NumPy or Python, which a run seeds"
+
+
+@dataclass
+class Trial:
+    ranks: list[list[Event]]
+    metrics: dict[str, float] = field(default_factory=dict)  # those of the test
+
+    @classmethod
+    def read(cls, files: list[Path], metrics: dict[str, float]) -> "Trial":
+        lines = [file.read_text().splitlines() if file.exists() else [] for file in files]
+        return cls([list(map(json.loads, own)) for own in lines], metrics)
+
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for event in self.ranks[0] if event["kind"] == kind]
+
+    def state_at(self, key: str) -> dict[str, int]:
+        """All state at the last event that has this key. An event holds only what has changed."""
+        state: dict[str, int] = {}
+        found: dict[str, int] = {}
+        for event in self.of_kind("state"):
+            state |= event["values"]
+            found = dict(state) if event["key"] == key else found
+        return found
+
+
+def compare(reference: Trial, other: Trial, change: Change, exact: bool = True, on_gpu: bool = False) -> str:
+    """The first difference with its cause, or nothing."""
+    expected = {event["key"]: event for event in reference.ranks[0] if "key" in event}
+    tolerance, found = 0 if exact else ROUNDING, []
+    order = {key: number for number, key in enumerate(expected)}
+    for rank, events in enumerate(other.ranks):
+        for number, event in enumerate(events):
+            is_own = rank == 0 or event["kind"] in ("data", "input", "layer", "weights", "gradient")
+            if not (event["kind"] in (*_RESULTS, "input", "layer") and is_own and event["key"] in expected):
+                continue
+            if name := next(_differing(expected[event["key"]]["values"], event["values"], tolerance), None):
+                found.append((order[event["key"]], event | {"differs": name, "before": events[:number]}))
+                if event["kind"] in _RESULTS:
+                    break
+    # A layer's values only explain a difference. They may also vary by the pass of a step.
+    differences = [event for _, event in sorted(found, key=lambda each: each[0])]
+    result = next((event for event in differences if event["kind"] in _RESULTS), None)
+    if result is None:
+        return _compare_ends(reference, other, tolerance)
+    first = next(event for event in differences if event["place"] == result["place"] or event is result)
+    lines = [f"differs first at {result['place']}, in {result['differs']}.", _origin(first, reference)]
+    lines += _causes(reference, other, first, change, exact, on_gpu)
+    return "\n  ".join(filter(None, lines))
+
+
+def _compare_ends(reference: Trial, other: Trial, tolerance: float) -> str:
+    phases = [
+        {event["key"] for event in trial.of_kind("phase") if event["name"] == "end"}
+        for trial in (reference, other)
+    ]
+    if phases[0] != phases[1]:
+        return f"its epochs end elsewhere, first at {min(phases[0] ^ phases[1]).partition('|')[0]}.\n  {_OWN_STATE}"
+    for ours, theirs in zip(other.of_kind("final")[-1:], reference.of_kind("final"), strict=False):
+        for name in _differing(theirs["values"], ours["values"], tolerance):
+            return f"training agrees, but on_train_end changes {name} in another way.\n  {_OWN_STATE}"
+    for name, value in reference.metrics.items():
+        if next(_differing({name: [value]}, {name: [other.metrics.get(name, math.inf)]}, tolerance), None):
+            return (
+                f"training agrees, but {name} is {other.metrics.get(name)}, not {value}.\n  The test draws from a "
+                "generator of its own, or a row's result depends on the other rows. Set virtual_devices=N."
+            )
+    return ""
+
+
+def _differing(
+    expected: dict[str, list[float]], actual: dict[str, list[float]], tolerance: float
+) -> Iterator[str]:
+    """The names whose numbers differ by more than `tolerance` times the largest expected number."""
+    finite = [abs(value) for values in expected.values() for value in values if math.isfinite(value)]
+    allowed = tolerance * max(finite, default=0)
+    for name in {**expected, **actual}:
+        ones, others = expected.get(name, []), actual.get(name, [])
+        pairs = zip(ones, others, strict=False)
+        if len(ones) != len(others) or any(
+            repr(a) != repr(b) and not abs(a - b) <= allowed for a, b in pairs
+        ):
+            yield name
+
+
+def _origin(first: Event, reference: Trial) -> str:
+    name = first["name"].partition(" on device")[0]
+    match first["kind"]:
+        case "data":
+            culprit = "".join(event["loading"] for event in reference.of_kind("end"))
+            return f"{culprit} gives something else each time that it runs." if culprit else ""
+        case "layer":
+            return f"It arises in {name}, whose input is the same."
+        case "input":
+            return f"It arises in the code that prepares the input of {name}."
+        case "hook":
+            return f"It arises in {name}."
+        case "weights":
+            return "The gradients are the same, so it arises in the optimiser, the schedule or a hook."
+        case "metrics":
+            return "It arises where that metric is computed."
+    return ""
+
+
+def _causes(
+    reference: Trial, other: Trial, first: Event, change: Change, exact: bool, on_gpu: bool
+) -> list[str]:
+    if first["kind"] == "data" and any(event["loading"] for event in reference.of_kind("end")):
+        return [f"{_GLOBAL} for each sample. In load_batch, use rows.uniform."]
+    if not exact:
+        seen = [
+            cause
+            for trial in (reference, other)
+            for event in trial.of_kind("end")
+            for cause in event["causes"]
+        ]
+        causes = list(dict.fromkeys(seen)) or [
+            "a row's result depends on its device, or on the other rows there"
+        ]
+        return [
+            *(f"Likely cause: {cause}." for cause in causes),
+            "Set virtual_devices=N, and the device count no longer matters.",
+        ]
+    suspects = _suspects(reference, other, first, change)
+    named = (
+        [f"{', '.join(suspects)} {'is' if len(suspects) == 1 else 'are'} not the same by then."]
+        if suspects
+        else []
+    )
+    if change == "stops":
+        return [
+            *named,
+            f"State like that is lost at a stop. {_OWN_STATE} A data set may not change as it loads.",
+        ]
+    if change == "devices":
+        return [*named, f"{_GLOBAL} for each virtual device, and do not read global_rank or world_size."]
+    way_out = " On a GPU, set trainer.deterministic=true." if on_gpu else ""
+    return [*named, f"{_GLOBAL}, and not from the clock or an unseeded one.{way_out}"]
+
+
+def _suspects(reference: Trial, other: Trial, first: Event, change: Change) -> list[str]:
+    """What differed at the last batch's start. Those within the layer or callback at fault come first."""
+    states = [event for event in first["before"] if event["kind"] == "state"]
+    if not states:
+        return []
+    ours, theirs = (trial.state_at(states[-1]["key"]) for trial in (other, reference))
+    paths = [path for path in theirs if ours.get(path) != theirs[path] and not path.endswith("time")]
+    owner = (
+        first["name"].partition(" ")[0].removesuffix(".")
+        if first["kind"] == "layer"
+        else first["name"].partition(".")[0]
+    )
+    return sorted(paths, key=lambda path: not (owner and path.startswith(owner)))[:3]

@@ -1,0 +1,247 @@
+"""What a trial records: checksums of each batch, layer, hook, gradient and weight, in the order of events."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch.nn.modules import module as torch_module
+
+from samestep.digests import digest
+from samestep.hooks import wrapped
+from samestep.lightnings import acting_callbacks, has_hook
+from samestep.resume.callback import ExactResume
+from samestep.resume.replay import BATCH_HOOKS, EPOCH_HOOKS
+from samestep.resume.slots import by_name
+from samestep.resume.structure import Structure
+from samestep.verification.suspects import all_state, unrepeatable_loading
+
+_HOOKS = [*EPOCH_HOOKS, *BATCH_HOOKS, "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"]
+_HOOKS += ["on_validation_batch_start", "on_validation_batch_end", "on_train_end"]
+
+LEAST_EPOCHS, MOST_EPOCHS, SECONDS = 3, 100, 60  # of a trial that chooses its own length
+
+
+@dataclass
+class Orders:
+    """For one start of a trial."""
+
+    folder: Path
+    epochs: int | None = None
+    stop: tuple[int, str] | None = None  # an epoch, and "training", "validation" or "end"
+    exact: bool = True  # or else it records numbers that rounding hardly moves
+    compiled: bool = False  # then its layers cannot be watched
+
+    def file(self, rank: int) -> Path:
+        return self.folder / f"events-{rank}.jsonl"
+
+
+class Probe(Callback):
+    """Appends a JSON line for each event to its rank's file. At `orders.stop` it sends itself SIGTERM."""
+
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self._counts = orders, Counter[str]()
+        self._state, self._names = dict[str, int](), dict[int, str]()
+        self._step: Any = None
+        self._shape: Any = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.trainer, self.model, self._began = trainer, pl_module, time.monotonic()
+        (self.resume,) = (each for each in trainer.callbacks if isinstance(each, ExactResume))  # type: ignore[attr-defined]
+        cleanup: ExitStack = self.resume.keeper.cleanup
+        self.orders.folder.mkdir(parents=True, exist_ok=True)
+        self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
+        self._file.write(json.dumps({"kind": "start"}) + "\n")
+        if not self.orders.exact:
+            return
+        for name, owner in (
+            by_name(acting_callbacks(trainer)) | {type(pl_module).__name__: pl_module}
+        ).items():
+            for hook in _HOOKS:
+                if has_hook(owner, hook):
+                    cleanup.enter_context(wrapped(owner, hook, partial(self._around_hook, f"{name}.{hook}")))
+        if not self.orders.compiled:
+            cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
+            cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
+
+    def _note(self, kind: str, name: str, values: Callable[[], Any]) -> None:
+        """A resumed fit repeats some hooks before its state is restored. Those calls do not count."""
+        trainer = self.trainer
+        if trainer.sanity_checking or (self.resume.start and not trainer.validating):
+            return
+        place = f"batch {trainer.fit_loop.batch_idx} of epoch {trainer.current_epoch}"
+        place = f"the validation after {place}" if trainer.validating else place
+        key = f"{place}|{kind}|{name}"
+        self._counts[key] += 1
+        event = {"key": f"{key}|{self._counts[key]}", "place": place, "kind": kind, "name": name}
+        self._file.write(json.dumps(event | {"epoch": trainer.current_epoch, "values": values()}) + "\n")
+
+    def _summary(self, value: Any) -> list[float]:
+        if self.orders.exact:
+            return [digest(value, whole=True, other=lambda each: getattr(each, "__dict__", None))]
+        flat = torch.as_tensor(value).detach().cpu()
+        flat = (
+            flat.to_dense().abs().double().flatten()
+            if flat.is_complex()
+            else flat.to_dense().double().flatten()
+        )
+        waves = torch.arange(len(flat), dtype=torch.float64).cos()
+        return [flat.nan_to_num().norm().item(), (flat.nan_to_num() * waves).sum().item()]
+
+    def _weights(self) -> dict[str, list[float]]:
+        found = {
+            f"the weights of {name}": self._summary(each) for name, each in self.model.state_dict().items()
+        }
+        for number, optimizer in enumerate(self.trainer.optimizers):
+            options = [
+                {key: each for key, each in group.items() if key != "params"}
+                for group in optimizer.param_groups
+            ]
+            found[f"the options of optimiser {number}"] = self._summary(options)
+        return found
+
+    def _gradients(self) -> dict[str, list[float]]:
+        named = self.model.named_parameters()
+        return {
+            f"the gradient of {name}": self._summary(each.grad)
+            for name, each in named
+            if each.grad is not None
+        }
+
+    # Batches, layers and hooks.
+
+    def _note_batch(self) -> None:
+        """Once, before any hook can change it."""
+        loader = self.resume.turns.loader
+        if loader is None or loader.step is self._step or not loader.batches:
+            return
+        self._step = loader.step
+        self._note("state", "", self._changed_state)
+        for step, batch in zip(loader.step.turns, loader.batches, strict=True):
+            if step.device not in step.rows_by_device or step.emptied:
+                continue
+            name = f"batch {step.batch}, device {step.device}"
+            if self.orders.exact:
+                self._note("data", name, lambda batch=batch: {"the data": self._summary(batch)})  # type: ignore[misc]
+                continue
+            for source, part in loader.combination.take_apart(step.entry, batch).items():
+                tensors: list[torch.Tensor] = []
+                apply_to_collection(part, torch.Tensor, tensors.append, allow_frozen=True)
+                rows = step.rows.get(source)
+                by_row = [each for each in tensors if rows and each.shape[:1] == (len(rows),)]
+                for row in range(len(rows) if rows and not rows.placeholder and not rows.may_shrink else 0):
+                    # The plain sum, since padding to a device's longest sample must not count as a difference.
+                    sums = {"the data": [each[row].double().nansum().item() for each in by_row]}
+                    self._note("data", f"batch {step.batch}, row {rows.start + row} of {source}", sums.copy)  # type: ignore[union-attr]
+
+    def _changed_state(self) -> dict[str, int]:
+        earlier, self._state = self._state, all_state(self.trainer)
+        return {path: value for path, value in self._state.items() if earlier.get(path) != value}
+
+    def _around_hook(self, name: str, hook: Callable[..., Any], *args: Any) -> Any:
+        def outcome() -> dict[str, list[float]]:
+            found = self._weights() | (self._gradients() if "backward" in name or "optimizer" in name else {})
+            if "batch_start" in name and self.trainer.world_size == 1:
+                found["the batch"] = self._summary(
+                    [each for each in args if not hasattr(each, "state_dict") and each is not self.trainer]
+                )
+            return found
+
+        if "batch_start" in name:
+            self._note_batch()
+        self._note("weights", f"before {name}", outcome)
+        result = hook(*args)
+        self._note("hook", name, outcome)
+        return result
+
+    def _before_layer(self, layer: torch.nn.Module, inputs: Any) -> None:
+        self._note_layer("input", layer, inputs)
+
+    def _after_layer(self, layer: torch.nn.Module, inputs: Any, output: Any) -> None:
+        self._note_layer("layer", layer, output)
+
+    def _note_layer(self, kind: str, layer: torch.nn.Module, value: Any) -> None:
+        loader = self.resume.turns.loader
+        if loader is None or not hasattr(loader, "scope") or not loader.scope.in_step or layer is self.model:
+            return
+        if name := self._names.get(id(layer)):
+            label = f"{name} ({type(layer).__name__.removeprefix('Row')}) on device {loader.step.device}"
+            try:
+                summary = self._summary(value)
+            except RuntimeError:  # as within `vmap`
+                return
+            self._note(kind, label, lambda: {name: summary})
+
+    # Lightning's hooks.
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._names = {id(layer): f"model.{name}" for name, layer in self.model.named_modules()}
+        self._note_batch()
+
+    on_validation_batch_start = on_train_batch_start
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._note("gradient", "", self._gradients)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        terms = outputs.get("terms", outputs) if isinstance(outputs, dict) else {}
+        if "loss" in terms and ("terms" in outputs or self.orders.exact):
+            self._note("loss", "", lambda: {"the loss": self._summary(terms["loss"])})
+        if self.orders.exact:  # otherwise not: Adam turns the rounding in a gradient of zero into whole steps
+            self._note("weights", "", self._weights)
+        shape, self._shape = self._shape, (Structure.of(trainer), len(self.resume.keeper.replay.calls))
+        if shape and shape != self._shape:
+            self._note("change", "", dict)
+        if trainer.fit_loop.batch_idx == 0:
+            self._reach("training")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking and sum(trainer.num_val_batches) == 1:
+            self._reach("validation")
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **__: Any) -> None:
+        if not trainer.sanity_checking and sum(trainer.num_val_batches) > 1 and self._step.batch == 0:
+            self._reach("validation")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._note_metrics()
+
+    def _note_metrics(self) -> None:
+        """Under plain DDP, what training logs may be rank zero's alone."""
+        metrics = self.trainer.callback_metrics
+        names = [name for name in metrics if "time" not in name and "_sec" not in name]
+        names = names if self.orders.exact else [name for name in names if name.startswith("val/")]
+        self._note("metrics", "", lambda: {name: metrics[name].double().flatten().tolist() for name in names})
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reach("end")
+        done, is_late = trainer.current_epoch + 1, time.monotonic() > self._began + SECONDS
+        most = self.orders.epochs or (done if is_late and done >= LEAST_EPOCHS else MOST_EPOCHS)
+        if done >= most and done != trainer.max_epochs:
+            self._note("cut", "", dict)
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.orders.exact:
+            self._file.write(json.dumps({"kind": "final", "values": self._weights()}) + "\n")
+        causes = list(self.resume.state.devices.dependence.values())
+        loading = unrepeatable_loading(trainer) if self.orders.epochs is None else ""
+        self._file.write(json.dumps({"kind": "end", "causes": causes, "loading": loading}) + "\n")
+
+    def _reach(self, phase: str) -> None:
+        self._note("phase", phase, dict)
+        if (self.trainer.current_epoch, phase) == self.orders.stop:
+            self._file.write(
+                json.dumps({"kind": "stop", "epoch": self.trainer.current_epoch, "name": phase}) + "\n"
+            )
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,107 @@
+"""`samestep.verify`: the trials of `debug=verify`, for a plain Lightning script."""
+
+import logging
+import os
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samestep.compat import refusals
+from samestep.compat.fit import fit
+from samestep.errors import RunError, Stopped, UserError
+from samestep.launch.local import fork_ranks
+from samestep.lightnings import is_a
+from samestep.reporting.history import History
+from samestep.resume import internals
+from samestep.verification.probe import Orders, Probe
+from samestep.verification.trials import Subject, run_trials, short_epochs
+
+
+def verify(
+    trainer: Any,
+    model: Any,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    *,
+    virtual_devices: int | bool | None = None,
+    **of_fit: Any,
+) -> None:
+    """Test whether `samestep.fit` with these arguments keeps the promise. If not, this says why and raises.
+
+    Each trial runs in a copy of this process, so the arguments stay as they are, and `folder` is not touched.
+
+    >>> from pytorch_lightning import Trainer
+    >>> from pytorch_lightning.demos.boring_classes import BoringModel
+    >>> loader = torch.utils.data.DataLoader(torch.randn(8, 32), batch_size=2)
+    >>> samestep.verify(Trainer(max_epochs=1, accelerator="cpu"), BoringModel(), loader)  # doctest: +ELLIPSIS
+    Running short epochs ...
+    The promise holds for all that was run.
+    """
+    arguments = (model, train_dataloaders, val_dataloaders, datamodule)
+    try:
+        refusals.check(trainer, model)
+        if torch.cuda.is_initialized() or dist.is_initialized():
+            raise UserError(
+                "samestep.verify copies this process, which CUDA and process groups do not survive. Call it before "
+                "anything uses the GPU, in a script that plain `python` has started."
+            )
+        options = short_epochs(
+            trainer.accumulate_grad_batches, trainer.val_check_interval, trainer.check_val_every_n_epoch
+        )
+        on_gpu = trainer.strategy.root_device.type == "cuda"
+        start = partial(_start, trainer, arguments, options, virtual_devices)
+        subject = Subject(start, options["limit_train_batches"], bool(virtual_devices), on_gpu=on_gpu)
+        subject.compiled = any(internals.is_compiled(layer) for layer in model.modules())
+        if virtual_devices:
+            subject.for_two = {"on_cpu": True} if on_gpu and torch.cuda.device_count() < 2 else {}
+        else:
+            subject.not_covered.append("other device counts. Pass virtual_devices=N to have two compared")
+        seeded = "" if "PL_GLOBAL_SEED" in os.environ else ", which has not called seed_everything"
+        subject.not_covered.append(f"the script before this call{seeded}")
+        run_trials(subject)
+    except Stopped as stop:
+        raise SystemExit(stop.exit_code) from None
+    except RunError as error:
+        refusals.show_without_traceback(error)
+        raise
+
+
+def _start(
+    trainer: Any,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    virtual_devices: Any,
+    orders: Orders,
+    devices: int,
+    on_cpu: bool = False,
+) -> dict[str, float]:
+    def work(world_size: int, rendezvous: str) -> dict[str, float]:
+        torch.set_num_threads(1)  # a copy of a process has none of its threads
+        os.environ["OMP_NUM_THREADS"] = "1"
+        logging.disable(logging.WARNING)
+        uses_gpu = trainer.strategy.root_device.type == "cuda" and not on_cpu
+        if world_size > 1:
+            rank = int(os.environ["RANK"])
+            dist.init_process_group(
+                "nccl" if uses_gpu else "gloo", rendezvous, world_size=world_size, rank=rank
+            )
+        internals.move_to_devices(trainer, "cuda" if uses_gpu else "cpu", world_size, orders.folder)
+        vars(trainer).update(options, limit_val_batches=2 if trainer.limit_val_batches else 0)
+        trainer.loggers = [History()]  # it writes nothing
+        silent = ("ProgressBar", "ModelSummary", "Timer", "OnExceptionCheckpoint")
+        trainer.callbacks = [
+            each for each in trainer.callbacks if not is_a(each, *(f"callbacks.{name}" for name in silent))
+        ]
+        for saver in trainer.checkpoint_callbacks:
+            saver.dirpath = str(orders.folder / "model_checkpoints")
+        trainer.callbacks.append(Probe(orders))
+        try:
+            fit(trainer, *arguments, folder=orders.folder / "checkpoints", virtual_devices=virtual_devices)
+        except SystemExit as stop:
+            raise Stopped(int(stop.code or 0) - 128) from None
+        return {}
+
+    return fork_ranks(work, devices)

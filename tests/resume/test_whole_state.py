@@ -1,0 +1,254 @@
+"""Ordinary Lightning code and Lightning's own callbacks, stopped at every moment under `samestep.fit`."""
+
+import collections
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import on_ranks
+from hypothesis import given
+from hypothesis import strategies as st
+from pytorch_lightning import callbacks as shipped
+from toy import habits
+
+from samestep.digests import digest
+from samestep.errors import UserError
+from samestep.resume.values import Decoder, encode
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Thawing(shipped.BaseFinetuning):
+    def freeze_before_training(self, pl_module):
+        self.freeze(pl_module.backbone, train_bn=False)
+
+    def finetune_function(self, pl_module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(pl_module.backbone, optimizer)
+
+
+def _shake(trainer, module):
+    module.head.bias.data += torch.rand(3)
+
+
+SAVING = {"enable_checkpointing": True, "logger": True}
+# By class: how to make it, and any other model or options.
+TOUCH_THE_RESULT = {
+    "BackboneFinetuning": (lambda: shipped.BackboneFinetuning(1), {}),
+    "BaseFinetuning": (Thawing, {}),
+    "EMAWeightAveraging": (lambda: shipped.EMAWeightAveraging(decay=0.8), {}),
+    "WeightAveraging": (shipped.WeightAveraging, {"accumulate_grad_batches": 2, "val_check_interval": 1}),
+    "EarlyStopping": (
+        lambda: shipped.EarlyStopping("val", mode="max", patience=2, min_delta=9),
+        {"max_epochs": 9},
+    ),
+    "GradientAccumulationScheduler": (lambda: shipped.GradientAccumulationScheduler({1: 2}), {}),
+    "LambdaCallback": (
+        lambda: shipped.LambdaCallback(on_train_epoch_start=_shake, on_validation_start=_shake),
+        {},
+    ),
+    "ModelCheckpoint": (lambda: shipped.ModelCheckpoint(monitor="val", mode="max"), SAVING),
+    "ModelPruning": (lambda: shipped.ModelPruning("random_unstructured", amount=0.2), {}),
+    "OnExceptionCheckpoint": (lambda: shipped.OnExceptionCheckpoint("."), {"enable_checkpointing": True}),
+    "SpikeDetection": (lambda: shipped.SpikeDetection(rtol=99), {}),
+    "StochasticWeightAveraging": (
+        lambda: shipped.StochasticWeightAveraging(0.02, 2, 2),
+        {"kind": habits.Scheduled},
+    ),
+    "Timer": (lambda: shipped.Timer("01:00:00:00"), {}),
+}
+REFUSED = {"BatchSizeFinder", "LearningRateFinder"}
+ONLY_SHOW = {
+    "DeviceStatsMonitor": shipped.DeviceStatsMonitor,
+    "LearningRateMonitor": shipped.LearningRateMonitor,
+    "ModelSummary": shipped.ModelSummary,
+    "RichModelSummary": shipped.RichModelSummary,
+    "RichProgressBar": shipped.RichProgressBar,
+    "TQDMProgressBar": shipped.TQDMProgressBar,
+    "ThroughputMonitor": lambda: shipped.ThroughputMonitor(lambda batch: len(batch[0])),
+}
+NOT_FOR_A_FIT = {"Callback", "Checkpoint", "ProgressBar", "BasePredictionWriter"}  # bases, and for prediction
+
+
+def test_every_shipped_callback_is_classified():
+    found = {
+        name for name, each in inspect.getmembers(shipped, inspect.isclass) if issubclass(each, pl.Callback)
+    }
+    assert found == TOUCH_THE_RESULT.keys() | REFUSED | ONLY_SHOW.keys() | NOT_FOR_A_FIT
+
+
+def assert_any_stop_changes_nothing(kind, tmp_path, notes, one_by_one, **options):
+    reference = habits.fit(kind, tmp_path / "reference", **options)
+    moments = list(dict.fromkeys(notes("events")))
+    assert len(moments) > 8
+    assert habits.fit(kind, tmp_path / "reference", **options) == reference  # a finished run
+    if not one_by_one:  # one run is stopped again and again. A stop may pass the next three moments
+        for moment in moments[1:-3:5]:
+            assert habits.fit(kind, tmp_path / "chain", moment, **options) == 143, moment
+        assert habits.fit(kind, tmp_path / "chain", **options) == reference
+        return
+    for number, moment in enumerate(moments):
+        assert habits.fit(kind, tmp_path / str(number), moment, **options) == 143
+        assert habits.fit(kind, tmp_path / str(number), **options) == reference, moment
+
+
+STOPS = [pytest.param(False, id="chain"), pytest.param(True, id="one by one", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("one_by_one", STOPS)
+@pytest.mark.parametrize("name", TOUCH_THE_RESULT)
+def test_lightnings_callbacks_resume_from_any_moment(name, one_by_one, tmp_path, notes, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make, options = TOUCH_THE_RESULT[name]
+    options = {"kind": habits.Plain, "callbacks": lambda: [make()]} | options
+    assert_any_stop_changes_nothing(tmp_path=tmp_path, notes=notes, one_by_one=one_by_one, **options)
+
+
+@pytest.mark.parametrize("one_by_one", STOPS)
+@pytest.mark.parametrize("kind", habits.HABITS, ids=lambda kind: kind.__name__)
+def test_ordinary_code_resumes_from_any_moment(kind, one_by_one, tmp_path, notes):
+    assert_any_stop_changes_nothing(kind, tmp_path, notes, one_by_one)
+
+
+@pytest.mark.parametrize("name", ONLY_SHOW)
+def test_displays_change_nothing(name, tmp_path):
+    options = {"callbacks": lambda: [ONLY_SHOW[name]()], "logger": True, "enable_progress_bar": "Bar" in name}
+    assert habits.fit(habits.Plain, tmp_path, "validating after 6", **options) == 143
+    assert habits.fit(habits.Plain, tmp_path, **options)["weights"] == habits.fit(habits.Plain)["weights"]
+
+
+@pytest.mark.parametrize("name", sorted(REFUSED))
+def test_searches_are_refused(name):
+    with pytest.raises(UserError, match=f"{name} would search again"):
+        habits.fit(habits.Plain, callbacks=lambda: [getattr(shipped, name)()])
+
+
+def test_a_finished_average_trains_on_from_the_training_weights(tmp_path):
+    def fit(folder, epochs):
+        return habits.fit(
+            habits.Plain, folder, None, lambda: [shipped.EMAWeightAveraging(decay=0.8)], max_epochs=epochs
+        )
+
+    fit(tmp_path, 2)
+    assert fit(tmp_path, 4) == fit(None, 4)
+
+
+def test_a_sampler_follows_its_hook_and_an_epoch_its_data_set():
+    class Excluding(habits.Mining):
+        def training_step(self, batch, batch_idx):
+            assert self.current_epoch == 0 or batch[0].unique(dim=0).shape == (1, 6)
+            return self.head.bias.sum()
+
+        def on_train_epoch_end(self):
+            self.sampler.weights[1:] = 0
+
+    assert habits.fit(Excluding)["step"] == 9
+    lengthening = habits.fit(habits.Lengthening)
+    assert lengthening["step"] == 2 + 4 + 3 and len(lengthening["metrics"]) == 1 + 3 * 2 + 1
+
+
+def test_a_layer_that_a_step_adds_is_warned_of_and_can_be_rebuilt(tmp_path, caplog):
+    class Adding(habits.Plain):
+        def loss(self, x, y):
+            if self.global_step == 1 and self.training:
+                self.backbone.append(torch.nn.Linear(8, 8))
+            return super().loss(x, y)
+
+    class Rebuilding(Adding):
+        def on_load_checkpoint(self, checkpoint):
+            if "backbone.4.weight" in checkpoint["state_dict"] and len(self.backbone) == 4:
+                self.backbone.append(torch.nn.Linear(8, 8))
+
+    assert habits.fit(Adding, tmp_path, "train after 4") == 143
+    assert "A step has added, replaced or removed model.backbone.4" in caplog.text
+    with pytest.raises(UserError, match=r"has no backbone.4.*on_load_checkpoint"):
+        habits.fit(Adding, tmp_path)
+    assert habits.fit(Rebuilding, tmp_path) == habits.fit(Adding)
+
+
+def test_a_hook_can_pickle_its_model():
+    class Pickling(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            self.size = len(pickle.loads(pickle.dumps(module)).backbone)
+
+    pickling = Pickling()
+    habits.fit(habits.Measuring, callbacks=lambda: [pickling])
+    assert pickling.size == 4
+
+
+def _backbone_finetuning():
+    return [shipped.BackboneFinetuning(1, should_align=False)]
+
+
+MOMENTS = ["train after 1", "validating after 2", "epoch after 4", "train after 5"]
+ON_RANKS = [
+    (habits.Gathering, 2, {}),
+    (habits.Measuring, 2, {}),
+    (habits.Swapping, 3, {}),
+    (habits.Mining, 2, {}),
+]
+ON_RANKS += [(habits.Gan, 2, {"strategy": "ddp_find_unused_parameters_true"})]
+ON_RANKS += [
+    (habits.Plain, 3, {"callbacks": _backbone_finetuning}),
+    (habits.Plain, 2, {"virtual_devices": 3}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "ranks", "options"), ON_RANKS)
+def test_so_it_does_on_several_ranks(kind, ranks, options, tmp_path):
+    options = options | {"size": 8 * max(ranks, options.get("virtual_devices", 0))}
+    reference, resumed = on_ranks(ranks, habits.stopped_again_and_again, kind, tmp_path, MOMENTS, options)
+    assert resumed == reference
+
+
+@pytest.mark.slow
+def test_thawed_layers_are_averaged_over_the_ranks():
+    first, second = on_ranks(2, habits.on_every_rank, habits.Plain, {"callbacks": _backbone_finetuning})
+    assert (
+        first["frozen"] == []
+        and first["weights"]["backbone.0.weight"] == second["weights"]["backbone.0.weight"]
+    )
+
+
+@pytest.mark.slow
+def test_metrics_keep_every_sample_over_a_move(tmp_path):
+    options = {"size": 24, "precision": 64}
+    assert on_ranks(2, habits.fit_with, habits.Counting, tmp_path, "train after 2", options) == 143
+    moved = habits.fit(habits.Counting, tmp_path, **options)
+    assert {(each["summed"], each["listed"]) for each in moved["metrics"] if "summed" in each} == {
+        ("24.0", "24.0")
+    }
+
+
+leaves = st.one_of(
+    st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=3), st.binary(max_size=3)
+)
+leaves |= st.lists(st.floats(width=32), max_size=3).flatmap(
+    lambda each: st.sampled_from(
+        [torch.tensor(each), np.array(each), np.array(each).astype(str), np.float32(len(each))]
+    )
+)
+values = st.recursive(
+    leaves,
+    lambda inner: (
+        st.lists(inner, max_size=3).flatmap(
+            lambda each: st.sampled_from([each, tuple(each), collections.deque(each, 5)])
+        )
+        | st.dictionaries(st.integers() | st.tuples(st.text(max_size=2)), inner, max_size=3)
+        | st.builds(habits.Transition, inner, inner)
+        | st.builds(habits.Prediction, inner, inner)
+    ),
+    max_leaves=6,
+)
+
+
+@given(values)
+def test_a_value_comes_back_from_a_file_as_it_was(tmp_path_factory, value):
+    path = tmp_path_factory.getbasetemp() / "value.ckpt"
+    torch.save({"value": encode(value)}, path)
+    back = Decoder(torch.device("cpu")).decode(torch.load(path, weights_only=True)["value"])
+    assert repr(back) == repr(value) and digest(back) == digest(value)
