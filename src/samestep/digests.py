@@ -1,14 +1,17 @@
 """Short numbers that tell whether a value has changed."""
 
 import random
+import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
+from datetime import datetime, timedelta
 from enum import Enum
+from functools import cache
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,9 +30,27 @@ def digest(value: Any, whole: bool = False, other: Callable[[Any], Any] = id) ->
     Any other object counts as `other(object)`.
     """
     checksum = 0
-    for piece in _pieces(value, whole, other, 0):
+    for piece in _pieces(value, whole, other, 0, set()):
         checksum = zlib.crc32(piece, checksum)
     return checksum
+
+
+def is_installed(code: Any) -> bool:
+    """Whether this class or function is a library's or Python's, and not from the user's own files."""
+    module = code.__module__ or ""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_pythons = module.partition(".")[0] in sys.stdlib_module_names
+    return is_pythons or "site-packages" in file or "dist-packages" in file
+
+
+@cache
+def makes_records(kind: type) -> bool:
+    """Whether its objects are just their attributes: a dataclass, or a plain class of the user's, such as a meter."""
+    if is_dataclass(kind):
+        return True
+    behaves = any(hasattr(kind, name) for name in ("state_dict", "__getitem__", "__iter__"))
+    is_plain = not any(is_installed(base) or "__call__" in vars(base) for base in kind.__mro__[:-1])
+    return kind is not object and is_plain and not behaves and not kind.__module__.startswith("samestep.")
 
 
 def generator_state(generator: Any) -> Any:
@@ -38,21 +59,25 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _pieces(value: Any, whole: bool, other: Callable[[Any], Any], depth: int) -> Iterator[Any]:
-    if isinstance(value, (*SCALARS, np.generic, PurePath, Enum, range, torch.dtype)):
+def _pieces(
+    value: Any, whole: bool, other: Callable[[Any], Any], depth: int, seen: set[int]
+) -> Iterator[Any]:
+    if isinstance(value, (*SCALARS, np.generic, PurePath, Enum, datetime, timedelta, range, torch.dtype)):
         yield f"{value!r};".encode()
-    elif depth > _DEEPEST:
+    elif depth > _DEEPEST or id(value) in seen:
         yield b"..."
     elif isinstance(value, Tensor | np.ndarray) and (data := _bytes_of(value, whole)) is not None:
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         yield data
     elif (entries := _entries_of(value)) is not None:
+        if makes_records(cast(Any, type(value))):  # they may refer to each other
+            seen.add(id(value))
         yield f"[{len(entries)}".encode()
         step = 1 if whole else 1 + len(entries) // _MOST_ENTRIES
         for entry in islice(entries, 0, None, step):
-            yield from _pieces(entry, whole, other, depth + 1)
+            yield from _pieces(entry, whole, other, depth + 1, seen)
     else:
-        yield from _pieces(other(value), whole, other, depth + 1)
+        yield from _pieces(other(value), whole, other, depth + 1, seen)
 
 
 def _entries_of(value: Any) -> Any:
@@ -64,8 +89,8 @@ def _entries_of(value: Any) -> Any:
         return value.ravel()
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr) if len(value) <= _MOST_ENTRIES else [len(value)]
-    if is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name, None) for field in fields(value)]
+    if makes_records(cast(Any, type(value))) and hasattr(value, "__dict__"):
+        return vars(value).items()
     return value if isinstance(value, list | tuple | deque) else None
 
 

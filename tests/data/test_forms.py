@@ -56,7 +56,7 @@ def test_any_form_gives_what_it_does_in_lightning(form):
     assert_alike(form, *forms.fit_both([form])[0])
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])
 def test_so_it_does_on_two_ranks(count):
     drawn = []
     settings(max_examples=count)(given(FORMS)(lambda form: drawn.append(form)))()

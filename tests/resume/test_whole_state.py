@@ -169,6 +169,22 @@ def test_a_layer_that_a_step_adds_is_warned_of_and_can_be_rebuilt(tmp_path, capl
     assert habits.fit(Rebuilding, tmp_path) == habits.fit(Adding)
 
 
+def test_a_hook_that_is_called_again_overwrites_no_file(tmp_path):
+    assert habits.fit(habits.Exporting, tmp_path, "train after 5") == 143
+    written = {path: path.read_bytes() for path in tmp_path.glob("head.*")}
+    assert habits.fit(habits.Exporting, tmp_path) == habits.fit(habits.Exporting)
+    assert len(written) == 2 and written == {path: path.read_bytes() for path in written}
+
+
+def test_state_that_cannot_be_saved_is_warned_of(caplog):
+    class Keeping(habits.Plain):
+        def on_train_batch_end(self, *_):
+            self.kept = [*getattr(self, "kept", []), iter(())]
+
+    habits.fit(Keeping)
+    assert caplog.text.count("model.kept changes during training") == 1
+
+
 def test_a_hook_can_pickle_its_model():
     class Pickling(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
@@ -190,7 +206,7 @@ ON_RANKS = [
     (habits.Swapping, 3, {}),
     (habits.Mining, 2, {}),
 ]
-ON_RANKS += [(habits.Gan, 2, {"strategy": "ddp_find_unused_parameters_true"})]
+ON_RANKS += [(habits.Exporting, 2, {}), (habits.Gan, 2, {"strategy": "ddp_find_unused_parameters_true"})]
 ON_RANKS += [
     (habits.Plain, 3, {"callbacks": _backbone_finetuning}),
     (habits.Plain, 2, {"virtual_devices": 3}),

@@ -140,6 +140,10 @@ def fit(form, ours):
     """The steps, the batches' structure, and each rank's batches by epoch."""
     pl.seed_everything(0, verbose=False)
     model, is_sharded = Noting(), "distributed" in form["sampler"] or form["sampler"] == "timm"
+    if not (ours or is_sharded) and form["batching"] == "batch_sampler" and Ranks.world().world_size > 1:
+        form = form | {
+            "batching": "batch_size"
+        }  # the same batches. Lightning would drop a plain batch sampler
     trainer = trainer_for(model, use_distributed_sampler=not is_sharded)
     with tempfile.TemporaryDirectory() as folder:
         samestep.fit(trainer, model, loader_for(form), folder=folder) if ours else trainer.fit(

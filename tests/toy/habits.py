@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import random
 import tempfile
 from pathlib import Path
@@ -166,6 +167,77 @@ class Gathering(Plain):
         )
         self.scale = 1 + self.histogram.std() / sum(map(len, self.seen.values())) + len(logits) / 100
         self.predictions.clear()
+
+
+Phase = enum.Enum("Phase", "EARLY LATE")
+
+
+class Slowing(torch.optim.SGD):
+    count = 0
+
+    def step(self, closure):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.1 / self.count
+        return super().step(closure)
+
+
+class Switching(Plain):
+    """Objects that are made, swapped and deleted on the way, and start hooks that look at the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.phase, self.meters, self.warm = Phase.EARLY, collections.defaultdict(Meter), True
+        self.first, self.second = Meter(), Meter()
+        self.current, self.factor, self.first_step = self.first, 1, 0
+
+    def on_train_start(self):
+        self.first_step = self.global_step
+
+    def on_train_epoch_start(self):
+        self.counts = collections.defaultdict(lambda: 0.5)
+        if self.global_step >= 4:
+            self.factor = 2
+        if self.current_epoch == 1:
+            self.head.bias.register_hook(lambda gradient: gradient + 1)
+
+    def training_step(self, batch, batch_idx):
+        self.counts[batch_idx] += 1
+        self.meters[batch_idx].total += 1
+        self.current.total += 1
+        if self.global_step == 1:
+            self.phase, self.current, self.late = Phase.LATE, self.second, Meter()
+            del self.warm
+        getattr(self, "late", Meter()).count += 1
+        numbers = [
+            self.phase.value,
+            hasattr(self, "warm"),
+            self.factor,
+            self.first_step,
+            *self.counts.values(),
+        ]
+        numbers += [self.first.total / 3, self.second.total, getattr(self, "late", Meter()).count]
+        return self.loss(*batch) * sum([*numbers, *(each.total for each in self.meters.values())]) / 10
+
+    def on_validation_end(self):
+        self.on_train_batch_end(outputs=None, batch=None, batch_idx=0)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.second.count += 1
+
+    def configure_optimizers(self):
+        return Slowing(self.parameters())
+
+
+class Exporting(Plain):
+    """Rank zero keeps a copy of a layer, after a collective, and writes files."""
+
+    def on_validation_end(self):
+        self.trainer.strategy.barrier()
+        if self.trainer.is_global_zero and self.current_epoch == 0:
+            self.copies = [copy.deepcopy(self.head)]
+            folder = Path(self.trainer.default_root_dir)
+            torch.save(self.head.state_dict(), folder / "head.pt")
+            (folder / "head.txt").write_text(str(self.head.bias.tolist()))
 
 
 class Measuring(Plain):
@@ -361,7 +433,20 @@ class Faulty(Plain):
         self.backbone.append(faults.Warming())
 
 
-HABITS = [Plain, Gan, Padded, Gathering, Measuring, Growing, Lazy, Swapping, Mining, Lengthening, Reloading]
+HABITS = [
+    Switching,
+    Plain,
+    Gan,
+    Padded,
+    Gathering,
+    Measuring,
+    Growing,
+    Lazy,
+    Swapping,
+    Mining,
+    Lengthening,
+    Reloading,
+]
 
 
 class Events(toy.Events):

@@ -3,8 +3,11 @@
 A data set's are saved only if a hook has changed them. What changes while it loads is a cache.
 """
 
+import copy
+import inspect
+import logging
+from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,12 +16,17 @@ from torch import nn
 from torch.utils.data import Sampler
 from torchmetrics import Metric
 
-from samestep.digests import digest
+from samestep.digests import SCALARS, digest
+from samestep.lightnings import PACKAGES
 from samestep.resume import internals
 from samestep.resume.slots import Slot, Slots, is_dataset
 from samestep.resume.values import Decoder, NotPlain, encode
 
-Saved = dict[str, dict[str, Any]]  # by path: the "value", and whether it is "in place", or its "state"
+log = logging.getLogger(__name__)
+
+Saved = dict[str, dict[str, Any]]  # by path: see `Attributes._entry`
+
+_CONTAINERS = (list, dict, deque, set)
 
 
 class Attributes:
@@ -26,16 +34,18 @@ class Attributes:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.changed: set[str] = (
-            set()
-        )  # once changed, always saved: a hook that runs again may change it back
+        # Once changed, always saved: a hook that runs again may change it back.
+        self.changed: set[str] = set()
+        self._lost: set[str] = set()  # those that cannot be saved, and have been warned of
         self._at_start = self._digests(Slots(trainer), lambda slot: True)
         self._objects: dict[str, Any] = {}
+        self._once_started: dict[str, int] = {}
 
     def note_start(self) -> None:
         """Once the loaders are made and the start hooks have run. They do so in every start."""
         slots = Slots(self.trainer)
         self._objects = {path: slot.value for path, slot in slots.by_path.items()}
+        self._once_started = self._digests(slots, lambda slot: isinstance(slot.value, _CONTAINERS))
         self._at_start |= self._digests(slots, lambda slot: slot.path.startswith(("train", "val")))
 
     def watch_data(self) -> Callable[[], bool]:
@@ -63,51 +73,115 @@ class Attributes:
                 found[path] = value
         return found
 
+    def functions(self) -> dict[str, Any]:
+        """The model's own, which a step could swap."""
+        model = self.trainer.lightning_module
+        return {
+            f"model.{name}": value
+            for name, value in vars(model).items()
+            if inspect.isfunction(value) or inspect.isbuiltin(value)
+        }
+
+    def note_changed(self, dataset: Any, names: list[str]) -> None:
+        slots = Slots(self.trainer).by_path
+        self.changed |= {path for path, slot in slots.items() if slot.owner is dataset and slot.key in names}
+
     def capture(self, with_states: bool = True) -> Saved:
         """It shares the tensors. Without `with_states`, objects that have a `state_dict` are left out."""
         slots, saved = Slots(self.trainer), Saved()
         self._note_changes(slots)
         first_paths: dict[int, str] = {}
+        start_paths = {id(value): path for path, value in self._objects.items() if type(value) not in SCALARS}
         for path, slot in slots.by_path.items():
-            if path not in self.changed:
+            if path not in self.changed or (path in slots.stateful and not with_states):
                 continue
-            with suppress(NotPlain):
-                if path in slots.stateful:
-                    if with_states:
-                        saved[path] = {"state": encode(slot.value.state_dict())}
-                elif id(slot.value) in first_paths:
-                    saved[path] = {"same as": first_paths[id(slot.value)]}
-                elif path not in slots.owners:
-                    saved[path] = {
-                        "value": encode(slot.value),
-                        "in place": slot.value is self._objects.get(path),
-                    }
-                    if isinstance(saved[path]["value"], list):
-                        first_paths[id(slot.value)] = path
-                    if isinstance(slot.owner, Metric):
-                        saved[path]["reduced by"] = internals.reduction_of(slot.owner, slot.key)
+            try:
+                if entry := self._entry(slot, slots, first_paths, start_paths):
+                    saved[path] = entry
+            except NotPlain:
+                self._warn_of_loss(slot)
+        for path in (self._objects.keys() | self.changed) - slots.by_path.keys():
+            owner, _, name = path.rpartition(".")
+            if owner in slots.owners and name.isidentifier() and not hasattr(slots.owners[owner], name):
+                saved[path] = {"deleted": True}
         return saved
 
+    def _entry(
+        self, slot: Slot, slots: Slots, first_paths: dict[int, str], start_paths: dict[int, str]
+    ) -> Any:
+        value, in_place = slot.value, slot.value is self._objects.get(slot.path)
+        if slot.path in slots.stateful:
+            return {"state": encode(value.state_dict())}
+        if id(value) in first_paths:
+            return {"same as": first_paths[id(value)]}
+        if slots.is_owner(value):
+            # An object's attributes have entries of their own. This one says which object it is.
+            if in_place or isinstance(value, nn.Module):
+                return None
+            if id(value) in start_paths:
+                return {"was": start_paths[id(value)]}
+        entry = {"value": encode(value), "in place": in_place}
+        if isinstance(entry["value"], list):
+            first_paths[id(value)] = slot.path
+        if isinstance(slot.owner, Metric):
+            entry["reduced by"] = internals.reduction_of(slot.owner, slot.key)
+        return entry
+
+    def _warn_of_loss(self, slot: Slot) -> None:
+        """Only of a container that training fills. A single object may be a progress bar, or a hook may remake it."""
+        is_lightnings = type(slot.owner).__module__.startswith(PACKAGES)
+        if not isinstance(slot.value, _CONTAINERS) or is_lightnings or slot.path in self._lost:
+            return
+        if self.trainer.is_global_zero and digest(slot.value) != self._once_started.get(slot.path):
+            self._lost.add(slot.path)
+            log.warning(
+                f"{slot.path} changes during training, and holds objects that a checkpoint cannot. A resume will "
+                "start without those changes. Keep numbers, text, tensors and arrays in it."
+            )
+
     def restore(self, saved: Saved) -> None:
-        slots, decoder = Slots(self.trainer), Decoder(self.trainer.strategy.root_device)
-        restored: dict[str, Any] = {}
+        decoder, restored = Decoder(self.trainer.strategy.root_device), dict[str, Any]()
         self.changed |= saved.keys()
+        slots = Slots(self.trainer)
         for path, entry in saved.items():
-            slot = slots.by_path.get(path)
+            slot, (owner, _, name) = slots.by_path.get(path), path.rpartition(".")
             if "state" in entry:
                 if path in slots.stateful:
                     slots.stateful[path].load_state_dict(decoder.decode(entry["state"]))
                 continue
-            if "same as" in entry:
+            if "deleted" in entry:
+                if slot and isinstance(slot.holder, dict):
+                    slot.holder.pop(slot.key, None)
+                continue
+            if "was" in entry:
+                value = self._objects.get(entry["was"], slot and slot.value)
+            elif "same as" in entry:
                 value = restored[entry["same as"]]
             else:
                 into = self._objects.get(path) if entry["in place"] else None
+                if (
+                    into is None and slot and isinstance(slot.value, defaultdict)
+                ):  # its factory may be a lambda
+                    (into := copy.copy(slot.value)).clear()
                 value = restored[path] = decoder.decode(entry["value"], into)
-            owner, _, name = path.rpartition(".")
+            is_another = slot is None or slot.value is not value
             if slot and not isinstance(slot.holder, tuple):
                 slot.holder[slot.key] = value
             elif owner in slots.owners and name.isidentifier():  # it was made later
                 vars(slots.owners[owner])[name] = value
+            if is_another and hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | dict):
+                slots = Slots(self.trainer)  # the paths below this one now lead to that object
+
+    def scalars(self) -> dict[str, Any]:
+        slots = Slots(self.trainer).by_path
+        return {path: slot.value for path, slot in slots.items() if type(slot.value) in SCALARS}
+
+    def put_back(self, scalars: dict[str, Any], saved: Saved) -> None:
+        """Undo what a hook that ran again has set, and its first call had not."""
+        for path, slot in Slots(self.trainer).by_path.items():
+            is_unsaved = path in scalars and path not in saved and not slot.of_data
+            if is_unsaved and type(slot.value) in SCALARS and not isinstance(slot.holder, tuple):
+                slot.holder[slot.key] = scalars[path]
 
     def _note_changes(self, slots: Slots) -> None:
         def may_be_state(slot: Slot) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, Stopped, UserError
 from samestep.lightnings import acting_callbacks, has_hook
+from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import bad_samples, internals
 from samestep.resume.agreement import Agreement, agree
@@ -177,7 +178,8 @@ class ExactResume(Callback, Supervisor):
     def _around_validation(self, run: Callable[[], Any]) -> Any:
         """A stop within it saves the state from before it. Hooks may have swapped the weights for their average."""
         if self.trainer.sanity_checking:
-            return run()
+            with throwing_writes_away() if self.start else nullcontext():  # its hooks may save a "best" model
+                return run()
         self.keeper.ddp.share_buffers()
         snapshot = self._snapshot("validation")
         owners = [self.trainer.lightning_module, *acting_callbacks(self.trainer)]
@@ -249,9 +251,11 @@ class ExactResume(Callback, Supervisor):
     def _around_train_start(self, run: Callable[[], None]) -> None:
         run()
         self.keeper.after_train_start()
-        if at := self.start and self.state.position:
-            self.ranks.on_all(lambda: self.keeper.catch_up(self._saved))
-            self._restore()
+        if self.start and (at := self.state.position):
+            weights = self._saved.weights or self.start["state_dict"]
+            self.ranks.on_all(lambda: self.keeper.catch_up(weights, self._saved))
+            self.ranks.on_all(self._restore)
+            self.keeper.replay.epoch_began = self.state.epoch_began if at.phase != "epoch" else {}
             self.trainer.callback_metrics.update(self.state.logged[0]["latest"])
             self.trainer.should_stop = self.state.stopping and at.phase in ("epoch", "batch")
             internals.move_to(self.trainer, at, self._on_arrival)
@@ -262,6 +266,9 @@ class ExactResume(Callback, Supervisor):
         at = self.state.position if self.start else None
         if at and at.phase != "epoch":
             self._restore()  # those hooks have now run twice. This undoes what they did to the saved state
+        else:
+            self.state.epoch_began = internals.counters(self.trainer) | {"batch": 0}
+        self.keeper.replay.epoch_began = {}
         loader: Any = self.trainer.train_dataloader
         if self.keeper.replay.data_changed:
             loader.close()  # its workers have copies of the data set

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.overrides.distributed import UnrepeatedDistributedSampler
 from pytorch_lightning.trainer.connectors.data_connector import _parse_num_batches
 from pytorch_lightning.trainer.states import RunningStage
@@ -25,6 +26,7 @@ from samestep.resume.position import Phase, Position
 
 # Attributes that belong to one process: ModelCheckpoint's clock, and what torch and torchmetrics keep for speed.
 NOT_STATE = {"_last_time_checked", "_flat_weight_refs", "_flat_weights", "_device", "_compiled_call_impl"}
+NOT_STATE |= {"_initialize_hook", "_load_hook"}  # of a lazy layer
 
 
 def set_rank(rank: int) -> None:
@@ -53,6 +55,7 @@ def around(trainer: Trainer, part: str, wrapper: Callable[..., Any]) -> Abstract
         "train loaders": (fit, "setup_data"),
         "val loaders": (epoch.val_loop, "setup_data"),
         "epoch": (epoch, "on_run_start"),  # after all `on_train_epoch_start` hooks
+        "epoch end": (fit, "on_advance_end"),
         "batch end": (trainer._logger_connector, "update_train_step_metrics"),  # after all its hooks
         "validation": (epoch.val_loop, "run"),
     }[part]
@@ -243,6 +246,9 @@ def unsaved_buffers(module: nn.Module) -> tuple[dict[str, Any], list[str]]:
 def hooks_of(module: nn.Module) -> dict[str, Any]:
     """Pruning and `weight_norm` work through these."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    hooks += module._backward_hooks.values()
+    for parameter in module.parameters(recurse=False):
+        hooks += (parameter._backward_hooks or {}).values()
     return {f"hook {number}": type(hook) for number, hook in enumerate(hooks)}
 
 
@@ -309,12 +315,16 @@ def logged_by_step(trainer: Trainer) -> dict[str, Tensor]:
 
 @contextmanager
 def without_logging(trainer: Trainer, owner: Any) -> Iterator[None]:
-    """For a hook of the model or of a callback that is called again."""
+    """For a hook of the model or of a callback that is called again. It saves no checkpoint either."""
 
     def nothing(*_: Any, **__: Any) -> None:
         pass
 
-    with replaced(trainer.lightning_module, "log", nothing), replaced(owner, "log", nothing):
+    with ExitStack() as stack:
+        for each in (trainer.lightning_module, owner):
+            stack.enter_context(replaced(each, "log", nothing))
+        stack.enter_context(replaced(trainer, "save_checkpoint", nothing))
+        stack.enter_context(replaced(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]))
         yield
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from samestep.data.loader import Loader
 from samestep.data.plan import Plan
 from samestep.data.source import leaves
+from samestep.data.splits import unwrapped
 from samestep.digests import digest
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
@@ -23,7 +24,7 @@ from samestep.lightnings import has_hook, is_a
 from samestep.resume import attributes, data_check, hyperparameters, internals, structure
 from samestep.resume.attributes import Attributes
 from samestep.resume.ddp import FollowingDDP
-from samestep.resume.replay import Replay
+from samestep.resume.replay import Replay, of_all_ranks
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.resume.structure import Structure
@@ -38,6 +39,8 @@ class Keeper(Callback):
         self.counters: dict[str, int] | None = (
             None  # to which a resumed fit's are set before `on_train_start`
         )
+        self._datasets: list[Any] = []  # those of the first loaders
+        self._scalars: dict[str, Any] = {}  # the attributes' values before start hooks that run again
         self._sketches: dict[str, tuple[Loader, data_check.Sketch]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -75,7 +78,10 @@ class Keeper(Callback):
                     if source.name not in ("train", "val", "evaluate") or any(path):
                         name += f" {source.name!r}" + "".join(f" of loader {key}" for key in path if key)
                     if self._sketches.get(name, [None])[0] is not loader:
-                        self._sketches[name] = loader, data_check.sketch(source, kind == "training", pristine)
+                        base = unwrapped(source.dataset)[0]
+                        is_new = pristine or not any(base is each for each in self._datasets)
+                        self._datasets += [base] * pristine
+                        self._sketches[name] = loader, data_check.sketch(source, kind == "training", is_new)
 
     # Taking the state. It shares the fit's tensors, but for the buffers.
 
@@ -145,10 +151,8 @@ class Keeper(Callback):
                     plans[source.name] = encode(
                         {turn: [plan.indices, plan.bounds, plan.keys] for turn, plan in source.plans.items()}
                     )
-            except (
-                NotPlain
-            ):  # its keys are objects. Then its passes are replayed, and the checksum is compared
-                continue
+            except NotPlain:
+                continue  # its keys are objects. Then its passes are replayed, and the checksum is compared
         return plans
 
     # Putting it back.
@@ -177,14 +181,27 @@ class Keeper(Callback):
             saver.dirpath = folder if folder and Path(folder).is_dir() else saver.dirpath
         checkpoint = self._for_hooks(checkpoint)
         internals.restore_datamodule(self.trainer, checkpoint)
-        replays_hooks = any(call["owner"] != "loaders" for call in self._own(saved, "calls", []))
+        replays_hooks = any(
+            call["owner"] != "loaders" for calls in saved.by_rank.get("calls", []) for call in calls
+        )
         if not replays_hooks and not self._load_model(checkpoint, saved, shaped=False):
             internals.restore_callbacks(self.trainer, checkpoint)
+        self._scalars = self.attributes.scalars()
 
-    def catch_up(self, saved: TrainingState) -> None:
+    def catch_up(self, weights: dict[str, Any], saved: TrainingState) -> None:
         """Bring the structure, the loaders and their samplers to the checkpoint's epoch."""
         assert saved.position
-        self._failures = self.replay.repeat(self._own(saved, "calls", []))
+        calls = of_all_ranks(saved.by_rank.get("calls", [[]]), self.ranks.rank)
+        if any(call["owner"] != "loaders" for call in calls):  # a hook may decide by how good the model is
+            own = self.model.state_dict()
+            made = {name: own[name] for name in structure.made(own) if torch.is_tensor(own[name])}
+            fitting = {
+                name: each
+                for name, each in weights.items()
+                if name in made and each.shape == made[name].shape
+            }
+            self.model.load_state_dict(fitting, strict=False)
+        self._failures = self.replay.repeat(calls)
         for name, earlier in self._own(saved, "data", {}).items():
             if name in self._sketches and (change := data_check.difference(earlier, self._sketches[name][1])):
                 raise UserError(
@@ -206,6 +223,8 @@ class Keeper(Callback):
 
     def restore(self, checkpoint: Checkpoint, saved: TrainingState) -> None:
         trainer, checkpoint = self.trainer, self._for_hooks(checkpoint)
+        if saved.by_rank:
+            self.attributes.put_back(self._scalars, self._own(saved, "attributes", {}))
         if problem := self._load_model(checkpoint, saved, shaped=True):
             raise UserError(
                 " ".join([f"The checkpoint does not fit the model: {problem}.", *self._failures])
@@ -225,6 +244,7 @@ class Keeper(Callback):
         gradients = self._own(saved, "gradients", {})
         for name, parameter in self._parameters().items():
             parameter.grad = gradients[name].to(parameter.device, copy=True) if name in gradients else None
+        self._scalars = self.attributes.scalars()
         self.replay.note_restored()
         self.replay.data_changed = True
 
@@ -236,7 +256,8 @@ class Keeper(Callback):
         if shaped and saved.structure:
             saved.structure.shape_model(model, weights)
             layers = Structure.of(self.trainer).layers
-            if self._failures and (names := structure.differences(saved.structure.layers, layers)):
+            names = [name for name in structure.differences(saved.structure.layers, layers) if name]
+            if names and self.replay.calls and self.ranks.rank == 0:
                 return f"the layer {names[0]} is another"
         optional = model.state_dict().keys() - set(structure.made(model.state_dict()))
         optional |= set(saved.structure.frozen if saved.structure and saved.weights else ())

@@ -16,13 +16,15 @@ import torch
 from pytorch_lightning import Trainer
 from torch.nn.modules import module as torch_module
 
+from samestep.data.splits import unwrapped
 from samestep.elastic.seeding import reseed
-from samestep.hooks import wrapped
+from samestep.hooks import replaced, wrapped
 from samestep.lightnings import acting_callbacks, has_hook
+from samestep.redirection import throwing_writes_away
 from samestep.resume import internals, structure
 from samestep.resume.attributes import Attributes
 from samestep.resume.slots import by_name
-from samestep.resume.values import Decoder, copied, encode
+from samestep.resume.values import Decoder, copied, encode, size_of
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,9 @@ EPOCH_HOOKS += ["on_validation_epoch_end", "on_validation_end", "on_train_epoch_
 BATCH_HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 
 Call = dict[str, Any]  # plain data
+
+_SMALL = 10_000  # numbers
+_ORDER = ["train", EPOCH_HOOKS[0], *BATCH_HOOKS, "val", *EPOCH_HOOKS[1:]]
 
 
 class Replay:
@@ -41,12 +46,15 @@ class Replay:
         self.calls: list[Call] = []
         self.owners = by_name(acting_callbacks(trainer)) | {"model": trainer.lightning_module}
         self.data_changed = False  # whether a hook has changed a data set, so that workers' copies are stale
-        self._parts = structure.parts(trainer)
-        self._repeating = self._has_warned = False
+        self.epoch_began: dict[
+            str, int
+        ] = {}  # the counters then, for as long as a fit is returning to its middle
+        self._parts = self._made_of()
+        self._repeating = self._in_hook = self._has_warned = False
 
     def watch(self, cleanup: ExitStack) -> None:
         """From now until `cleanup` closes."""
-        self._parts = structure.parts(self.trainer)
+        self.note_restored()
         for name, owner in self.owners.items():
             for hook in (*EPOCH_HOOKS, *BATCH_HOOKS):
                 if has_hook(owner, hook):
@@ -57,35 +65,63 @@ class Replay:
                 internals.around(self.trainer, f"{kind} loaders", partial(self._around_loaders, kind))
             )
 
-    def _around_epoch_hook(self, owner: str, hook: str, call: Callable[..., Any], *args: Any) -> Any:
-        if self._repeating or self.trainer.state.fn != "fit":
-            return call(*args)
+    def _around_epoch_hook(
+        self, owner: str, hook: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        call = partial(method, *args, **kwargs)
+        if self._repeating or self._in_hook or self.trainer.state.fn != "fit":
+            return call()
         if hook == "on_train_epoch_start" and self._was_repeated(owner, hook):
             return None
+        if hook == "on_train_epoch_start" and self.epoch_began:
+            with self._with_counters(self.epoch_began), replaced(self, "_in_hook", True):
+                return call()
         self.warn_of_other_changes()
-        noted, before, watched = (
-            self._circumstances(owner, hook),
-            self._behaviours(),
-            self.attributes.watch_data(),
-        )
-        result = call(*args)
+        noted, before = self._circumstances(owner, hook), self._behaviours()
+        watched = self.attributes.watch_data()
+        with replaced(self, "_in_hook", True):
+            result = call()
         self.data_changed |= watched()
         if structure.differences(before, self._behaviours()):
-            self.calls.append(copied(noted))
-            self._parts = structure.parts(self.trainer)
+            # Large values would make every call cost as much, and do not decide what a hook builds.
+            small = {
+                path: each
+                for path, each in noted["attributes"].items()
+                if size_of(each.get("value")) < _SMALL
+            }
+            small = {path: each for path, each in small.items() if each.get("same as", path) in small}
+            self.calls.append(copied(noted | {"attributes": small}))
+        self.note_restored()
         return result
 
-    def _around_batch_hook(self, owner: str, hook: str, call: Callable[..., Any], *args: Any) -> Any:
+    def _around_batch_hook(
+        self, owner: str, hook: str, call: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """Looking at the whole model in every step would cost too much. torch tells of a new layer for free."""
-        groups = [len(optimizer.param_groups) for optimizer in self.trainer.optimizers]
+        loader: Any = self.trainer.train_dataloader
+        sets = [unwrapped(source.dataset)[0] for source in loader.combination.sources]
+        attributes = [dict(getattr(dataset, "__dict__", {})) for dataset in sets]
         with _noting_registrations() as registered:
-            result = call(*args)
-        regrouped = groups != [len(optimizer.param_groups) for optimizer in self.trainer.optimizers]
-        if (registered or regrouped) and not self._repeating:
-            before, self._parts = self._parts, structure.parts(self.trainer)
-            if registered and structure.differences(before, self._parts):
-                self.calls.append(copied(self._circumstances(owner, hook)) | {"attributes": {}})
+            result = call(*args, **kwargs)
+        for dataset, before in zip(sets, attributes, strict=True):
+            if names := structure.differences(before, getattr(dataset, "__dict__", {})):
+                self.attributes.note_changed(dataset, names)
+                self.data_changed = True
+        if registered and not (self._repeating or self._in_hook):
+            if structure.differences(self._parts, self._made_of()):
+                self.calls.append(copied(self._circumstances(owner, hook) | {"attributes": {}}))
+            self.note_restored()
         return result
+
+    @contextmanager
+    def _with_counters(self, counters: dict[str, int]) -> Iterator[None]:
+        now = internals.counters(self.trainer)
+        internals.set_counters(self.trainer, counters)
+        yield
+        internals.set_counters(self.trainer, now)
+
+    def _made_of(self) -> dict[str, Any]:
+        return structure.parts(self.trainer) | self.attributes.functions()
 
     def _around_loaders(self, kind: str, set_up: Callable[[], None]) -> None:
         if self._repeating or not internals.makes_loaders(self.trainer, kind):
@@ -121,49 +157,68 @@ class Replay:
         return any((call["owner"], call["hook"], call["counters"]["epoch"]) == now for call in self.calls)
 
     def warn_of_other_changes(self) -> None:
-        before, self._parts = self._parts, structure.parts(self.trainer)
-        changed = [name for name in structure.differences(before, self._parts) if name.count(" ") == 0]
+        before, self._parts = self._parts, self._made_of()
+        changed = [name for name in structure.differences(before, self._parts) if not name.endswith("groups")]
         if changed and not self._has_warned and self.trainer.is_global_zero:
             self._has_warned = True
             log.warning(
                 f"A step has added, replaced or removed {changed[0]}, and a resume cannot do that again. Do it in "
-                "a hook such as on_train_batch_end, or build it again in the model's on_load_checkpoint."
+                "a hook such as on_train_epoch_start, or build it again in the model's on_load_checkpoint."
             )
 
     def repeat(self, calls: list[Call]) -> list[str]:
         """Make an earlier start's calls again. Returns a sentence on each that has failed."""
         self.calls, self._repeating, failures = list(calls), True, []
-        counters = internals.counters(self.trainer)
         for call in calls:
-            internals.set_counters(self.trainer, call["counters"])
-            self.trainer.callback_metrics.update(call["logged"])
-            self.attributes.restore(call["attributes"])
-            decoder = Decoder(torch.device("cpu"))
-            _, of_numpy, of_python = decoder.decode(call["random"], [torch.default_generator, None, None])
-            np.random.set_state(of_numpy)
-            random.setstate(of_python)
-            if call["owner"] == "loaders":
-                internals.make_loaders(self.trainer, call["hook"])
-                self.on_loaders()
-                continue
-            try:
-                self._call(call["owner"], call["hook"], call["counters"]["batch"] - 1)
-            except Exception as error:  # as for want of its batch. It may have made its change all the same
-                failures.append(f"{call['owner']}.{call['hook']}, called again, raised {error!r}.")
-        internals.set_counters(self.trainer, counters)
+            with self._with_counters(call["counters"]):
+                self.trainer.callback_metrics.update(call["logged"])
+                self.attributes.restore(call["attributes"])
+                decoder = Decoder(torch.device("cpu"))
+                _, of_numpy, of_python = decoder.decode(call["random"], [torch.default_generator, None, None])
+                np.random.set_state(of_numpy)
+                random.setstate(of_python)
+                if call["owner"] == "loaders":
+                    internals.make_loaders(self.trainer, call["hook"])
+                    self.on_loaders()
+                    continue
+                try:
+                    self._call(call["owner"], call["hook"], call["counters"]["batch"] - 1)
+                except (
+                    Exception
+                ) as error:  # as for want of its batch. It may have made its change all the same
+                    failures.append(f"{call['owner']}.{call['hook']}, called again, raised {error!r}.")
         self._repeating = False
         return failures
 
     def note_restored(self) -> None:
-        self._parts = structure.parts(self.trainer)
+        self._parts = self._made_of()
 
     def _call(self, name: str, hook: str, batch_idx: int) -> None:
         model, owner = self.trainer.lightning_module, self.owners[name]
         arguments: list[Any] = [] if owner is model else [self.trainer, model]
         if hook in BATCH_HOOKS:  # without the outputs and the batch
             arguments += [None, batch_idx] if hook.endswith("start") else [{}, None, batch_idx]
-        with internals.without_logging(self.trainer, owner):
+        with (
+            throwing_writes_away(),
+            internals.without_logging(self.trainer, owner),
+        ):
             getattr(owner, hook)(*arguments)
+
+
+def of_all_ranks(by_rank: list[list[Call]], rank: int) -> list[Call]:
+    """A call may have changed something on one rank alone. All must repeat it, since it may hold a collective."""
+
+    def key(call: Call) -> tuple[int, int, int, str]:
+        return (
+            call["counters"]["epoch"],
+            call["counters"]["batches_in_all"],
+            _ORDER.index(call["hook"]),
+            call["owner"],
+        )
+
+    own = by_rank[rank % len(by_rank)]
+    calls = {key(call): call for calls in (own, *by_rank, own) for call in calls}
+    return own if len(calls) == len(own) else sorted(calls.values(), key=lambda call: key(call)[:3])
 
 
 @contextmanager

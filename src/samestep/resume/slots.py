@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, cast
@@ -13,12 +14,14 @@ from torch.utils.data import Dataset, Sampler
 
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
-from samestep.digests import GENERATORS, SCALARS
+from samestep.digests import GENERATORS, SCALARS, is_installed
 from samestep.hooks import Wrapped
 from samestep.lightnings import acting_callbacks, is_a, is_ours
 from samestep.resume import internals
+from samestep.resume.values import is_plain
 
 _MOST_ENTRIES = 1000  # of a list or dict that is searched for objects
+_DEEPEST = 6  # objects within objects
 _THE_FITS_OWN = ("Trainer", "loggers.Logger", "core.optimizer.LightningOptimizer", "strategies.Strategy")
 
 
@@ -51,6 +54,10 @@ class Slots:
         roots = layers | by_name(acting_callbacks(trainer))
         if (datamodule := trainer.datamodule) and not is_ours(datamodule):  # type: ignore[attr-defined]
             roots["datamodule"] = datamodule
+        for number, optimizer in enumerate(trainer.optimizers):
+            if not (is_installed(type(optimizer)) or is_ours(optimizer)):
+                roots[f"optimizer {number}"] = optimizer
+        self._depth = 0
         self._seen = set(map(id, [*roots.values(), *trainer.callbacks, *trainer.optimizers, *schedulers]))  # type: ignore[attr-defined]
         for path, root in roots.items():
             self._search(path, root, of_data=False)
@@ -58,8 +65,12 @@ class Slots:
             if id(part) not in self._seen and hasattr(part, "__dict__"):
                 self._search(path, part, of_data)
 
+    def is_owner(self, value: Any) -> bool:
+        return id(value) in self._seen and hasattr(value, "__dict__")
+
     def _search(self, path: str, owner: Any, of_data: bool) -> None:
         self._seen.add(id(owner))
+        self._depth += 1
         self.owners[path] = owner
         attributes, kind = vars(owner), cast(Any, type(owner))
         for name in [name for name in attributes if name not in _not_the_users(kind)]:
@@ -68,6 +79,7 @@ class Slots:
             buffers, unsaved = internals.unsaved_buffers(owner)
             for name in unsaved:
                 self._visit(Slot(f"{path}.{name}", buffers, name, owner, of_data))
+        self._depth -= 1
 
     def _visit(self, slot: Slot) -> None:
         value = slot.value
@@ -92,13 +104,13 @@ class Slots:
         if isinstance(value, nn.Module):
             for name, layer in value.named_modules():
                 self._search(f"{slot.path}.{name}".rstrip("."), layer, slot.of_data)
-        elif not _has_state(value) and self._is_searched(value, slot.owner):
+        elif self._depth < _DEEPEST and not _has_state(value) and self._is_searched(value, slot.owner):
             self._search(slot.path, value, slot.of_data or is_dataset(value))
 
     def _holds_objects(self, container: Any) -> bool:
         entries = container.values() if isinstance(container, dict) else container
         return len(container) <= _MOST_ENTRIES and any(
-            callable(entry) or _has_state(entry) or (self._is_searched(entry) and not is_dataclass(entry))
+            callable(entry) or _has_state(entry) or (self._is_searched(entry) and not is_plain(entry))
             for entry in entries
         )
 
@@ -121,15 +133,7 @@ class Slots:
         return is_beside_its_owner or not is_installed(type(value))
 
 
-_NOT_OBJECTS = (type, ModuleType, FunctionType, dict, list, tuple, int, str)
-
-
-def is_installed(code: Any) -> bool:
-    """Whether this class or function is a library's or Python's, and not from the user's own files."""
-    module = code.__module__ or ""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_pythons = module.partition(".")[0] in sys.stdlib_module_names
-    return is_pythons or "site-packages" in file or "dist-packages" in file
+_NOT_OBJECTS = (type, Enum, ModuleType, FunctionType, dict, list, tuple, int, str)
 
 
 def is_dataset(value: Any) -> bool:
@@ -151,6 +155,8 @@ def _not_the_users(kind: type) -> frozenset[str]:
     for base in (nn.Module, LightningModule, LightningDataModule):
         if base.__name__ in names:
             own |= vars(base()).keys() | {"_hparams_initial"}
+    if "Optimizer" in names:
+        own |= {"state", "param_groups", "defaults", "step"}
     return frozenset(own - {"training", "_hparams"} | internals.NOT_STATE)
 
 

@@ -43,6 +43,8 @@ class TrainingState:
     structure: Structure | None = None
     weights: dict[str, Any] = field(default_factory=dict)
     """Those that training goes on from, if a hook has put others in Lightning's `state_dict`."""
+    epoch_began: dict[str, int] = field(default_factory=dict)
+    """The counters at the start of this epoch, whose start hooks a resume runs again."""
     world_size: int = 1
     by_rank: dict[str, list[Any]] = field(default_factory=dict)
     """What each rank has of its own: see `Keeper.take`. A part that is the same on all stands once."""

@@ -4,7 +4,8 @@ import copy
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from dataclasses import is_dataclass
+from datetime import UTC, datetime, timedelta
+from enum import Enum
 from functools import reduce
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,10 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.digests import GENERATORS, SCALARS, generator_state
+from samestep.digests import GENERATORS, SCALARS, generator_state, makes_records
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
-_FACTORIES = _COLLECTIONS | {"int": int, "float": float}  # of a defaultdict
 _DEEPEST = 20
 
 
@@ -36,7 +36,7 @@ def encode(value: Any, depth: int = 0) -> Any:
     def each(entries: Any) -> list[Any]:
         return [encode(entry, depth + 1) for entry in entries]
 
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):  # a parameter is the model's
         tensor = value.detach() if kind is Tensor else value.detach().clone().as_subclass(Tensor)
         return ["tensor", tensor, tensor.is_cpu]
@@ -47,9 +47,15 @@ def encode(value: Any, depth: int = 0) -> Any:
         return [tag, torch.from_numpy(array.reshape(-1).view(np.uint8)), array.dtype.str, list(array.shape)]
     if isinstance(value, GENERATORS) and kind is not random.SystemRandom:
         return ["generator", kind.__name__, encode(generator_state(value)), str(getattr(value, "device", ""))]
+    if isinstance(value, Enum):
+        return ["member", kind.__module__, kind.__qualname__, value.name]
+    if kind is datetime and value.tzinfo in (None, UTC):
+        return ["datetime", value.isoformat()]
+    if kind is timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
     if isinstance(value, PurePath):
         return ["path", str(value)]
-    if is_dataclass(kind) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+    if makes_records(kind) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         if "<locals>" in kind.__qualname__ or not (isinstance(value, tuple) or hasattr(value, "__dict__")):
             raise NotPlain
         content = tuple(value) if isinstance(value, tuple) else dict(vars(value))
@@ -57,11 +63,27 @@ def encode(value: Any, depth: int = 0) -> Any:
     if kind is deque:
         return ["deque", each(value), value.maxlen]
     if isinstance(value, dict):
-        factory = getattr(getattr(value, "default_factory", None), "__name__", "")
+        made_by = getattr(value, "default_factory", None)
+        factory = [made_by.__module__, made_by.__qualname__] if isinstance(made_by, type) else None
         return ["dict", each(value.keys()), each(value.values()), kind.__name__, factory]
     if isinstance(value, list | tuple | set | frozenset):
         return [next(name for name, base in _COLLECTIONS.items() if isinstance(value, base)), each(value)]
     raise NotPlain
+
+
+def is_plain(value: Any) -> bool:
+    try:
+        encode(value)
+    except NotPlain:
+        return False
+    return True
+
+
+def size_of(encoded: Any) -> int:
+    """Roughly, in numbers."""
+    if isinstance(encoded, list):
+        return sum(map(size_of, encoded))
+    return encoded.numel() if isinstance(encoded, Tensor) else 1
 
 
 class Decoder:
@@ -95,13 +117,21 @@ class Decoder:
                 return self._generator(name, self.decode(state), device, into)
             case ["bytes", text]:
                 return text.encode("latin-1")
+            case ["member", module, name, member]:
+                members: Any = _class(module, name) or type(into)
+                return members[member] if issubclass(members, Enum) else into
+            case ["datetime", text]:
+                return datetime.fromisoformat(text)
+            case ["timedelta", *parts]:
+                return timedelta(*parts)
             case ["path", text]:
                 return Path(text)
             case ["record", module, name, content]:
+                into = into if type(into) is _class(module, name) else None
                 return _record(module, name, self.decode(content, getattr(into, "__dict__", None)), into)
             case ["dict", keys, values, name, factory]:
                 if not isinstance(into, dict):
-                    into = defaultdict(_FACTORIES.get(factory)) if factory else _COLLECTIONS.get(name, dict)()
+                    into = defaultdict(_class(*factory)) if factory else _COLLECTIONS.get(name, dict)()
                 pairs = zip(map(self.decode, keys), values, strict=True)
                 entries = [(key, self.decode(value, into.get(key))) for key, value in pairs]
                 into.clear()
@@ -138,15 +168,21 @@ def _bit_generator(state: dict[str, Any]) -> str:
     return name if name in ("MT19937", "PCG64DXSM", "Philox", "SFC64") else "PCG64"
 
 
+def _class(module: str, name: str) -> Any:
+    """A container or number of Python's, or a class whose objects can be records. Nothing is imported for it."""
+    kind = reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module))
+    if not isinstance(kind, type):
+        return None
+    is_pythons = kind in (*_COLLECTIONS.values(), int, float, deque)
+    return kind if is_pythons or issubclass(kind, tuple | Enum) or makes_records(kind) else None
+
+
 def _record(module: str, name: str, content: Any, into: Any) -> Any:
-    """A named tuple or a dataclass. Nothing is imported for it, and its constructor is not run."""
-    kind: Any = reduce(
-        lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module)
-    )
-    if isinstance(kind, type) and issubclass(kind, tuple):
-        return tuple.__new__(kind, content)
-    if not (isinstance(kind, type) and is_dataclass(kind)):
+    """A named tuple, a dataclass or a plain object of the user's. Its constructor is not run."""
+    if (kind := _class(module, name)) is None:
         return content
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, content)
     if type(into) is kind:
         return into
     made: Any = OrderedDict.__new__(kind) if issubclass(kind, OrderedDict) else object.__new__(kind)

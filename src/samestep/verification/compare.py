@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,11 @@ class Trial:
 
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.ranks[0] if event["kind"] == kind]
+
+    def forget(self, metrics: set[str]) -> "Trial":
+        for event in self.of_kind("metrics"):
+            event["values"] = {name: each for name, each in event["values"].items() if name not in metrics}
+        return self
 
     def state_at(self, key: str) -> dict[str, int]:
         """All state at the last event that has this key. An event holds only what has changed."""
@@ -63,6 +69,20 @@ def compare(reference: Trial, other: Trial, change: Change, exact: bool = True, 
     lines = [f"differs first at {result['place']}, in {result['differs']}.", _origin(first, reference)]
     lines += _causes(reference, other, first, change, exact, on_gpu)
     return "\n  ".join(filter(None, lines))
+
+
+def unrepeatable_metrics(one: Trial, other: Trial) -> set[str]:
+    """Those that two like trials log with different values, and whose names say that they measure the machine."""
+    pairs = zip(one.of_kind("metrics"), other.of_kind("metrics"), strict=False)
+    names = {name for ours, theirs in pairs for name in _differing(ours["values"], theirs["values"], 0)}
+    return {
+        name
+        for name in names
+        if re.search(
+            r"(^|[^a-z])(time|secs?|seconds|ms|speed|throughput|duration|per|mem|memory)($|[^a-z])",
+            name.lower(),
+        )
+    }
 
 
 def _compare_ends(reference: Trial, other: Trial, tolerance: float) -> str:

@@ -19,7 +19,9 @@ from torch.nn.modules import module as torch_module
 
 from samestep.digests import digest
 from samestep.hooks import wrapped
-from samestep.lightnings import acting_callbacks, has_hook
+from samestep.lightnings import PACKAGES, acting_callbacks, has_hook
+from samestep.redirection import writing_to
+from samestep.resume import internals
 from samestep.resume.callback import ExactResume
 from samestep.resume.replay import BATCH_HOOKS, EPOCH_HOOKS
 from samestep.resume.slots import by_name
@@ -27,7 +29,8 @@ from samestep.resume.structure import Structure
 from samestep.verification.suspects import all_state, unrepeatable_loading
 
 _HOOKS = [*EPOCH_HOOKS, *BATCH_HOOKS, "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"]
-_HOOKS += ["on_validation_batch_start", "on_validation_batch_end", "on_train_end"]
+_HOOKS += ["on_validation_batch_start", "on_validation_batch_end"]
+_HOOKS += ["on_train_start", "on_train_end", "on_save_checkpoint"]
 
 LEAST_EPOCHS, MOST_EPOCHS, SECONDS = 3, 100, 60  # of a trial that chooses its own length
 
@@ -62,15 +65,13 @@ class Probe(Callback):
         self.orders.folder.mkdir(parents=True, exist_ok=True)
         self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
         self._file.write(json.dumps({"kind": "start"}) + "\n")
-        if not self.orders.exact:
-            return
-        for name, owner in (
-            by_name(acting_callbacks(trainer)) | {type(pl_module).__name__: pl_module}
-        ).items():
+        cleanup.enter_context(internals.around(trainer, "epoch end", self._around_epoch_end))
+        owners = by_name(acting_callbacks(trainer)) | {type(pl_module).__name__: pl_module}
+        for name, owner in owners.items():
             for hook in _HOOKS:
                 if has_hook(owner, hook):
                     cleanup.enter_context(wrapped(owner, hook, partial(self._around_hook, f"{name}.{hook}")))
-        if not self.orders.compiled:
+        if self.orders.exact and not self.orders.compiled:
             cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
             cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
 
@@ -148,7 +149,15 @@ class Probe(Callback):
         earlier, self._state = self._state, all_state(self.trainer)
         return {path: value for path, value in self._state.items() if earlier.get(path) != value}
 
-    def _around_hook(self, name: str, hook: Callable[..., Any], *args: Any) -> Any:
+    def _around_hook(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def hook() -> Any:
+            with ExitStack() as stack:
+                if not (method.__module__ or "").startswith(
+                    PACKAGES
+                ):  # Lightning's write to the trial's folder
+                    stack.enter_context(writing_to(self.orders.folder / "written"))
+                return method(*args, **kwargs)
+
         def outcome() -> dict[str, list[float]]:
             found = self._weights() | (self._gradients() if "backward" in name or "optimizer" in name else {})
             if "batch_start" in name and self.trainer.world_size == 1:
@@ -157,10 +166,12 @@ class Probe(Callback):
                 )
             return found
 
+        if not self.orders.exact or name.endswith(("on_train_start", "on_save_checkpoint")):
+            return hook()
         if "batch_start" in name:
             self._note_batch()
         self._note("weights", f"before {name}", outcome)
-        result = hook(*args)
+        result = hook()
         self._note("hook", name, outcome)
         return result
 
@@ -216,11 +227,14 @@ class Probe(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note_metrics()
 
+    def _around_epoch_end(self, run: Callable[[], None]) -> None:
+        run()
+        self._note_metrics()
+
     def _note_metrics(self) -> None:
         """Under plain DDP, what training logs may be rank zero's alone."""
         metrics = self.trainer.callback_metrics
-        names = [name for name in metrics if "time" not in name and "_sec" not in name]
-        names = names if self.orders.exact else [name for name in names if name.startswith("val/")]
+        names = [name for name in metrics if self.orders.exact or name.startswith("val/")]
         self._note("metrics", "", lambda: {name: metrics[name].double().flatten().tolist() for name in names})
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

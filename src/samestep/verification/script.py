@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from pytorch_lightning.loggers.logger import DummyLogger
 
 from samestep.compat import refusals
 from samestep.compat.fit import fit
 from samestep.errors import RunError, Stopped, UserError
 from samestep.launch.local import fork_ranks
 from samestep.lightnings import is_a
-from samestep.reporting.history import History
 from samestep.resume import internals
 from samestep.verification.probe import Orders, Probe
 from samestep.verification.trials import Subject, run_trials, short_epochs
@@ -31,7 +31,7 @@ def verify(
 ) -> None:
     """Test whether `samestep.fit` with these arguments keeps the promise. If not, this says why and raises.
 
-    Each trial runs in a copy of this process, so the arguments stay as they are, and `folder` is not touched.
+    Each trial runs in a copy of this process, so the arguments stay as they are. It writes to a temporary folder.
 
     >>> from pytorch_lightning import Trainer
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
@@ -90,7 +90,7 @@ def _start(
             )
         internals.move_to_devices(trainer, "cuda" if uses_gpu else "cpu", world_size, orders.folder)
         vars(trainer).update(options, limit_val_batches=2 if trainer.limit_val_batches else 0)
-        trainer.loggers = [History()]  # it writes nothing
+        trainer.loggers = [DummyLogger()]
         silent = ("ProgressBar", "ModelSummary", "Timer", "OnExceptionCheckpoint")
         trainer.callbacks = [
             each for each in trainer.callbacks if not is_a(each, *(f"callbacks.{name}" for name in silent))

@@ -12,9 +12,9 @@ from pytorch_lightning import Trainer
 
 from samestep.data.fetch import fetch
 from samestep.data.source import leaves
-from samestep.digests import digest
+from samestep.digests import digest, is_installed
 from samestep.lightnings import is_ours
-from samestep.resume.slots import Slots, is_installed
+from samestep.resume.slots import Slots
 
 
 def all_state(trainer: Trainer) -> dict[str, int]:

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from samestep.errors import RunError, Stopped, UserError
-from samestep.verification.compare import Trial, compare
+from samestep.verification.compare import Trial, compare, unrepeatable_metrics
 from samestep.verification.probe import Orders
 
 EPOCHS_UP_TO_ROUNDING = 12  # beyond which training could make too much of it
@@ -75,18 +75,21 @@ def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str
     if not any(phase == "validation" for _, phase in stops):
         not_covered.append("a stop in validation, as there was none")
 
-    name = f"Stopped and resumed {len(stops)} times"
+    name, stopped, timings = f"Stopped and resumed {len(stops)} times", None, set[str]()
     try:
-        findings = {name: compare(reference, trial("with stops", orders, stops), "stops")}
+        findings = {name: compare(reference, stopped := trial("with stops", orders, stops), "stops")}
     except RunError as error:
         findings = {name: f"it cannot go on.\n{error}"}
-    if findings[name] and (
-        finding := compare(reference, trial("once more", orders), "nothing", on_gpu=subject.on_gpu)
-    ):
-        return {"Run twice without a stop": finding}, [
-            *not_covered,
-            "stops and device counts, until that is mended",
-        ]
+    if findings[name]:
+        if timings := unrepeatable_metrics(reference, again := trial("once more", orders)):
+            not_covered.append(f"{', '.join(sorted(timings))}, which no two runs log alike")
+        if finding := compare(
+            reference.forget(timings), again.forget(timings), "nothing", on_gpu=subject.on_gpu
+        ):
+            not_covered.append("stops and device counts, until that is mended")
+            return {"Run twice without a stop": finding}, not_covered
+        if stopped:
+            findings[name] = compare(reference, stopped.forget(timings), "stops")
 
     if (changes := subject.for_two) is not None:
         if not subject.fixed:
@@ -103,7 +106,9 @@ def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str
             on_one.ranks[0] += [
                 event | {"causes": []} for event in reference.of_kind("end") if on_one is not reference
             ]
-            findings["On two devices"] = compare(on_one, on_two, "devices", exact=subject.fixed)
+            findings["On two devices"] = compare(
+                on_one.forget(timings), on_two.forget(timings), "devices", exact=subject.fixed
+            )
         except RunError as error:
             findings["On two devices"] = f"it fails.\n{error}"
     not_covered.append("other machines and library versions, and an order that follows PYTHONHASHSEED")
