@@ -195,10 +195,6 @@ def test_a_hook_can_pickle_its_model():
     assert pickling.size == 4
 
 
-def _backbone_finetuning():
-    return [shipped.BackboneFinetuning(1, should_align=False)]
-
-
 MOMENTS = ["train after 1", "validating after 2", "epoch after 4", "train after 5"]
 ON_RANKS = [
     (habits.Gathering, 2, {}),
@@ -208,7 +204,7 @@ ON_RANKS = [
 ]
 ON_RANKS += [(habits.Exporting, 2, {}), (habits.Gan, 2, {"strategy": "ddp_find_unused_parameters_true"})]
 ON_RANKS += [
-    (habits.Plain, 3, {"callbacks": _backbone_finetuning}),
+    (habits.Plain, 3, {"callbacks": habits.backbone_finetuning}),
     (habits.Plain, 2, {"virtual_devices": 3}),
 ]
 
@@ -223,7 +219,7 @@ def test_so_it_does_on_several_ranks(kind, ranks, options, tmp_path):
 
 @pytest.mark.slow
 def test_thawed_layers_are_averaged_over_the_ranks():
-    first, second = on_ranks(2, habits.on_every_rank, habits.Plain, {"callbacks": _backbone_finetuning})
+    first, second = on_ranks(2, habits.on_every_rank, habits.Plain, {"callbacks": habits.backbone_finetuning})
     assert (
         first["frozen"] == []
         and first["weights"]["backbone.0.weight"] == second["weights"]["backbone.0.weight"]

@@ -502,6 +502,10 @@ def verify(kind, options):
     return trainer.global_step
 
 
+def backbone_finetuning():
+    return [pl.callbacks.BackboneFinetuning(1, should_align=False)]
+
+
 def fit_with(kind, folder, stop_at, options):
     return fit(kind, folder, stop_at, **options)
 
