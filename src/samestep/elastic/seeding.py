@@ -1,4 +1,4 @@
-"""Random numbers that follow from a key, such as (seed, epoch, batch). No generator's state is ever saved."""
+"""Random numbers that follow from a key, such as (seed, epoch, batch). So a resume needs no saved state."""
 
 import hashlib
 import random
