@@ -24,6 +24,7 @@ def writing_to(folder: Path) -> Iterator[None]:
     No other file is deleted or renamed. A library that writes from C, such as h5py, is not covered.
     """
     folder = folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
 
     def moved(path: Any, writes: bool) -> Any:
         if not isinstance(path, str | os.PathLike):
@@ -49,6 +50,14 @@ def writing_to(folder: Path) -> Iterator[None]:
     def deleting(*_: Any, **__: Any) -> None:
         pass
 
+    def redirected(
+        original: Callable[..., Any], change: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        # A worker that is forked within the block keeps this function, and so may a module that is imported.
+        if not folder.is_dir():
+            return original(*args, **kwargs)
+        return change(original, *args, **kwargs)
+
     changes: list[tuple[Any, str, Any]] = [
         (builtins, "open", opening),
         (io, "open", opening),
@@ -61,7 +70,9 @@ def writing_to(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         for module, name, change in changes:
             if hasattr(module, name):
-                stack.enter_context(replaced(module, name, partial(change, getattr(module, name))))
+                stack.enter_context(
+                    replaced(module, name, partial(redirected, getattr(module, name), change))
+                )
         yield
 
 

@@ -1,4 +1,4 @@
-"""Alarms for a Lightning that has changed what `resume/internals.py` replaces.
+"""Alarms for a Lightning that has changed what `resume/internals/` replaces.
 
 Assigning over a method that no longer exists fails silently. What that module only reads fails loudly, and the
 every-step tests check what it does with the loops.
@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from toy import scripts
 
 from samestep import signals
-from samestep.resume import internals
+from samestep.resume.internals import checkpoints, trainers
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_lightning_still_uses_what_is_replaced(caller, use):
 def test_lightning_still_reads_the_rank_that_is_set():
     calls = []
     for rank in (1, 0):
-        internals.set_rank(rank)
+        trainers.set_rank(rank)
         rank_zero_only(calls.append)(rank)
     assert calls == [0]
 
@@ -59,13 +59,13 @@ def test_lightning_still_marks_prediction_by_its_sampler():
         _get_distributed_sampler(DataLoader(range(4)), False, 0, mode, num_replicas=2, rank=0)
         for mode in modes
     ]
-    assert list(map(internals.is_for_prediction, samplers)) == [True, False]
+    assert list(map(trainers.is_for_prediction, samplers)) == [True, False]
 
 
 def test_what_is_only_read_is_still_there():
-    assert internals.mode_of(CombinedLoader([[0]], "max_size")) == "max_size"
-    trainers = [Trainer(use_distributed_sampler=split, logger=False) for split in (True, False)]
-    assert list(map(internals.splits_batches, trainers)) == [True, False]
+    assert trainers.mode_of(CombinedLoader([[0]], "max_size")) == "max_size"
+    both = [Trainer(use_distributed_sampler=split, logger=False) for split in (True, False)]
+    assert list(map(trainers.splits_batches, both)) == [True, False]
 
 
 def test_lightning_installs_no_signal_handler(train, monkeypatch):
@@ -83,9 +83,9 @@ def test_lightnings_own_entries_are_restored(tmp_path):
         trainer.fit(model, DataLoader(scripts.points(8), 2))
         return trainer
 
-    saved, trainer = internals.dump(trained(3)), trained(1)
-    internals.restore(trainer, saved)
-    restored = internals.dump(trainer)
+    saved, trainer = checkpoints.dump(trained(3)), trained(1)
+    checkpoints.restore(trainer, saved)
+    restored = checkpoints.dump(trainer)
     torch.testing.assert_close(restored["state_dict"], saved["state_dict"], rtol=0, atol=0)
     torch.testing.assert_close(
         *(each["optimizer_states"][0]["state"] for each in (restored, saved)), rtol=0, atol=0

@@ -16,6 +16,7 @@ from toy import habits
 
 from samestep.digests import digest
 from samestep.errors import UserError
+from samestep.redirection import throwing_writes_away
 from samestep.resume.values import Decoder, encode
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -174,6 +175,48 @@ def test_a_hook_that_is_called_again_overwrites_no_file(tmp_path):
     written = {path: path.read_bytes() for path in tmp_path.glob("head.*")}
     assert habits.fit(habits.Exporting, tmp_path) == habits.fit(habits.Exporting)
     assert len(written) == 2 and written == {path: path.read_bytes() for path in written}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resumed_sanity_check_fills_a_cache_on_disk_and_overwrites_no_best_model(tmp_path, workers):
+    class Cached(torch.utils.data.Dataset):
+        def __init__(self):
+            self.points, self.files = habits.points(4, 1), {}
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if index not in self.files:
+                self.files[index] = tmp_path / f"{id(self)} {index}.pt"
+                torch.save(self.points[index], self.files[index])
+            return torch.load(self.files[index])
+
+    class Keeping(habits.Plain):
+        options = {"num_sanity_val_steps": 1}  # noqa: RUF012
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(
+                Cached(), 4, num_workers=workers, persistent_workers=workers > 0
+            )
+
+        def on_validation_end(self):
+            if self.trainer.sanity_checking:
+                (tmp_path / "best").write_text(f"of model {id(self)}")
+
+    assert habits.fit(Keeping, tmp_path / "fit", "train after 4") == 143
+    best = (tmp_path / "best").read_text()
+    resumed = habits.fit(Keeping, tmp_path / "fit")
+    assert (tmp_path / "best").read_text() == best
+    assert resumed == habits.fit(Keeping)
+
+
+def test_a_reference_to_a_redirected_function_writes_in_earnest_after_the_block(tmp_path):
+    with throwing_writes_away():
+        kept = open
+        (tmp_path / "within").write_text("")
+    kept(tmp_path / "after", "w").close()
+    assert [path.name for path in tmp_path.iterdir()] == ["after"]
 
 
 def test_state_that_cannot_be_saved_is_warned_of(caplog):

@@ -16,7 +16,7 @@ from samestep.config.instantiate import blaming_config, instantiate
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.resume import internals
+from samestep.resume.internals import loops
 
 # A run has its own version of each of these.
 _OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
@@ -47,7 +47,7 @@ def build_trainer(
         trainer = Trainer(**options, callbacks=list(callbacks), logger=list(loggers) or False)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses a trainer.* setting: {error}") from error
-    internals.count_a_batch_as_one_step(trainer)
+    loops.count_a_batch_as_one_step(trainer)
     return trainer
 
 

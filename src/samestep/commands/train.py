@@ -30,9 +30,10 @@ from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.reporting.history import History
 from samestep.reporting.progress import Progress
-from samestep.resume import internals, store
+from samestep.resume import store
 from samestep.resume.best import Best, ValidationNames
 from samestep.resume.callback import ExactResume, Policy
+from samestep.resume.internals import checkpoints, loops
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
@@ -140,10 +141,10 @@ def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
 
 def _fit(trainer: pl.Trainer, model: Task, datamodule: pl.LightningDataModule) -> None:
     with ExitStack() as stack:
-        stack.enter_context(internals.without_own_resume(trainer))
+        stack.enter_context(checkpoints.without_own_resume(trainer))
         schedules_are_ours = not overrides(model, Task, "configure_optimizers")
         if not model.automatic_optimization and schedules_are_ours and not steps_its_schedulers(model):
-            stack.enter_context(internals.stepping_schedulers(trainer))
+            stack.enter_context(loops.stepping_schedulers(trainer))
         trainer.fit(model, datamodule=datamodule)
 
 
@@ -180,9 +181,8 @@ def _load_best(run: Run, best: Best | None, model: Task) -> Result:
     if not _described(run, best):  # there was no validation, so the last weights are the best
         last = store.load(run.store.newest() or run.store.last)
         state = TrainingState.of(last)
-        state.weights = (
-            state.weights or last["state_dict"]
-        )  # `on_train_end` may have put their average in the model
+        # `on_train_end` may have put their average in the model.
+        state.weights = state.weights or last["state_dict"]
         if store.weights_sha256(last["state_dict"]) != store.weights_sha256(model.state_dict()):
             last = state.added_to(last | {"state_dict": store.plain(model.state_dict())})
         run.store.save_best(last)

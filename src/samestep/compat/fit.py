@@ -28,8 +28,9 @@ from samestep.errors import RunError, Stopped, UserError
 from samestep.hooks import wrapped
 from samestep.lightnings import has_hook, is_a
 from samestep.reporting.history import History
-from samestep.resume import hyperparameters, internals, store
+from samestep.resume import hyperparameters, store
 from samestep.resume.callback import ExactResume, Policy
+from samestep.resume.internals import checkpoints, strategies, trainers
 from samestep.resume.state import TrainingState
 from samestep.turns.internals import synchronises_batchnorm
 from samestep.turns.obstacles import obstacle_in
@@ -74,9 +75,8 @@ def fit(
         if datamodule and any(each is not None for each in given.values()):
             raise UserError("samestep.fit got both loaders and a datamodule. Pass one or the other.")
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return trainer.fit(
-                model, train_dataloaders, val_dataloaders, datamodule
-            )  # a trial leaves no checkpoint
+            # It leaves no checkpoint.
+            return trainer.fit(model, train_dataloaders, val_dataloaders, datamodule)
         with resume.cleanup, signals.deferred():
             resume.attach(trainer, model, datamodule, given)
             trainer.fit(model, datamodule=datamodule)
@@ -122,7 +122,7 @@ class _ScriptResume(ExactResume):
         cleanup.callback(
             lambda: setattr(trainer, "callbacks", [*filter(self._is_users, trainer.callbacks), *timers])
         )
-        cleanup.enter_context(internals.without_own_resume(trainer))
+        cleanup.enter_context(checkpoints.without_own_resume(trainer))
         for training in self._in_use:
             cleanup.callback(self._close, training)
 
@@ -164,7 +164,7 @@ class _ScriptResume(ExactResume):
             raise UserError(f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder.")
         self.state.devices = self.turns.observer.record = saved.devices
         if saved.devices.finds_unused:
-            internals.ddp_options(trainer)["find_unused_parameters"] = True
+            strategies.ddp_options(trainer)["find_unused_parameters"] = True
         if self.ranks.rank == 0:
             log.warning("Resuming from %s at step %d.", path, self.start["global_step"])
 
@@ -182,7 +182,7 @@ class _ScriptResume(ExactResume):
             _ = self._devices
         self._close(training=False)
         loaders = make()
-        if is_a(loaders, "utilities.CombinedLoader") and internals.mode_of(loaders) == "sequential":
+        if is_a(loaders, "utilities.CombinedLoader") and trainers.mode_of(loaders) == "sequential":
             loaders = loaders.iterables
         if isinstance(loaders, dict | list | tuple):
             return [self._convert(each, training=False) for _, each in leaves(loaders)]
@@ -199,9 +199,7 @@ class _ScriptResume(ExactResume):
             devices = replace(devices, ranks=Ranks(), count=self.asked or 1)
         elif devices.ranks != self.ranks:  # only validation is split
             devices = replace(devices, ranks=self.ranks, count=self.asked or self.ranks.world_size)
-        loader = convert(
-            loaders, devices, self, mode, inner, training, internals.splits_batches(self.trainer)
-        )
+        loader = convert(loaders, devices, self, mode, inner, training, trainers.splits_batches(self.trainer))
         if self.trainer.overfit_batches:  # type: ignore[attr-defined]
             loader.overfit()
         self._in_use[training].append(loader)
@@ -210,7 +208,7 @@ class _ScriptResume(ExactResume):
     def _splits(self, loaders: Any) -> bool:
         """Whether the ranks share these loaders' batches. Otherwise each follows its own sampler."""
         by_user = any(shards_by_rank(own_sampler(each)) for _, each in leaves(loaders))
-        return by_user or internals.splits_batches(self.trainer) or self.ranks.world_size == 1
+        return by_user or trainers.splits_batches(self.trainer) or self.ranks.world_size == 1
 
     @cached_property
     def _devices(self) -> VirtualDevices:
@@ -230,5 +228,5 @@ def _unpacked(loaders: Any) -> tuple[Any, str, str]:
     if isinstance(loaders, ConcatLoader):
         return loaders.loaders, "concat", loaders.mode
     if is_a(loaders, "utilities.CombinedLoader"):
-        return loaders.iterables, internals.mode_of(loaders), "min_size"
+        return loaders.iterables, trainers.mode_of(loaders), "min_size"
     return loaders, "max_size_cycle", "min_size"  # what nested loaders mean to Lightning

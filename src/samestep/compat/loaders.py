@@ -21,7 +21,7 @@ from samestep.elastic.ranks import Ranks
 from samestep.elastic.seeding import derive_seed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
-from samestep.resume import internals
+from samestep.resume.internals import trainers
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,8 @@ class ScriptLoader(Loader):
     """To a script's hooks, `trainer.train_dataloader` still looks like what the script has passed."""
 
     given: Any
-    hidden: tuple[str, ...] = (
-        "given",
-        "state_dict",
-        "load_state_dict",
-    )  # Lightning would save a loader that has a state
+    # Lightning would save a loader that has a state.
+    hidden: tuple[str, ...] = ("given", "state_dict", "load_state_dict")
 
     @property
     def dataset(self) -> Any:
@@ -248,7 +245,7 @@ class ConcatLoader(DataLoader[Any]):
         self._loader = convert(
             self.loaders, VirtualDevices(ranks, ranks.world_size), epochs, "concat", self.mode
         )
-        self._predicting = internals.is_for_prediction(given)
+        self._predicting = trainers.is_for_prediction(given)
         workers = self._loader.num_workers or 0
         super().__init__(dataset=arguments, batch_size=None, sampler=epochs, num_workers=workers)
 

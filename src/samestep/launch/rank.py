@@ -14,14 +14,14 @@ from samestep.config.job import Job, Result
 from samestep.elastic.ranks import TIMEOUT, Ranks, set_threads
 from samestep.errors import RunError
 from samestep.reporting import console
-from samestep.resume import internals
+from samestep.resume.internals import trainers
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 
 
 def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
     """Returns the job with `trainer.devices=auto` resolved. `rendezvous` goes to `init_process_group`."""
-    internals.set_rank(ranks.rank)
+    trainers.set_rank(ranks.rank)
     console.configure(ranks.rank == 0 and not job.quiet)
     trainer, rank, world_size = job.settings.trainer, ranks.rank, ranks.world_size
     count = devices.count(trainer)

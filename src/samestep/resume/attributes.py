@@ -18,7 +18,7 @@ from torchmetrics import Metric
 
 from samestep.digests import SCALARS, digest
 from samestep.lightnings import PACKAGES
-from samestep.resume import internals
+from samestep.resume.internals import modules
 from samestep.resume.slots import Slot, Slots, is_dataset
 from samestep.resume.values import Decoder, NotPlain, encode
 
@@ -48,24 +48,18 @@ class Attributes:
         self._once_started = self._digests(slots, lambda slot: isinstance(slot.value, _CONTAINERS))
         self._at_start |= self._digests(slots, lambda slot: slot.path.startswith(("train", "val")))
 
-    def watch_data(self) -> Callable[[], bool]:
-        """Call this before a hook, and its result after. That returns whether the hook has changed a data set."""
-        before = self._digests(Slots(self.trainer), lambda slot: slot.of_data)
-        self._note_changes(Slots(self.trainer))
+    def data_digests(self, slots: Slots) -> dict[str, int]:
+        return self._digests(slots, lambda slot: slot.of_data)
 
-        def after() -> bool:
-            slots = Slots(self.trainer)
-            now = self._digests(slots, lambda slot: slot.of_data)
-            changed = {path for path in now if now[path] != before.get(path)}
-            self.changed |= changed
-            self._note_changes(slots)
-            return bool(changed)
+    def note_hook(self, slots: Slots, before: dict[str, int]) -> bool:
+        """Call this after a hook, with the `data_digests` from before it. Returns whether it changed a data set."""
+        changed = {path for path, now in self.data_digests(slots).items() if now != before.get(path)}
+        self.changed |= changed
+        self._note_changes(slots)
+        return bool(changed)
 
-        return after
-
-    def behaviours(self) -> dict[str, Any]:
+    def behaviours(self, slots: Slots) -> dict[str, Any]:
         """What no checkpoint can hold: each function, transform, data set and sampler, and other objects' types."""
-        slots = Slots(self.trainer)
         found: dict[str, Any] = {path: type(owner) for path, owner in slots.owners.items()}
         for path, slot in slots.by_path.items():
             value = slot.value
@@ -74,7 +68,7 @@ class Attributes:
         return found
 
     def functions(self) -> dict[str, Any]:
-        """The model's own, which a step could swap."""
+        """The model's own, which a step could swap. Unlike `behaviours`, this needs no search."""
         model = self.trainer.lightning_module
         return {
             f"model.{name}": value
@@ -86,9 +80,9 @@ class Attributes:
         slots = Slots(self.trainer).by_path
         self.changed |= {path for path, slot in slots.items() if slot.owner is dataset and slot.key in names}
 
-    def capture(self, with_states: bool = True) -> Saved:
+    def capture(self, slots: Slots, with_states: bool = True) -> Saved:
         """It shares the tensors. Without `with_states`, objects that have a `state_dict` are left out."""
-        slots, saved = Slots(self.trainer), Saved()
+        saved = Saved()
         self._note_changes(slots)
         first_paths: dict[int, str] = {}
         start_paths = {id(value): path for path, value in self._objects.items() if type(value) not in SCALARS}
@@ -124,7 +118,7 @@ class Attributes:
         if isinstance(entry["value"], list):
             first_paths[id(value)] = slot.path
         if isinstance(slot.owner, Metric):
-            entry["reduced by"] = internals.reduction_of(slot.owner, slot.key)
+            entry["reduced by"] = modules.reduction_of(slot.owner, slot.key)
         return entry
 
     def _warn_of_loss(self, slot: Slot) -> None:
@@ -159,10 +153,9 @@ class Attributes:
                 value = restored[entry["same as"]]
             else:
                 into = self._objects.get(path) if entry["in place"] else None
-                if (
-                    into is None and slot and isinstance(slot.value, defaultdict)
-                ):  # its factory may be a lambda
-                    (into := copy.copy(slot.value)).clear()
+                if into is None and slot and isinstance(slot.value, defaultdict):
+                    into = copy.copy(slot.value)  # for its factory, which may be a lambda
+                    into.clear()
                 value = restored[path] = decoder.decode(entry["value"], into)
             is_another = slot is None or slot.value is not value
             if slot and not isinstance(slot.holder, tuple):

@@ -4,34 +4,31 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.parameter import is_lazy
-from torch.optim.lr_scheduler import LambdaLR
 
-from samestep import schedules, signals
+from samestep import signals
 from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, Stopped, UserError
-from samestep.lightnings import acting_callbacks, has_hook
 from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
-from samestep.resume import bad_samples, internals
+from samestep.resume import bad_samples
 from samestep.resume.agreement import Agreement, agree
+from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
-from samestep.resume.logged import dealt_anew
 from samestep.resume.losses import Losses
 from samestep.resume.position import Phase
 from samestep.resume.prologue import Prologue
+from samestep.resume.restart import Restart
+from samestep.resume.snapshot import Snapshot
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import Store
-from samestep.resume.values import copied
 from samestep.turns.callback import OnVirtualDevices
 
-_VALIDATION_HOOKS = [f"on_validation_{name}" for name in ("start", "epoch_start", "batch_start", "batch_end")]
-_VALIDATION_HOOKS += ["on_validation_model_eval"]
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
 
@@ -44,14 +41,6 @@ class Policy:
     every_n_seconds: float | None = None
     max_seconds: float | None = None
     max_bad_share: float = 0.05
-
-
-@dataclass
-class Snapshot:
-    """A checkpoint in memory. It shares the weights and optimiser state, so it holds until the next step."""
-
-    lightning: Checkpoint
-    state: TrainingState
 
 
 class ExactResume(Callback, Supervisor):
@@ -78,8 +67,9 @@ class ExactResume(Callback, Supervisor):
         self.turns = OnVirtualDevices(state.devices, compiled)
         self.keeper, self.losses = Keeper(), Losses(history.record)
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
+        self._restart: Restart | None = None
         self._before_validation: Snapshot | None = None
-        self._logged: dict[str, Any] = {}  # the latest of `internals.logged_by_step`
+        self._logged: dict[str, Any] = {}  # the latest of `logs.logged_by_step`
         self._start_clocks()
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
@@ -121,7 +111,7 @@ class ExactResume(Callback, Supervisor):
             self._save("batch", agreed.checksum)
             raise UserError(problem)
         # While gradients accumulate, a signal waits. Otherwise each rank's would have to be saved.
-        if self._ends_step(self.batch) or internals.skips_backward(trainer):
+        if self._ends_step(self.batch) or loops.skips_backward(trainer):
             saved_step = self.state.position.step if self.state.position else 0
             due = (
                 agreed.save
@@ -141,7 +131,7 @@ class ExactResume(Callback, Supervisor):
     def _ends_step(self, batches: int) -> bool:
         """Whether the optimiser has just stepped once this many batches of an epoch are done."""
         trainer = self.trainer
-        return batches % trainer.accumulate_grad_batches == 0 or batches == internals.epoch_length(trainer)
+        return batches % trainer.accumulate_grad_batches == 0 or batches == loops.epoch_length(trainer)
 
     # Saving.
 
@@ -162,32 +152,26 @@ class ExactResume(Callback, Supervisor):
         state = replace(
             self.state,
             resumable=True,
-            position=internals.position(trainer, self.epoch, self.batch, phase),
-            batches=internals.epoch_length(trainer),
+            position=loops.position(trainer, self.epoch, self.batch, phase),
+            batches=loops.epoch_length(trainer),
             checksum=checksum,
             limits=[trainer.max_epochs, trainer.max_steps],
             stopping=trainer.should_stop,
             best=copy.copy(self.state.best),
             devices=copy.deepcopy(self.state.devices),
             replaced=list(self.state.replaced),
-            logged=[internals.logged(trainer)],
+            logged=[logs.logged(trainer)],
             world_size=self.ranks.world_size,
         )
         return Snapshot(*self.keeper.take(state, between_steps=self._ends_step(self.batch)))
 
     def _around_validation(self, run: Callable[[], Any]) -> Any:
-        """A stop within it saves the state from before it. Hooks may have swapped the weights for their average."""
+        """A stop within it saves the state from before it."""
         if self.trainer.sanity_checking:
-            with throwing_writes_away() if self.start else nullcontext():  # its hooks may save a "best" model
-                return run()
+            return run()
         self.keeper.ddp.share_buffers()
         snapshot = self._snapshot("validation")
-        owners = [self.trainer.lightning_module, *acting_callbacks(self.trainer)]
-        memo: dict[Any, Any] = {}
-        if any(has_hook(owner, hook) for owner in owners for hook in _VALIDATION_HOOKS):
-            snapshot.lightning = copied(snapshot.lightning, memo)
-            snapshot.state.weights = copied(snapshot.state.weights, memo)
-        snapshot.state.by_rank = copied(snapshot.state.by_rank, memo)
+        snapshot.outlast_validation(self.trainer)
         self._before_validation = snapshot
         try:
             return run()
@@ -228,47 +212,46 @@ class ExactResume(Callback, Supervisor):
             "epoch": self._around_epoch,
             "batch end": self._around_batch_end,
             "validation": self._around_validation,
+            "validation end": self._around_validation_end,
             "train end": self._around_train_end,
         }
         for part, wrapper in parts.items():
-            self.keeper.cleanup.enter_context(internals.around(trainer, part, wrapper))
+            self.keeper.cleanup.enter_context(loops.around(trainer, part, wrapper))
         if self.start:
-            self._saved = saved = TrainingState.of(self.start)
+            self._restart = Restart(trainer, self.keeper, self.start, self._on_arrival)
+            saved, self.epoch, self.batch = (
+                self._restart.saved,
+                self._restart.at.epoch,
+                self._restart.at.batch,
+            )
             has_best = saved.best and saved.best.step is not None and self.store.has_best()
-            own: dict[str, Any] = {
-                "run": self.state.run,
-                "devices": self.state.devices,
-                "by_rank": {},
-                "weights": {},
-            }
-            self.state = replace(saved, best=saved.best if has_best else self.state.best, **own)
-            assert saved.position
-            self.epoch, self.batch = saved.position.epoch, saved.position.batch
-            self.keeper.counters = asdict(saved.position)
-            self.keeper.restore_early(self.start, saved)
+            best, run, devices = (
+                saved.best if has_best else self.state.best,
+                self.state.run,
+                self.state.devices,
+            )
+            self.state = replace(saved, best=best, run=run, devices=devices, by_rank={}, weights={})
+            self._restart.on_fit_start()
         self.history.open(self.epoch, self.batch, self.state.history)
+
+    def _around_validation_end(self, run: Callable[[], Any]) -> Any:
+        """A resumed fit's sanity check does not know the best score yet. A hook might overwrite its best model."""
+        with throwing_writes_away() if self._restart and self.trainer.sanity_checking else nullcontext():
+            return run()
 
     def _around_train_start(self, run: Callable[[], None]) -> None:
         run()
         self.keeper.after_train_start()
-        if self.start and (at := self.state.position):
-            weights = self._saved.weights or self.start["state_dict"]
-            self.ranks.on_all(lambda: self.keeper.catch_up(weights, self._saved))
-            self.ranks.on_all(self._restore)
-            self.keeper.replay.epoch_began = self.state.epoch_began if at.phase != "epoch" else {}
-            self.trainer.callback_metrics.update(self.state.logged[0]["latest"])
-            self.trainer.should_stop = self.state.stopping and at.phase in ("epoch", "batch")
-            internals.move_to(self.trainer, at, self._on_arrival)
+        if self._restart:
+            self._restart.after_train_start()
         self._start_clocks()
 
     def _around_epoch(self, run: Callable[..., None], fetcher: Any) -> None:
         """Its start hooks have run, and no batch has been loaded."""
-        at = self.state.position if self.start else None
-        if at and at.phase != "epoch":
-            self._restore()  # those hooks have now run twice. This undoes what they did to the saved state
+        if self._restart and self._restart.is_within_epoch:
+            self._restart.after_epoch_start()
         else:
-            self.state.epoch_began = internals.counters(self.trainer) | {"batch": 0}
-        self.keeper.replay.epoch_began = {}
+            self.state.epoch_began = loops.counters(self.trainer) | {"batch": 0}
         loader: Any = self.trainer.train_dataloader
         if self.keeper.replay.data_changed:
             loader.close()  # its workers have copies of the data set
@@ -279,34 +262,12 @@ class ExactResume(Callback, Supervisor):
                 f"The ranks have from {min(lengths)} to {max(lengths)} batches in epoch {self.epoch}, so some would "
                 "wait for ever. Give all ranks as many, and seed any generator that a sampler keeps for itself."
             )
-        internals.follow_length(self.trainer, len(loader))
+        loops.follow_length(self.trainer, len(loader))
         run(fetcher)
 
     def _on_arrival(self) -> None:
-        """Lightning has been moved to the checkpoint's batch."""
-        trainer, at, batches = self.trainer, self.state.position, internals.epoch_length(self.trainer)
-        assert at
-        if at.phase != "epoch" and self.state.batches != batches:
-            raise UserError(
-                f"The checkpoint's epoch has {self.state.batches} batches, and this one has {batches}. Restore the "
-                "data and the global batch size, or start a new run."
-            )
-        trainer.should_stop = self.state.stopping
-        logged, holders = self.state.logged, 1 if self._takes_turns() else self.ranks.world_size
-        own = logged[self.ranks.rank % holders] if len(logged) == holders else dealt_anew(logged, holders)
-        internals.restore_logged(trainer, own)
         self._newly_logged()
-        self.start, self._saved = None, self.state  # free its memory
-
-    def _restore(self) -> None:
-        trainer = self.trainer
-        assert self.start
-        self.keeper.restore(self.start, self._saved)
-        if self.state.limits != [trainer.max_epochs, trainer.max_steps]:
-            # A longer run has a longer schedule. The saved rate is the old schedule's, and may be 0.
-            for config in trainer.lr_scheduler_configs:
-                if isinstance(config.scheduler, LambdaLR):
-                    schedules.advance(config.scheduler, config.scheduler.last_epoch)
+        self.start = self._restart = None  # free its memory
 
     def _start_clocks(self) -> None:
         self._deadline = signals.deadline_in(self.policy.max_seconds)
@@ -338,7 +299,7 @@ class ExactResume(Callback, Supervisor):
         """Lightning would pass on what `self.log` has only every `log_every_n_steps`."""
         if self.history.folder is None:
             return {}
-        earlier, self._logged = self._logged, internals.logged_by_step(self.trainer)
+        earlier, self._logged = self._logged, logs.logged_by_step(self.trainer)
         self.history.stepwise.update(self._logged)
         return {name: value for name, value in self._logged.items() if value is not earlier.get(name)}
 
@@ -346,19 +307,13 @@ class ExactResume(Callback, Supervisor):
         best = self.state.best
         if self._before_validation and best and best.improves(trainer.callback_metrics, trainer.global_step):
             snapshot = self._snapshot("validated")
-            (now,), (before,) = (
-                each.state.by_rank["attributes"] for each in (snapshot, self._before_validation)
-            )
-            for path in [
-                path for path in now if path.endswith(".training")
-            ]:  # all layers are in eval mode now
-                now[path] = before.get(path, {"value": True, "in place": False})
+            snapshot.take_modes(self._before_validation)
             self.store.save_best(self._completed(snapshot))
         self._batch_began = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if self.batch == internals.epoch_length(trainer) or not is_cut_short:
+        if self.batch == loops.epoch_length(trainer) or not is_cut_short:
             self.epoch, self.batch = self.epoch + 1, 0
 
     def _around_train_end(self, run: Callable[[], None]) -> None:
@@ -372,7 +327,7 @@ class ExactResume(Callback, Supervisor):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.state.position is None:  # its limits allowed no step
             self._save("epoch", final=True)
-        self.start, self._saved = None, self.state
+        self.start = self._restart = None
         self.history.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

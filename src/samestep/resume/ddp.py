@@ -5,7 +5,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.resume import internals
+from samestep.resume.internals import strategies
 
 
 class FollowingDDP:
@@ -26,10 +26,10 @@ class FollowingDDP:
             return
         trainable = self._trainable()
         if trainable and list(map(id, trainable)) != list(map(id, self._covered)):
-            internals.rebuild_ddp(self.trainer)
+            strategies.rebuild_ddp(self.trainer)
             self._covered, self._settled = trainable, False
         if not self._settled:
-            internals.settle_buckets(self.trainer.strategy.model)
+            strategies.settle_buckets(self.trainer.strategy.model)
             self._settled = True
             self.share_buffers()  # which a sanity check has switched off
 

@@ -21,10 +21,12 @@ from samestep.digests import digest
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.lightnings import has_hook, is_a
-from samestep.resume import attributes, data_check, hyperparameters, internals, structure
+from samestep.resume import attributes, data_check, hyperparameters, structure
 from samestep.resume.attributes import Attributes
 from samestep.resume.ddp import FollowingDDP
+from samestep.resume.internals import checkpoints, loops
 from samestep.resume.replay import Replay, of_all_ranks
+from samestep.resume.slots import Slots
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.resume.structure import Structure
@@ -36,9 +38,7 @@ class Keeper(Callback):
 
     def __init__(self) -> None:
         self.cleanup = ExitStack()  # closes when the fit ends
-        self.counters: dict[str, int] | None = (
-            None  # to which a resumed fit's are set before `on_train_start`
-        )
+        self.counters: dict[str, int] | None = None  # a resumed fit's, from `on_train_start` on
         self._datasets: list[Any] = []  # those of the first loaders
         self._scalars: dict[str, Any] = {}  # the attributes' values before start hooks that run again
         self._sketches: dict[str, tuple[Loader, data_check.Sketch]] = {}
@@ -55,7 +55,7 @@ class Keeper(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.counters:
-            internals.set_counters(trainer, self.counters)
+            loops.set_counters(trainer, self.counters)
 
     def after_train_start(self) -> None:
         self.attributes.note_start()
@@ -88,7 +88,7 @@ class Keeper(Callback):
     def take(self, state: TrainingState, between_steps: bool) -> tuple[Checkpoint, TrainingState]:
         """Lightning's checkpoint, and `state` with this rank's part of the rest."""
         self.replay.warn_of_other_changes()
-        lightning = plain(hyperparameters.made_plain(internals.dump(self.trainer)))
+        lightning = plain(hyperparameters.made_plain(checkpoints.dump(self.trainer)))
         shape = Structure.of(self.trainer)
         weights = plain(self.model.state_dict())
         for each in (weights, lightning["state_dict"]):
@@ -105,7 +105,7 @@ class Keeper(Callback):
             for name in each.keys() & set(shape.buffers):  # any batch may change them
                 each[name] = copied(each[name], memo)
         own = {
-            "attributes": self.attributes.capture(),
+            "attributes": self.attributes.capture(Slots(self.trainer)),
             "calls": list(self.replay.calls),
             "gradients": {} if between_steps and self._clears_gradients() else self._gradients(),
             "plans": self._plans(),
@@ -127,7 +127,7 @@ class Keeper(Callback):
     def _clears_gradients(self) -> bool:
         """Whether the next step does so before it could use them."""
         by_lightning = self.model.automatic_optimization and not has_hook(self.model, "optimizer_zero_grad")
-        return by_lightning and not internals.skips_backward(self.trainer)
+        return by_lightning and not loops.skips_backward(self.trainer)
 
     def _parameters(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = dict(self.model.named_parameters())
@@ -180,12 +180,12 @@ class Keeper(Callback):
             folder = checkpoint["callbacks"].get(saver.state_key, {}).get("dirpath")
             saver.dirpath = folder if folder and Path(folder).is_dir() else saver.dirpath
         checkpoint = self._for_hooks(checkpoint)
-        internals.restore_datamodule(self.trainer, checkpoint)
+        checkpoints.restore_datamodule(self.trainer, checkpoint)
         replays_hooks = any(
             call["owner"] != "loaders" for calls in saved.by_rank.get("calls", []) for call in calls
         )
         if not replays_hooks and not self._load_model(checkpoint, saved, shaped=False):
-            internals.restore_callbacks(self.trainer, checkpoint)
+            checkpoints.restore_callbacks(self.trainer, checkpoint)
         self._scalars = self.attributes.scalars()
 
     def catch_up(self, weights: dict[str, Any], saved: TrainingState) -> None:
@@ -231,27 +231,27 @@ class Keeper(Callback):
                 + " Restore the model's code. If a step or a hook adds layers, build them again in the model's "
                 "on_load_checkpoint."
             )
-        internals.restore_datamodule(trainer, checkpoint)
-        internals.restore_callbacks(trainer, checkpoint)
+        checkpoints.restore_datamodule(trainer, checkpoint)
+        checkpoints.restore_callbacks(trainer, checkpoint)
         if saved.structure:
             saved.structure.shape_optimizers(trainer)
         for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
             # Fusing depends on the device, which may be another now.
             for group, earlier in zip(optimizer.param_groups, state["param_groups"], strict=False):
                 earlier |= {"fused": group["fused"]} if "fused" in group else {}
-        internals.restore_optimizers(trainer, checkpoint)
+        checkpoints.restore_optimizers(trainer, checkpoint)
         self.attributes.restore(self._own(saved, "attributes", {}))
         gradients = self._own(saved, "gradients", {})
         for name, parameter in self._parameters().items():
             parameter.grad = gradients[name].to(parameter.device, copy=True) if name in gradients else None
         self._scalars = self.attributes.scalars()
-        self.replay.note_restored()
+        self.replay.note_parts()
         self.replay.data_changed = True
 
     def _load_model(self, checkpoint: Checkpoint, saved: TrainingState, shaped: bool) -> str:
         """Returns what does not fit, if anything."""
         model = self.model
-        internals.call_on_load_checkpoint(self.trainer, checkpoint)
+        checkpoints.call_on_load_checkpoint(self.trainer, checkpoint)
         weights = saved.weights or checkpoint["state_dict"]
         if shaped and saved.structure:
             saved.structure.shape_model(model, weights)

@@ -5,7 +5,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from samestep.data.loader import Loader, Supervisor
 from samestep.data.source import leaves
 from samestep.elastic.seeding import reseed
-from samestep.resume import internals
+from samestep.resume.internals import loops
 
 
 class Prologue(Callback, Supervisor):
@@ -20,7 +20,7 @@ class Prologue(Callback, Supervisor):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer = trainer
-        internals.take_over(trainer)
+        loops.take_over(trainer)
 
     def position(self) -> tuple[int, int]:
         return self.earlier_epochs + self.trainer.current_epoch, 0

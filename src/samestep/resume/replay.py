@@ -21,9 +21,10 @@ from samestep.elastic.seeding import reseed
 from samestep.hooks import replaced, wrapped
 from samestep.lightnings import acting_callbacks, has_hook
 from samestep.redirection import throwing_writes_away
-from samestep.resume import internals, structure
-from samestep.resume.attributes import Attributes
-from samestep.resume.slots import by_name
+from samestep.resume import structure
+from samestep.resume.attributes import Attributes, Saved
+from samestep.resume.internals import logs, loops
+from samestep.resume.slots import Slots, by_name
 from samestep.resume.values import Decoder, copied, encode, size_of
 
 log = logging.getLogger(__name__)
@@ -46,15 +47,14 @@ class Replay:
         self.calls: list[Call] = []
         self.owners = by_name(acting_callbacks(trainer)) | {"model": trainer.lightning_module}
         self.data_changed = False  # whether a hook has changed a data set, so that workers' copies are stale
-        self.epoch_began: dict[
-            str, int
-        ] = {}  # the counters then, for as long as a fit is returning to its middle
+        # The counters at the epoch's start, for as long as a fit is returning to its middle.
+        self.epoch_began: dict[str, int] = {}
         self._parts = self._made_of()
         self._repeating = self._in_hook = self._has_warned = False
 
     def watch(self, cleanup: ExitStack) -> None:
         """From now until `cleanup` closes."""
-        self.note_restored()
+        self.note_parts()
         for name, owner in self.owners.items():
             for hook in (*EPOCH_HOOKS, *BATCH_HOOKS):
                 if has_hook(owner, hook):
@@ -62,7 +62,7 @@ class Replay:
                     cleanup.enter_context(wrapped(owner, hook, partial(around, name, hook)))
         for kind in ("train", "val"):
             cleanup.enter_context(
-                internals.around(self.trainer, f"{kind} loaders", partial(self._around_loaders, kind))
+                loops.around(self.trainer, f"{kind} loaders", partial(self._around_loaders, kind))
             )
 
     def _around_epoch_hook(
@@ -77,12 +77,15 @@ class Replay:
             with self._with_counters(self.epoch_began), replaced(self, "_in_hook", True):
                 return call()
         self.warn_of_other_changes()
-        noted, before = self._circumstances(owner, hook), self._behaviours()
-        watched = self.attributes.watch_data()
+        slots = Slots(self.trainer)
+        noted = self._circumstances(owner, hook, self.attributes.capture(slots, with_states=False))
+        before, data = self._behaviours(slots), self.attributes.data_digests(slots)
         with replaced(self, "_in_hook", True):
             result = call()
-        self.data_changed |= watched()
-        if structure.differences(before, self._behaviours()):
+        slots = Slots(self.trainer)
+        self.note_parts()
+        self.data_changed |= self.attributes.note_hook(slots, data)
+        if structure.differences(before, self._behaviours(slots)):
             # Large values would make every call cost as much, and do not decide what a hook builds.
             small = {
                 path: each
@@ -91,7 +94,6 @@ class Replay:
             }
             small = {path: each for path, each in small.items() if each.get("same as", path) in small}
             self.calls.append(copied(noted | {"attributes": small}))
-        self.note_restored()
         return result
 
     def _around_batch_hook(
@@ -109,26 +111,27 @@ class Replay:
                 self.data_changed = True
         if registered and not (self._repeating or self._in_hook):
             if structure.differences(self._parts, self._made_of()):
-                self.calls.append(copied(self._circumstances(owner, hook) | {"attributes": {}}))
-            self.note_restored()
+                self.calls.append(copied(self._circumstances(owner, hook, {})))
+            self.note_parts()
         return result
 
     @contextmanager
     def _with_counters(self, counters: dict[str, int]) -> Iterator[None]:
-        now = internals.counters(self.trainer)
-        internals.set_counters(self.trainer, counters)
+        now = loops.counters(self.trainer)
+        loops.set_counters(self.trainer, counters)
         yield
-        internals.set_counters(self.trainer, now)
+        loops.set_counters(self.trainer, now)
 
     def _made_of(self) -> dict[str, Any]:
         return structure.parts(self.trainer) | self.attributes.functions()
 
     def _around_loaders(self, kind: str, set_up: Callable[[], None]) -> None:
-        if self._repeating or not internals.makes_loaders(self.trainer, kind):
+        if self._repeating or not loops.makes_loaders(self.trainer, kind):
             return set_up()
         loader: Any = self.trainer.train_dataloader
         reseed(*loader.key, "loaders", kind, self.trainer.current_epoch)
-        noted = copied(self._circumstances("loaders", kind))
+        attributes = self.attributes.capture(Slots(self.trainer), with_states=False)
+        noted = copied(self._circumstances("loaders", kind, attributes))
         set_up()
         self.on_loaders()
         # Only the latest loaders are in use.
@@ -137,17 +140,16 @@ class Replay:
             noted,
         ]
 
-    def _behaviours(self) -> dict[str, Any]:
-        trainer = self.trainer
-        return structure.parts(trainer) | self.attributes.behaviours() | internals.loop_settings(trainer)
+    def _behaviours(self, slots: Slots) -> dict[str, Any]:
+        return self._parts | self.attributes.behaviours(slots) | loops.loop_settings(self.trainer)
 
-    def _circumstances(self, owner: str, hook: str) -> Call:
+    def _circumstances(self, owner: str, hook: str, attributes: Saved) -> Call:
         return {
             "owner": owner,
             "hook": hook,
-            "counters": internals.counters(self.trainer),
-            "logged": internals.latest_logged(self.trainer),
-            "attributes": self.attributes.capture(with_states=False),
+            "counters": loops.counters(self.trainer),
+            "logged": logs.latest_logged(self.trainer),
+            "attributes": attributes,
             "random": encode([torch.default_generator, np.random.get_state(), random.getstate()]),
         }
 
@@ -178,19 +180,18 @@ class Replay:
                 np.random.set_state(of_numpy)
                 random.setstate(of_python)
                 if call["owner"] == "loaders":
-                    internals.make_loaders(self.trainer, call["hook"])
+                    loops.make_loaders(self.trainer, call["hook"])
                     self.on_loaders()
                     continue
                 try:
                     self._call(call["owner"], call["hook"], call["counters"]["batch"] - 1)
-                except (
-                    Exception
-                ) as error:  # as for want of its batch. It may have made its change all the same
+                except Exception as error:
+                    # It may lack its batch, and have made its change all the same.
                     failures.append(f"{call['owner']}.{call['hook']}, called again, raised {error!r}.")
         self._repeating = False
         return failures
 
-    def note_restored(self) -> None:
+    def note_parts(self) -> None:
         self._parts = self._made_of()
 
     def _call(self, name: str, hook: str, batch_idx: int) -> None:
@@ -200,7 +201,7 @@ class Replay:
             arguments += [None, batch_idx] if hook.endswith("start") else [{}, None, batch_idx]
         with (
             throwing_writes_away(),
-            internals.without_logging(self.trainer, owner),
+            logs.without_logging(self.trainer, owner),
         ):
             getattr(owner, hook)(*arguments)
 

@@ -17,7 +17,7 @@ from samestep.data.source import leaves
 from samestep.digests import GENERATORS, SCALARS, is_installed
 from samestep.hooks import Wrapped
 from samestep.lightnings import acting_callbacks, is_a, is_ours
-from samestep.resume import internals
+from samestep.resume.internals import modules
 from samestep.resume.values import is_plain
 
 _MOST_ENTRIES = 1000  # of a list or dict that is searched for objects
@@ -76,7 +76,7 @@ class Slots:
         for name in [name for name in attributes if name not in _not_the_users(kind)]:
             self._visit(Slot(f"{path}.{name}", attributes, name, owner, of_data))
         if isinstance(owner, nn.Module):
-            buffers, unsaved = internals.unsaved_buffers(owner)
+            buffers, unsaved = modules.unsaved_buffers(owner)
             for name in unsaved:
                 self._visit(Slot(f"{path}.{name}", buffers, name, owner, of_data))
         self._depth -= 1
@@ -157,7 +157,7 @@ def _not_the_users(kind: type) -> frozenset[str]:
             own |= vars(base()).keys() | {"_hparams_initial"}
     if "Optimizer" in names:
         own |= {"state", "param_groups", "defaults", "step"}
-    return frozenset(own - {"training", "_hparams"} | internals.NOT_STATE)
+    return frozenset(own - {"training", "_hparams"} | modules.NOT_STATE)
 
 
 def by_name(callbacks: list[Any]) -> dict[str, Any]:

@@ -57,9 +57,8 @@ class Batches:
         leading = 0 if owner is self.model else 2  # a callback's hooks begin with the trainer and the model
 
         def around(hook: Callable[..., Any], *args: Any) -> Any:
-            if (
-                name == "on_train_batch_start" and args[leading] is None
-            ):  # `Replay` calls it again, without a batch
+            # `Replay` calls it again, without a batch.
+            if name == "on_train_batch_start" and args[leading] is None:
                 return hook(*args)
             return wrapper(owner, partial(hook, *args[:leading]), *args[leading:])
 

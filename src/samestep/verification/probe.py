@@ -21,8 +21,8 @@ from samestep.digests import digest
 from samestep.hooks import wrapped
 from samestep.lightnings import PACKAGES, acting_callbacks, has_hook
 from samestep.redirection import writing_to
-from samestep.resume import internals
 from samestep.resume.callback import ExactResume
+from samestep.resume.internals import loops
 from samestep.resume.replay import BATCH_HOOKS, EPOCH_HOOKS
 from samestep.resume.slots import by_name
 from samestep.resume.structure import Structure
@@ -65,7 +65,7 @@ class Probe(Callback):
         self.orders.folder.mkdir(parents=True, exist_ok=True)
         self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
         self._file.write(json.dumps({"kind": "start"}) + "\n")
-        cleanup.enter_context(internals.around(trainer, "epoch end", self._around_epoch_end))
+        cleanup.enter_context(loops.around(trainer, "epoch end", self._around_epoch_end))
         owners = by_name(acting_callbacks(trainer)) | {type(pl_module).__name__: pl_module}
         for name, owner in owners.items():
             for hook in _HOOKS:
@@ -152,9 +152,8 @@ class Probe(Callback):
     def _around_hook(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def hook() -> Any:
             with ExitStack() as stack:
-                if not (method.__module__ or "").startswith(
-                    PACKAGES
-                ):  # Lightning's write to the trial's folder
+                # Lightning's own callbacks write to the trial's folder anyway.
+                if not (method.__module__ or "").startswith(PACKAGES):
                     stack.enter_context(writing_to(self.orders.folder / "written"))
                 return method(*args, **kwargs)
 

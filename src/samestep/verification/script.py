@@ -14,7 +14,7 @@ from samestep.compat.fit import fit
 from samestep.errors import RunError, Stopped, UserError
 from samestep.launch.local import fork_ranks
 from samestep.lightnings import is_a
-from samestep.resume import internals
+from samestep.resume.internals import modules, trainers
 from samestep.verification.probe import Orders, Probe
 from samestep.verification.trials import Subject, run_trials, short_epochs
 
@@ -54,7 +54,7 @@ def verify(
         on_gpu = trainer.strategy.root_device.type == "cuda"
         start = partial(_start, trainer, arguments, options, virtual_devices)
         subject = Subject(start, options["limit_train_batches"], bool(virtual_devices), on_gpu=on_gpu)
-        subject.compiled = any(internals.is_compiled(layer) for layer in model.modules())
+        subject.compiled = any(modules.is_compiled(layer) for layer in model.modules())
         if virtual_devices:
             subject.for_two = {"on_cpu": True} if on_gpu and torch.cuda.device_count() < 2 else {}
         else:
@@ -88,7 +88,7 @@ def _start(
             dist.init_process_group(
                 "nccl" if uses_gpu else "gloo", rendezvous, world_size=world_size, rank=rank
             )
-        internals.move_to_devices(trainer, "cuda" if uses_gpu else "cpu", world_size, orders.folder)
+        trainers.move_to_devices(trainer, "cuda" if uses_gpu else "cpu", world_size, orders.folder)
         vars(trainer).update(options, limit_val_batches=2 if trainer.limit_val_batches else 0)
         trainer.loggers = [DummyLogger()]
         silent = ("ProgressBar", "ModelSummary", "Timer", "OnExceptionCheckpoint")

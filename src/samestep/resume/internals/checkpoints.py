@@ -1,0 +1,48 @@
+"""Lightning's checkpoint, taken and restored in parts."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from samestep.hooks import replaced
+
+
+def without_own_resume(trainer: Trainer) -> AbstractContextManager[None]:
+    """Lightning would load what `OnExceptionCheckpoint` or its SLURM handler has saved."""
+    return replaced(trainer._checkpoint_connector, "_select_ckpt_path", lambda *_, **__: None)
+
+
+def dump(trainer: Trainer) -> dict[str, Any]:
+    """Lightning's checkpoint, in memory."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def call_on_load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    with replaced(trainer.lightning_module, "_current_fx_name", "on_load_checkpoint"):
+        trainer.lightning_module.on_load_checkpoint(checkpoint)
+
+
+def restore_datamodule(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    with replaced(connector := trainer._checkpoint_connector, "_loaded_checkpoint", checkpoint):
+        connector.restore_datamodule()
+
+
+def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    with replaced(connector := trainer._checkpoint_connector, "_loaded_checkpoint", checkpoint):
+        connector.restore_callbacks()
+
+
+def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """With the schedulers and the loss scale."""
+    with replaced(connector := trainer._checkpoint_connector, "_loaded_checkpoint", checkpoint):
+        connector.restore_precision_plugin_state()
+        connector.restore_optimizers_and_schedulers()
+
+
+def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """All of Lightning's entries but the loops."""
+    call_on_load_checkpoint(trainer, checkpoint)
+    trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
+    for restore_part in (restore_datamodule, restore_callbacks, restore_optimizers):
+        restore_part(trainer, checkpoint)

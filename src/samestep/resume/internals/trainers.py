@@ -1,0 +1,46 @@
+"""A Trainer's rank and devices, and how it treats a script's loaders."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.overrides.distributed import UnrepeatedDistributedSampler
+from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
+
+from samestep.resume.internals.strategies import ddp_options
+
+
+def set_rank(rank: int) -> None:
+    """Lightning reads the rank when it is imported, which is before the ranks are forked."""
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
+
+
+def move_to_devices(trainer: Any, accelerator: str, count: int, folder: Path) -> None:
+    """For a trial: give a Trainer that has not run yet other devices, whose ranks exist already, and another folder."""
+    old, options = trainer._accelerator_connector, ddp_options(trainer)
+    environments = import_module(f"{type(old).__module__.partition('.trainer.')[0]}.plugins.environments")
+    environment = environments.TorchElasticEnvironment() if count > 1 else environments.LightningEnvironment()
+    trainer._accelerator_connector = type(old)(
+        devices=count,
+        accelerator=accelerator,
+        strategy="ddp" if count > 1 else "auto",
+        plugins=[trainer.precision_plugin, environment],
+        sync_batchnorm=old._layer_sync is not None,
+        use_distributed_sampler=old.use_distributed_sampler,
+    )
+    ddp_options(trainer).update(options)
+    trainer._default_root_dir = str(folder)
+
+
+def mode_of(loader: CombinedLoader) -> str:
+    return loader._mode
+
+
+def splits_batches(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def is_for_prediction(sampler: object) -> bool:
+    """Whether Lightning has chosen this sampler for `Trainer.predict`, in which no sample may come twice."""
+    return isinstance(sampler, UnrepeatedDistributedSampler)

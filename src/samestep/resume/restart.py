@@ -1,0 +1,71 @@
+"""Takes a fit that has just begun to a checkpoint's position, in the order in which Lightning lets it."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from pytorch_lightning import Trainer
+from torch.optim.lr_scheduler import LambdaLR
+
+from samestep import schedules
+from samestep.errors import UserError
+from samestep.resume.internals import logs, loops
+from samestep.resume.keeper import Keeper
+from samestep.resume.logged import dealt_anew
+from samestep.resume.state import Checkpoint, TrainingState
+
+
+class Restart:
+    """Call its public methods in their order. `on_arrival` is called once Lightning is at the position."""
+
+    def __init__(
+        self, trainer: Trainer, keeper: Keeper, checkpoint: Checkpoint, on_arrival: Callable[[], None]
+    ) -> None:
+        self.trainer, self.keeper, self.checkpoint = trainer, keeper, checkpoint
+        self.saved, self.on_arrival = TrainingState.of(checkpoint), on_arrival
+        assert self.saved.position
+        self.at = self.saved.position
+        self.is_within_epoch = self.at.phase != "epoch"
+
+    def on_fit_start(self) -> None:
+        self.keeper.counters = asdict(self.at)
+        self.keeper.restore_early(self.checkpoint, self.saved)
+
+    def after_train_start(self) -> None:
+        trainer, keeper, saved = self.trainer, self.keeper, self.saved
+        keeper.ranks.on_all(lambda: keeper.catch_up(saved.weights or self.checkpoint["state_dict"], saved))
+        keeper.ranks.on_all(self._restore)
+        keeper.replay.epoch_began = saved.epoch_began if self.is_within_epoch else {}
+        trainer.callback_metrics.update(saved.logged[0]["latest"])  # for the epoch's start hooks
+        trainer.should_stop = saved.stopping and self.at.phase in ("epoch", "batch")
+        loops.move_to(trainer, self.at, self._arrive)
+
+    def after_epoch_start(self) -> None:
+        """If the position is within the epoch, its start hooks have now run twice. Undo what they did."""
+        self._restore()
+        self.keeper.replay.epoch_began = {}
+
+    def _restore(self) -> None:
+        trainer = self.trainer
+        self.keeper.restore(self.checkpoint, self.saved)
+        if self.saved.limits != [trainer.max_epochs, trainer.max_steps]:
+            # A longer run has a longer schedule. The saved rate is the old schedule's, and may be 0.
+            for config in trainer.lr_scheduler_configs:
+                if isinstance(config.scheduler, LambdaLR):
+                    schedules.advance(config.scheduler, config.scheduler.last_epoch)
+
+    def _arrive(self) -> None:
+        trainer, saved, batches = self.trainer, self.saved, loops.epoch_length(self.trainer)
+        if self.is_within_epoch and saved.batches != batches:
+            raise UserError(
+                f"The checkpoint's epoch has {saved.batches} batches, and this one has {batches}. Restore the "
+                "data and the global batch size, or start a new run."
+            )
+        trainer.should_stop = saved.stopping
+        loader: Any = trainer.train_dataloader
+        holders = 1 if loader.devices.takes_turns else trainer.world_size
+        if len(saved.logged) == holders:
+            logs.restore_logged(trainer, saved.logged[trainer.global_rank % holders])
+        else:
+            logs.restore_logged(trainer, dealt_anew(saved.logged, holders))
+        self.on_arrival()
