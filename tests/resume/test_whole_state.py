@@ -17,6 +17,7 @@ from toy import habits
 from samestep.digests import digest
 from samestep.errors import UserError
 from samestep.redirection import throwing_writes_away
+from samestep.resume.state import TrainingState
 from samestep.resume.values import Decoder, encode
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -149,6 +150,21 @@ def test_a_sampler_follows_its_hook_and_an_epoch_its_data_set():
     assert habits.fit(Excluding)["step"] == 9
     lengthening = habits.fit(habits.Lengthening)
     assert lengthening["step"] == 2 + 4 + 3 and len(lengthening["metrics"]) == 1 + 3 * 2 + 1
+
+
+def test_only_loaders_that_read_the_weights_add_a_copy_of_them(tmp_path):
+    class Asking(habits.Reloading):
+        def train_dataloader(self):
+            assert self.head.weight.device.type == "cpu" and self.head.weight.numel() == 24
+            return super().train_dataloader()
+
+    def kept(kind):
+        habits.fit(kind, tmp_path / kind.__name__)
+        (path,) = (tmp_path / kind.__name__).rglob("last.ckpt")
+        return TrainingState.of(torch.load(path)).by_rank["loaders' weights"][0]
+
+    assert kept(Asking) == {"first": {}, "train": {}, "val": {}}
+    assert kept(habits.Relabelling)["train"].keys() == habits.Plain().state_dict().keys()
 
 
 def test_a_layer_that_a_step_adds_is_warned_of_and_can_be_rebuilt(tmp_path, caplog):

@@ -405,6 +405,50 @@ class Reloading(Plain):
         return data.DataLoader(points(4 + 2 * self.current_epoch, self.steps), 2)
 
 
+class Relabelling(Plain):
+    """Its training labels are its own predictions, and its validation samples follow from a weight."""
+
+    options = {"reload_dataloaders_every_n_epochs": 1}  # noqa: RUF012
+
+    def train_dataloader(self):
+        inputs = points(12).tensors[0]
+        labels = self.head(self.backbone(inputs.to(self.dtype))).softmax(dim=1).detach()
+        return data.DataLoader(data.TensorDataset(inputs, labels.roll(1, 1)), 4, shuffle=True)
+
+    def val_dataloader(self):
+        inputs, labels = points(8, 1).tensors
+        return data.DataLoader(data.TensorDataset(inputs + self.head.bias.data.sum(), labels), 4)
+
+
+class Labelling(Relabelling):
+    options = {}  # noqa: RUF012  # so only at the start
+
+
+class Taught(data.Dataset):
+    def __init__(self):
+        self.inputs, self.teacher = points(12).tensors[0], nn.Linear(6, 8)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.teacher(self.inputs[index])[:3].softmax(dim=0).detach()
+
+
+class Teaching(Plain):
+    """A hook renews a model that labels the samples while they load."""
+
+    def train_dataloader(self):
+        return data.DataLoader(Taught(), 4)
+
+    def on_train_epoch_end(self):
+        dataset = self.trainer.train_dataloader.dataset
+        if self.current_epoch == 0:
+            dataset.teacher.load_state_dict(self.backbone[0].state_dict())
+        else:
+            dataset.teacher = copy.deepcopy(self.backbone[0])
+
+
 class Repeating(Plain):
     options = {"use_distributed_sampler": False, "precision": 64}  # noqa: RUF012
 
@@ -446,6 +490,9 @@ HABITS = [
     Mining,
     Lengthening,
     Reloading,
+    Relabelling,
+    Labelling,
+    Teaching,
 ]
 
 

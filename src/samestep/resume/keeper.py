@@ -52,6 +52,7 @@ class Keeper(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.attributes, self.ddp = Attributes(trainer), FollowingDDP(trainer)
         self.replay = Replay(trainer, self.attributes, on_loaders=lambda: self._sketch_data(pristine=False))
+        self.replay.watch_loaders(self.cleanup)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.counters:
@@ -107,6 +108,7 @@ class Keeper(Callback):
         own = {
             "attributes": self.attributes.capture(Slots(self.trainer)),
             "calls": list(self.replay.calls),
+            "loaders' weights": dict(self.replay.weights),
             "gradients": {} if between_steps and self._clears_gradients() else self._gradients(),
             "plans": self._plans(),
             "data": {name: sketch for name, (_, sketch) in self._sketches.items()},
@@ -179,6 +181,7 @@ class Keeper(Callback):
         for saver in self._savers_without_folder:  # theirs would be that of the logger's next version
             folder = checkpoint["callbacks"].get(saver.state_key, {}).get("dirpath")
             saver.dirpath = folder if folder and Path(folder).is_dir() else saver.dirpath
+        self.replay.weights = dict(self._own(saved, "loaders' weights", {}))
         checkpoint = self._for_hooks(checkpoint)
         checkpoints.restore_datamodule(self.trainer, checkpoint)
         replays_hooks = any(
@@ -193,14 +196,7 @@ class Keeper(Callback):
         assert saved.position
         calls = of_all_ranks(saved.by_rank.get("calls", [[]]), self.ranks.rank)
         if any(call["owner"] != "loaders" for call in calls):  # a hook may decide by how good the model is
-            own = self.model.state_dict()
-            made = {name: own[name] for name in structure.made(own) if torch.is_tensor(own[name])}
-            fitting = {
-                name: each
-                for name, each in weights.items()
-                if name in made and each.shape == made[name].shape
-            }
-            self.model.load_state_dict(fitting, strict=False)
+            structure.load_what_fits(self.model, weights)
         self._failures = self.replay.repeat(calls)
         for name, earlier in self._own(saved, "data", {}).items():
             if name in self._sketches and (change := data_check.difference(earlier, self._sketches[name][1])):

@@ -21,7 +21,7 @@ from samestep.elastic.seeding import reseed
 from samestep.hooks import replaced, wrapped
 from samestep.lightnings import acting_callbacks, has_hook
 from samestep.redirection import throwing_writes_away
-from samestep.resume import structure
+from samestep.resume import earlier_weights, structure
 from samestep.resume.attributes import Attributes, Saved
 from samestep.resume.internals import logs, loops
 from samestep.resume.slots import Slots, by_name
@@ -40,30 +40,36 @@ _ORDER = ["train", EPOCH_HOOKS[0], *BATCH_HOOKS, "val", *EPOCH_HOOKS[1:]]
 
 
 class Replay:
-    """`calls` are part of the training state. `on_loaders` is called when there are new loaders."""
+    """`calls` and `weights` are part of the training state. `on_loaders` is called when there are new loaders."""
 
     def __init__(self, trainer: Trainer, attributes: Attributes, on_loaders: Callable[[], None]) -> None:
         self.trainer, self.attributes, self.on_loaders = trainer, attributes, on_loaders
         self.calls: list[Call] = []
+        # Those that the "first" loaders have read, and the latest "train" and "val" ones. Most read none.
+        self.weights: dict[str, Any] = {}
         self.owners = by_name(acting_callbacks(trainer)) | {"model": trainer.lightning_module}
         self.data_changed = False  # whether a hook has changed a data set, so that workers' copies are stale
         # The counters at the epoch's start, for as long as a fit is returning to its middle.
         self.epoch_began: dict[str, int] = {}
         self._parts = self._made_of()
-        self._repeating = self._in_hook = self._has_warned = False
+        self._has_started = self._repeating = self._in_hook = self._has_warned = False
+
+    def watch_loaders(self, cleanup: ExitStack) -> None:
+        """From the fit's start until `cleanup` closes."""
+        for kind in ("train", "val"):
+            cleanup.enter_context(
+                loops.around(self.trainer, f"{kind} loaders", partial(self._around_loaders, kind))
+            )
 
     def watch(self, cleanup: ExitStack) -> None:
-        """From now until `cleanup` closes."""
+        """The hooks, from the end of `on_train_start`. Up to there, a resumed fit does all again by itself."""
+        self._has_started = True
         self.note_parts()
         for name, owner in self.owners.items():
             for hook in (*EPOCH_HOOKS, *BATCH_HOOKS):
                 if has_hook(owner, hook):
                     around = self._around_epoch_hook if hook in EPOCH_HOOKS else self._around_batch_hook
                     cleanup.enter_context(wrapped(owner, hook, partial(around, name, hook)))
-        for kind in ("train", "val"):
-            cleanup.enter_context(
-                loops.around(self.trainer, f"{kind} loaders", partial(self._around_loaders, kind))
-            )
 
     def _around_epoch_hook(
         self, owner: str, hook: str, method: Callable[..., Any], *args: Any, **kwargs: Any
@@ -126,19 +132,29 @@ class Replay:
         return structure.parts(self.trainer) | self.attributes.functions()
 
     def _around_loaders(self, kind: str, set_up: Callable[[], None]) -> None:
+        if not self._has_started:
+            return self._with_weights("first", set_up)
         if self._repeating or not loops.makes_loaders(self.trainer, kind):
             return set_up()
         loader: Any = self.trainer.train_dataloader
         reseed(*loader.key, "loaders", kind, self.trainer.current_epoch)
         attributes = self.attributes.capture(Slots(self.trainer), with_states=False)
         noted = copied(self._circumstances("loaders", kind, attributes))
-        set_up()
+        self.weights.pop(kind, None)
+        self._with_weights(kind, set_up)
         self.on_loaders()
         # Only the latest loaders are in use.
         self.calls = [
             *(call for call in self.calls if (call["owner"], call["hook"]) != ("loaders", kind)),
             noted,
         ]
+
+    def _with_weights(self, name: str, make_loaders: Callable[[], None]) -> None:
+        """They are made with the weights that are noted under `name`. If there are none yet, those are noted."""
+        model, noted = self.trainer.lightning_module, self.weights.get(name, {})
+        with earlier_weights.loaded(model, noted), earlier_weights.WeightsIfRead(model) as watch:
+            make_loaders()
+        self.weights[name] = noted or watch.weights
 
     def _behaviours(self, slots: Slots) -> dict[str, Any]:
         return self._parts | self.attributes.behaviours(slots) | loops.loop_settings(self.trainer)
@@ -180,7 +196,7 @@ class Replay:
                 np.random.set_state(of_numpy)
                 random.setstate(of_python)
                 if call["owner"] == "loaders":
-                    loops.make_loaders(self.trainer, call["hook"])
+                    self._with_weights(call["hook"], partial(loops.make_loaders, self.trainer, call["hook"]))
                     self.on_loaders()
                     continue
                 try:

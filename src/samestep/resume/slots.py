@@ -98,7 +98,8 @@ class Slots:
         self.by_path[slot.path] = slot
         if id(value) in self._seen:
             return
-        if _has_state(value) and not slot.of_data:
+        is_model = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+        if _has_state(value) and (is_model or not slot.of_data):
             self._seen.add(id(value))
             self.stateful[slot.path] = value
         if isinstance(value, nn.Module):

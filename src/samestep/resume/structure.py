@@ -94,6 +94,14 @@ def made(state_dict: dict[str, Any]) -> list[str]:
     return [name for name, value in state_dict.items() if not torch.nn.parameter.is_lazy(value)]
 
 
+def load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
+    own = model.state_dict()
+    shapes = {name: own[name].shape for name in made(own) if torch.is_tensor(own[name])}
+    fitting = {name: each for name, each in weights.items() if name in shapes and each.shape == shapes[name]}
+    if fitting:
+        model.load_state_dict(fitting, strict=False)
+
+
 def shares_memory(one: Any, other: Any) -> bool:
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)) or one.layout != torch.strided:
         return not isinstance(one, Tensor) or one.layout != torch.strided
