@@ -41,13 +41,13 @@ class _HoldsNone(Exception):
     pass
 
 
-def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loaded:
+def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool, watch: bool = False) -> Loaded:
     """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step.
 
-    `indices` is an array of objects if the data set's keys are no numbers.
+    `indices` is an array of objects if the data set's keys are no numbers. `watch` asks for `Loaded.drew`.
     """
     try:
-        return _load_batch(source, indices, rows)
+        return _load_batch(source, indices, rows, watch)
     except Exception:
         # Try each sample alone. If none fails, the fault was temporary or is in `collate`, and then
         # the last line loads the batch or raises.
@@ -67,7 +67,11 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
     return Loaded(_load_batch(source, indices, rows).data if whole else None, indices, bad)
 
 
-def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
+def _load_batch(source: Source, indices: np.ndarray, rows: Rows, watch: bool = False) -> Loaded:
+    def watched(make_batch: Callable[[], Any]) -> Loaded:
+        before = cpu_states() if watch else None
+        return Loaded(make_batch(), indices, drew=watch and cpu_states() != before)
+
     dataset, within = source.dataset, indices.tolist()
     if indices.dtype != object:
         dataset, within = unwrapped(dataset, within)
@@ -76,24 +80,17 @@ def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
     checked = (lambda value: value) if allows_none else _without_none
     if overrides(dataset, Split, "load_batch"):
         reseed(*rows.key, rows.start)
-        return _watched(
-            lambda: checked(dataset.load_batch(np.array(within), rows.part(0, len(rows)))), indices
-        )
+        return watched(lambda: checked(dataset.load_batch(np.array(within), rows.part(0, len(rows)))))
     if source.in_batches and getattr(dataset, "__getitems__", None):
         reseed(*rows.key, rows.start)
-        return _watched(lambda: source.collate(dataset.__getitems__(within)), indices)
+        return watched(lambda: source.collate(dataset.__getitems__(within)))
     samples = []
     for row, index in enumerate(within, rows.start):
         reseed(*rows.key, row)
         samples.append(checked(dataset[index]))
     if not collates_itself:
         return Loaded(default_collate(samples), indices)
-    return _watched(lambda: source.collate(samples), indices)
-
-
-def _watched(make_batch: Callable[[], Any], indices: np.ndarray) -> Loaded:
-    before = cpu_states()
-    return Loaded(make_batch(), indices, drew=cpu_states() != before)
+    return watched(lambda: source.collate(samples))
 
 
 def _without_none(value: Any, name: str = "sample") -> Any:

@@ -46,6 +46,7 @@ class Step:
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # where a data set's keys are no numbers
     emptied: set[str] = field(default_factory=set)  # the sources of which `collate` has left no sample
     bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
+    watched: bool = False  # whether to find out `collate_draws`
     collate_draws: bool = False  # whether making a batch of them has drawn random numbers
     later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
 
@@ -91,7 +92,8 @@ class _Fetcher(Dataset[Any]):
                 internals.show_worker(source.dataset)
                 if source.set_epoch:
                     source.set_epoch(step.epoch)
-                loaded = fetch(source, turn.keys.get(name, turn.indices[name]), rows, self.replace)
+                indices = turn.keys.get(name, turn.indices[name])
+                loaded = fetch(source, indices, rows, self.replace, step.watched)
                 batches[-1][name] = loaded.data
                 if name not in turn.keys:
                     turn.indices[name] = loaded.indices
@@ -142,6 +144,7 @@ class Loader:
         self.learnt = Learnt()
         # Whether to leave some devices out of a short batch, so that none has a single row.
         self.needs_pairs = False
+        self.watches_collate = self.training  # until the `Observer` has seen enough
         self._rows_block = ExitStack()
         self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
         self._sampler = _StepSampler()
@@ -239,7 +242,7 @@ class Loader:
             first, *later = (
                 Step(epoch, batch, entry, checksum, *each, rows_by_device) for each in weights.items()
             )
-            first.later = later
+            first.later, first.watched = later, self.watches_collate
             for step in first.turns:
                 for pick, own_edges in zip(picks, edges, strict=True):
                     name = pick.source.name

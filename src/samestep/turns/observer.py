@@ -106,6 +106,8 @@ class Observer:
             if loader.step.collate_draws:
                 record.dependence.setdefault("collate", f"the collate function or load_batch {RANDOM}")
             self._warn_of_dependence()
+        else:
+            loader.watches_collate = False
         if not record.watched:
             learnt = loader.learnt
             for calls in (learnt.unbatched, learnt.time_first):
