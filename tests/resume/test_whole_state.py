@@ -286,10 +286,11 @@ def test_thawed_layers_are_averaged_over_the_ranks():
 
 
 @pytest.mark.slow
-def test_metrics_keep_every_sample_over_a_move(tmp_path):
+@pytest.mark.parametrize("kind", [habits.Counting, habits.CountingAlike])
+def test_metrics_keep_every_sample_over_a_move(kind, tmp_path):
     options = {"size": 24, "precision": 64}
-    assert on_ranks(2, habits.fit_with, habits.Counting, tmp_path, "train after 2", options) == 143
-    moved = habits.fit(habits.Counting, tmp_path, **options)
+    assert on_ranks(2, habits.fit_with, kind, tmp_path, "train after 2", options) == 143
+    moved = habits.fit(kind, tmp_path, **options)
     assert {(each["summed"], each["listed"]) for each in moved["metrics"] if "summed" in each} == {
         ("24.0", "24.0")
     }

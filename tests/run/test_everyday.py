@@ -131,12 +131,26 @@ def test_a_schedule_in_steps_spans_max_steps(train, caplog):
             "lasts through the run's 0.6 epochs",
         ),
         ("scheduler=cosine_by_step scheduler.warmup=0 trainer.max_steps=3", "ends the run at 30% of it"),
+        ("scheduler=cosine_by_step scheduler.warmup=1.5", "takes most of the run's 2 epochs"),
         ("scheduler=multistep scheduler.milestones=[100]", "comes after the run's 2 epochs"),
     ],
 )
 def test_one_that_does_not_fit_is_warned_of(settings, warning, train, caplog):
     train(TOY, *settings.split())
     assert warning in caplog.text and "cosine_in_steps" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ("callbacks=swa trainer.max_steps=3", "only after trainer.max_epochs"),
+        (f"{CASES['reloading']} scheduler=cosine_in_steps", "batches in each epoch, and epoch 1 has"),
+        ("model._target_=toy.broken.NoisyManual", "Keep to one device count"),
+    ],
+)
+def test_so_are_other_settings_that_cannot_do_what_they_say(settings, warning, train, caplog):
+    train(TOY, *settings.split())
+    assert caplog.text.count(warning) == 1
 
 
 def test_the_presets_do_what_they_say(train):

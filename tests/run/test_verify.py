@@ -58,6 +58,14 @@ FAULTS = {
         "ByTheClock.on_before_optimizer_step",
         "clock",
     ),
+    "a rank's own list": (
+        "+callbacks.listing._target_=toy.faults.Listing",
+        *("two devices: the same", "Moved from two", "Listing.rows", "torchmetrics"),
+    ),
+    "a model's generator": (
+        "model._target_=toy.broken.PrivateGenerator",
+        *("times: the same", "Moved from two", "global generators"),
+    ),
     "a transform without a seed": (transform("Jitter"), "Run twice", "Jitter.__call__", "global generators"),
     "a transform's generator": (
         transform("OwnGenerator"),
@@ -84,9 +92,9 @@ SOUND = [
     "trainer.accumulate_grad_batches=2 trainer.val_check_interval=1 trainer.precision=bf16-mixed",
     "callbacks=ema model._target_=toy.broken.LocalNoise virtual_devices=3",
     "callbacks=finetune callbacks.finetune.frozen=[body] trainer.max_epochs=5",
+    "+callbacks.mixing._target_=toy.faults.Mixing virtual_devices=4",
     "callbacks=swa trainer.max_epochs=5",
     "model._target_=toy.everyday.Gan +optimizers.generator.lr=0.1 +optimizers.critic.lr=0.01",
-    "model._target_=toy.broken.PrivateGenerator",
 ]
 
 

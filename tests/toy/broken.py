@@ -94,6 +94,11 @@ class Manual(toy.Net):
         return loss
 
 
+class NoisyManual(Manual):
+    def loss(self, batch):
+        return {"loss": super().loss(batch)["loss"] * torch.rand(len(batch["label"])).mean()}
+
+
 class Talking(toy.Net):
     def loss(self, batch):
         self._talk()

@@ -76,6 +76,28 @@ class ByTheClock(Callback):
         module.head.bias.grad += time.time_ns() % 997 / 997
 
 
+class Mixing(Callback):
+    """No fault."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        batch["image"].lerp_(batch["image"].flip(0), torch.rand(()).item())
+
+
+class Listing(Callback):
+    """Its list has one entry for each rank's batch, and is joined over the ranks."""
+
+    def __init__(self):
+        self.rows = []
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.rows.append(len(batch["image"]))
+
+    def on_train_epoch_end(self, trainer, module):
+        rows = module.all_gather(torch.tensor(sum(self.rows))).sum()
+        module.head.bias.data[0] += rows / 100
+        self.rows.clear()
+
+
 class Jitter:
     def __call__(self, image):
         return image + uuid.uuid4().int % 997 / 997

@@ -281,6 +281,13 @@ class Counting(Plain):
         self.listed.reset()
 
 
+class CountingAlike(Counting):
+    """All ranks have the same attributes, which a checkpoint then holds once."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step((batch[0], 0 * batch[1]), batch_idx)
+
+
 class Growing(Plain):
     """Hooks add a layer and its parameter group, swap a layer and a function, freeze, and change the Trainer."""
 

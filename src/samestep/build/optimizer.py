@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
 
+from pytorch_lightning import Callback
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -142,6 +143,8 @@ def warn_of_misfit(job: Job, steps_per_epoch: int) -> None:
         problem = f"{name} never moves, as it waits for an epoch's end and the run has only one"
     elif warmup * span.per_unit >= span.run:
         problem = f"scheduler.warmup={warmup} counts {span.unit}s, and so lasts through {lasts}"
+    elif warmup * span.per_unit > span.run / 2:
+        problem = f"scheduler.warmup={warmup} counts {span.unit}s, and so takes most of {lasts}"
     elif late := [each for each in milestones if each * span.per_unit >= span.run and each >= 1]:
         problem = f"The milestone {late[0]} of {name} counts {span.unit}s, and so comes after {lasts}"
     elif span.run < span.length and str(node.get("_target_")).startswith("samestep."):
@@ -150,6 +153,23 @@ def warn_of_misfit(job: Job, steps_per_epoch: int) -> None:
         return
     in_steps = " To count steps, use scheduler=cosine_in_steps, multistep_in_steps or +scheduler.unit=step."
     log.warning(f"{problem}.{in_steps if span.unit == 'epoch' else ''}")
+
+
+class ScheduleWatch(Callback):
+    """Warns if the epochs change their length under a schedule that has counted its steps by the first."""
+
+    def __init__(self, job: Job, planned: int) -> None:
+        node, trainer = job.settings.scheduler or {}, job.settings.trainer
+        self.name, self.first = job.chosen("scheduler"), batches_per_epoch(trainer, planned)
+        self.watches = "step" in (node.get("interval"), node.get("unit")) and trainer.max_steps < 0
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.watches and trainer.num_training_batches != self.first and trainer.is_global_zero:
+            self.watches = False
+            log.warning(
+                f"{self.name} expects {self.first} batches in each epoch, and epoch {trainer.current_epoch} has "
+                f"{trainer.num_training_batches}. Bound the run by trainer.max_steps, or count in epochs."
+            )
 
 
 def steps_its_schedulers(model: Task) -> bool:

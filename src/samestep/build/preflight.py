@@ -1,6 +1,7 @@
 """Mistakes that show only with the data and the model at hand. They are found before a run has a folder."""
 
 import copy
+import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -22,8 +23,11 @@ from samestep.data.samplers import SequentialSampler
 from samestep.data.source import Source
 from samestep.errors import UserError
 from samestep.hooks import overrides, replaced
+from samestep.lightnings import is_a
 from samestep.task import Task
 from samestep.turns.record import DeviceRecord
+
+log = logging.getLogger(__name__)
 
 
 def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
@@ -31,11 +35,21 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
     if not (learns(model) and sources.train):
         return
     trainer, best = job.settings.trainer, job.settings.best
-    build_trainer(job, build_callbacks(job))
+    callbacks = build_callbacks(job)
+    build_trainer(job, callbacks)
     virtual_devices(job, DeviceRecord(), obstacle)
     batches = batches_per_epoch(trainer, len(sources.train))
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
-    warn_of_misfit(job, math.ceil(batches / trainer.accumulate_grad_batches))
+    steps = math.ceil(batches / trainer.accumulate_grad_batches)
+    warn_of_misfit(job, steps)
+    ends_early = trainer.max_epochs in (None, -1) or 0 <= trainer.max_steps < steps * (
+        trainer.max_epochs or 0
+    )
+    if ends_early and any(is_a(each, "callbacks.StochasticWeightAveraging") for each in callbacks):
+        log.warning(
+            "StochasticWeightAveraging puts its average in the model only after trainer.max_epochs, which this run "
+            f"does not reach with trainer.max_steps={trainer.max_steps}. Bound it by epochs, or use callbacks=ema."
+        )
     interval, validates = trainer.val_check_interval, sources.val and trainer.limit_val_batches != 0
     if validates and interval > batches and trainer.check_val_every_n_epoch:
         raise UserError(

@@ -20,7 +20,7 @@ from samestep.build.data import (
     virtual_devices,
 )
 from samestep.build.model import Description, build_model, learns, load_weights
-from samestep.build.optimizer import steps_its_schedulers
+from samestep.build.optimizer import ScheduleWatch, steps_its_schedulers
 from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.commands.evaluate import pictures_of_test
 from samestep.config.job import Job, Result
@@ -73,10 +73,8 @@ def train(job: Job) -> Result:
 
         # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
         devices = virtual_devices(job, resume.state.devices, obstacle)
-        trainer, datamodule = (
-            _trainer(run, resume),
-            build_datamodule(job, sources, resume, devices, reloading(job, data, factor)),
-        )
+        trainer = _trainer(run, resume, sources)
+        datamodule = build_datamodule(job, sources, resume, devices, reloading(job, data, factor))
         if learns(model):
             _fit(trainer, model, datamodule)
         else:
@@ -127,9 +125,11 @@ def _start_or_continue(
     return model, ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
 
 
-def _trainer(run: Run, resume: ExactResume) -> pl.Trainer:
+def _trainer(run: Run, resume: ExactResume, sources: Sources) -> pl.Trainer:
     best = run.job.settings.best
     callbacks = [ValidationNames(), *build_callbacks(run.job)]
+    if run.job.settings.scheduler and sources.train:
+        callbacks.append(ScheduleWatch(run.job, len(sources.train)))
     if best.patience:
         stopper = partial(EarlyStopping, strict=False, check_on_train_epoch_end=False)
         callbacks.append(stopper(best.monitor, patience=best.patience, mode=best.mode))

@@ -115,9 +115,9 @@ def _problem(source: Source, index: np.ndarray, row: Rows) -> str | None:
     try:
         _load_batch(source, index, row)
     except _HoldsNone as error:
-        way_out = (
-            "pass a collate_fn that handles it" if source.plain else "set allow_none = True on the data set"
-        )
+        way_out = "set allow_none = True on the data set, which then cannot be a plain list"
+        if source.plain:
+            way_out = "pass a collate_fn that handles it"
         return f"{error}. If that is on purpose, {way_out}."
     except Exception as error:
         return f"{type(error).__name__}: {error}"

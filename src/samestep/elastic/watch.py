@@ -54,7 +54,7 @@ class Watch(TorchFunctionMode):
         while frame and id(frame.f_locals.get("self")) not in self._names:
             frame = frame.f_back
         self.findings.setdefault(
-            what, f"{self._names[id(frame.f_locals['self'])] if frame else 'a hook'} {what}"
+            what, f"{self._names[id(frame.f_locals['self'])] if frame else 'the step'} {what}"
         )
 
     def __torch_function__(

@@ -200,7 +200,8 @@ class Attributes:
 
 def dealt_anew(by_rank: list[Saved], rank: int) -> Saved:
     """One of the earlier ranks' attributes, for another number of ranks. Rank zero gets all that metrics hold."""
-    own = dict(by_rank[rank % len(by_rank)])
+    of_metrics = {path: entry for saved in by_rank for path, entry in saved.items() if "reduced by" in entry}
+    own = of_metrics | by_rank[rank % len(by_rank)]  # a rank may not have changed its metric yet
     for path, entry in own.items():
         values = [each[path]["value"] for each in by_rank if "value" in each.get(path, {})]
         if entry.get("reduced by") == "sum" and all(value[0] == "tensor" for value in values):

@@ -161,16 +161,10 @@ class Keeper(Callback):
 
     def _own(self, saved: TrainingState, name: str, default: Any) -> Any:
         parts = saved.by_rank.get(name, [default])
-        if len(parts) == self.ranks.world_size or (len(parts) == 1 and name != "attributes"):
+        if saved.world_size == self.ranks.world_size:
             return parts[self.ranks.rank % len(parts)]
-        if name == "attributes":
-            ranks = saved.world_size
-            is_same = ranks == self.ranks.world_size
-            return (
-                parts[0]
-                if is_same
-                else attributes.dealt_anew(parts * (ranks // len(parts) or 1), self.ranks.rank)
-            )
+        if name == "attributes":  # a single part stands for all the earlier ranks
+            return attributes.dealt_anew(parts * (saved.world_size // len(parts)), self.ranks.rank)
         if name == "gradients":  # DDP would have averaged them
             names = dict.fromkeys(key for part in parts for key in part)
             return {key: sum(part[key] for part in parts if key in part) / len(parts) for key in names}

@@ -21,6 +21,7 @@ from samestep.turns.obstacles import (
     noting_changed_parameters,
     noting_collectives,
     noting_kept_rows,
+    obstacle_in,
     refusal,
 )
 from samestep.turns.record import DeviceRecord
@@ -105,7 +106,7 @@ class Observer:
         if self._searching():
             if loader.step.collate_draws:
                 record.dependence.setdefault("collate", f"the collate function or load_batch {RANDOM}")
-            self._warn_of_dependence()
+            self._warn_of_dependence(self.way_out(trainer))
         else:
             loader.watches_collate = False
         if not record.watched:
@@ -122,7 +123,13 @@ class Observer:
                 "size and virtual_devices by that number instead.",
             )
 
-    def _warn_of_dependence(self) -> None:
+    def way_out(self, trainer: Trainer) -> str:
+        """For a model that depends on the device count."""
+        if obstacle := self.record.obstacle or obstacle_in(trainer.lightning_module, sync_batchnorm=False):
+            return f"Keep to one device count: virtual devices cannot help, because {obstacle}."
+        return "A run that starts with virtual_devices=N is the same on any device count."
+
+    def _warn_of_dependence(self, way_out: str) -> None:
         record = self.record
         causes = list(record.dependence.values())
         if record.changes:
@@ -133,14 +140,13 @@ class Observer:
                 self._warn(
                     "dependence",
                     f"The mathematics of this run change at step {change['step']}, where it goes from {before} to "
-                    f"{after} virtual devices: {'; '.join(change['causes'])}. A run that starts with "
-                    "virtual_devices=N is the same on any device count.",
+                    f"{after} virtual devices: {'; '.join(change['causes'])}. {way_out}",
                 )
         elif causes:
             message = f"This model depends on the device count: {'; '.join(causes)}."
             if record.format_1 and record.count > 1 and RANDOM in record.dependence:
                 message += " Under virtual_devices=false, all devices draw the same numbers."
-            self._warn("dependence", f"{message} With virtual_devices=N it is the same on any count.")
+            self._warn("dependence", f"{message} {way_out}")
 
     def _warn(self, topic: str, message: str) -> None:
         if self.say and topic not in self._warned:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 ROUNDING = 1e-7  # relative, at precision 64
 
 Event = dict[str, Any]  # a line of `Probe`'s
-Change = Literal["nothing", "stops", "devices"]  # how the second trial differs from the first
+Change = Literal["nothing", "stops", "devices", "moves"]  # how the second trial differs from the first
 
 _RESULTS = ("data", "hook", "gradient", "loss", "weights", "metrics")
 _OWN_STATE = "Keep it in an attribute, as plain data or as an object with state_dict and load_state_dict."
@@ -143,6 +143,11 @@ def _causes(
 ) -> list[str]:
     if first["kind"] == "data" and any(event["loading"] for event in reference.of_kind("end")):
         return [f"{_GLOBAL} for each sample. In load_batch, use rows.uniform."]
+    if change == "moves":
+        return [
+            f"{', '.join(_suspects(reference, other, first, change)) or 'Some state'} holds what one rank has "
+            "gathered, and a move loses the other ranks' parts. Gather in a torchmetrics object, which keeps all."
+        ]
     if not exact:
         seen = [
             cause
@@ -153,10 +158,7 @@ def _causes(
         causes = list(dict.fromkeys(seen)) or [
             "a row's result depends on its device, or on the other rows there"
         ]
-        return [
-            *(f"Likely cause: {cause}." for cause in causes),
-            "Set virtual_devices=N, and the device count no longer matters.",
-        ]
+        return [*(f"Likely cause: {cause}." for cause in causes), reference.of_kind("end")[0]["way out"]]
     suspects = _suspects(reference, other, first, change)
     named = (
         [f"{', '.join(suspects)} {'is' if len(suspects) == 1 else 'are'} not the same by then."]
@@ -180,7 +182,9 @@ def _suspects(reference: Trial, other: Trial, first: Event, change: Change) -> l
     if not states:
         return []
     ours, theirs = (trial.state_at(states[-1]["key"]) for trial in (other, reference))
-    paths = [path for path in theirs if ours.get(path) != theirs[path] and not path.endswith("time")]
+    # Clocks and a rank's evaluated rows differ anyway, and each trial gives ModelCheckpoint another folder.
+    innocent = re.compile(r"time$|^model._evaluated|^ModelCheckpoint.*(path|_fs|best_k_models|_saved)")
+    paths = [path for path in theirs if ours.get(path) != theirs[path] and not innocent.search(path)]
     owner = (
         first["name"].partition(" ")[0].removesuffix(".")
         if first["kind"] == "layer"

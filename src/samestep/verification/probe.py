@@ -157,9 +157,12 @@ class Probe(Callback):
                     stack.enter_context(writing_to(self.orders.folder / "written"))
                 return method(*args, **kwargs)
 
+        def state() -> dict[str, list[float]]:
+            return self._weights() | (self._gradients() if "backward" in name or "optimizer" in name else {})
+
         def outcome() -> dict[str, list[float]]:
-            found = self._weights() | (self._gradients() if "backward" in name or "optimizer" in name else {})
-            if "batch_start" in name and self.trainer.world_size == 1:
+            found = state()
+            if "batch_start" in name:
                 found["the batch"] = self._summary(
                     [each for each in args if not hasattr(each, "state_dict") and each is not self.trainer]
                 )
@@ -169,7 +172,7 @@ class Probe(Callback):
             return hook()
         if "batch_start" in name:
             self._note_batch()
-        self._note("weights", f"before {name}", outcome)
+        self._note("weights", f"before {name}", state)
         result = hook()
         self._note("hook", name, outcome)
         return result
@@ -249,7 +252,8 @@ class Probe(Callback):
             self._file.write(json.dumps({"kind": "final", "values": self._weights()}) + "\n")
         causes = list(self.resume.state.devices.dependence.values())
         loading = unrepeatable_loading(trainer) if self.orders.epochs is None else ""
-        self._file.write(json.dumps({"kind": "end", "causes": causes, "loading": loading}) + "\n")
+        end = {"kind": "end", "causes": causes, "loading": loading, "steps": trainer.global_step}
+        self._file.write(json.dumps(end | {"way out": self.resume.turns.observer.way_out(trainer)}) + "\n")
 
     def _reach(self, phase: str) -> None:
         self._note("phase", phase, dict)

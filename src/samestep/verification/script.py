@@ -1,7 +1,9 @@
 """`samestep.verify`: the trials of `debug=verify`, for a plain Lightning script."""
 
+import io
 import logging
 import os
+from contextlib import redirect_stderr
 from functools import partial
 from typing import Any
 
@@ -99,7 +101,12 @@ def _start(
             saver.dirpath = str(orders.folder / "model_checkpoints")
         trainer.callbacks.append(Probe(orders))
         try:
-            fit(trainer, *arguments, folder=orders.folder / "checkpoints", virtual_devices=virtual_devices)
+            with redirect_stderr(
+                io.StringIO()
+            ):  # each start would repeat the warnings, and say that it stopped
+                fit(
+                    trainer, *arguments, folder=orders.folder / "checkpoints", virtual_devices=virtual_devices
+                )
         except SystemExit as stop:
             raise Stopped(int(stop.code or 0) - 128) from None
         return {}

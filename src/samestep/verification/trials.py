@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -49,19 +50,20 @@ def run_trials(subject: Subject) -> None:
 
 
 def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str]]:
-    def trial(name: str, orders: Orders, stops: Any = (), devices: int = 1, **changes: Any) -> Trial:
+    def trial(name: str, orders: Orders, stops: Any = (), devices: Any = (1,), **changes: Any) -> Trial:
+        """Its starts take the counts in `devices` by turns."""
         print(f"Running short epochs {name} ...", flush=True)
-        orders = replace(orders, folder=scratch / name)
-        files = [orders.file(rank) for rank in range(devices)]
+        orders, counts = replace(orders, folder=scratch / name), cycle(devices)
+        files = [orders.file(rank) for rank in range(max(devices))]
         for number, stop in enumerate(stops):
             try:
-                subject.start(replace(orders, stop=stop), devices, **changes)
+                subject.start(replace(orders, stop=stop), next(counts), **changes)
             except Stopped:
                 if len(Trial.read(files, {}).of_kind("stop")) <= number:  # the user's signal, not the probe's
                     raise
             else:
                 break  # it has gone another way, and has missed this stop
-        return Trial.read(files, subject.start(orders, devices, **changes))
+        return Trial.read(files, subject.start(orders, next(counts), **changes))
 
     orders = Orders(scratch, compiled=subject.compiled)
     reference = trial("without a stop", orders)
@@ -70,6 +72,7 @@ def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str
     epochs = reference.of_kind("phase")[-1]["epoch"] + 1
     orders, stops = replace(orders, epochs=epochs), _stops(reference, epochs)
     not_covered = [f"more than {subject.batches} batches of an epoch, and 2 of a validation"]
+    not_covered.append(f"whatever begins only after step {reference.of_kind('end')[-1]['steps']}")
     if reference.of_kind("cut"):
         not_covered.append(f"epochs after the first {epochs}")
     if not any(phase == "validation" for _, phase in stops):
@@ -100,17 +103,21 @@ def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str
             )
         if changes.get("on_cpu"):
             not_covered.append("two GPUs. One and two CPU ranks were compared instead")
+        name = "On two devices"
         try:
             on_one = trial("on one device", orders, **changes) if changes or not subject.fixed else reference
-            on_two = trial("on two devices", orders, devices=2, **changes)
-            on_one.ranks[0] += [
-                event | {"causes": []} for event in reference.of_kind("end") if on_one is not reference
-            ]
-            findings["On two devices"] = compare(
+            on_two = trial("on two devices", orders, devices=[2], **changes)
+            if on_one is not reference:
+                on_one.ranks[0] += [event | {"causes": []} for event in reference.of_kind("end")]
+            findings[name] = compare(
                 on_one.forget(timings), on_two.forget(timings), "devices", exact=subject.fixed
             )
+            if not findings[name]:
+                name, moves = "Moved from two devices to one and back", [(0, "training"), (1, "training")]
+                moved = trial("with moves", orders, moves[: orders.epochs], devices=[2, 1], **changes)
+                findings[name] = compare(on_one, moved.forget(timings), "moves", exact=subject.fixed)
         except RunError as error:
-            findings["On two devices"] = f"it fails.\n{error}"
+            findings[name] = f"it fails.\n{error}"
     not_covered.append("other machines and library versions, and an order that follows PYTHONHASHSEED")
     return findings, not_covered + subject.not_covered
 
