@@ -35,9 +35,11 @@ def optional_packages(targets):
     parts = [
         file.relative_to(PACKAGE).parts for file in source_files(targets) if file.is_relative_to(PACKAGE)
     ]
-    return {
-        each[1] if each[0] == "tasks" else each[0] for each in parts if each[0] == "federated" or each[2:]
-    }
+    return {each[1] if each[0] == "tasks" else each[0] for each in parts if is_optional(each)}
+
+
+def is_optional(parts):
+    return parts[0] == "federated" or (parts[0] == "tasks" and len(parts) > 2)
 
 
 @pytest.mark.parametrize("task", [path.parent.name for path in PACKAGE.glob("tasks/*/__init__.py")])
