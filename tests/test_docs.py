@@ -233,7 +233,8 @@ def test_installed_outside_the_checkout(source, project, tmp_path_factory):
     assert str(packages) in run(place / "env/bin/python", "-c", "import samestep; print(samestep.__file__)")
 
     train = place / "env/bin/samestep-train"
-    said = run(train, "trainer.max_steps=2", f"trainer.devices={2 if source == 'wheel' else 1}")
+    brief = ("trainer.max_steps=2", "scheduler=none")  # a schedule would not fit two steps, and warn of that
+    said = run(train, *brief, f"trainer.devices={2 if source == 'wheel' else 1}")
     assert "warning" not in said.lower() and len(list(project.glob("outputs/*/report.html"))) == 1
     run(train, "--config-dir", "conf", "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
     assert "accuracy" in run(
