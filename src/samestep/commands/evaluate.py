@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data
 from samestep.build.saved import restore
 from samestep.build.trainer import build_trainer
+from samestep.commands.outputs import require_free_for_evaluation
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings
@@ -46,8 +47,8 @@ def evaluate(job: Job) -> Result:
     scored += [settings.virtual_devices] if settings.virtual_devices else []
     digest = short_digest([scored, settings.dataset, settings.model, settings.seed, split])
     folder = path_for(job, f"eval-{digest}")
-    if (folder / "run.json").exists():
-        raise UserError(f"run.dir={folder} holds a training run, whose result would be lost. Name another.")
+    if folder == settings.run.dir:
+        require_free_for_evaluation(folder)
 
     sources, prologue = Sources(test=evaluation_sources(job, "test", getattr(data, split))), Prologue()
     prepare(sources)

@@ -2,6 +2,8 @@
 
 import inspect
 import re
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from samestep.build import devices
 from samestep.build.data import read_dataset
 from samestep.build.saved import restore
+from samestep.commands.outputs import own_output
 from samestep.config.job import Job, Result
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
@@ -43,7 +46,9 @@ def predict(job: Job) -> Result:
         if key in known and key in asked and not isinstance(asked[key], str) and _takes_text(parameters[key]):
             asked[key] = text  # Hydra has read the words "007" as a number
     model.eval().to(devices.accelerator(job.settings.trainer))
-    with torch.no_grad():
+    output = asked.get("output", parameters["output"].default) if "output" in known else None
+    guard = own_output(Path(output).expanduser()) if isinstance(output, str | Path) else nullcontext()
+    with torch.no_grad(), guard:
         model.answer(**{name: value for name, value in (asked | offered).items() if name in parameters})
     return {"status": "finished", "metrics": {}}
 

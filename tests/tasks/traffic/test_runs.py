@@ -131,7 +131,7 @@ def test_predict_writes_the_next_hour(train, flow, tmp_path):
         with pytest.raises(UserError, match=message):
             forecast(recent)
     with pytest.raises(UserError, match="would replace its input"):
-        predict(*files[:2], f"output={tmp_path / 'recent.csv'}")
+        predict(files[0], f"input={tmp_path / 'next.csv'}", files[2])
 
 
 def test_predict_never_borrows_the_training_files_start(train, flow, tmp_path):
@@ -226,12 +226,15 @@ def test_predict_replaces_only_an_earlier_forecast(train, flow, tmp_path):
         f"checkpoint={run.path()}",
         f"input={shutil.copy(tmp_path / 'flow.csv', tmp_path / 'today.csv')}",
     )
-    for output in (tmp_path / "flow.csv", run.path(), tmp_path):
+    measured = flow[0][-12:].rename_axis("time").to_csv()  # it has a forecast's header and length
+    (tmp_path / "measured.csv").write_text(measured)
+    for output in (tmp_path / "measured.csv", tmp_path / "flow.csv", run.path(), tmp_path):
         with pytest.raises(UserError, match="output="):
             predict(*asked, f"output={output}")
     for _ in range(2):
         predict(*asked, f"output={tmp_path}/next.csv")
     assert (len(pd.read_csv(tmp_path / "next.csv")), len(pd.read_csv(tmp_path / "flow.csv"))) == (12, 150)
+    assert (tmp_path / "measured.csv").read_text() == measured
 
 
 def test_a_weekday_with_a_few_rows_is_not_seen(train, tmp_path):

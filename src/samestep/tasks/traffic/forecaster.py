@@ -105,7 +105,8 @@ class Forecaster(Task):
         source, target = input or dataset.get("path"), Path(str(output)).expanduser()
         if source and target.resolve() == Path(str(source)).expanduser().resolve():
             raise UserError(f"The forecast would replace its input {source}. Choose another output=FILE.")
-        predict.check_output(target, self.network.output_steps)
+        if target.suffix.lower() != ".csv" or target.is_dir():
+            raise UserError(f"output={target} must name a .csv file.")
         if input is None:
             self.check(own := data())
             series = own.train.series

@@ -5,7 +5,6 @@ import io
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -61,17 +60,6 @@ def next_steps(
     if not forecast.isfinite().all():
         raise RunError(f"The model forecast NaN or infinity. Check the scale of the readings in {source}.")
     return pd.DataFrame(forecast.numpy(), times, series.sensors)
-
-
-def check_output(path: Path, steps: int) -> None:
-    """Only an earlier forecast may be replaced."""
-    if path.suffix.lower() != ".csv" or path.is_dir():
-        raise UserError(f"output={path} must name a .csv file.")
-    if path.exists():
-        with path.open("rb") as file:
-            lines = list(islice(file, steps + 2))
-        if lines and not (len(lines) == steps + 1 and lines[0].startswith(b"time,")):
-            raise UserError(f"output={path} exists, and is not an earlier forecast. Choose another file.")
 
 
 def write_forecast(forecast: pd.DataFrame, path: Path) -> None:

@@ -1,0 +1,66 @@
+"""Keeps predict.py and eval.py from replacing a file that they did not write."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from samestep.errors import UserError
+from samestep.files import write_text
+
+log = logging.getLogger(__name__)
+
+# The first release kept no receipts, and put this into the metadata of its pictures.
+_PICTURE_MARK = b"samestep search"
+
+
+@contextmanager
+def own_output(path: Path) -> Iterator[None]:
+    """Surrounds code that writes `path`, which must be new, empty, or as such code has left it.
+
+    A forecast looks just like a file of readings, so a hidden receipt beside it holds its checksum.
+    """
+    receipt = path.parent / f".{path.name}.samestep"
+    try:
+        is_foreign = path.is_file() and path.stat().st_size > 0 and not _is_own(path, receipt)
+    except OSError as error:
+        raise UserError(f"output={path} cannot be checked: {error.strerror}. Choose another file.") from None
+    if is_foreign:
+        raise UserError(
+            f"output={path} exists, and is not known as an unchanged output of predict.py. Choose another "
+            "file, or delete this one."
+        )
+    try:
+        yield
+    finally:  # what a failure has left half written may be replaced too
+        try:
+            if path.is_file():
+                write_text(receipt, _checksum(path))
+        except OSError as error:
+            log.warning(f"Cannot write {receipt} ({error.strerror}), so {path} will not be replaced later.")
+
+
+def _is_own(path: Path, receipt: Path) -> bool:
+    if receipt.is_file():
+        return receipt.read_text(errors="replace") == _checksum(path)
+    is_picture = path.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+    return is_picture and _PICTURE_MARK in path.read_bytes()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_free_for_evaluation(folder: Path) -> None:
+    """In a folder that the user has named, an evaluation replaces only the files of an earlier one."""
+    if (folder / "run.json").exists():
+        raise UserError(f"run.dir={folder} holds a training run, whose result would be lost. Name another.")
+    with suppress(OSError, ValueError, TypeError):
+        if {"checkpoint", "weights_sha256"} <= set(json.loads((folder / "result.json").read_bytes())):
+            return
+    for name in ("result.json", "report.html"):
+        if (folder / name).exists():
+            raise UserError(f"run.dir={folder} holds a {name} that is not from an evaluation. Name another.")
