@@ -16,7 +16,10 @@ dataset:
   interval: null  # such as 5min
   # For a file that leaves something open; a message then names the setting:
   columns: null  # the sensors to use; in a long file, the column of readings
-  sensor_column: null  # in a long file, the column of sensor ids
+  sensor_column: null  # in a long file, the column of sensor ids, or a list such as [station, direction]
+  time_columns: null  # those that hold the time, such as [Date, Hour] or [Yr, M, D, HH, MM]
+  time_format: null  # how they spell it, joined by spaces, such as "%d.%m.%Y %H:%M"
+  resample: null  # for irregular times: the interval to average over, such as 15min
   timezone: null  # of the local clock, such as America/Los_Angeles
   day_first: null  # true if 01/03/2012 is in March
   decimal: null  # point or comma

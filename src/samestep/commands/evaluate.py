@@ -20,7 +20,7 @@ from samestep.reporting import console, report
 from samestep.resume import store
 from samestep.resume.prologue import Prologue
 from samestep.runs.folder import path_for
-from samestep.runs.identity import short_digest
+from samestep.runs.identity import as_released, short_digest
 from samestep.task import Task
 from samestep.turns.callback import OnVirtualDevices
 
@@ -45,7 +45,7 @@ def evaluate(job: Job) -> Result:
     weights, settings = store.weights_sha256(model.state_dict()), job.settings
     scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
     scored += [settings.virtual_devices] if settings.virtual_devices else []
-    digest = short_digest([scored, settings.dataset, settings.model, settings.seed, split])
+    digest = short_digest([scored, as_released(settings.dataset), settings.model, settings.seed, split])
     folder = path_for(job, f"eval-{digest}")
     if folder == settings.run.dir:
         require_free_for_evaluation(folder)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,21 @@ ONCE_NEUTRAL = [f"callbacks.{name}" for name in ("learning_rate", "model_summary
 # Under these keys are a constructor's arguments, for which null is a value like any other.
 _ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
 
+# Arguments that a shipped YAML file has gained since its release, by its `_target_`. As null they do not count.
+_ADDED_ARGUMENTS = {
+    "samestep.tasks.traffic.datasets.traffic_file": ("time_columns", "time_format", "resample"),
+}
+
+
+def as_released(node: Any) -> Any:
+    """A config without the added arguments that are null, so that its hash is what it was before them."""
+    if isinstance(node, list):
+        return [as_released(entry) for entry in node]
+    if not isinstance(node, Mapping):
+        return node
+    added = _ADDED_ARGUMENTS.get(str(node.get("_target_")), ())
+    return {key: as_released(value) for key, value in node.items() if not (value is None and key in added)}
+
 
 def neutral(key: str, groups: Sequence[str] = NEUTRAL) -> bool:
     """Whether `key` is one of `groups`, or lies within one."""
@@ -37,7 +52,7 @@ def counted(cfg: Config, declared: type = Settings) -> dict[str, Any]:
     never = [key for key in identity if identity[key] == "never"]
     never += [f"callbacks.{name}" for name in observers(cfg)]
     found = {}
-    for key, value in flattened(cfg):
+    for key, value in flattened(as_released(cfg)):
         unset = value is None and not key.startswith(_ARGUMENTS)
         at_default = key in defaults and value == defaults[key]
         if not (unset or at_default or neutral(key, never)):

@@ -24,16 +24,6 @@ UNTIMED = {"start": "2024-03-12T22:00", "interval": "5min"}
 PACIFIC = "America/Los_Angeles"
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        path = tmp_path / "flow.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_series(path, Options(**options))
-
-    return read
-
-
 def assert_clean(series, sensors=("a", "b", "c")):
     np.testing.assert_array_equal(series.values, VALUES)
     assert series.sensors == list(sensors)

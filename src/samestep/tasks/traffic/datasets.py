@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.tasks.traffic.readers.layout import read_series
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.roads import simulate
-from samestep.tasks.traffic.series import Series
+from samestep.tasks.traffic.series import Series, spell
 from samestep.tasks.traffic.windows import Protocol, cut
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,10 @@ def traffic_file(path: str | None = None, **settings: Any) -> Data:
     if path is None:
         raise UserError("dataset=traffic_file needs dataset.path=FILE: a CSV, Parquet, .npz or .h5 file.")
     protocol, options = _settings(settings)
-    return cut(_read(Path(str(path)).expanduser(), options), protocol, str(path))
+    series = _read(Path(str(path)).expanduser(), options)
+    data = cut(series, protocol, str(path))
+    _warn_of_unused_rows(series, protocol, str(path))
+    return data
 
 
 def benchmark(
@@ -59,7 +63,7 @@ def _read(path: Path, options: Options, published_rows: int | None = None) -> Se
         raise UserError(f"dataset.path: there is no file {path.absolute()}.")
     series = read_series(path, options)
     start = options.parsed_start()
-    if start is not None and start.tz_localize(None) != series.clock[0]:
+    if start is not None and _first_stamp(start, options) != series.clock[0]:
         raise UserError(
             f"dataset.start={options.start} does not fit {path}, whose times begin at {series.clock[0]}. "
             "Set dataset.start=null."
@@ -71,6 +75,21 @@ def _read(path: Path, options: Options, published_rows: int | None = None) -> Se
         first = series.clock[int(np.argmin(series.joined))]
         log.info(f"No window reaches across the gaps in {path}: {gaps} in all, the first after {first}.")
     return series
+
+
+def _first_stamp(start: pd.Timestamp, options: Options) -> pd.Timestamp:
+    clock, interval = start.tz_localize(None), options.parsed_resample()
+    return clock if interval is None else clock.floor(interval)
+
+
+def _warn_of_unused_rows(series: Series, protocol: Protocol, source: str) -> None:
+    stretches = np.diff([-1, *np.flatnonzero(~series.joined), len(series.joined)])
+    if 2 * (unused := stretches[stretches < protocol.length].sum()) > len(series.values):
+        log.warning(
+            f"{unused:,} of the {len(series.values):,} rows of {source} are in no window, as the gaps between "
+            f"them leave fewer than {protocol.length} steps of {spell(series.interval)}. If its times are "
+            "irregular, set dataset.resample to a longer interval."
+        )
 
 
 def _find(root: Path, names: Sequence[str], source: str) -> Path:

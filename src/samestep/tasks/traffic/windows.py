@@ -110,6 +110,7 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
             f"{source} is too short for dataset.split={list(protocol.split)}: each split needs a window. "
             f"It has {len(series.values)} rows{broken}, and so {len(starts)} windows of {protocol.length}. "
             "Add rows, or change dataset.split, dataset.input_steps or dataset.output_steps."
+            + (" If its times are irregular, set dataset.resample." if len(gaps) else "")
         )
     parts = np.split(starts, np.cumsum(sizes[:2]))
     train, val, test = (Windows(series, part, protocol) if len(part) else None for part in parts)

@@ -69,7 +69,9 @@ class ArrayTable(Table):
         names, values = self._blocks[-1]
         whole_block = numbers == list(range(len(self.names) - len(names), len(self.names)))
         if not (whole_block and values.ndim == 2):
-            values = np.stack([self._columns[column] for column in numbers], axis=1)
+            values = (
+                np.stack([self._columns[column] for column in numbers], axis=1) if numbers else np.empty(0)
+            )
         return [_labels(self._columns[column]) for column in labels], np.asarray(values)
 
 

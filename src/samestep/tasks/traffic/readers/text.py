@@ -3,8 +3,6 @@
 import codecs
 import csv
 import logging
-import math
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -16,36 +14,35 @@ import pyarrow as pa
 
 from samestep.errors import UserError
 from samestep.tasks.traffic.readers import numbers as spelling
+from samestep.tasks.traffic.readers.header import Row, find_header, holds_text
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import HEAD_ROWS, Table, quote
-from samestep.tasks.traffic.readers.timestamps import looks_like_time
 
 log = logging.getLogger(__name__)
 
 DELIMITERS = "\t;|,"  # the comma last: beside another delimiter it is a decimal mark
 MAX_LINE = 10_000_000  # characters; a row of 8,600 sensors has about 100,000
 BLOCK_CELLS = 100_000
-Row = tuple[int, list[str]]  # line number, cells
 
 
 class TextTable(Table):
     def __init__(self, path: Path, options: Options) -> None:
         self.path, self.options = path, options
-        self.missing = [*spelling.MISSING, *(str(cell).strip().lower() for cell in options.missing)]
+        self.missing = options.missing_cells()
         self.encoding = _encoding(path)
         self.delimiter = max(DELIMITERS, key=self._rows_split_alike)
         if not self._rows_split_alike(self.delimiter):
             self.delimiter = ";"  # one column, whose commas would be decimal marks
         sample = self._sample(self.delimiter)
-        self.header_line, self.names = self._find_header(sample)
+        self.header_line, self.names = find_header(sample, path, options)
         self._head = [cells for line, cells in sample if line > self.header_line and cells != self.names]
         self._lines = np.empty(0, np.int64)
 
     def head(self, column: int) -> pd.Series:
-        return pd.Series([cells[column] for cells in self._head if column < len(cells)], dtype="str")
+        return pd.Series([cells[column] if column < len(cells) else "" for cells in self._head], dtype="str")
 
     def label_columns(self) -> list[int]:
-        return [column for column in range(len(self.names)) if self._is_text(self._head[:9], column)]
+        return [column for column in range(len(self.names)) if holds_text(self._head, column, self.missing)]
 
     def row_name(self, row: int) -> str:
         return f"line {self._lines[row]}"
@@ -58,7 +55,7 @@ class TextTable(Table):
         self._lines = np.empty(at_most, np.int64)
         texts: list[list[pa.Array]] = [[] for _ in labels]
         decimal, done = self.options.decimal, 0
-        rows = self._data_rows(timed=bool(labels))
+        rows = self._full_rows(timed=bool(labels), warn=bool(numbers))
         while block := list(islice(rows, max(1, BLOCK_CELLS // len(self.names)))):
             self._lines[done : done + len(block)] = [line for line, _ in block]
             for column, chunks in zip(labels, texts, strict=True):
@@ -72,7 +69,7 @@ class TextTable(Table):
                 row, column = divmod(error.position, len(numbers))
                 cell = flat[error.position]
                 raise self._not_a_number(done + row, numbers[column], cell, decimal) from None
-            values[done : done + len(block)] = parsed.reshape(len(block), -1)
+            values[done : done + len(block)] = parsed.reshape(len(block), len(numbers))
             done += len(block)
         return [pa.chunked_array(chunks, pa.string()).to_pandas() for chunks in texts], values[:done]
 
@@ -113,88 +110,6 @@ class TextTable(Table):
         widths = [len(cells) for _, cells in self._sample(delimiter)]
         return sum(width > 1 for width in widths) > len(widths) / 2
 
-    def _find_header(self, sample: list[Row]) -> tuple[int, list[str]]:
-        """The header's line (0 if there is none) and the names of the columns."""
-        if not sample:
-            raise UserError(f"{self.path} is empty.")
-        body = [cells for _, cells in sample[len(sample) // 2 :]]
-        width = Counter(map(len, body)).most_common(1)[0][0]
-        times = [
-            column
-            for column in range(min(width, 8))
-            if 2 * sum(looks_like_time(cells[column]) for cells in body if column < len(cells)) > len(body)
-        ]
-
-        numeric = [column for column in range(width) if not self._is_text(body[:9], column)]
-
-        def is_data(cells: list[str]) -> bool:
-            if times:
-                return len(_trimmed(cells)) > 1 and looks_like_time("".join(cells[times[0] : times[0] + 1]))
-            fits = len(cells) >= width and bool(numeric)
-            return fits and all(self._is_number(cells[column]) for column in numeric)
-
-        first = next((index for index, (_, cells) in enumerate(sample) if is_data(cells)), len(sample))
-        used = max(len(_trimmed(cells)) for cells in body)
-
-        def likeness(row: Row) -> tuple[int, int]:
-            return sum(map(bool, row[1])), sum(not self._is_number(cell) for cell in row[1])
-
-        # Of the rows above the data, titles fill the fewest cells. An index column may have no name.
-        if first:
-            line, names = max(reversed(sample[:first]), key=likeness)
-            if len(_trimmed(names)) >= used or 2 * sum(map(bool, names)) > used:
-                if not times and first < len(sample):
-                    self._refuse_second_header(*sample[first], numeric, body)
-                return line, _trimmed(names)
-        if first == len(sample):
-            raise UserError(f"{self.path} has no rows of readings. Its first line is {quote(sample[0][1])}.")
-        line, cells = sample[first]
-        if not times and self._are_sensor_ids(line, cells, numeric, body):
-            return line, _trimmed(cells)
-        log.warning(f"{self.path} has no header: line {line} is read as data, and columns are named from 0.")
-        return line - 1, [str(column) for column in range(used)]
-
-    def _as_ids(
-        self, cells: list[str], numeric: list[int], body: list[list[str]]
-    ) -> tuple[list[float], np.ndarray]:
-        """A row's numbers if they are whole and distinct, and the readings below them."""
-        columns = [column for column in numeric if cells[column]][:30]
-        ids = [max(spelling.values(cells[column]), default=math.nan) for column in columns]
-        if not ids or not all(value.is_integer() for value in ids) or len(set(ids)) < len(ids):
-            return [], np.zeros(1)
-        rest = (row[column] for row in body[-30:] if len(row) > columns[-1] for column in columns)
-        return ids, np.array([min(values) for cell in rest if (values := spelling.values(cell))] or [0])
-
-    def _refuse_second_header(
-        self, line: int, cells: list[str], numeric: list[int], body: list[list[str]]
-    ) -> None:
-        ids, below = self._as_ids(cells, numeric, body)
-        if ids and min(ids) > max(10 * below.max(), 9999):
-            raise UserError(
-                f"{self.path}, line {line}: {quote(self.delimiter.join(cells))} looks like sensor ids under the "
-                "header. Keep one row of names."
-            )
-
-    def _are_sensor_ids(self, line: int, cells: list[str], numeric: list[int], body: list[list[str]]) -> bool:
-        """Whether a first row of numbers is a header, as 773869,767541,... is."""
-        ids, below = self._as_ids(cells, numeric, body)
-        if not ids:
-            return False
-        counting = ids[0] <= 1 and (np.diff(ids) == 1).all()
-        if min(ids) > 10 * below.max() or (len(ids) > 2 and (counting or np.mean(below % 1 > 0) > 0.9)):
-            return True
-        raise UserError(
-            f"{self.path}, line {line}: {quote(self.delimiter.join(cells))} could be sensor ids or readings. "
-            "Start the file with a row of names that are not plain numbers, such as s1,s2,s3."
-        )
-
-    def _is_number(self, cell: str) -> bool:
-        return cell.lower() in self.missing or bool(spelling.readings(cell))
-
-    def _is_text(self, rows: list[list[str]], column: int) -> bool:
-        cells = [row[column] for row in rows if column < len(row)]
-        return 2 * sum(map(self._is_number, cells)) < len(cells)
-
     def _data_rows(self, timed: bool) -> Iterator[Row]:
         width, started = len(self.names), False
         empty: list[int] = []
@@ -219,16 +134,39 @@ class TextTable(Table):
             while empty:
                 yield empty.pop(0), [""] * width
             started = True
-            if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
-                raise UserError(
-                    f"{self.path}, line {line} has {len(cells)} cells, but the table has {width} columns: "
-                    f"{quote(self.delimiter.join(cells))}. Complete or delete that line."
-                )
             yield line, cells
+
+    def _full_rows(self, timed: bool, warn: bool = False) -> Iterator[Row]:
+        """Some programs leave out a row's last cells if they are empty. In one row alone, that is damage."""
+        width, line = len(self.names), 0
+        short: dict[int, Row] = {}  # the first row of each length
+        count = 0
+        for line, cells in self._data_rows(timed):
+            if any(map(str.strip, cells[width:])):
+                raise self._wrong_width(line, cells)
+            if len(cells) < width:
+                short.setdefault(len(cells), (line, cells))
+                count += 1
+            yield line, cells + [""] * (width - len(cells))
+        if short:
+            shortest = short[min(short)]
+            if count == 1 or shortest[0] == line:  # the file was cut off in its last row
+                raise self._wrong_width(*shortest)
+            if warn:
+                log.warning(
+                    f"{self.path}: {count:,} rows, such as line {shortest[0]}, end early. Their last cells are "
+                    "read as missing."
+                )
+
+    def _wrong_width(self, line: int, cells: list[str]) -> UserError:
+        return UserError(
+            f"{self.path}, line {line} has {len(cells)} cells, but the table has {len(self.names)} columns: "
+            f"{quote(self.delimiter.join(cells))}. Give each column one cell, and quote numbers with commas."
+        )
 
     def _find_decimal(self, numbers: list[int], timed: bool) -> str:
         def cells() -> Iterator[tuple[int, str]]:
-            return ((line, row[column]) for line, row in self._data_rows(timed) for column in numbers)
+            return ((line, row[column]) for line, row in self._full_rows(timed) for column in numbers)
 
         if proven := spelling.proven_decimal(cell for _, cell in cells()):
             return proven
@@ -259,16 +197,9 @@ class TextTable(Table):
             )
         return UserError(
             f"{place} is not a number. If it marks a missing reading, list it in dataset.missing; "
-            "if the column is not a sensor, list those that are in dataset.columns."
+            "if the column is not a sensor, list those that are in dataset.columns; if it holds the time, "
+            "set dataset.time_columns and dataset.time_format."
         )
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells that spreadsheets leave at a row's end."""
-    end = len(cells)
-    while end and not cells[end - 1]:
-        end -= 1
-    return cells[:end]
 
 
 def _encoding(path: Path) -> str:

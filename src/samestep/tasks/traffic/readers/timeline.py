@@ -1,12 +1,14 @@
-"""Puts timestamped rows in order, merges repeats, and finds the interval and the gaps."""
+"""Puts timestamped rows in order, and finds the interval and the gaps."""
 
 import numpy as np
 import pandas as pd
 
 from samestep.errors import UserError
+from samestep.tasks.traffic.readers import resample
+from samestep.tasks.traffic.readers.duplicates import rows_to_keep
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import Table
-from samestep.tasks.traffic.readers.timestamps import Times
+from samestep.tasks.traffic.readers.zones import Times
 from samestep.tasks.traffic.series import DAY, Series, jitter, row_blocks, spell
 
 HOUR = pd.Timedelta(hours=1)
@@ -23,19 +25,20 @@ def arrange(
     """`values` has a column per sensor, or one column and a `sensor_of_row`. It is reordered in place."""
     ticks = times.instant if times.instant.tz is None else times.instant.tz_convert(None)
     _, firsts, step_of_row = np.unique(ticks.to_numpy(), return_index=True, return_inverse=True)
-    if (
-        sensor_of_row is not None
-        and len(sensors) > 1
-        and len(values) <= len(firsts) * max(1, len(sensors) / 20)
-    ):
-        raise UserError(
-            f"{table.path} seems to have a row per time and sensor, but its {len(sensors)} sensors hardly "
-            "ever share a time. Round the times to the interval. If each column is a sensor, list them in "
-            "dataset.columns."
-        )
     keys = step_of_row if sensor_of_row is None else step_of_row * len(sensors) + sensor_of_row
-    kept, conflicts = _one_row_per_key(keys, values, times, table, options)
+    kept, conflicts = rows_to_keep(keys, values, times.clock, table, options)
+    if (interval := options.parsed_resample()) is not None:
+        of_kept = None if sensor_of_row is None else sensor_of_row[kept]
+        return resample.resample(values[kept], sensors, of_kept, times.take(kept), interval, table.path)
+
     if sensor_of_row is not None:
+        if len(sensors) > 1 and len(values) <= len(firsts) * max(1, len(sensors) / 20):
+            raise UserError(
+                f"{table.path} seems to have a row per time and sensor, but its {len(sensors)} sensors hardly "
+                "ever share a time. If each column is a sensor, list them in dataset.columns. If another column "
+                "holds the sensors' ids, set dataset.sensor_column. If each sensor has its own times, set "
+                f"{resample.advice(times, sensor_of_row)}."
+            )
         wide = np.full((len(firsts), len(sensors)), np.nan, np.result_type(values, np.float32))
         wide.reshape(-1)[keys[kept]] = values[kept, 0]
         values = wide
@@ -54,34 +57,16 @@ def arrange(
         raise UserError(
             f"{table.where(firsts[step + 1])}: {clock[step + 1]} is only {spell(steps[step])} after "
             f"{table.row_name(firsts[step])}, but the interval is {spell(interval)}. "
-            "Resample the file to regular times, or set dataset.interval."
+            f"To average the rows of each interval, set {resample.advice(times, sensor_of_row)}."
         )
     joined = np.array(steps <= interval + jitter(interval))
+    if options.interval is None and joined.mean() < 0.25:
+        raise UserError(
+            f"{table.path} has irregular times: even the most usual step, {spell(interval)}, is rare. To average "
+            f"the rows of each interval, set {resample.advice(times, sensor_of_row)}."
+        )
     _cut_repeated_hours(joined, np.unique(step_of_row[conflicts]), interval)
     return Series(values, sensors, interval, clock, joined, instants[-1], has_timestamps=True)
-
-
-def _one_row_per_key(
-    keys: np.ndarray, values: np.ndarray, times: Times, table: Table, options: Options
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to keep, in the order of their keys, and the rows that contradict an earlier one."""
-    order = np.argsort(keys, kind="stable")
-    repeats = np.diff(keys[order]) == 0
-    earlier, later = order[:-1][repeats], order[1:][repeats]
-    differs = np.zeros(len(later), bool)
-    for pairs in row_blocks(values[: len(later)]):
-        old, new = values[earlier[pairs]], values[later[pairs]]
-        differs[pairs] = ((old != new) & ~(np.isnan(old) & np.isnan(new))).any(axis=1)
-    if differs.any() and options.duplicates is None:
-        pair = int(np.argmax(differs))
-        raise UserError(
-            f"{table.where(later[pair])} repeats the time {times.clock[later[pair]]} of "
-            f"{table.row_name(earlier[pair])} with other readings. Keep one with dataset.duplicates=first or "
-            "dataset.duplicates=last. If the clock went back there, set dataset.timezone; if each row is one "
-            "sensor's, set dataset.sensor_column."
-        )
-    keep = np.append(~repeats, True) if options.duplicates == "last" else np.append(True, ~repeats)
-    return order[keep], later[differs]
 
 
 def _interval(steps: pd.TimedeltaIndex, rows: np.ndarray, table: Table, options: Options) -> pd.Timedelta:
@@ -102,7 +87,8 @@ def _interval(steps: pd.TimedeltaIndex, rows: np.ndarray, table: Table, options:
     if not pd.Timedelta(seconds=1) <= usual <= DAY:
         raise UserError(
             f"{table.where(rows[1])}: most rows are {usual} apart, but the interval must be a second to a "
-            "day. If days and months were swapped, change dataset.day_first."
+            "day. If days and months were swapped, change dataset.day_first. To average rows that are closer, "
+            "set dataset.resample."
         )
     return usual
 
