@@ -24,6 +24,7 @@ def table(header, row, times=HOURS, counts=COUNTS):
     for i, (t, n) in enumerate(zip(times, counts, strict=True)):
         before = t - pd.Timedelta("1h")
         names = {"day": before, "to24": before.hour + 1, "hhmm": 100 * t.hour + t.minute}
+        names["serial"] = t.toordinal() - 693_594  # as spreadsheets count days
         lines.append(row.format(t=t, n=n, i=i, later=t + pd.Timedelta("1h"), **names))
     return "\n".join([header, *lines]) + "\n"
 
@@ -49,6 +50,8 @@ FOUND = [
     ("time", "{day:%F} {to24}", HOURS),
     ("time", "{day:%Y%m%d}{to24:02}", HOURS),
     ("Date,hr", "{t:%Y%m%d},{t.hour}", HOURS),
+    ("Year,Month,Day,Hour", "{t.year}.0,{t.month}.0,{t.day}.0,{t.hour}.0", HOURS),
+    ("Date,Hour", "{serial},{t.hour}", HOURS),
     ("Datum,Stunde", "{t:%d.%m.%Y},{t:%H}", HOURS),
     ("Date,Hour", "{t:%m/%d/%Y} 12:00:00 AM,{t.hour}", HOURS),
     ("Date,Hour", "{t:%F},{t:%I %p}", HOURS),
@@ -73,6 +76,7 @@ FOUND = [
             "%F %Hh%M",
             "%F_%H-%M-%S",
             "%F %H-%M",
+            "%d.%m.%Y_%H:%M",
             "%F-%H.%M.%S",
             "%Y%m%d_%H%M",
             "%d.%m.%Y %H.%M Uhr",
@@ -240,7 +244,7 @@ def test_ids_of_more_sensors_than_first_rows_are_sensors(read):
     assert read("\n".join(["time,id,flow", *rows])).values.tolist() == [list(range(300))] * 2
 
 
-def test_a_sensor_named_by_two_columns(read, caplog):
+def test_a_sensor_named_by_two_columns(read):
     text = table("time,station,direction,count", "{t},7,N,{n}\n{t},7,S,500")
     with pytest.raises(
         UserError, match=r"72 of its 144 rows.*columns of their ids in dataset\.sensor_column"

@@ -6,7 +6,14 @@ import pandas as pd
 
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import Table, as_text
-from samestep.tasks.traffic.readers.timestamps import DATE, DATE_AND_MORE, MONTH, TIME_NAME, full_years
+from samestep.tasks.traffic.readers.timestamps import (
+    DATE,
+    DATE_AND_MORE,
+    MONTH,
+    TIME_NAME,
+    from_day_numbers,
+    full_years,
+)
 
 PARTS = {  # what a column of each part may be called, and what its cells are like
     "year": (r"year|yr|yy|yyyy|y|jahr|ann[ée]e|a[ñn]o|jaar", r"(19|20)?\d\d"),
@@ -38,7 +45,7 @@ def find_time(table: Table, options: Options, counters: list[int]) -> list[int]:
     for column in labels:
         if column not in time and _share(table, column, TIME_OF_DAY) > 0.5:
             return [*time, column]
-    if len(time) == 1 and not are_days(as_text(table.head(time[0]))):
+    if len(time) == 1 and not are_days(_cells(table.head(time[0]))):
         return time
 
     numbers = set(range(len(table.names))).difference(labels)
@@ -83,7 +90,7 @@ def join_time(columns: list[pd.Series], time_format: str | None) -> pd.Series:
     """Under a `time_format` the cells are joined by spaces. Otherwise they become like 2012-03-01 6:30."""
     if len(columns) == 1:
         return columns[0]
-    date, *clock = (as_text(column).str.strip() for column in columns)
+    date, *clock = map(_cells, columns)
     if time_format:
         if time_format.endswith(" %H%M"):  # 130 is half past one
             clock[-1] = clock[-1].str.zfill(4)
@@ -92,6 +99,8 @@ def join_time(columns: list[pd.Series], time_format: str | None) -> pd.Series:
         month, day, *clock = clock
         years = full_years(pd.to_numeric(date, errors="coerce"))
         date = as_text(years).fillna(date).str.cat([month, day], sep="-")
+    elif date.str.fullmatch(r"[3-7]\d{4}").all():
+        date = as_text(from_day_numbers(pd.to_numeric(date)))
     if not clock:
         return date
     hour, *finer = clock
@@ -115,7 +124,12 @@ def _columns_of(part: str, table: Table, taken: list[int]) -> list[int]:
 
 def _share(table: Table, column: int, pattern: str) -> float:
     """Of the column's first cells, the share that `pattern` matches."""
-    return as_text(table.head(column)).str.strip().str.fullmatch(pattern, case=False).mean()
+    return _cells(table.head(column)).str.fullmatch(pattern, case=False).mean()
+
+
+def _cells(column: pd.Series) -> pd.Series:
+    """As text. pandas writes the hour 6 as 6.0 if its column once had a hole."""
+    return column.astype("str").str.strip().str.replace(r"^(\d+)\.0$", r"\1", regex=True)
 
 
 def are_days(cells: pd.Series) -> bool:

@@ -52,6 +52,11 @@ def from_epoch(column: pd.Series) -> pd.Series | None:
     return None
 
 
+def from_day_numbers(days: pd.Series) -> pd.Series:
+    """As spreadsheets count them."""
+    return pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s")
+
+
 def full_years(years: pd.Series) -> pd.Series:
     """Two digits mean 1969 to 2068, unless the years run on unbroken from before 1969."""
     first, present = 69, set(years.unique())
@@ -129,10 +134,11 @@ class _Parser:
             "is neither a date, a Unix time nor a spreadsheet's day number. Set dataset.time_columns and "
             "dataset.time_format, or give dataset.start, dataset.interval and the sensors' dataset.columns.",
         )
-        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s")
+        return from_day_numbers(numbers)
 
     def with_colons(self, text: pd.Series) -> pd.Series:
         """Rewrites a time of day such as 6h30 as 6:30:00."""
+        text = text.str.replace(r"_(\d\d?:)", r" \1", regex=True)
         parts = text.str.extract(WITHOUT_COLONS).dropna(subset="date")
         ends = parts.loc[(parts["mark"] == "-") & parts["second"].isna(), "minute"].astype(int)
         if 0 < ends.max() <= 24:  # 06-07
