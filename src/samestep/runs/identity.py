@@ -24,7 +24,7 @@ ONCE_NEUTRAL = [f"callbacks.{name}" for name in ("learning_rate", "model_summary
 # Under these keys are a constructor's arguments, for which null is a value like any other.
 _ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
 
-# Arguments that a shipped YAML file has gained since its release, by its `_target_`. As null they do not count.
+# Arguments that a shipped YAML file has gained since its release, by its `_target_`. Null does not count.
 _ADDED_ARGUMENTS = {
     "samestep.tasks.traffic.datasets.traffic_file": ("time_columns", "time_format", "resample"),
 }

@@ -86,9 +86,9 @@ def _warn_of_unused_rows(series: Series, protocol: Protocol, source: str) -> Non
     stretches = np.diff([-1, *np.flatnonzero(~series.joined), len(series.joined)])
     if 2 * (unused := stretches[stretches < protocol.length].sum()) > len(series.values):
         log.warning(
-            f"{unused:,} of the {len(series.values):,} rows of {source} are in no window, as the gaps between "
-            f"them leave fewer than {protocol.length} steps of {spell(series.interval)}. If its times are "
-            "irregular, set dataset.resample to a longer interval."
+            f"{unused:,} of the {len(series.values):,} rows of {source} are in no window, as the gaps "
+            f"between them leave fewer than {protocol.length} steps of {spell(series.interval)}. If its "
+            "times are irregular, set dataset.resample to a longer interval."
         )
 
 

@@ -76,7 +76,7 @@ def _counts_rows(head: pd.Series, name: str) -> bool:
 
 
 def _row_ids(table: Table, counters: list[int]) -> list[int]:
-    """Ids of rows and not of sensors. Only the whole column shows it: a network may outnumber the first rows."""
+    """Ids of rows and not of sensors. The first rows cannot show it, as there may be more sensors."""
     named = [c for c, name in enumerate(table.names) if ROW_ID_NAME.fullmatch(name) and c not in counters]
     distinct = [column for column in named if table.repeats([column]) < 0.2]
     return [column for column in distinct if table.read([column], [])[0][0].duplicated().mean() < 0.2]

@@ -36,8 +36,8 @@ def rows_to_keep(
     if differs.any() and not (options.duplicates or options.resample):
         pair = int(np.argmax(differs))
         advice = (
-            "Keep one with dataset.duplicates=first or dataset.duplicates=last. If the clock went back there, "
-            "set dataset.timezone; if each row is one sensor's, set dataset.sensor_column."
+            "Keep one with dataset.duplicates=first or dataset.duplicates=last. If the clock went back "
+            "there, set dataset.timezone; if each row is one sensor's, set dataset.sensor_column."
         )
         raise UserError(
             f"{table.where(later[pair])} repeats the time {clock[later[pair]]} of "

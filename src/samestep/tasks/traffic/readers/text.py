@@ -154,8 +154,8 @@ class TextTable(Table):
                 raise self._wrong_width(*shortest)
             if warn:
                 log.warning(
-                    f"{self.path}: {count:,} rows, such as line {shortest[0]}, end early. Their last cells are "
-                    "read as missing."
+                    f"{self.path}: {count:,} rows, such as line {shortest[0]}, end early. Their last cells "
+                    "are read as missing."
                 )
 
     def _wrong_width(self, line: int, cells: list[str]) -> UserError:

@@ -34,10 +34,10 @@ def arrange(
     if sensor_of_row is not None:
         if len(sensors) > 1 and len(values) <= len(firsts) * max(1, len(sensors) / 20):
             raise UserError(
-                f"{table.path} seems to have a row per time and sensor, but its {len(sensors)} sensors hardly "
-                "ever share a time. If each column is a sensor, list them in dataset.columns. If another column "
-                "holds the sensors' ids, set dataset.sensor_column. If each sensor has its own times, set "
-                f"{resample.advice(times, sensor_of_row)}."
+                f"{table.path} seems to have a row per time and sensor, but its {len(sensors)} sensors "
+                "hardly ever share a time. If each column is a sensor, list them in dataset.columns. If "
+                "another column holds the sensors' ids, set dataset.sensor_column. If each sensor has its "
+                f"own times, set {resample.advice(times, sensor_of_row)}."
             )
         wide = np.full((len(firsts), len(sensors)), np.nan, np.result_type(values, np.float32))
         wide.reshape(-1)[keys[kept]] = values[kept, 0]
@@ -62,8 +62,8 @@ def arrange(
     joined = np.array(steps <= interval + jitter(interval))
     if options.interval is None and joined.mean() < 0.25:
         raise UserError(
-            f"{table.path} has irregular times: even the most usual step, {spell(interval)}, is rare. To average "
-            f"the rows of each interval, set {resample.advice(times, sensor_of_row)}."
+            f"{table.path} has irregular times: even the most usual step, {spell(interval)}, is rare. To "
+            f"average the rows of each interval, set {resample.advice(times, sensor_of_row)}."
         )
     _cut_repeated_hours(joined, np.unique(step_of_row[conflicts]), interval)
     return Series(values, sensors, interval, clock, joined, instants[-1], has_timestamps=True)
@@ -87,8 +87,8 @@ def _interval(steps: pd.TimedeltaIndex, rows: np.ndarray, table: Table, options:
     if not pd.Timedelta(seconds=1) <= usual <= DAY:
         raise UserError(
             f"{table.where(rows[1])}: most rows are {usual} apart, but the interval must be a second to a "
-            "day. If days and months were swapped, change dataset.day_first. To average rows that are closer, "
-            "set dataset.resample."
+            "day. If days and months were swapped, change dataset.day_first. To average rows that are "
+            "closer, set dataset.resample."
         )
     return usual
 
