@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samestep.config.fields import declared_keys, parse
+from samestep.config.instantiate import target
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import Settings, is_location, observers
 from samestep.runs.code import source_files
@@ -24,19 +25,15 @@ ONCE_NEUTRAL = [f"callbacks.{name}" for name in ("learning_rate", "model_summary
 # Under these keys are a constructor's arguments, for which null is a value like any other.
 _ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
 
-# Arguments that a shipped YAML file has gained since its release, by its `_target_`. Null does not count.
-_ADDED_ARGUMENTS = {
-    "samestep.tasks.traffic.datasets.traffic_file": ("time_columns", "time_format", "resample"),
-}
-
 
 def as_released(node: Any) -> Any:
-    """A config without the added arguments that are null, so that its hash is what it was before them."""
+    """Without those of a shipped reader's `added_arguments` that are null. Its hash is then as before it had them."""
     if isinstance(node, list):
         return [as_released(entry) for entry in node]
     if not isinstance(node, Mapping):
         return node
-    added = _ADDED_ARGUMENTS.get(str(node.get("_target_")), ())
+    is_shipped = str(node.get("_target_")).startswith("samestep.tasks.")
+    added = getattr(target("dataset", dict(node)), "added_arguments", ()) if is_shipped else ()
     return {key: as_released(value) for key, value in node.items() if not (value is None and key in added)}
 
 
@@ -125,7 +122,12 @@ class Identity:
     def changes(self, about: dict[str, Any]) -> str:
         """What has changed, in words, since the run whose run.json is `about` was started."""
         changed = ["source code"] if about["code"] != self.code else []
-        if about["revision"] != self.revision or self.initial_weights not in (None, about["initial_weights"]):
+        # Image sets once knew only their files' sizes. The digest of the contents follows those, after a "+".
+        revisions = (self.revision, re.sub(r"\+[0-9a-f]{16}", "", self.revision))
+        if about["revision"] not in revisions or self.initial_weights not in (
+            None,
+            about.get("initial_weights"),
+        ):
             changed.append("input files")
         return " and ".join(changed)
 
