@@ -97,16 +97,69 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time(open_images, decoded
 
 def test_a_build_cut_between_pixels_and_stamps_goes_on(open_images, decoded, monkeypatch):
     monkeypatch.setattr(module, "CHUNK", 10)
-    syncs = iter([None, None])
+    syncs, first = iter([None, None]), open_images()
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         patch.setattr(os, "fsync", lambda _: next(syncs))
-        open_images().build_cache()
+        first.build_cache()
     assert_equals_files(open_images())
     decoded.clear()
     images = open_images()
     images.build_cache()
     assert_equals_files(images)
     assert len(decoded) == len(images) - 20
+
+
+@pytest.mark.parametrize("start", [0, 4096, -4096])
+def test_zeroed_blocks_in_the_cache_change_nothing_and_are_filled_again(start, open_images, decoded, caplog):
+    open_images().build_cache()
+    cache = open_images().cache
+    whole = cache.read_bytes()
+    with cache.open("r+b") as file:
+        file.seek(start % len(whole))
+        file.write(bytes(512))
+    assert_equals_files(open_images())
+    assert ("is damaged" in caplog.text) == (start != 0)  # without its label, an image is just not cached
+    open_images().build_cache()
+    assert cache.read_bytes() == whole
+
+
+@pytest.mark.parametrize("size", [(5, 3), (48, 16)])
+def test_any_flipped_bit_changes_the_checksum(size):
+    pixels = np.random.default_rng(0).integers(256, size=(3, *size), dtype=np.uint8)
+    sums = {
+        module._checksum(pixels ^ flip.reshape(pixels.shape)) for flip in np.eye(pixels.size, dtype=np.uint8)
+    }
+    assert module._checksum(pixels) not in sums
+
+
+def test_a_copy_of_the_data_shares_the_cache(open_images, folder, decoded, tmp_path):
+    images = open_images()
+    images.build_cache()
+    decoded.clear()
+    copy = Images(shutil.copytree(folder / "imgs", tmp_path / "node"), images.paths, SIZE, tmp_path / "cache")
+    copy.build_cache()
+    assert_equals_files(copy)
+    assert decoded == [] and copy.cache == images.cache
+
+
+def test_a_cache_that_another_copy_rewrites_meanwhile_changes_nothing(open_images, folder, tmp_path):
+    images = open_images()
+    images.build_cache()
+    assert_equals_files(images)
+    other = shutil.copytree(folder / "imgs", tmp_path / "edited")
+    Image.new("RGB", (8, 8), "red").save(other / images.paths[3], "BMP")
+    Images(other, images.paths, SIZE, tmp_path / "cache").build_cache()
+    assert_equals_files(images)
+
+
+def test_files_are_read_for_their_digests_only_once(open_images, monkeypatch, tmp_path):
+    contents = open_images().contents
+    with monkeypatch.context() as patch:
+        patch.delattr(module.hashlib, "file_digest")
+        assert np.array_equal(open_images().contents, contents)
+    (memo,) = (tmp_path / "cache").glob("digests-*.npz")
+    memo.write_bytes(memo.read_bytes()[:300] + bytes(64) + memo.read_bytes()[364:])
+    assert np.array_equal(open_images().contents, contents)
 
 
 def test_a_truncated_cache_is_built_again(open_images):

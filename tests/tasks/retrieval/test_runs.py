@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from harness import assert_equivalent, assert_identical
+from PIL import Image
 
 from samestep.build import saved
 from samestep.build.data import read_data
@@ -202,3 +203,12 @@ def test_the_full_size_model_is_killed_on_two_ranks_and_resumes_exactly(drawn_fo
 def test_every_loss_is_finite_in_16_bits(precision, cuhk, train):
     run = train(*cuhk, *EVERY_LOSS, f"trainer.precision={precision}", "trainer.max_steps=1")
     assert all(np.isfinite(float(run.rows[0][f"train/{name}"])) for name in LOSSES)
+
+
+def test_other_images_of_the_same_byte_size_are_noticed(folder, records, train, caplog):
+    settings = ("dataset=cuhkpedes", f"dataset.root={folder}", *SHORT, "trainer.max_steps=1")
+    file, runs = folder / "imgs" / records[-1]["file_path"], []
+    for colour in ("red", "red", "blue"):
+        Image.new("RGB", (8, 8), colour).save(file, "BMP")
+        runs.append(train(*settings))
+    assert runs[0] == runs[1] != runs[2] and "input files changed" in caplog.text

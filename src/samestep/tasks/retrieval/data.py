@@ -133,13 +133,15 @@ def read(
         name: (pairs.labels.tolist(), pairs.image_of.tolist(), pairs.images.paths, pairs.captions)
         for name, pairs in splits.items()
     }
+    sizes = [pairs.images.file_sizes.tolist() for pairs in splits.values()]
+    contents = [pairs.images.contents.tolist() for pairs in splits.values()]
     return Data(
         train=train,
         val=held_out.get("val"),
         test=held_out.get("test"),
         facts={"num_identities": len(train.identities)},
         fingerprint=digest(samples),
-        revision=digest([pairs.images.file_sizes.tolist() for pairs in splits.values()]),
+        revision=f"{digest(sizes)}+{digest(contents)}",
         notes={
             name: dict(zip(("identities", "images", "captions"), count, strict=True))
             for name, count in counts.items()

@@ -1,5 +1,6 @@
 """Image files as uint8 arrays of one size, decoded once into a cache that ranks and workers share."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -9,7 +10,7 @@ import shutil
 import stat
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,6 +25,7 @@ from rich.progress import track
 from torch import Tensor
 
 from samestep.errors import UserError
+from samestep.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ MAX_PIXELS = 25_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")  # Pillow hands some others to outside programs
 SPARE_BYTES = 2**30  # the cache must not take the last room for checkpoints
 CHUNK = 1024  # images that a kill can cost
+LABEL_BYTES = 16
 
 
 class ImageTooLarge(UserError):
@@ -61,7 +64,7 @@ def decode(file: Path, size: tuple[int, int]) -> np.ndarray:
 
 def _resize(pixels: Tensor, height: int, width: int) -> Tensor:
     """Pillow's bilinear filter, to within a grey level and several times as fast. Channels move first."""
-    bilinear = partial(F.interpolate, mode="bilinear", antialias=True)
+    bilinear = functools.partial(F.interpolate, mode="bilinear", antialias=True)
     planes = bilinear(pixels.permute(2, 0, 1)[None], (len(pixels), width)).contiguous()
     # torch is fastest on four interleaved channels. Down a column, any four neighbours can pose as those.
     four = math.gcd(width, 4)
@@ -78,20 +81,46 @@ def _stamp(file: str) -> tuple[int, int, int]:
     return (status.st_size if stat.S_ISREG(status.st_mode) else -1, status.st_mtime_ns, status.st_ctime_ns)
 
 
-class Images:
-    """`images[i]` is `decode` of the i-th path, whether the cache is complete, partial, stale or absent.
+def _contents(folder: Path, paths: Sequence[str], stamps: np.ndarray, cache: Path | None) -> np.ndarray:
+    """A 64-bit digest of each file. The cache remembers it for as long as the file's stamp stays the same."""
+    contents, memo = np.zeros(len(paths), np.uint64), None
+    if cache:
+        memo = cache / f"digests-{digest([str(folder.resolve()), paths])}.npz"
+        with suppress(Exception), np.load(memo) as kept:  # it has checksums, and damage raises many things
+            contents = kept["contents"] * (kept["stamps"] == stamps).all(axis=1)
 
-    The cache is one file: a stamp per image, then the pixels. An image's pixels count only while its stamp
-    equals its file's, and the stamp is written after them.
+    def of_file(index: int) -> int:
+        with suppress(OSError), (folder / paths[index]).open("rb") as file:
+            return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
+        return 0  # decoding it gives the message
+
+    if todo := np.flatnonzero((contents == 0) & (stamps[:, 0] >= 0)).tolist():
+        with ThreadPoolExecutor() as pool:
+            contents[todo] = np.fromiter(pool.map(of_file, todo), np.uint64)
+        if memo:
+            with suppress(OSError):
+                memo.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(memo.with_suffix(".lock")), atomic_write(memo) as out:
+                    np.savez(out, contents=contents, stamps=stamps)
+    return contents
+
+
+class Images:
+    """`images[i]` is `decode` of the i-th path, whether the cache is complete, partial, stale, damaged or absent.
+
+    The cache is one file: a label per image, then the pixels. A label holds the digest of the file that they
+    come from and their checksum, and is written after them. So copies of a data set can share it.
     """
 
     def __init__(self, folder: Path, paths: Sequence[str], size: tuple[int, int], cache: Path | None) -> None:
         self.folder, self.paths, self.size = folder, paths, size
         self.stamps = np.array([_stamp(f"{folder}/{path}") for path in paths], np.int64).reshape(-1, 3)
-        key = digest([str(folder.resolve()), paths, size, PIL.__version__, torch.__version__])
+        self.contents = _contents(folder, paths, self.stamps, cache)
+        # The first image tells apart sets that have the same file names.
+        key = digest([paths, self.contents[:1].tolist(), size, PIL.__version__, torch.__version__])
         self.cache = cache / f"images-{key}.u8" if cache else None
-        self._image_bytes = 3 * size[0] * size[1]
-        self._cache_bytes = self.stamps.nbytes + len(paths) * self._image_bytes
+        self._image_bytes, self._labels_bytes = 3 * size[0] * size[1], LABEL_BYTES * len(paths)
+        self._cache_bytes = self._labels_bytes + len(paths) * self._image_bytes
         self._mapped: tuple[np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
@@ -100,8 +129,13 @@ class Images:
     def __getitem__(self, index: int) -> np.ndarray:
         if self._mapped is None:
             self._mapped = self._map()
-        cached, pixels = self._mapped
-        return pixels[index] if cached[index] else decode(self.file(index), self.size)
+        labels, cached = self._mapped
+        content, checksum = labels[index].copy()  # at once, as another copy of the data may be rewriting it
+        if content == self.contents[index] != 0:
+            if _checksum(pixels := cached[index].copy()) == checksum:
+                return pixels
+            self._disown(index)
+        return decode(self.file(index), self.size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_mapped": None}  # a spawned worker maps the file, instead of getting a copy
@@ -137,16 +171,22 @@ class Images:
         return self.cache is not None and _stamp(str(self.cache))[0] == self._cache_bytes
 
     def _cached(self) -> np.ndarray:
-        if self.cache is None or not self._has_file():
-            return np.zeros(len(self), bool)
-        return (np.fromfile(self.cache, np.int64, self.stamps.size).reshape(-1, 3) == self.stamps).all(axis=1)
+        return (self._map()[0][:, 0] == self.contents) & (self.contents != 0)
 
     def _map(self) -> tuple[np.ndarray, np.ndarray]:
-        cached = self._cached()
-        if self.cache is None or not cached.any():
-            return cached, np.empty(0)
-        pixels = np.memmap(self.cache, np.uint8, "r", self.stamps.nbytes, (len(self), 3, *self.size))
-        return cached, np.asarray(pixels)
+        """The labels and the pixels."""
+        if self.cache is None or not self._has_file():
+            return np.zeros((len(self), 2), np.uint64), np.empty(0)
+        whole = np.asarray(np.memmap(self.cache, np.uint8, "r"))
+        labels, pixels = np.split(whole, [self._labels_bytes])
+        return labels.view(np.uint64).reshape(-1, 2), pixels.reshape(len(self), 3, *self.size)
+
+    def _disown(self, index: int) -> None:
+        assert self.cache
+        _warn_of_damage(self.cache)
+        with suppress(OSError), self.cache.open("r+b") as out:
+            out.seek(index * LABEL_BYTES)
+            out.write(bytes(LABEL_BYTES))
 
     def _fill(self, cache: Path) -> None:
         todo = np.flatnonzero(~self._cached()).tolist()
@@ -175,14 +215,27 @@ class Images:
 
     def _write(self, out: BinaryIO, images: dict[int, np.ndarray]) -> None:
         for index, pixels in images.items():
-            out.seek(self.stamps.nbytes + index * self._image_bytes)
+            out.seek(self._labels_bytes + index * self._image_bytes)
             out.write(pixels.data)
         out.flush()
         os.fsync(out.fileno())
-        for index in images:
-            out.seek(index * self.stamps[index].nbytes)
-            out.write(self.stamps[index].data)
+        for index, pixels in images.items():
+            out.seek(index * LABEL_BYTES)
+            out.write(np.array([self.contents[index], _checksum(pixels)], np.uint64).data)
         out.flush()
+
+
+def _checksum(pixels: np.ndarray) -> int:
+    """The sum of the bytes, taken eight at a time. Unlike a CRC, it is about as quick as reading them."""
+    flat, odd = pixels.reshape(-1), pixels.size % 8
+    return (int(flat[odd:].view(np.uint64).sum()) + int.from_bytes(flat[:odd].data)) % 2**64
+
+
+@functools.cache
+def _warn_of_damage(cache: Path) -> None:
+    log.warning(
+        f"{cache} is damaged. Those images are decoded from their files, and cached again at the next start."
+    )
 
 
 def digest(plain: object) -> str:
