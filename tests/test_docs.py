@@ -49,7 +49,7 @@ def saved_task(tmp_path, monkeypatch):
 def project(saved_task, tmp_path, monkeypatch):
     """The same, with some pictures."""
     rng = np.random.default_rng(0)
-    for index in range(90):
+    for index in range(300):
         pixels = rng.integers(120, size=(20, 24, 3), dtype=np.uint8)
         pixels[..., index % 3] += 120
         (folder := tmp_path / f"data/flowers/{'rgb'[index % 3]}").mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,8 @@ def test_the_new_task_page(project, train):
         "dataset.size=16",
         "loader.batch_size=40",
     )
-    settings = (*flowers, "trainer.max_epochs=15")  # BatchNorm's running statistics need some steps
+    # BatchNorm's running statistics need some steps, in which the weights must not move much.
+    settings = (*flowers, "trainer.max_epochs=12", "optimizer.lr=1e-4", "best.split=null")
     run = train(*settings, "run.report=true")
     assert run.result["metrics"]["test/accuracy"] == 100 and (run.dir / "report.html").exists()
     train(*settings, dir=project / "stopped", stop_at="train after 7")
