@@ -132,7 +132,7 @@ def test_a_script_that_is_stopped_and_moved(tmp_path):
         "dataset=toy sampler._target_=toy.Growing",
         "dataset=toy loader.per_device=true loader.batch_size=2 loader.num_workers=2",
         "dataset=toy trainer.precision=bf16-mixed trainer.gradient_clip_val=0.1",
-        "dataset=toy compile=true",
+        "dataset=toy compile=true loader.batch_size=11",  # 3, 3, 3 and 2 rows, so the ranks see other shapes
     ),
 )
 def test_so_do_all_samplers_combinations_and_options(settings, train, tmp_path):

@@ -19,8 +19,11 @@ from samestep.hooks import warn_of_near_misses
 from samestep.resume import store
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.task import Task
+from samestep.turns.internals import allow_more_compilations
 
 log = logging.getLogger(__name__)
+
+MOST_COMPILED_SHAPES = 64
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Description:
     facts_in_kwargs: bool = False  # the first release passed none in `**kwargs`, and its runs stay so
     id: str | None = None  # of the run
     settings: dict[str, Any] | None = None  # its identity
+    inputs: dict[str, Any] | None = None  # the rest of its run.json, from which that can be written again
     clients: int | None = None  # only in a federated server's checkpoint, which holds no whole model
 
     @classmethod
@@ -62,7 +66,13 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
         model.double()  # ahead of Lightning, so that loaded weights keep their digits
     if job.settings.compile:
         # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
-        model.wrap_loss(partial(torch.compile, options={"fallback_random": True}))
+        compiled = partial(torch.compile, options={"fallback_random": True})
+        if job.settings.virtual_devices:
+            # After a second shape, it would go over to a kernel for all shapes, which rounds in another way. The
+            # bits would then depend on which shapes a process has seen.
+            allow_more_compilations(MOST_COMPILED_SHAPES)
+            compiled = partial(compiled, dynamic=False)
+        model.wrap_loss(compiled)
     model.optimizers_for = partial(configure_optimizers, replace(job, probes=()))  # callbacks copy the model
     return model, Description(_absolute(job.cfg), job.choices, instantiate.taken, facts_in_kwargs)
 

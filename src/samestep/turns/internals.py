@@ -86,3 +86,10 @@ def step_value(metric: Metric) -> Any:
 
 def set_step_value(metric: Metric, value: Any) -> None:
     metric._forward_cache = value
+
+
+def allow_more_compilations(count: int) -> None:
+    """Of each function. Beyond its limit, torch warns and runs the function uncompiled."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
