@@ -28,7 +28,7 @@ test-all: $(READY) ## Run the long tests too
 test-slurm: $(READY) ## Test against a real SLURM on loopback (needs root, slurm-wlm and munge)
 	$(BIN)/pytest -q -m slurm $(ARGS)
 
-chaos: $(READY) ## Kill real runs over 100 times, and compare their weights
+chaos: $(READY) ## Harm real runs over 300 times, and compare their weights
 	$(PYTEST) -rP -m slow tests -k chaos
 
 bench: $(READY) ## Measure against the usual recipes; writes outputs/bench.json

@@ -31,6 +31,8 @@ run:
   name: null # default: the experiment, or the data set and the model
   trace: true # write trace.jsonl
   report: true # write report.html
+  stall_timeout: 3600 # seconds without a batch, after which the job shows its stacks and ends
+  max_restarts: 0 # after a rank or a loader worker has died or stalled
 
 paths:
   data: ${oc.env:SAMESTEP_DATA,data}

@@ -1,32 +1,61 @@
-"""Kills a real run again and again at seeded random moments, and checks that it ends where it would have."""
+"""Harms a real run again and again at seeded random moments, and checks that it ends where it would have."""
 
+import itertools
 import os
 import random
 import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import psutil
-from harness import Command, Run, lines_in, train
+from harness import Command, Run, in_bash, lines_in, train
 
 MOMENTS = ("start-up", "training", "validation", "checkpoint write", "training", "final test")
+ENDINGS = (
+    "SIGKILL",
+    "SIGTERM",
+    "SIGKILL",
+    "SIGHUP",
+    "frozen rank, then SIGTERM",
+    "frozen worker, then SIGTERM",
+)
+SURVIVED = ("killed rank", "killed worker", "killed worker", "frozen rank")  # with `run.max_restarts`
+
+# None of these loses a line, so the files must come out the same.
+DAMAGES = {
+    "result.json": lambda data: b"",
+    "run.json": lambda data: data[: len(data) // 2],
+    "config.yaml": lambda data: bytes(len(data)),
+    "metrics.csv": lambda data: b"\xef\xbb\xbf" + data.replace(b",", b";").replace(b".", b","),
+    "trace.jsonl": lambda data: data.replace(b"\n", b"\n\0\0\0\0", 1),
+}
 
 
-def torment(overrides, devices, kills, folder, seed=0):
-    """The overrides should make a run of at least four epochs."""
-    settings = [*overrides, f"trainer.devices={devices}", "resume.every_n_steps=2"]
-    reference = train(*settings)
-    rng, tally, life = random.Random(f"{seed} {settings}"), Counter(), 0
-    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events"]
-    while tally.total() < kills:
-        life += 1
-        run = Run(folder / f"life-{life}")
-        for moment in MOMENTS[-kills:]:
-            number = rng.choice([signal.SIGKILL, signal.SIGTERM])
-            if _kill_once(settings, run, moment, number, rng):
-                tally[moment, number.name] += 1
-        ending = Command(*settings, f"run.dir={run.dir}")
+def torment(overrides, devices, faults, folder, seed=0):
+    """The overrides should make a run of at least four epochs. With several `devices`, it moves between them."""
+    settings = [*overrides, "resume.every_n_steps=2", *["virtual_devices=4"] * (len(devices) > 1)]
+    reference = train(*settings, f"trainer.devices={devices[0]}")
+    rng, tally, moments = (
+        random.Random(f"{seed} {settings} {devices}"),
+        Counter(),
+        itertools.cycle(MOMENTS[-faults:]),
+    )
+    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events", "resume.stop_timeout=20"]
+    for number in itertools.count(1):
+        life = _Life(
+            [*settings, f"run.dir={folder}/life-{number}"],
+            Run(folder / f"life-{number}"),
+            devices,
+            rng,
+            tally,
+        )
+        for moment in itertools.islice(moments, min(faults, len(MOMENTS))):
+            if life.is_finished() or tally.total() >= faults:
+                break
+            life.suffer(moment)
+        ending, run = Command(*life.next_settings()), life.run
         assert ending.wait() == 0, ending.output
         assert run.result["weights_sha256"] == reference.result["weights_sha256"]
         assert (run.result["metrics"], run.trace, run.rows) == (
@@ -34,37 +63,120 @@ def torment(overrides, devices, kills, folder, seed=0):
             reference.trace,
             reference.rows,
         )
-        assert life <= kills, "the runs end before they can be killed"
-    print(f"{' '.join(overrides[:2])} on {devices}: {tally.total()} kills in {life} runs, {dict(tally)}")
+        if tally.total() >= faults:
+            break
+        assert number <= faults, "the runs end before they can be harmed"
+    print(f"{' '.join(overrides[:2])} on {devices}: {tally.total()} faults in {number} runs, {dict(tally)}")
 
 
-def _kill_once(settings, run, moment, number, rng):
-    """Whether the run was still going when the signal came."""
-    events = run.dir.with_name("events")
-    events.unlink(missing_ok=True)
-    command = Command(*settings, f"run.dir={run.dir}", env={"TOY_NOTES": str(events.parent)})
-    steps, start_up = rng.randint(1, 3), time.monotonic() + rng.uniform(0.1, 8)
+@dataclass
+class _Life:
+    """One run, from its first command to its last. Only faults that come while it is unfinished count."""
 
-    def seen(word):
-        return events.exists() and word in events.read_text()
+    settings: list
+    run: Run
+    devices: list
+    rng: random.Random
+    tally: Counter
+    count: int = field(init=False, default=0)  # of the last command's devices
+    damaged: dict = field(default_factory=dict)  # a command may have ended before it could mend a file
 
-    reached = {
-        "start-up": lambda: time.monotonic() > start_up or (run.dir / "config.yaml").exists(),
-        "training": lambda: lines_in(events) >= steps,
-        "validation": lambda: seen("validating"),
-        "checkpoint write": lambda: events.exists() and any((run.dir / "checkpoints").glob(".*.partial")),
-        "final test": lambda: seen("test"),
-    }[moment]
-    command.until(lambda: reached() or command.process.poll() is not None, pause=0.0005)
-    with suppress(psutil.Error, ProcessLookupError):
-        target = rng.choice(["parent", "group", "rank"])
-        if target == "group":
-            os.killpg(command.process.pid, number)
-        else:
-            ranks = command.ranks() if target == "rank" and moment != "start-up" else []
-            os.kill(rng.choice(ranks).pid if ranks else command.process.pid, number)
-    code = command.wait(linger=10 if number == signal.SIGKILL else 0)
-    about = f"{moment}, {target}, {code}:\n{command.output}"
-    assert code in ((0, 1, -9) if number == signal.SIGKILL else (0, 143, -15)), about
-    assert number == signal.SIGKILL or "Traceback" not in command.output, about
-    return code != 0 and not ((run.dir / "result.json").exists() and run.result["status"] == "finished")
+    def is_finished(self):
+        with suppress(OSError, ValueError):
+            return self.run.result["status"] == "finished"
+        return False
+
+    def next_settings(self):
+        """Between two commands, a side file is damaged and the run moves to other devices."""
+        name = self.rng.choice(list(DAMAGES))
+        path = self.run.dir / name
+        is_saved = self.run.path("last").exists() and path.exists() and not self.is_finished()
+        if is_saved and self.damaged.get(name) != path.read_bytes():
+            path.write_bytes(DAMAGES[name](path.read_bytes()))
+            self.damaged[name] = path.read_bytes()
+            self.tally[f"damaged {name}"] += 1
+        earlier, self.count = self.count, self.rng.choice(self.devices)
+        if is_saved and earlier != self.count:
+            self.tally["other device count"] += 1
+        return [*self.settings, f"trainer.devices={self.count}"]
+
+    def suffer(self, moment):
+        """One command, with perhaps a fault that it survives, and then one that ends it."""
+        rng = self.rng
+        survived = rng.choice(SURVIVED) if rng.random() < 0.5 and moment != "start-up" else None
+        options = ["run.max_restarts=1"] * bool(survived) + ["run.stall_timeout=15"] * (
+            survived == "frozen rank"
+        )
+        loses_output = rng.random() < 0.4
+        # After so many bytes, the pipe is closed. What came before is in the log.
+        line = f'exec "$@" > >(exec head -c {rng.randint(1, 300)}) 2>&1' if loses_output else 'exec "$@"'
+        self.events, self.starts = self.run.dir.with_name("events"), self.run.dir / "provenance/commands.txt"
+        self.events.unlink(missing_ok=True)
+        self.command = command = Command(
+            *self.next_settings(), *options, prefix=in_bash(line), env={"TOY_NOTES": str(self.events.parent)}
+        )
+        self.is_forked = self.count > 1 or bool(survived)
+        if survived and self._reach("training"):
+            starts = lines_in(self.starts)
+            if self._strike(survived):
+                command.until(lambda: lines_in(self.starts) > starts or command.process.poll() is not None)
+                assert lines_in(self.starts) > starts or self.is_finished(), f"{survived}:\n{command.output}"
+                self.tally[survived] += lines_in(self.starts) > starts
+                self.events.unlink(missing_ok=True)
+
+        # Nothing watches a command that is its own rank.
+        possible = [each for each in ENDINGS if self.is_forked or "frozen rank" not in each]
+        ending = rng.choice(ENDINGS[:4] if moment == "start-up" else possible)
+        has_struck = self._reach(moment) and self._strike(
+            ending, to_a_rank=not survived and moment != "start-up"
+        )
+        code = command.wait(timeout=300, linger=10 if ending == "SIGKILL" or loses_output else 0)
+        about = f"{moment}, {survived}, {ending}, {code}:\n{command.output}"
+        expected = {"SIGKILL": (1, -9), "SIGHUP": (129, -1)}.get(ending, (143, -15))
+        assert code in (0, *expected), about
+        assert ending == "SIGKILL" or "Traceback" not in command.output, about
+        if has_struck and not self.is_finished():
+            self.tally[ending] += 1
+            self.tally["closed output"] += loses_output and moment != "start-up"
+
+    def _reach(self, moment):
+        """Whether the command is still there at that moment."""
+        events, folder, process = self.events, self.run.dir, self.command.process
+        steps, start_up = self.rng.randint(1, 3), time.monotonic() + self.rng.uniform(0.1, 8)
+        starts = lines_in(self.starts)
+
+        def seen(word):
+            return events.exists() and word in events.read_text()
+
+        reached = {
+            "start-up": lambda: time.monotonic() > start_up or lines_in(self.starts) > starts,
+            "training": lambda: lines_in(events) >= steps,
+            "validation": lambda: seen("validating"),
+            "checkpoint write": lambda: events.exists() and any((folder / "checkpoints").glob(".*.partial")),
+            "final test": lambda: seen("test"),
+        }[moment]
+        self.command.until(lambda: reached() or process.poll() is not None, pause=0.0005)
+        return process.poll() is None
+
+    def _strike(self, fault, to_a_rank=False):
+        """Whether the process that it was meant for was there."""
+        with suppress(psutil.Error, ProcessLookupError, IndexError):
+            command = psutil.Process(self.command.process.pid)
+
+            def a_child(process):
+                return self.rng.choice([each for each in process.children() if each.name() != "head"])
+
+            def a_rank():
+                return a_child(command) if self.is_forked else command
+
+            if fault.startswith("SIG"):
+                target = self.rng.choice(["parent", "group", "rank"][: 2 + to_a_rank])
+                pid = {"parent": command.pid, "group": -command.pid}.get(target) or a_rank().pid
+                os.kill(pid, signal.Signals[fault])
+                return True
+            victim = a_child(a_rank()) if "worker" in fault else a_rank()
+            victim.send_signal(signal.SIGKILL if fault.startswith("killed") else signal.SIGSTOP)
+            if fault.endswith("SIGTERM"):
+                command.terminate()
+            return True
+        return False

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -82,8 +83,7 @@ def _composed(script, overrides, conf, environment):
         [] if any(o.startswith("hydra.searchpath") for o in overrides) else [f"hydra.searchpath=[{TOY_CONF}]"]
     )
     with initialize_config_dir(str(conf), version_base="1.3"):
-        arguments = with_defaults(overrides)
-        arguments = arguments if script == "train" else command_line.for_a_checkpoint(arguments)
+        arguments = command_line.for_hydra(with_defaults(overrides), script)
         cfg = compose(script, [*search, *arguments], return_hydra_config=True)
     own = OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"])
     return command_line.job_from(WORK[script], script, own, cfg.hydra)
@@ -209,6 +209,7 @@ class Command:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                preexec_fn=_as_in_a_terminal,
             )
 
     @property
@@ -255,6 +256,17 @@ class Command:
             for process in self.processes():
                 with suppress(psutil.Error):
                     process.kill()
+
+
+def _as_in_a_terminal():
+    """The tests themselves may run under nohup or in the background, which a command would inherit."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def in_bash(line):
+    """A `prefix` for a command, which is "$@" in this line."""
+    return ("bash", "-o", "pipefail", "-c", line, "bash", sys.executable)
 
 
 def lines_in(path):

@@ -24,6 +24,10 @@ class Crash(RunError):
     """A rank's process was killed, or raised an unexpected exception. The message holds any traceback."""
 
 
+class Lost(Crash):
+    """A rank or a loader worker has died or stalled. That may be the machine's fault, so a restart may help."""
+
+
 class PeerFailed(RunError):
     """Another rank has failed. Its error is the one to show."""
 

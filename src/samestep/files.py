@@ -2,8 +2,11 @@
 
 import csv
 import io
+import itertools
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,6 +37,20 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def folder_for_sockets() -> str:
+    """A socket's path has about 100 bytes, of which temporary names take up to 40."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= 60 else "/tmp"
+
+
+def set_aside(path: Path, copy: bool = False) -> Path:
+    """Keep a damaged file as NAME.damaged, or NAME.damaged2 and so on."""
+    names = (f"{path.name}.damaged{number if number > 1 else ''}" for number in itertools.count(1))
+    aside = next(each for each in map(path.with_name, names) if not each.exists())
+    (shutil.copyfile if copy else os.replace)(path, aside)
+    return aside
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,33 +6,53 @@ A handler can run between any two lines, even within an optimiser step. So it ne
 2. From `Run.begin` on, it is only noted: `deferred`. Before each batch the ranks exchange what `requested`
    returns. If any has a signal, they all save a checkpoint and raise `Stopped` (see `resume/callback.py`).
 3. A process that has forked ranks defers signals too, and sends its ranks SIGTERM (see `launch/fork.py`).
+   If they do not stop in time, `watchdog.py` ends them.
 4. Loader workers must last until the checkpoint is written, so they start with the signals `blocked`.
 5. SIGKILL cannot be handled. Ranks and workers notice that their parent is gone: `exit_with_parent`.
 
-A second Ctrl-C always exits at once (`exit_even_if_blocked`). The exit code is 128 + the signal's number.
+A second Ctrl-C always exits at once (`noticed_even_if_blocked`). The exit code is 128 + the signal's number.
 """
 
+import ctypes
 import logging
 import math
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from samestep.errors import Crash, RunError, Stopped
+from samestep import pulse
+from samestep.errors import Crash, PeerFailed, RunError, Stopped
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # the last is submitit's
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]  # the last is submitit's
+if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+    STOP_SIGNALS.append(signal.SIGHUP)
 
 _received: list[int] = []
+_earlier_wakeups: list[int] = []
+_before_exit: list[Callable[[], None]] = []
 
 
 def _exit(number: int, frame: object = None) -> None:
+    for function in _before_exit:
+        function()
     os._exit(128 + number)
+
+
+@contextmanager
+def before_exit(function: Callable[[], None]) -> Iterator[None]:
+    """Within this block, call `function` before a signal ends this process at once."""
+    _before_exit.append(function)
+    try:
+        yield
+    finally:
+        _before_exit.remove(function)
 
 
 def _note(number: int, frame: object) -> None:
@@ -55,28 +75,48 @@ def die_at_once() -> None:
         _exit(_received[0])
 
 
-def exit_even_if_blocked() -> None:
-    """Python runs no handler while a call into C lasts, such as a wait for a GPU that hangs. A thread can act.
-
-    This is for a command that trains in its own process, where no parent could end it.
-    """
-    if signal.getsignal(signal.SIGTERM) is not _exit:
-        return  # this process is not one of our commands, but a test or a notebook
+@contextmanager
+def noticed_even_if_blocked() -> Iterator[None]:
+    """Python runs no handler while a call into C lasts, such as a wait for a GPU that hangs. A thread can act."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
 
     def watch() -> None:
         interrupts = 0
-        while number := os.read(reader, 1)[0]:
-            handler = signal.getsignal(number)
-            if number == signal.SIGINT and handler is _note:
-                interrupts += 1
-            if handler is _exit or interrupts > 1:
-                _exit(number)
+        with open(reader, "rb", buffering=0) as numbers:
+            while (number := numbers.read(1)[0]) != 0:
+                handler = signal.getsignal(number)
+                if handler is _note:
+                    pulse.own.signal = pulse.own.signal or number
+                    interrupts += number == signal.SIGINT
+                if handler is _exit or interrupts > 1:
+                    _exit(number)
 
-    signal.set_wakeup_fd(writer)  # Python writes each signal's number to it
-    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-    threading.Thread(target=watch, daemon=True).start()
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    _earlier_wakeups.append(signal.set_wakeup_fd(writer))  # Python writes each signal's number to it
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(_earlier_wakeups.pop())
+        os.write(writer, b"\0")
+        thread.join()
+        os.close(writer)
+
+
+def _forget_the_parents() -> None:
+    _before_exit.clear()
+    if _earlier_wakeups:
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)
+
+
+def are_deferred() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _note
 
 
 def defer() -> dict[signal.Signals, Any]:
@@ -91,14 +131,14 @@ def deferred() -> Iterator[None]:
     That holds also if its work was finished by then, since whatever comes next must not start.
     """
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
-    earlier = defer() if in_main_thread and signal.getsignal(signal.SIGTERM) is not _note else {}
+    earlier = defer() if in_main_thread and not are_deferred() else {}
     try:
         yield
         raise_if_requested()
     except Exception as error:
         # SLURM signals every process of a job, so a helper such as wandb's may die and cause a crash.
-        if _received and (isinstance(error, Crash) or not isinstance(error, RunError)):
-            log.error("While stopping: %s", error, exc_info=not isinstance(error, Crash))
+        if _received and (isinstance(error, Crash | PeerFailed) or not isinstance(error, RunError)):
+            log.error("While stopping: %s", error, exc_info=not isinstance(error, RunError))
             raise Stopped(_received[0]) from error
         raise
     finally:
@@ -137,6 +177,9 @@ def blocked() -> Iterator[None]:
 
 def exit_with_parent(parent_pid: int) -> None:
     """End this process soon after its parent has ended, however that happens."""
+    if sys.platform == "linux":  # unlike the thread below, this also ends a process that is frozen
+        set_parent_death_signal = 1  # from prctl.h
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
     def watch() -> None:
         while os.getppid() == parent_pid:

@@ -330,3 +330,13 @@ def test_sites_must_agree_on(change):
         return agreed_settings(job(*overrides), settings_of(job(*overrides)))
 
     assert terms(*STUDY, change) != terms(*STUDY) == terms(*STUDY, "++dataset.decimal=comma")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize("side_file", ["run.json", "result.json"])
+def test_a_clients_damaged_file_costs_one_round(damage, side_file, train, tmp_path, caplog):
+    run = train(*STUDY, "federation.rounds=2", dir=tmp_path / "run")
+    damage(run.dir / "clients/1/round-2.ckpt")
+    damage(run.dir / side_file)
+    assert_same_study(train(*STUDY, dir=run.dir), train(*STUDY))
+    assert "Client 1 has lost" in caplog.text and "previous.ckpt after round 1" in caplog.text

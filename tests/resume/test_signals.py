@@ -2,13 +2,14 @@
 
 import os
 import signal
-from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1
 
 import pytest
 import toy
 from harness import Command, Run, assert_identical, lines_in
 
 from samestep.errors import RunError, Stopped
+from samestep.runs import listing
 
 LONG = ("dataset=toy", "dataset.size=100", "trainer.devices=2", "loader.num_workers=1")
 QUICK = {(SIGTERM, "group"), (SIGINT, "parent"), (SIGUSR1, "rank")}
@@ -19,7 +20,7 @@ CASES = [
         marks=[] if (number, target) in QUICK else pytest.mark.slow,
         id=f"{number.name}-{target}",
     )
-    for number in (SIGTERM, SIGINT, SIGUSR1)
+    for number in (SIGTERM, SIGINT, SIGUSR1, SIGHUP)
     for target in ("parent", "rank", "group")
 ]
 
@@ -40,6 +41,7 @@ def send(command, number, target):
 def test_a_signal_saves_once_and_leaves_nothing(number, target, train, tmp_path):
     run = Run(tmp_path / "run")
     command = training(run)
+    assert run.result["status"] == "running"
     send(command, number, target)
     assert command.wait() == 128 + number, command.output
     assert "Traceback" not in command.output and command.output.count("Stopped.") == 1
@@ -68,7 +70,7 @@ def test_a_live_run_is_locked_until_its_parent_is_killed(train, tmp_path):
         train(*LONG[:2], dir=run.dir)
     send(command, SIGKILL, "parent")
     assert command.wait(linger=10) == -9
-    assert run.result["status"] == "interrupted"
+    assert [row[1] for row in listing.rows(tmp_path)] == ["interrupted"]
     assert_identical(train(*LONG, dir=run.dir), train(*LONG))
 
 

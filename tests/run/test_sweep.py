@@ -103,3 +103,13 @@ def test_and_by_what_names_its_runs(more):
 
 def test_text_stays_text_in_a_spreadsheet():
     assert list(map(csv_text, ["=1+1", "+a=b", "-1e-3", "a"])) == ["'=1+1", "'+a=b", "-1e-3", "a"]
+
+
+@pytest.mark.slow
+def test_a_rerun_that_is_stopped_keeps_the_summary(tmp_path):
+    arguments = ("--multirun", "dataset=toy", "run.name=Müller,it's (1)", "seed=0,1,2")
+    assert Command(*arguments).wait() == 0
+    before, again = table(tmp_path), Command(*arguments)
+    again.until(lambda: "Job 1:" in again.output, pause=0.001).process.send_signal(signal.SIGTERM)
+    assert again.wait() == 143, again.output
+    assert table(tmp_path) == before and len(before) == 6

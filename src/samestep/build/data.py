@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+from samestep import pulse
 from samestep.compat.samplers import TorchSampler
 from samestep.config.instantiate import blaming_config, instantiate, target
 from samestep.config.job import Job
@@ -42,6 +43,7 @@ class _TrainingSet:
 
 def read_data(job: Job, epoch: int = 0) -> Data:
     """Run the data set's readers on all ranks. One may name `epoch` as a parameter."""
+    pulse.rest()
     reseed(job.settings.seed, "read")
     reloads = job.settings.trainer.reload_dataloaders_every_n_epochs
     return Ranks.world().local_rank_zero_first(
@@ -210,6 +212,7 @@ def _per_sample(dataset: Any, *names: str) -> Any:
 
 def prepare(sources: Sources) -> None:
     """Run `prepare_data` once per node. Lightning's own call would leave the others waiting if it failed."""
+    pulse.rest()
     Ranks.world().on_all(sources.prepare if is_local_rank_zero() else lambda: None)
 
 

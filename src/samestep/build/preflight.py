@@ -10,6 +10,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from samestep import pulse
 from samestep.build.data import virtual_devices
 from samestep.build.model import learns
 from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule, warn_of_misfit
@@ -103,3 +104,4 @@ def first_batch(combination: Combination, seed: int) -> Any:
         return next(loader.parts(next(iter(loader))))
     finally:
         loader.close()
+        pulse.rest()

@@ -5,6 +5,7 @@ import logging
 import torch
 from matplotlib.figure import Figure
 
+from samestep import pulse
 from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data
 from samestep.build.saved import restore
 from samestep.build.trainer import build_trainer
@@ -54,6 +55,7 @@ def evaluate(job: Job) -> Result:
     prepare(sources)
     datamodule = build_datamodule(job, sources, supervisor=prologue)
     build_trainer(job, [prologue, OnVirtualDevices()]).test(model, datamodule=datamodule, verbose=False)
+    pulse.rest()
 
     def finish() -> Result:
         metrics = {split + key.removeprefix("test"): value for key, value in model.scores.items()}

@@ -14,21 +14,22 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from samestep import signals
+from samestep import failures, signals
 from samestep.commands import sweep
 from samestep.config import checks
 from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
 from samestep.launch import cluster, command_line
 from samestep.launch.local import join_cluster, launch
-from samestep.reporting import console
+from samestep.reporting import console, streams
 
 
 def main(work: Callable[[Job], Result], config_name: str) -> None:
     """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
     signals.exit_at_once()
+    streams.forgive()
     console.configure(cluster.rank() == 0)
-    arguments = sys.argv[1:] if config_name == "train" else command_line.for_a_checkpoint(sys.argv[1:])
+    arguments = command_line.for_hydra(sys.argv[1:], config_name)
     os.environ["SAMESTEP_SWEEP"] = sweep.identify(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about DDP options that we chose
@@ -36,7 +37,8 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
     task: Any = partial(_hydra_task, work, config_name, command_line.typed_command())
     task.__module__ = __name__  # Hydra looks for it
     try:
-        hydra.main(str(command_line.CONF), config_name, version_base="1.3")(task)()
+        with failures.explained():
+            hydra.main(str(command_line.CONF), config_name, version_base="1.3")(task)()
     except (HydraException, OmegaConfBaseException) as error:
         _exit(UserError(command_line.explained(error)))
     except (RunError, Stopped) as error:

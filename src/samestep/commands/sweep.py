@@ -3,7 +3,8 @@
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from filelock import BaseFileLock, FileLock, Timeout
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from samestep import failures
 from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
 from samestep.files import write_json
 from samestep.launch import cluster
 from samestep.reporting import console
-from samestep.reporting.summary import summarize
+from samestep.reporting.summary import retire_records, summarize
 from samestep.runs.identity import NEUTRAL, ONCE_NEUTRAL, neutral, short_digest
 
 log = logging.getLogger(__name__)
@@ -53,10 +55,11 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
     log.info("Job %d: %s", job.number, " ".join(job.overrides))
 
     def record(result: Result) -> None:
+        about = {"job": job.number, "overrides": job.overrides, "metric": job.cfg["best"]["metric"]}
         if cluster.rank() == 0:
-            (folder / ".jobs").mkdir(parents=True, exist_ok=True)
-            about = {"job": job.number, "overrides": job.overrides, "metric": job.cfg["best"]["metric"]}
-            write_json(folder / ".jobs" / f"{job.number}.json", result | about)
+            with failures.explained():
+                (folder / ".jobs").mkdir(parents=True, exist_ok=True)
+                write_json(folder / ".jobs" / f"{job.number}.json", result | about)
 
     record({"status": "interrupted"})
     try:
@@ -81,17 +84,29 @@ class Summary(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         Summary.folder = Path(config.hydra.sweep.dir).expanduser()
         Summary.lock = FileLock(Summary.folder / ".lock", timeout=0)  # held until this process ends
-        try:
-            Summary.lock.acquire()
-        except Timeout:  # Hydra would turn an ordinary exception into a warning
-            print(f"error: This sweep is running already, in {Summary.folder}.", file=sys.stderr)
-            raise SystemExit(UserError.exit_code) from None
-        for record in Summary.folder.glob(".jobs/*.json"):
-            record.unlink()  # each job writes its own again
+        with _exiting_on_errors():
+            try:
+                Summary.lock.acquire()
+            except Timeout:
+                raise UserError(f"This sweep is running already, in {Summary.folder}.") from None
+            retire_records(Summary.folder)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        if any(row["status"] != "finished" for row in summarize(Path(config.hydra.sweep.dir).expanduser())):
+        with _exiting_on_errors():
+            rows = summarize(Path(config.hydra.sweep.dir).expanduser(), is_complete=True)
+        if any(row["status"] != "finished" for row in rows):
             raise SystemExit(1)
+
+
+@contextmanager
+def _exiting_on_errors() -> Iterator[None]:
+    """Hydra would turn a callback's exception into a warning, and go on."""
+    try:
+        with failures.explained():
+            yield
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_code) from None
 
 
 def abandoned(error: Exception) -> RunError:

@@ -2,13 +2,14 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import pytorch_lightning as pl
 from matplotlib.figure import Figure
 from pytorch_lightning.callbacks import EarlyStopping
 
+from samestep import pulse
 from samestep.build import preflight
 from samestep.build.data import (
     batch_factor,
@@ -87,6 +88,7 @@ def train(job: Job) -> Result:
             logged, *_ = trainer.test(model, datamodule=datamodule, verbose=False)
             own = {f"test/{name}": value for name, value in logged.items() if "/" not in name}
             outcome["metrics"] |= own | model.scores
+        pulse.rest()
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
         return run.ranks.on_rank_zero(lambda: run.finish(outcome, _pictures(job, model, sources)))
 
@@ -114,8 +116,9 @@ def _start_or_continue(
         every_n_seconds=settings.resume.every_n_seconds,
         max_seconds=settings.trainer.max_time,
         max_bad_share=settings.loader.max_bad_share,
+        stop_timeout=settings.resume.stop_timeout,
     )
-    description = replace(description, id=run.folder.id, settings=run.identity.settings)
+    description = run.described(description)
     state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
     if start:
         state.devices = TrainingState.of(start).devices

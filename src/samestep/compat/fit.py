@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
@@ -16,10 +16,10 @@ from pytorch_lightning import Callback, LightningDataModule, LightningModule, Tr
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from samestep import signals
+from samestep import pulse, signals
 from samestep.compat import refusals
 from samestep.compat.loaders import ConcatLoader, convert, own_sampler, shards_by_rank
-from samestep.config.types import Index, VirtualCount, checked
+from samestep.config.types import Index, Seconds, VirtualCount, checked
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
 from samestep.elastic.ranks import Ranks, set_threads
@@ -27,6 +27,7 @@ from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, Stopped, UserError
 from samestep.hooks import wrapped
 from samestep.lightnings import has_hook, is_a
+from samestep.reporting import streams
 from samestep.reporting.history import History
 from samestep.resume import hyperparameters, store
 from samestep.resume.callback import ExactResume, Policy
@@ -35,6 +36,7 @@ from samestep.resume.state import TrainingState
 from samestep.turns.internals import synchronises_batchnorm
 from samestep.turns.obstacles import obstacle_in
 from samestep.turns.record import choose
+from samestep.watchdog import STALL_TIMEOUT, STOP_TIMEOUT, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +52,14 @@ def fit(
     every_n_steps: int | None = None,
     every_n_seconds: float | None = 600,
     virtual_devices: int | bool | None = None,
+    stop_timeout: float | None = STOP_TIMEOUT,
+    stall_timeout: float | None = STALL_TIMEOUT,
 ) -> None:
     """Like `trainer.fit`, with checkpoints in `folder` from which running the script again continues exactly.
 
-    On SIGTERM, SIGINT or SIGUSR1 it saves, and exits with 128 + the signal's number. With
+    On SIGTERM, SIGINT, SIGHUP or SIGUSR1 it saves, and exits with 128 + the signal's number. With
     `virtual_devices=N`, it trains as DDP would on N devices, and gives the same bits on any number of real ones.
+    A script is ended `stop_timeout` seconds after a signal, and after `stall_timeout` seconds without a batch.
 
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
     >>> trainer = Trainer(max_steps=3, logger=False, enable_progress_bar=False, enable_model_summary=False)
@@ -72,19 +77,27 @@ def fit(
         refusals.check(trainer, model)
         checked("virtual_devices", VirtualCount, virtual_devices)
         checked("every_n_steps", Index | None, every_n_steps)
+        policy.stop_timeout = checked("stop_timeout", Seconds | None, stop_timeout)
+        stall_timeout = checked("stall_timeout", Seconds | None, stall_timeout)
+        watchdog = Watchdog(policy.stop_timeout, stall_timeout, keys=("stop_timeout", "stall_timeout"))
+        is_interactive = (
+            hasattr(sys, "ps1") or "ipykernel" in sys.modules
+        )  # where ending the process would lose work
+        watching = nullcontext() if is_interactive else watchdog.watching_this_process(trainers.rank())
         if datamodule and any(each is not None for each in given.values()):
             raise UserError("samestep.fit got both loaders and a datamodule. Pass one or the other.")
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             # It leaves no checkpoint.
             return trainer.fit(model, train_dataloaders, val_dataloaders, datamodule)
-        with resume.cleanup, signals.deferred():
+        with streams.forgiving(), watching, resume.cleanup, signals.deferred():
             resume.attach(trainer, model, datamodule, given)
             trainer.fit(model, datamodule=datamodule)
     except Stopped as stop:
         if trainer.is_global_zero:
             at = resume.state.position
             saved = f"at step {at.step}, which is saved in {folder}" if at else "before the first step"
-            print(f"Stopped {saved}. Run the script again to continue.", file=sys.stderr)
+            with streams.forgiving():
+                print(f"Stopped {saved}. Run the script again to continue.", file=sys.stderr)
         raise SystemExit(stop.exit_code) from None
     except RunError as error:
         refusals.show_without_traceback(error)
@@ -169,6 +182,7 @@ class _ScriptResume(ExactResume):
             log.warning("Resuming from %s at step %d.", path, self.start["global_step"])
 
     def _training_loader(self) -> Loader:
+        pulse.rest()
         _ = self._devices
         self._close(training=True)
         return self._convert(
@@ -176,6 +190,7 @@ class _ScriptResume(ExactResume):
         )
 
     def _validation_loaders(self, make: Callable[[], Any], _: Any) -> Loader | list[Loader]:
+        pulse.rest()
         # The training loaders decide the devices. A sanity check comes before Lightning would make those, so
         # that must leave the generators as they are.
         with isolate_rng(include_cuda=False):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.data.plan import Plan, Sampler
+from samestep.data.plan import Plan, Sampler, require_room
 from samestep.data.samplers import SequentialSampler
 from samestep.elastic.seeding import reseed
 from samestep.elastic.virtual import VirtualDevices
@@ -92,6 +92,7 @@ class TorchSampler(Sampler):
         self.turn += 1
         has_length = isinstance(self.foreign, Sized)
         most = len(self.foreign) if has_length else MOST_WITHOUT_LENGTH
+        require_room(most * has_length, 48, f"The length {most:,} of the sampler {self.name}")
         yielded = iter(self.foreign)
         # A batch sampler may yield one list again and again, refilled.
         items = [list(item) if isinstance(item, list) else item for item in islice(yielded, most + 1)]

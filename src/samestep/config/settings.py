@@ -12,7 +12,18 @@ from typing import Any, ClassVar, Literal
 
 from samestep.config.fields import setting
 from samestep.config.nodes import Config, targets
-from samestep.config.types import Count, Devices, Index, OptionalPath, Positive, Seconds, Share, VirtualCount
+from samestep.config.types import (
+    Count,
+    Devices,
+    Index,
+    OptionalPath,
+    Positive,
+    Seconds,
+    Share,
+    VirtualCount,
+    WorkerCount,
+)
+from samestep.watchdog import STALL_TIMEOUT, STOP_TIMEOUT
 
 Switch = bool | Literal[0, 1] | None  # as Lightning takes them
 
@@ -29,6 +40,10 @@ class RunSettings:
     """Whether to write trace.jsonl."""
     report: bool = setting(identity="never")
     """Whether to write report.html."""
+    stall_timeout: Seconds | None = setting(identity="never", default=STALL_TIMEOUT)
+    """End the job after this long without a batch. Start-up, data preparation and a debugger do not count."""
+    max_restarts: Index = setting(identity="never", default=0)
+    """How often the command continues by itself after a rank or a loader worker has died or stalled."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +68,7 @@ class LoaderSettings:
     """The samples in a global batch."""
     per_device: bool = setting(identity="never")
     """Whether `batch_size` counts per virtual device. The identity holds the global size either way."""
-    num_workers: Index | None = setting(identity="never")
+    num_workers: WorkerCount | None = setting(identity="never")
     """Loader processes per rank. By default it follows the number of cores."""
     on_bad_sample: Literal["error", "replace"] = setting(identity="never")
     """Whether a training sample that fails to load stops the run, or another takes its place."""
@@ -92,6 +107,8 @@ class ResumeSettings:
     """Also save after every so many optimiser steps."""
     every_n_seconds: Positive | None = setting(identity="never")
     """Also save once the last checkpoint is this old."""
+    stop_timeout: Seconds | None = setting(identity="never", default=STOP_TIMEOUT)
+    """End the job this long after a stop signal, saved or not. A save that makes progress does not count."""
 
 
 @dataclass(frozen=True, kw_only=True)

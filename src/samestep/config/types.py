@@ -66,6 +66,10 @@ VirtualCount = Annotated[
         lambda v: v is None or v is False or (type(v) is int and 1 <= v <= MOST_VIRTUAL_DEVICES),
     ),
 ]
+MOST_WORKERS = 256
+WorkerCount = Annotated[
+    int, Rule(f"a whole number from 0 to {MOST_WORKERS}", lambda v: type(v) is int and 0 <= v <= MOST_WORKERS)
+]
 OptionalPath = Annotated[Path | None, Rule("a path, or null", lambda v: v is None or _is_text(v), _path)]
 
 _PLAIN_TYPES: dict[Any, Rule] = {

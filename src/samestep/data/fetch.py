@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from samestep import failures
 from samestep.data.source import Source
 from samestep.data.splits import Split, hook, unwrapped
 from samestep.elastic.rows import Rows
@@ -48,7 +49,8 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool, watch:
     """
     try:
         return _load_batch(source, indices, rows, watch)
-    except Exception:
+    except Exception as error:
+        _raise_if_the_machines(error)
         # Try each sample alone. If none fails, the fault was temporary or is in `collate`, and then
         # the last line loads the batch or raises.
         problems = [
@@ -120,8 +122,15 @@ def _problem(source: Source, index: np.ndarray, row: Rows) -> str | None:
             way_out = "pass a collate_fn that handles it"
         return f"{error}. If that is on purpose, {way_out}."
     except Exception as error:
+        _raise_if_the_machines(error)
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def _raise_if_the_machines(error: Exception) -> None:
+    """A want of memory says nothing of a sample, and must not get it replaced."""
+    if isinstance(error, MemoryError | RuntimeError) and failures.explanation(error):
+        raise error
 
 
 def _substitute(source: Source, index: int, row: Rows) -> int | None:

@@ -1,16 +1,56 @@
 """All use of torch's private parts. `tests/data/test_internals.py` fails when they change."""
 
+import math
+import threading
+import traceback
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import pin_memory
+from torch.utils.data._utils import pin_memory, signal_handling
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 
-def shut_down_workers(loader: Any) -> None:
-    """End a DataLoader's persistent workers now, rather than when it is garbage-collected."""
-    if loader._iterator is not None:
-        loader._iterator._shutdown_workers()
+def shut_down_workers(loader: Any, at_once: bool = False) -> None:
+    """End a DataLoader's persistent workers now. Unless `at_once`, they have a second to finish their batches."""
+    if (iterator := loader._iterator) is None or iterator._shutdown:
+        return
+    if iterator._worker_pids_set:  # or torch would raise when one is killed
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+
+    def kill() -> None:
+        for worker in iterator._workers:
+            worker.kill()
+
+    # torch would wait five seconds for each, and then send a SIGTERM that they block.
+    (timer := threading.Timer(0 if at_once else 1, kill)).start()
+    try:
+        iterator._shutdown_workers()
+    finally:
+        timer.cancel()
+
+
+def forget_half_made_iterator(error: BaseException) -> None:
+    """The one whose constructor has raised this error would print another when it is garbage-collected."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(iterator := frame.f_locals.get("self"), _MultiProcessingDataLoaderIter):
+            iterator._shutdown = True
+
+
+def call_while_waiting(iterator: Any, function: Callable[[], None]) -> None:
+    """Once in each second in which the workers of a DataLoader's iterator deliver nothing."""
+    try_get_data = iterator._try_get_data
+
+    def _try_get_data(timeout: float = 1) -> Any:
+        for _ in range(math.ceil(timeout)):
+            if (answer := try_get_data(min(timeout, 1)))[0]:
+                break
+            function()
+        return answer
+
+    iterator._try_get_data = _try_get_data
 
 
 def show_worker(dataset: Any) -> None:

@@ -1,28 +1,23 @@
 """The loader: it follows the plans, and yields this rank's rows of each global batch."""
 
-import atexit
 import math
-import multiprocessing
-import os
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import Dataset, default_collate
 
-from samestep import signals
+from samestep import pulse, signals
 from samestep.data import internals
 from samestep.data.combine import Combination, Pick
 from samestep.data.fetch import BadSample, fetch
 from samestep.data.plan import Plan
 from samestep.data.source import Source
 from samestep.data.splits import hook
+from samestep.data.workers import Workers
 from samestep.elastic.ranks import cores_per_rank
 from samestep.elastic.rows import Learnt, Rows, Scope
 from samestep.elastic.seeding import Key, reseed
@@ -46,6 +41,7 @@ class Step:
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # where a data set's keys are no numbers
     emptied: set[str] = field(default_factory=set)  # the sources of which `collate` has left no sample
     bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
+    is_missing: bool = False  # whether loading has failed or was given up
     watched: bool = False  # whether to find out `collate_draws`
     collate_draws: bool = False  # whether making a batch of them has drawn random numbers
     later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
@@ -68,6 +64,10 @@ class Supervisor:
     def position(self) -> tuple[int, int]:
         """The (epoch, batch) at which the next pass over the training data starts."""
         return 0, 0
+
+    def cannot_wait(self) -> bool:
+        """Whether to give up a batch that the workers have not delivered. `before_batch` must then raise."""
+        return bool(signals.requested())
 
     def before_batch(self, loader: "Loader", step: Step) -> None:
         """Called just before a loaded batch is yielded. The model has then finished with the batch before."""
@@ -104,13 +104,8 @@ class _Fetcher(Dataset[Any]):
         return step, batches
 
 
-class _StepSampler:
-    """The workers' sampler. A DataLoader's sampler cannot be swapped between passes, but its `steps` can."""
-
-    steps: Iterator[Step]
-
-    def __iter__(self) -> Iterator[Step]:
-        return self.steps
+class _GivenUp(Exception):
+    """The run is stopping, and has waited long enough for its workers."""
 
 
 @dataclass(eq=False)
@@ -147,8 +142,7 @@ class Loader:
         self.watches_collate = self.training  # until the `Observer` has seen enough
         self._rows_block = ExitStack()
         self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
-        self._sampler = _StepSampler()
-        self._workers: DataLoader[Any] | None = None
+        self._workers: Workers | None = None
         self._planned: int | None = None  # the epoch
 
     @property
@@ -186,7 +180,9 @@ class Loader:
         # A generator, so that the position is read at the first `next`: Lightning calls `iter` too early.
         epoch, start = self.supervisor.position() if self.training else (0, 0)
         self.plan_epoch(epoch)
-        for step, batches in self._load(self.steps(epoch, start)):
+        pulse.beat()
+        for step, batches in self._loaded(epoch, start):
+            pulse.beat()
             self.step = step
             self.supervisor.before_batch(self, step)
             self.batches = [self.combination.assemble(step.entry, own) for own in batches]
@@ -280,47 +276,40 @@ class Loader:
                 return loaded
             # A copy from unpinned memory waits for the device.
             return ((step, internals.pinned(data)) for step, data in loaded)
-        self._sampler.steps = steps
-        if self._workers is not None and self.persistent:
-            return iter(self._workers)
-        self.close()
-        options: dict[str, Any] = {"multiprocessing_context": "fork" if sys.platform == "linux" else "spawn"}
-        options |= self.worker_options
-        # The warning would be of more workers than cores, which is the user's choice.
-        with signals.blocked(), warnings.catch_warnings(action="ignore"):
-            self._workers = DataLoader(
-                self._fetcher,
-                batch_size=None,
-                sampler=self._sampler,
-                num_workers=self.num_workers,
-                collate_fn=_unchanged,
-                pin_memory=self.pin_memory,
-                persistent_workers=True,
-                worker_init_fn=partial(_start_worker, os.getpid()),
-                generator=torch.Generator(),
-                **options,
-            )
-            atexit.register(self.close)
-            return iter(self._workers)
+        if self._workers is None or not self.persistent:
+            self.close()
+            options = {"num_workers": self.num_workers, "pin_memory": self.pin_memory} | self.worker_options
+            self._workers = Workers(self._fetcher, _start_worker, self._while_waiting, **options)
+        return self._workers.load(steps)
+
+    def _while_waiting(self) -> None:
+        if self.supervisor.cannot_wait():
+            raise _GivenUp
+
+    def _loaded(self, epoch: int, start: int) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
+        """If a batch does not come, the supervisor learns of that in its place. Then all ranks can still save."""
+        try:
+            for loaded in self._load(self.steps(epoch, start)):
+                yield loaded
+                start += 1
+        except Exception:
+            if self._workers is not None:
+                self._workers.close(at_once=True)
+                self._workers = None
+            if step := next(self.steps(epoch, start), None):
+                step.is_missing = True
+                self.supervisor.before_batch(self, step)
+            raise
 
     def close(self) -> None:
-        """End the workers. No signal does, since they block them."""
         if self._workers is not None:
-            internals.shut_down_workers(self._workers)
+            self._workers.close()
         self._workers = None
         self.batches = []
         self.end_step()
-        atexit.unregister(self.close)
 
 
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _start_worker(parent_pid: int, worker: int) -> None:
-    signals.exit_with_parent(
-        parent_pid if multiprocessing.get_start_method() != "forkserver" else os.getppid()
-    )
+def _start_worker(worker: int) -> None:
     fetcher: Any = torch.utils.data.get_worker_info().dataset  # type: ignore[union-attr]
     for source in fetcher.sources.values():
         if source.init_worker:

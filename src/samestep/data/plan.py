@@ -1,5 +1,6 @@
 """A plan: one pass over a data set as global batches of indices. It knows nothing of devices."""
 
+import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from samestep.digests import digest
+from samestep.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class Plan:
         """Ranks compare it with each other, and a resumed run with its checkpoint, to notice another order."""
         numbers = np.concatenate([self.bounds, self.indices]).astype(np.int64, copy=False)
         return zlib.crc32(numbers.data, digest(self.keys, other=lambda key: None) if self.keys else 0)
+
+
+def require_room(items: int, bytes_each: int, what: str) -> None:
+    """A plan is held in memory. Filling that up would take minutes, and end without a message."""
+    most = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // bytes_each
+    if items > most:
+        raise UserError(
+            f"{what} is too many for one epoch: this machine's memory holds a plan of {most:,} at most. Use more "
+            "epochs of fewer samples."
+        )
 
 
 class Sampler(ABC):

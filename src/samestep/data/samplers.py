@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from samestep.data.plan import Plan, Sampler
+from samestep.data.plan import Plan, Sampler, require_room
 from samestep.elastic.seeding import generator
 from samestep.errors import UserError
 
@@ -69,6 +69,7 @@ class WeightedSampler(SequentialSampler):
             raise UserError(
                 f"sampler.num_samples={num_samples} must be a whole number from 1, or null for the set's size."
             )
+        require_room(num_samples or 0, 24, f"sampler.num_samples={num_samples}")
         super().__init__(num_samples or size, batch_size, drop_last, seed)
         if weights is None:
             if labels is None:

@@ -4,6 +4,7 @@ A request says which of the client's saved rounds to start from. So a round that
 was lost, leaves no mark, and asking again gives the same reply.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from samestep import schedules
+from samestep import pulse, schedules
 from samestep.build import devices
 from samestep.build.data import build_datamodule, evaluation_sources, training_sources
 from samestep.build.model import build_model, learns, load_weights
@@ -28,7 +29,7 @@ from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Tensors
 from samestep.federated.settings import FederationSettings
-from samestep.files import write_json
+from samestep.files import set_aside, write_json
 from samestep.reporting.history import History
 from samestep.resume import store
 from samestep.resume.prologue import Prologue
@@ -36,6 +37,8 @@ from samestep.resume.state import TrainingState
 from samestep.runs.identity import identifying_settings, short_digest
 from samestep.task import LossFunction
 from samestep.turns.callback import OnVirtualDevices
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -105,13 +108,27 @@ class Client:
         if request.info.get("as", self.introduction["digest"]) != self.introduction["digest"]:
             raise RunError("Its data or settings have changed since the study began. Restore them.")
         actions = {"describe": self.describe, "train": self.train, "score": self.score, "keep": self.keep}
-        return actions[request.info["do"]](request)
+        actions["check"] = self.check
+        try:
+            return actions[request.info["do"]](request)
+        finally:
+            pulse.rest()  # the next request may be a long time coming
 
     def describe(self, request: Message) -> Message:
         info = {"samples": self.samples, "members": len(self.data.train.members), **self.introduction}
         splits = [split for split in ("val", "test") if getattr(self.data, split) is not None]
         shared = {name: self._initial[name] for name in self._shared}
         return Message(info | {"learns": learns(self.model), "splits": splits}, shared)
+
+    def check(self, request: Message) -> Message:
+        """Whether it still has the saved round that the request names. It moves a damaged file aside."""
+        path = self._path(request, number := request.info["private_round"])
+        if path.exists():
+            try:
+                store.verify(path)
+            except store.Damaged as error:
+                log.warning("%s It is kept as %s.", error, set_aside(path).name)
+        return Message({"has_it": number == 0 or path.exists()})
 
     def train(self, request: Message) -> Message:
         """Local epochs from the server's shared weights. The losses are those before averaging."""
@@ -169,7 +186,9 @@ class Client:
         state = PrivateState()
         if number := request.info["private_round"]:
             if not (path := self._path(request, number)).exists():
-                raise UserError(f"{path} is gone. Restore it, or start the study anew with resume=never.")
+                raise UserError(
+                    f"{path} is gone or damaged. Restore it, or start the study anew with resume=never."
+                )
             state = PrivateState(**store.read(path))
         shared = {name: request.tensors[name] for name in self._shared}
         self.model.load_state_dict(self._initial | state.private | shared)

@@ -23,6 +23,7 @@ from samestep import signals
 from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Transport
 from samestep.federated.settings import FlowerSettings
+from samestep.files import folder_for_sockets
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +154,8 @@ class _Flower:
     def __init__(self, cleanup: ExitStack, **variables: str) -> None:
         self.cleanup = cleanup
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self.home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        home = tempfile.TemporaryDirectory(dir=folder_for_sockets(), ignore_cleanup_errors=True)
+        self.home = Path(cleanup.enter_context(home))
         self.log = self.home / "log"
         self.listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self.listener.bind(str(self.home / "socket"))

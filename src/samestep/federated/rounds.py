@@ -1,13 +1,15 @@
 """The server's rounds, and their record in the run's folder. In that record, a step is a round."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from samestep import signals
+from samestep import pulse, signals
 from samestep.build.model import Description
 from samestep.config.instantiate import target
 from samestep.config.job import Result
@@ -40,7 +42,6 @@ def run_rounds(
         )
     if run.folder.start:
         study = Study.of(TrainingState.of(store.load(run.folder.start)))
-        log.info("Resuming from %s after round %d.", run.folder.start, study.latest.round)
     else:
         untrained = Model(0, first.tensors, [0] * len(clients))
         study = Study(latest=untrained, best=untrained)
@@ -49,6 +50,8 @@ def run_rounds(
     task: Any = target("model", run.job.cfg["model"])
     server = Server(transport, clients, settings, best, task.score_sums, seed, run.folder.id, study)
     run.begin()
+    if run.folder.start:
+        study = server.study = _study_to_continue(run, server)
     history = History(run.folder.path, run.job.settings.run.trace)
     run.cleanup.callback(history.close)
     unwritten = {"rows": [study.row], "step": study.row["step"]} if study.row else None
@@ -58,14 +61,31 @@ def run_rounds(
     while first.info["learns"] and study.latest.round < settings.rounds and not study.done:
         if signal := max(run.ranks.all_gather(signals.requested(deadline))):
             raise Stopped(signal)
+        pulse.own.step = study.latest.round
         reports, scores = server.run_round(validates)
         study.row, shown = run.ranks.on_rank_zero(partial(_record, run, server, history, reports, scores))
         _save(run, server)
         log.info("round %d of %d: %s", study.latest.round, settings.rounds, shown)
     if validates and not study.best.validation:
         server.validate()  # a model without parameters has had no round
-    _save(run, server)
+    # Saving a round twice would push the one before it out of previous.ckpt.
+    _save(run, server, is_new=study.latest.round == 0)
     return _finish(run, server, optional(task, "member_name"))
+
+
+def _study_to_continue(run: Run, server: Server) -> Study:
+    """The server's, or that of a round earlier if this makes up for a client's damaged file."""
+    study, start = server.study, run.folder.start
+    if lacking := server.clients_without_state():
+        with suppress(UserError):  # previous.ckpt may be damaged too
+            earlier = Study.of(TrainingState.of(store.read(run.store.previous)))
+            if not replace(server, study=earlier).clients_without_state():
+                log.warning(
+                    f"Client {lacking[0]} has lost its part of the newest round, which is trained again."
+                )
+                study, start = earlier, run.store.previous
+    log.info("Resuming from %s after round %d.", start, study.latest.round)
+    return study
 
 
 def _record(
@@ -86,11 +106,13 @@ def _record(
     return history.unwritten()["rows"][-1], f"train/loss {loss:.4f}{shown}"
 
 
-def _save(run: Run, server: Server) -> None:
-    study, description = server.study, Description(id=run.folder.id, clients=len(server.clients)).as_dict()
+def _save(run: Run, server: Server, is_new: bool = True) -> None:
+    study, description = server.study, run.described(Description(clients=len(server.clients))).as_dict()
     state = TrainingState(description, study=study.as_dict())
-    run.store.save(state.added_to({"state_dict": study.latest.shared}))
-    run.store.save_best(TrainingState(description).added_to({"state_dict": study.best.shared}))
+    with pulse.saving():
+        if is_new:
+            run.store.save(state.added_to({"state_dict": study.latest.shared}))
+        run.store.save_best(TrainingState(description).added_to({"state_dict": study.best.shared}))
 
     def record_progress() -> None:
         write_csv(run.folder.path / "clients.csv", REPORT, study.reports)

@@ -98,6 +98,11 @@ class Server:
     study_id: str
     study: Study
 
+    def clients_without_state(self) -> list[int]:
+        """Those that have lost their private part of the latest or the best model."""
+        replies = [self._ask(model, do="check") for model in (self.study.latest, self.study.best)]
+        return sorted({client for each in replies for client in each if not each[client].info["has_it"]})
+
     def run_round(self, validates: bool) -> tuple[dict[int, dict[str, Any]], dict[str, float]]:
         """Returns what each of the round's clients reported, and the averaged model's validation scores."""
         study, count = self.study, len(self.clients)

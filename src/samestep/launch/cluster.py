@@ -67,6 +67,11 @@ def check(job: Job) -> None:
         return
     if under_launcher() and job.settings.verify:
         raise UserError("debug=verify starts ranks of its own. Run it without torchrun or srun.")
+    if under_launcher() and (most := job.settings.run.max_restarts):
+        raise UserError(
+            f"run.max_restarts={most} restarts only ranks that the command has started itself. Leave it out, and "
+            "use torchrun's --max-restarts or SLURM's requeueing."
+        )
     if job.settings.resume.policy == "never" and int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         raise UserError(
             "SLURM has requeued this job, and resume=never would start it from step 0 every time. Submit it "

@@ -4,11 +4,13 @@ import difflib
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -22,6 +24,9 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 FLAGS_WITH_A_VALUE = ["--cfg", "-c", "--package", "-p", "--experimental-rerun"]
 FLAGS_WITH_A_VALUE += ["--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"]
+_MEANT_FOR_HYDRA = re.compile(
+    r"[a-z_]*\(.*,.*\)|\{.*:.*\}"
+)  # a tuple, a function of several values, or a dict
 _LITERAL = r"(?i)true|false|-?[\d.]+(e-?\d+)?|\[[\w.,-]*\]"  # a switch, a number or a simple list
 
 
@@ -35,6 +40,49 @@ def flags_last(arguments: list[str]) -> list[str]:
         is_flag = argument.startswith("-") or before in FLAGS_WITH_A_VALUE or optional_value
         (flags if is_flag else overrides).append(argument)
     return overrides + flags
+
+
+def for_hydra(arguments: list[str], config_name: str) -> list[str]:
+    """With quotes around each value that Hydra's grammar would refuse, such as `flow (1).csv` or `Müller`."""
+    result: list[str] = []
+    sweeps = any(re.fullmatch(r"--multirun|-m|hydra.mode=MULTIRUN|sweep=.*", each) for each in arguments)
+    for argument in arguments if config_name == "train" else for_a_checkpoint(arguments):
+        key, equals, value = argument.partition("=")
+        is_override = (
+            equals and not key.startswith("-") and result[-1:] not in [[flag] for flag in FLAGS_WITH_A_VALUE]
+        )
+        result.append(f"{key}={_readable(value, sweeps)}" if is_override else argument)
+    return result
+
+
+def _readable(value: str, may_be_several: bool) -> str:
+    if re.fullmatch(r"[\w./+-]*", value, re.ASCII):
+        return value
+    with suppress(HydraException):
+        OverridesParser.create().parse_override(f"key={value}")
+        return value
+    parts = _split_outside_brackets(value)
+    if parts is None or _MEANT_FOR_HYDRA.fullmatch(value):
+        return value  # a slip, such as [64,128 or (384,128), which Hydra's message then shows
+    if may_be_several and len(parts) > 1:
+        return ",".join(_readable(part.strip(), may_be_several=False) for part in parts)
+    if value.startswith("[") and value.endswith("]") and _split_outside_brackets(value[1:-1]):
+        return f"[{_readable(value[1:-1], may_be_several=True)}]"
+    return QuotedString(value, Quote.single).with_quotes()
+
+
+def _split_outside_brackets(value: str) -> list[str] | None:
+    """At its commas. None if the brackets do not match."""
+    parts, depth = [""], 0
+    for character in value:
+        depth += (character in "([{") - (character in ")]}")
+        if depth < 0:
+            return None
+        if character == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return None if depth else parts
 
 
 def for_a_checkpoint(arguments: list[str]) -> list[str]:
@@ -84,6 +132,9 @@ def explained(error: Exception) -> str:
         return f"{group}={option} is unknown. Choose from: {', '.join(error.options)}."
     if isinstance(error, MissingConfigException) and re.search("optuna|submitit|tpe", text):
         return f"{text}\nInstall the plugin: pip install '.[optuna]' or '.[slurm]' in the checkout."
+    if isinstance(error, OverrideParseException):
+        way_out = """Write a list as [1,2], and text as "key='...'"."""
+        return f"Cannot read `{error.override}`: {text.splitlines()[0]}. {way_out}"
     if unknown := re.match(r"Could not override '(.*)'\.\nTo append", text):
         keys = dict(declared_keys(Settings))
         close = [] if unknown[1] in keys else difflib.get_close_matches(unknown[1], keys, n=1, cutoff=0.9)

@@ -1,90 +1,109 @@
-"""Runs a function in forked processes, passes stop signals on to them, and leaves none of them behind."""
+"""Runs a function in forked processes, watches them, and leaves none of them behind."""
 
-import math
 import multiprocessing
 import os
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from samestep import signals
-from samestep.errors import Crash, PeerFailed, RunError, Stopped
-from samestep.launch import cluster
+from samestep import pulse, signals
+from samestep.errors import Crash, Lost, PeerFailed, RunError, Stopped
+from samestep.stacks import Stacks
+from samestep.watchdog import GRACE, Watchdog
 
 T = TypeVar("T")
 
-GRACE = 5  # seconds in which the other ranks may end by themselves, after one has failed
 
-
-def run_forked(work: Callable[[], T], environments: list[dict[str, str]]) -> T:
+def run_forked(
+    work: Callable[[], T], environments: list[dict[str, str]], watchdog: Watchdog | None = None
+) -> T:
     """Call `work` in one process for each set of environment variables, and return the first one's result."""
-    context, processes, pipes = multiprocessing.get_context("fork"), [], []
-    with signals.deferred():
+    context, watchdog = multiprocessing.get_context("fork"), watchdog or Watchdog()
+    processes: dict[int, Any] = {}
+    pipes: dict[int, Connection] = {}
+    with signals.deferred(), watchdog.watching() as stacks:
         try:
             for environment in environments:
-                ours, theirs = context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(work, environment, theirs, os.getpid()))
+                rank = int(environment.get("RANK", os.environ.get("RANK", 0)))
+                pipes[rank], theirs = context.Pipe(duplex=False)
+                watchdog.pulses[rank] = pulse.shared()
+                arguments = (work, environment, theirs, watchdog.pulses[rank], os.getpid())
+                process: Any = context.Process(target=_child, args=arguments)
                 process.start()
                 theirs.close()
-                processes.append(process)
-                pipes.append(ours)
-            return _wait_for(processes, pipes)
-        except Stopped:
-            signals.raise_if_requested()  # for the exit code of our signal, not of the SIGTERM that we sent
-            raise
+                processes[rank], watchdog.pids[rank] = process, process.pid
+            answers = _wait_for(processes, pipes, watchdog, stacks)
         finally:
-            for process in processes:
+            for process in processes.values():
                 process.kill()
-            for process in processes:
-                process.join()
+            for process in processes.values():
+                process.join(GRACE)  # one that waits for a dead disk cannot even be killed
+        if ending := _ending(answers, watchdog):
+            watchdog.record(ending)
+            raise ending
+        return answers[min(answers)]
 
 
-def _wait_for(processes: list[Any], pipes: list[Any]) -> Any:
-    answers: dict[int, Any] = {}  # by process: a result or an exception
-    deadline, passed_on = math.inf, False
-    while len(answers) < len(pipes) and time.monotonic() < deadline:
-        if signals.requested() and not passed_on:
-            passed_on = True
-            for process in processes:
-                process.terminate()  # not the same signal: the terminal's Ctrl-C would reach the ranks twice
-        for pipe in wait([pipe for index, pipe in enumerate(pipes) if index not in answers], timeout=0.05):
-            index = pipes.index(pipe)
+def _wait_for(
+    processes: dict[int, Any], pipes: dict[int, Connection], watchdog: Watchdog, stacks: Stacks
+) -> dict[int, Any]:
+    """By rank, a result or an exception. The ranks that have given neither are left in `watchdog.pids`."""
+    answers: dict[int, Any] = {}
+    while watchdog.pids and not watchdog.is_overdue(stacks):
+        ready = wait([pipes[rank] for rank in watchdog.pids], timeout=0.05)
+        for rank in [rank for rank in watchdog.pids if pipes[rank] in ready]:
+            del watchdog.pids[rank]
             try:
-                answers[index] = pipes[index].recv()
+                answer = answers[rank] = pipes[rank].recv()
             except EOFError:
-                raise _cause_of_death(processes, index) from None
-            if isinstance(answers[index], BaseException) and deadline == math.inf:
-                patience = 3600 if isinstance(answers[index], Stopped) else GRACE  # trackers may be uploading
-                deadline = time.monotonic() + patience
-    if failures := [answer for answer in answers.values() if isinstance(answer, BaseException)]:
-        # A rank that fails with a clear message makes the others crash on its closed connection.
-        raise min(failures, key=lambda error: (isinstance(error, PeerFailed), isinstance(error, Crash)))
-    for process in processes:
-        process.join(GRACE)
-    return answers[0]
+                answer = answers[rank] = _cause_of_death(processes[rank], rank)
+            if isinstance(answer, Stopped):
+                watchdog.stop(answer.exit_code - 128)
+            watchdog.has_failed |= isinstance(answer, RunError)
+    if not any(isinstance(answer, BaseException) for answer in answers.values()):
+        for rank in answers:
+            processes[rank].join(GRACE)
+    return answers
 
 
-def _cause_of_death(processes: list[Any], index: int) -> BaseException:
+def _ending(answers: dict[int, Any], watchdog: Watchdog) -> BaseException | None:
+    """Of all the ranks' exceptions, the one that has caused the others."""
+    failures = [answer for answer in answers.values() if isinstance(answer, BaseException)]
+    if watchdog.stall or (watchdog.pids and not failures):
+        return watchdog.ending()
+    # A rank that fails with a clear message makes the others crash on its closed connection.
+    ending = min(
+        failures,
+        key=lambda error: (
+            isinstance(error, PeerFailed),
+            isinstance(error, Crash),
+            not isinstance(error, Lost),
+        ),
+        default=None,
+    )
+    # With the exit code of the first signal, and not of the SIGTERM that passed it on.
+    return watchdog.ending() if isinstance(ending, Stopped) else ending
+
+
+def _cause_of_death(process: Any, rank: int) -> BaseException:
     """For a process that ended without an answer."""
-    processes[index].join()
-    code = processes[index].exitcode
+    process.join()
+    code = process.exitcode
     number = -code if code < 0 else code - 128
     if number in signals.STOP_SIGNALS:  # it was starting up, or had saved. The others may be finishing
-        for process in processes:
-            process.terminate()
-            process.join(GRACE)
         return Stopped(number)
     how = f"by {signal.Signals(number).name}" if code < 0 else f"with exit code {code}"
-    rank = cluster.rank() * len(processes) + index
-    return Crash(f"Rank {rank} was killed {how}. Run the same command to continue.")
+    return Lost(f"Rank {rank} was killed {how}. Run the same command to continue.")
 
 
-def _child(work: Callable[[], Any], environment: dict[str, str], pipe: Connection, parent_pid: int) -> None:
+def _child(
+    work: Callable[[], Any], environment: dict[str, str], pipe: Connection, own: pulse.Pulse, parent_pid: int
+) -> None:
+    pulse.own = own
     signals.die_at_once()
     signals.exit_with_parent(parent_pid)
     os.environ.update(environment)
@@ -94,10 +113,11 @@ def _child(work: Callable[[], Any], environment: dict[str, str], pipe: Connectio
         with suppress(OSError):  # multiprocessing has closed it, and breakpoint() needs it
             sys.stdin = os.fdopen(0, closefd=False)
     try:
-        answer = work()
+        with signals.noticed_even_if_blocked():
+            answer = work()
     except (RunError, Stopped) as error:
         answer = error
-    except Exception:
+    except (Exception, SystemExit):
         answer = Crash(f"Rank {os.environ.get('RANK', 0)} failed.\n{traceback.format_exc().rstrip()}")
     sys.stdout.flush()
     pipe.send(answer)

@@ -6,24 +6,31 @@ Lightning's own launcher would run the script again in each rank, and with it th
 """
 
 import gc
+import logging
+import math
 import os
+import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import cache, partial
 
-from samestep import signals
 from samestep.config.job import Job, Result
 from samestep.config.settings import TrainerSettings
-from samestep.errors import UserError
+from samestep.errors import Lost, Stopped, UserError
 from samestep.launch import cluster
 from samestep.launch.fork import run_forked
+from samestep.runs.folder import note_interruption
+from samestep.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
 
 
 def launch(job: Job, fork: bool = False) -> Result:
     """Run the job to its end, and raise `Stopped` or `RunError` as its ranks did.
 
-    With `fork`, one device gets a new process too. A process that has trained must never fork ranks.
+    With `fork` or restarts, one device gets a new process too. A process that has trained must never fork ranks.
     """
     trainer = job.settings.trainer
     _import_libraries()
@@ -32,26 +39,55 @@ def launch(job: Job, fork: bool = False) -> Result:
     if trainer.num_nodes > 1:
         raise UserError(f"trainer.num_nodes={trainer.num_nodes} needs a launcher: use torchrun or srun.")
     count = device_count(trainer)
-    if count == 1 and not fork:
-        signals.exit_even_if_blocked()
-        return _run_rank(job)
-    return fork_ranks(partial(_run_rank, job), count)
+    if count == 1 and not fork and not job.settings.run.max_restarts:
+        with _watchdog(job).watching_this_process():
+            return _run_rank(job)
+    return _with_restarts(job, count)
 
 
-def fork_ranks(work: Callable[[int, str], Result], count: int) -> Result:
+def _watchdog(job: Job) -> Watchdog:
+    return Watchdog(job.settings.resume.stop_timeout, job.settings.run.stall_timeout, note_interruption)
+
+
+def _with_restarts(job: Job, count: int) -> Result:
+    most, failed_at = job.settings.run.max_restarts, list[int]()
+    while True:
+        watchdog = _watchdog(job)
+        try:
+            return fork_ranks(partial(_run_rank, job), count, watchdog)
+        except Lost as error:
+            if len(failed_at) == most:
+                raise
+            if failed_at[-1:] == [watchdog.step]:
+                raise Lost(
+                    f"{error}\nIt has failed twice at the same step, so it is not restarted."
+                ) from None
+            failed_at.append(watchdog.step)
+            cause = str(error).partition(" Run the same")[0]
+            log.warning(f"{cause} Restarting ({len(failed_at)} of run.max_restarts={most}).")
+        if job.settings.resume.policy == "never" and any(each.folder for each in watchdog.pulses.values()):
+            job = job.changed(resume={"policy": "auto"})  # which continues the run that it has just started
+        if (left := watchdog.deadline - time.monotonic()) < math.inf:
+            if left <= 0:
+                raise Stopped(signal.SIGTERM)
+            job = job.changed(trainer={"max_time": left})
+
+
+def fork_ranks(work: Callable[[int, str], Result], count: int, watchdog: Watchdog | None = None) -> Result:
     """Call `work(count, rendezvous)` in so many new processes, whose environment tells each its rank."""
     common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GROUP_RANK": "0"}
     common["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     environments = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
     with tempfile.TemporaryDirectory() as folder:
-        return run_forked(partial(work, count, f"file://{folder}/rendezvous"), environments)
+        return run_forked(partial(work, count, f"file://{folder}/rendezvous"), environments, watchdog)
 
 
 def join_cluster(job: Job | UserError, count: int = 1) -> Result:
     """Under torchrun or srun: fork this process's `count` ranks, which rendezvous with the other nodes'."""
     from samestep.launch import rendezvous
 
-    return run_forked(partial(rendezvous.run_rank, job), cluster.rank_environments(count))
+    watchdog = _watchdog(job) if isinstance(job, Job) else None
+    return run_forked(partial(rendezvous.run_rank, job), cluster.rank_environments(count), watchdog)
 
 
 def device_count(trainer: TrainerSettings) -> int:

@@ -1,7 +1,6 @@
 """What each rank does around its job: take its device and cores, and join the process group."""
 
 import ctypes
-import errno
 import os
 import platform
 from typing import Any
@@ -9,14 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samestep import failures
 from samestep.build import devices
 from samestep.config.job import Job, Result
 from samestep.elastic.ranks import TIMEOUT, Ranks, set_threads
-from samestep.errors import RunError
 from samestep.reporting import console
 from samestep.resume.internals import trainers
-
-_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 
 
 def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
@@ -42,12 +39,5 @@ def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
 
 
 def run(job: Job) -> Result:
-    try:
+    with failures.explained():
         return job.work(job)
-    except OSError as error:
-        if error.errno not in _DISK:
-            raise
-        raise RunError(
-            f"{error}. Earlier checkpoints are whole. Free some space or mend the path and its permissions, then "
-            "run the same command again."
-        ) from error

@@ -3,16 +3,23 @@
 import csv
 import io
 import json
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 from pytorch_lightning.loggers import Logger
 
-from samestep.files import atomic_write
+from samestep.files import atomic_write, set_aside
+from samestep.reporting import salvage
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -49,6 +56,7 @@ class History(Logger):
         self.stepwise: set[str] = set()  # the names that `record` gets, and Lightning repeats now and then
         self._accumulated: list[Row] = []  # the values of the batches of the step under way
         self._columns = ["step", "epoch"]
+        self._written = 0  # the step after the last one in the file
         self._metrics: TextIO | None = None
         self._trace: TextIO | None = None
 
@@ -61,11 +69,10 @@ class History(Logger):
         self._rows = {row["step"]: dict(row) for row in unwritten["rows"]}
         self.step, self._accumulated = unwritten["step"], list(unwritten.get("accumulated", []))
         first = min(self._rows, default=self.step)
-        self._rewrite(old for old in read_rows(self._metrics_path) if int(old["step"]) < first)
-        if trace_path.exists():
-            os.truncate(trace_path, sum(map(len, _lines_before(trace_path, epoch, batch))))
+        self._rewrite(first, unwritten.get("columns", self._columns))
+        salvage.cut_trace(trace_path, (epoch, batch))
         if self.tracing:
-            self._trace = trace_path.open("a", buffering=1)
+            self._trace = trace_path.open("a+", buffering=1)
 
     def record(self, trained: TrainedBatch) -> None:
         if not self._metrics:
@@ -94,20 +101,19 @@ class History(Logger):
     def unwritten(self) -> dict[str, Any]:
         """What a checkpoint must keep, for `open`."""
         rows = [dict(row) for row in self._rows.values()]
-        return {"rows": rows, "step": self.step, "accumulated": list(self._accumulated)}
+        accumulated, columns = list(self._accumulated), list(self._columns)
+        return {"rows": rows, "step": self.step, "accumulated": accumulated, "columns": columns}
 
     def sync(self) -> None:
         """Put what has been written on the disk. A checkpoint must never be ahead of its history."""
-        for file in (self._metrics, self._trace):
-            if file:
-                file.flush()
-                os.fsync(file.fileno())
+        self._metrics, self._trace = (file and _synced(file) for file in (self._metrics, self._trace))
 
     def close(self) -> None:
         if self._metrics:
             self._rows = {step: row for step, row in self._rows.items() if "epoch" in row}  # whole steps only
             self._write_rows(before=float("inf"))
             self.sync()
+            salvage.mend_metrics(self._metrics_path, self._written, self._columns)  # if it was saved in place
         for file in (self._metrics, self._trace):
             if file:
                 file.close()
@@ -117,12 +123,12 @@ class History(Logger):
         for step in sorted(step for step in self._rows if step < before):
             row = self._rows.pop(step)
             if not row.keys() <= set(self._columns):
-                self._columns += [name for name in row if name not in self._columns]
                 self.sync()
-                self._rewrite(read_rows(self._metrics_path))
+                self._rewrite(self._written, self._columns, list(row))
             assert self._metrics
             csv.writer(self._metrics).writerow([row.get(name, "") for name in self._columns])
             self._metrics.flush()
+            self._written = step + 1
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self._metrics:
@@ -135,36 +141,45 @@ class History(Logger):
     def _row(self, step: int) -> Row:
         return self._rows.setdefault(step, {"step": step})
 
-    def _rewrite(self, rows: Iterable[Row]) -> None:
-        if self._metrics_path.exists():
-            with self._metrics_path.open(newline="") as old:
-                header = next(csv.reader(old), [])
-            self._columns = list(dict.fromkeys(header + self._columns))
-        with atomic_write(self._metrics_path) as file:
-            text = io.TextIOWrapper(file, newline="", write_through=True)
+    def _rewrite(self, before: int, columns: Sequence[str], more: Sequence[str] = ()) -> None:
+        """Keep the rows of the steps `before` this one, which have these `columns`, and make room for `more`."""
+        path = self._metrics_path
+        salvage.mend_metrics(path, before, columns)
+        if path.exists():
+            with path.open(newline="", encoding="utf-8", errors="replace") as old:
+                columns = next(csv.reader(old))
+        self._columns, self._written = list(dict.fromkeys([*columns, *more])), before
+        with atomic_write(path) as file:
+            text = io.TextIOWrapper(file, "utf-8", newline="", write_through=True)
             writer = csv.DictWriter(text, self._columns)
             writer.writeheader()
-            writer.writerows(rows)
+            writer.writerows(takewhile(lambda row: int(row["step"]) < before, read_rows(path)))
             text.detach()
         if self._metrics:
             self._metrics.close()
-        self._metrics = self._metrics_path.open("a", newline="")
+        self._metrics = path.open("a+", newline="", encoding="utf-8")
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The rows of a `metrics.csv`, up to one that a kill cut short."""
+    """The whole rows of a `metrics.csv`."""
     if path.exists():
-        with path.open(newline="") as file:
-            yield from csv.DictReader(line for line in file if line.endswith("\n") and "\0" not in line)
+        with path.open(newline="", encoding="utf-8", errors="replace") as file:
+            for row in csv.DictReader(line for line in file if line.endswith("\n") and "\0" not in line):
+                if None not in (*row, *row.values()) and row.get("step", "").isdecimal():
+                    yield row
 
 
-def _lines_before(path: Path, epoch: int, batch: int) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        for line in file:
-            try:  # only the start of the line, since its samples may be many
-                position = json.loads(line[: line.index(b', "loss"')] + b"}")
-            except ValueError:
-                return
-            if not line.endswith(b"\n") or (position["epoch"], position["batch"]) >= (epoch, batch):
-                return
-            yield line
+def _synced(file: TextIO) -> TextIO:
+    """The file on the disk. If a program has deleted or replaced it during the run, ours takes its name again."""
+    file.flush()
+    path, kept = Path(file.name), ""
+    with suppress(FileNotFoundError):
+        if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            os.fsync(file.fileno())
+            return file
+        kept = f", and the other file is kept as {set_aside(path).name}"
+    log.warning(f"{path} was deleted or replaced during the run. It is written again{kept}.")
+    with file, atomic_write(path) as copy:
+        file.seek(0)
+        shutil.copyfileobj(file.buffer, copy)
+    return path.open("a+", buffering=1, newline="", encoding="utf-8")

@@ -5,6 +5,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
@@ -52,8 +53,10 @@ def _curves(path: Path, first: str) -> Figure | None:
     series = defaultdict(list)
     for row in read_rows(path):
         for name, value in row.items():
-            if value and name not in ("step", "epoch"):
-                series[name].append((float(row["step"]), float(value)))
+            if name not in ("step", "epoch"):
+                with suppress(ValueError):  # an empty cell, or a user's note
+                    point = (float(row["step"]), float(value))
+                    series[name].append(point)
     names = sorted(series, key=lambda name: (name not in ("train/loss", first), name.count("/")))[:MAX_CURVES]
     if not names:
         return None

@@ -1,22 +1,56 @@
 """A sweep's summary: a table, `summary.csv` and a plot, from the record that each job leaves."""
 
 import json
+import logging
 import math
 import statistics
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samestep.files import atomic_write, write_csv
+from samestep.files import atomic_write, write_csv, write_json
 from samestep.reporting import console
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
 
-def summarize(folder: Path) -> list[Row]:
-    """Write and print the summary, and return its rows."""
-    records = [json.loads(path.read_text()) for path in folder.glob(".jobs/*.json")]
-    records.sort(key=lambda record: record["job"])
+def retire_records(folder: Path) -> None:
+    """When a sweep starts again. Each job writes its own anew, and a finished one's stands in for it until then."""
+    for record in _records(folder, "json").values():
+        if record["status"] == "finished":
+            write_json(folder / ".jobs" / f"{record['job']}.earlier", record)
+    for path in folder.glob(".jobs/*.json"):
+        path.unlink()
+
+
+def _records(folder: Path, suffix: str) -> dict[int, Row]:
+    found = {}
+    for path in folder.glob(f".jobs/*.{suffix}"):
+        with suppress(ValueError, TypeError):  # a damaged one is made again from its job's folder
+            if {"job", "status", "overrides", "metric"} <= (
+                record := dict(json.loads(path.read_bytes()))
+            ).keys():
+                found[record["job"]] = record
+    return found
+
+
+def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
+    """Write and print the summary, and return its rows. `is_complete` says that every job has had its turn."""
+    for path in folder.glob(".jobs/*.earlier") if is_complete else ():
+        path.unlink()
+    by_job = _records(folder, "json")
+    earlier = {
+        job: record
+        for job, record in _records(folder, "earlier").items()
+        if job not in by_job
+        or (by_job[job]["status"], by_job[job]["overrides"]) == ("interrupted", record["overrides"])
+    }
+    if earlier:
+        log.warning(f"The rows of {len(earlier)} jobs are from an earlier start of this sweep.")
+    records = [record for _, record in sorted((by_job | earlier).items())]
     if not records:
         return []
     settings = [dict(text.lstrip("+").partition("=")[::2] for text in each["overrides"]) for each in records]

@@ -1,6 +1,8 @@
 """`ExactResume`, the callback that saves, stops and continues a fit. It acts only between two batches."""
 
 import copy
+import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -10,10 +12,10 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
-from samestep import signals
+from samestep import pulse, signals
 from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
-from samestep.errors import RunError, Stopped, UserError
+from samestep.errors import PeerFailed, RunError, Stopped, UserError
 from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import bad_samples
@@ -23,11 +25,15 @@ from samestep.resume.keeper import Keeper
 from samestep.resume.losses import Losses
 from samestep.resume.position import Phase
 from samestep.resume.prologue import Prologue
+from samestep.resume.rescue import Rescue
 from samestep.resume.restart import Restart
 from samestep.resume.snapshot import Snapshot
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import Store
 from samestep.turns.callback import OnVirtualDevices
+from samestep.watchdog import STOP_TIMEOUT
+
+log = logging.getLogger(__name__)
 
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
@@ -41,6 +47,7 @@ class Policy:
     every_n_seconds: float | None = None
     max_seconds: float | None = None
     max_bad_share: float = 0.05
+    stop_timeout: float | None = STOP_TIMEOUT
 
 
 class ExactResume(Callback, Supervisor):
@@ -69,7 +76,9 @@ class ExactResume(Callback, Supervisor):
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
         self._restart: Restart | None = None
         self._before_validation: Snapshot | None = None
+        self._latest_validation: Snapshot | None = None  # the same, kept for an exception until the next step
         self._logged: dict[str, Any] = {}  # the latest of `logs.logged_by_step`
+        self._stopping_since = math.inf
         self._start_clocks()
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
@@ -84,49 +93,67 @@ class ExactResume(Callback, Supervisor):
     def position(self) -> tuple[int, int]:
         return self.epoch, self.batch
 
+    def cannot_wait(self) -> bool:
+        if signals.requested(self._deadline):
+            self._stopping_since = min(self._stopping_since, time.monotonic())
+        # A stop waits for a batch, or for the optimiser step, while most of its time is left for the save.
+        return time.monotonic() - self._stopping_since > (self.policy.stop_timeout or STOP_TIMEOUT) / 4
+
     def before_batch(self, loader: Loader, step: Step) -> None:
         signal, save_due = signals.requested(self._deadline), time.monotonic() >= self._next_save
+        urgent, diverged = self.cannot_wait() or step.is_missing, bool(self.losses.diverged)
         # A script's ranks may each follow a sampler of their own.
         is_alone = loader.devices.ranks != self.ranks and loader.combination.sources[0].plain
-        agreed = agree(self.ranks, step, signal, save_due, bool(self.losses.diverged), is_alone)
+        changed = loader.training and self.rescue.has_own_changes()
+        agreed = agree(self.ranks, step, signal, save_due, diverged, is_alone, urgent, changed)
         if agreed.diverged:
             self._require_finite_losses()
         problem = bad_samples.judge(agreed.bad, loader, self.state.replaced, self.policy.max_bad_share)
         if loader.training:
-            self._before_training(step, agreed, problem)
-        elif problem or agreed.signal:  # the validation or test is abandoned, and done again on resume
-            if self._before_validation:
-                self._save("validation")
+            self._require_planned_order(agreed.checksum)
+        # While gradients accumulate, a signal waits if it can. Otherwise each rank's have to be saved.
+        may_stop = not loader.training or self._is_between_steps()
+        if not (problem or agreed.urgent or (agreed.signal and may_stop)):
+            return self._before_training(step, agreed) if loader.training else None
+        if loader.training:
+            self._save("batch", agreed.checksum)
+        elif self._before_validation:  # the validation or test is abandoned, and done again on resume
+            self._save("validation")
+        if problem or agreed.signal:
             raise UserError(problem) if problem else Stopped(agreed.signal)
+        if not step.is_missing:  # otherwise the loader raises the cause
+            raise PeerFailed("Another rank could not load its batch.")
 
-    def _before_training(self, step: Step, agreed: Agreement, problem: str | None) -> None:
-        trainer, every = self.trainer, self.policy.every_n_steps
-        if self.state.checksum not in (None, agreed.checksum):
+    def _require_planned_order(self, checksum: int) -> None:
+        if self.state.checksum not in (None, checksum):
             raise UserError(
                 "The planned batches differ from those that the checkpoint was trained on. Restore the sampler, "
                 "the global batch size and the data, and seed any generator that a sampler keeps for itself."
             )
         self.state.checksum = None  # only the first batch after a resume is checked
-        if problem:
-            self._save("batch", agreed.checksum)
-            raise UserError(problem)
-        # While gradients accumulate, a signal waits. Otherwise each rank's would have to be saved.
-        if self._ends_step(self.batch) or loops.skips_backward(trainer):
+
+    def _before_training(self, step: Step, agreed: Agreement) -> None:
+        trainer, every = self.trainer, self.policy.every_n_steps
+        pulse.own.step, self._checksum, self._latest_validation = trainer.global_step, agreed.checksum, None
+        self.rescue.ranks_may_differ = agreed.changed
+        if self._is_between_steps():
             saved_step = self.state.position.step if self.state.position else 0
-            due = (
+            if (
                 agreed.save
                 or self.batch == 0
                 or (every and trainer.global_step // every > saved_step // every)
-            )
-            if agreed.signal or due:
+            ):
                 self._save("batch", agreed.checksum)
-            if agreed.signal:
-                raise Stopped(agreed.signal)
+            if not loops.skips_backward(trainer):
+                self.rescue.before_step(loops.position(trainer, self.epoch, self.batch, "batch"))
         if not self._takes_turns():
             self.keeper.ddp.before_step()
         lr = trainer.optimizers[0].param_groups[0]["lr"] if trainer.optimizers else 0
         self._training = TrainedBatch(trainer.global_step, step.epoch, step.batch, agreed.samples, float(lr))
         self.history.step = trainer.global_step
+
+    def _is_between_steps(self) -> bool:
+        return self._ends_step(self.batch) or loops.skips_backward(self.trainer)
 
     def _ends_step(self, batches: int) -> bool:
         """Whether the optimiser has just stepped once this many batches of an epoch are done."""
@@ -138,14 +165,39 @@ class ExactResume(Callback, Supervisor):
     def _save(self, phase: Phase, checksum: int | None = None, final: bool = False) -> None:
         if not (final or self.policy.mid_epoch or self.batch == 0):
             return
-        snapshot = self._before_validation or self._snapshot(phase, checksum)
+        with pulse.saving():
+            self._write(self._before_validation or self._snapshot(phase, checksum))
+        self._next_save = signals.deadline_in(self.policy.every_n_seconds)
+        self._batch_began = time.monotonic()
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self._latest_validation = None
         if snapshot.state.position != self.state.position:  # unless this position is saved already
-            self.store.save(self._completed(snapshot))
+            self.store.save(checkpoint := self._completed(snapshot))
             self.state.position = snapshot.state.position
             if self.ranks.rank == 0:
                 self.on_save(snapshot.state, self.trainer)
-        self._next_save = signals.deadline_in(self.policy.every_n_seconds)
-        self._batch_began = time.monotonic()
+            self.rescue.note_checkpoint(TrainingState.of(checkpoint))
+
+    def _save_last_whole_step(self) -> None:
+        """After an exception, before any other callback has reacted to it."""
+        if self.ranks.rank != 0 or not self.policy.mid_epoch or not self.state.position or self.start:
+            return
+        with suppress(Exception), pulse.saving():  # the device may be unusable by now, or a loss not finite
+            if (snapshot := self._last_whole_step()) and self.rescue.stands_for_all_ranks(snapshot.state):
+                self.ranks = self.keeper.ranks = self.store.ranks = Ranks()
+                self._write(snapshot)
+                log.warning(f"The run is saved up to step {self.trainer.global_step}, before the error.")
+
+    def _last_whole_step(self) -> Snapshot | None:
+        if snapshot := self._latest_validation:
+            return snapshot if snapshot.is_untouched() else None
+        self.turns.on_train_batch_end()  # it has changed the dropout layers for the batch
+        if not self.rescue.undo_step():
+            return None
+        snapshot = self._snapshot("batch", self._checksum)
+        snapshot.state.position = self.rescue.position
+        return snapshot if self.rescue.has_no_hidden_change(snapshot.state) else None
 
     def _snapshot(self, phase: Phase, checksum: int | None = None) -> Snapshot:
         trainer = self.trainer
@@ -172,7 +224,8 @@ class ExactResume(Callback, Supervisor):
         self.keeper.ddp.share_buffers()
         snapshot = self._snapshot("validation")
         snapshot.outlast_validation(self.trainer)
-        self._before_validation = snapshot
+        self._before_validation = self._latest_validation = snapshot
+        self.rescue.ranks_may_differ = any(self.ranks.all_gather(self.rescue.has_own_changes()))
         try:
             return run()
         finally:
@@ -217,6 +270,7 @@ class ExactResume(Callback, Supervisor):
         }
         for part, wrapper in parts.items():
             self.keeper.cleanup.enter_context(loops.around(trainer, part, wrapper))
+        self.rescue, self.keeper.on_error = Rescue(trainer, self.keeper.cleanup), self._save_last_whole_step
         if self.start:
             self._restart = Restart(trainer, self.keeper, self.start, self._on_arrival)
             saved, self.epoch, self.batch = (
@@ -240,11 +294,13 @@ class ExactResume(Callback, Supervisor):
             return run()
 
     def _around_train_start(self, run: Callable[[], None]) -> None:
+        pulse.rest()
         run()
         self.keeper.after_train_start()
         if self._restart:
             self._restart.after_train_start()
         self._start_clocks()
+        pulse.own.deadline = self._deadline
 
     def _around_epoch(self, run: Callable[..., None], fetcher: Any) -> None:
         """Its start hooks have run, and no batch has been loaded."""
@@ -266,6 +322,8 @@ class ExactResume(Callback, Supervisor):
         run(fetcher)
 
     def _on_arrival(self) -> None:
+        assert self._restart
+        self.rescue.note_checkpoint(self._restart.saved)
         self._newly_logged()
         self.start = self._restart = None  # free its memory
 
@@ -279,10 +337,14 @@ class ExactResume(Callback, Supervisor):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batch_began = time.monotonic()
 
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.rescue.end_step()
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.batch = batch_idx + 1
+        self.rescue.end_step()
         outputs = outputs if isinstance(outputs, dict) else {}
         # A `Task` returns "terms". Any other module returns a loss, or nothing.
         self._terms = outputs.get("terms", {"loss": outputs["loss"]} if "loss" in outputs else {})
@@ -308,7 +370,8 @@ class ExactResume(Callback, Supervisor):
         if self._before_validation and best and best.improves(trainer.callback_metrics, trainer.global_step):
             snapshot = self._snapshot("validated")
             snapshot.take_modes(self._before_validation)
-            self.store.save_best(self._completed(snapshot))
+            with pulse.saving():
+                self.store.save_best(self._completed(snapshot))
         self._batch_began = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -318,10 +381,12 @@ class ExactResume(Callback, Supervisor):
 
     def _around_train_end(self, run: Callable[[], None]) -> None:
         """The last checkpoint comes before `on_train_end`, where averaged weights replace the training ones."""
+        pulse.own.deadline = math.inf
         if not self.start:
             self._save("batch" if self.batch else "epoch", final=True)
         elif self.ranks.rank == 0:  # the checkpoint had nothing left to train
             self.on_save(self.state, self.trainer)
+        pulse.rest()
         run()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

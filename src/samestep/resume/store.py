@@ -2,18 +2,20 @@
 
 import hashlib
 import logging
+import os
 import pickle
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
+from samestep import pulse
 from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
@@ -86,11 +88,30 @@ class Store:
         return None
 
 
+class _InPieces:
+    """A file that shows the watchdog how a save gets on. Left alone, a slow disk would do all its work at the end."""
+
+    PIECE, SYNC_EVERY = 2**22, 2**26
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.flush, self._unsynced = file, file.flush, 0
+
+    def write(self, data: memoryview) -> int:
+        for start in range(0, len(data), self.PIECE):
+            count = self.file.write(data[start : start + self.PIECE])
+            pulse.own.written += count
+            self._unsynced += count
+            if self._unsynced >= self.SYNC_EVERY:
+                os.fsync(self.file.fileno())
+                self._unsynced = 0
+        return len(data)
+
+
 def write(path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path, keep_old_as=keep_old_as) as file:
-            torch.save(checkpoint, file)
+            torch.save(checkpoint, _InPieces(file))  # type: ignore[arg-type]
             file.flush()
             if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
                 raise UserError(

@@ -1,38 +1,76 @@
 """A run's folder, and the JSON files in it."""
 
 import json
+import logging
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from samestep.config.job import Job, Result
-from samestep.errors import UserError
-from samestep.files import write_json
+from samestep.files import set_aside, write_json
+
+log = logging.getLogger(__name__)
+
+_NEEDED: dict[str, dict[str, type]] = {  # the entries without which a file counts as damaged
+    "run.json": {"format": int, "id": str, "settings": dict, "code": str, "revision": str},
+    "result.json": {"status": str, "step": int, "metrics": dict},
+}
 
 
 @dataclass
 class RunFolder:
     path: Path
-    id: str = ""
+    about: dict[str, Any] = field(default_factory=dict)  # what its run.json says
     finished: bool = False
     start: Path | None = None  # the checkpoint to continue
 
+    @property
+    def id(self) -> str:
+        return self.about["id"]
+
     def read(self, name: str) -> dict[str, Any]:
-        """A JSON file of the run, or an empty dict if it is not there."""
+        """A JSON file of the run, or an empty dict if it is not there or is damaged."""
         try:
-            return dict(json.loads((self.path / name).read_text()))
-        except (FileNotFoundError, NotADirectoryError):
+            found = dict(json.loads((self.path / name).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return {}
-        except (ValueError, TypeError) as error:
-            raise UserError(
-                f"{self.path / name} is damaged ({error}). Restore it, or use resume=never."
-            ) from error
+        is_whole = all(isinstance(found.get(key), kind) for key, kind in _NEEDED.get(name, {}).items())
+        return found if is_whole else {}
+
+    def set_aside_if_damaged(self, name: str) -> None:
+        if (self.path / name).exists() and not self.read(name):
+            kept = set_aside(self.path / name)
+            log.warning("%s is damaged. It is kept as %s, and written anew.", self.path / name, kept.name)
 
     def update_result(self, **changes: Any) -> Result:
-        result = self.read("result.json") | changes | {"folder": str(self.path)}
-        write_json(self.path / "result.json", result)
+        with self.changing_result() as result:
+            result |= changes
         return result
+
+    @contextmanager
+    def changing_result(self) -> Iterator[Result]:
+        """While rank zero saves, another rank may record its error, and a watchdog the end of the job."""
+        with FileLock(self.path / ".result.lock"):
+            self.set_aside_if_damaged("result.json")
+            result = self.read("result.json") or {"status": "running", "step": 0, "epoch": 0, "metrics": {}}
+            yield result
+            result["folder"] = str(self.path)
+            write_json(self.path / "result.json", result)
+
+
+def note_interruption(folder: Path, cause: str = "") -> None:
+    """The run is no longer running. A rank that has recorded how it ended knows better."""
+    run = RunFolder(folder)
+    with suppress(OSError):  # a full disk must not hide the error that it caused
+        if run.read("result.json").get("status") in ("running", "interrupted"):
+            with run.changing_result() as result:
+                if result["status"] != "failed":
+                    result |= {"status": "interrupted", "error": cause or result.get("error")}
 
 
 def path_for(job: Job, name: str) -> Path:

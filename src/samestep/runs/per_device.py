@@ -1,7 +1,6 @@
 """Finding a run whose batch size counts per device, when the command now has another number of devices."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from glob import escape
 from pathlib import Path
 
@@ -9,9 +8,9 @@ from samestep.build.data import batch_factor
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
-from samestep.errors import UserError
 from samestep.resume import store
 from samestep.resume.state import TrainingState
+from samestep.runs.finding import readable_checkpoint, store_of
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity
 
@@ -46,12 +45,15 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
     base = path_for(job, f"{label_of(job)}-").resolve()
     prefix = f"{base.name}~" if job.settings.run.dir and not job.sweep_folder else base.name
     for path in {base, *base.parent.glob(f"{escape(prefix)}*")}:
-        result, about = {}, {}
-        with suppress(UserError):  # `claim` reports the damage, if this is the command's run
-            result, about = RunFolder(path).read("result.json"), RunFolder(path).read("run.json")
-        count = result.get("virtual_devices", 0)
-        if not (about and count) or identify(count).differences(about["settings"]):
+        result, about = RunFolder(path).read("result.json"), RunFolder(path).read("run.json")
+        count, settings = result.get("virtual_devices", 0), about.get("settings", {})
+        if not (result and about) and (checkpoint := readable_checkpoint(path)):
+            count, settings = (
+                TrainingState.of(checkpoint).devices.count,
+                Description.of(checkpoint).settings or {},
+            )
+        if not (count and settings) or identify(count).differences(settings):
             continue
         # A finished run is another experiment, unless it was finished on as many devices as there are now.
-        if result["status"] != "finished" or result["world_size"] == Ranks.world().world_size:
-            yield from filter(None, [store.Store(path / "checkpoints").newest()])
+        if result.get("status") != "finished" or result["world_size"] == Ranks.world().world_size:
+            yield from filter(None, [store_of(path).newest()])

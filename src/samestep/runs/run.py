@@ -3,19 +3,20 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from matplotlib.figure import Figure
 from pytorch_lightning.loggers import Logger
 
-from samestep import signals
+from samestep import failures, pulse, signals
+from samestep.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.elastic.ranks import Ranks
-from samestep.errors import RunError, Stopped, UserError
+from samestep.errors import Lost, PeerFailed, Stopped, UserError
 from samestep.reporting import console, report, tracking
 from samestep.resume.store import Store
 from samestep.runs.claim import claim
-from samestep.runs.folder import RunFolder
+from samestep.runs.folder import RunFolder, note_interruption
 from samestep.runs.identity import Identity
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,11 @@ class Run:
         self.cleanup.enter_context(signals.deferred())
         trackers = tracking.trackers(self.job, self.folder.path, self.folder.id)
         self.ranks.on_rank_zero(lambda: self.trackers.extend(self.cleanup.enter_context(trackers)))
+
+    def described(self, description: Description) -> Description:
+        """With all that run.json says, so that a checkpoint is enough to continue."""
+        inputs = {key: self.folder.about[key] for key in ("code", "revision", "initial_weights", "origin")}
+        return replace(description, id=self.folder.id, settings=self.identity.settings, inputs=inputs)
 
     def finish(self, outcome: Result, pictures: Mapping[str, Figure]) -> Result:
         """On rank zero: write the report and, last of all, the result."""
@@ -67,15 +73,29 @@ def claim_run(job: Job, identity: Identity) -> Iterator[Run]:
         )
     with ExitStack() as cleanup:
         folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup))
+        if not folder.finished:
+            pulse.note_folder(folder.path)
         try:
             yield Run(job, identity, folder, Store(folder.path / "checkpoints", ranks), ranks, cleanup)
         except Stopped:
+            if ranks.rank == 0:
+                note_interruption(folder.path)
             step = folder.read("result.json").get("step")
             log.info("Stopped. Run the same command to continue from step %s in %s.", step, folder.path)
             raise
-        except Exception as error:
-            if ranks.rank == 0 and not folder.finished:
-                message = str(error) if isinstance(error, RunError) else repr(error)
-                with suppress(OSError):  # a full disk must not hide the error that it caused
-                    folder.update_result(status="failed", error=message)
+        except (Exception, SystemExit) as error:
+            if not folder.finished:
+                _record(folder, error)
             raise
+
+
+def _record(folder: RunFolder, error: BaseException) -> None:
+    """On each rank that has an error of its own. The others' only say that their connection to it is lost."""
+    explained = failures.explanation(error)
+    if isinstance(explained, Lost):
+        note_interruption(folder.path, str(explained))
+    elif not isinstance(explained, PeerFailed):
+        # A full disk must not hide the error that it caused.
+        with suppress(OSError), folder.changing_result() as result:
+            if result["status"] != "failed":  # the first has caused any later ones
+                result |= {"status": "failed", "error": str(explained) if explained else repr(error)}

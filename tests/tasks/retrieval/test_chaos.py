@@ -5,6 +5,6 @@ SMALL = ["dataset=pedestrians", "model.losses.mlm=1", "dataset.identities=[12,12
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [[1], [2], [1, 2, 3]], ids=str)
 def test_chaos(devices, tmp_path):
-    torment([*SMALL, "trainer.max_epochs=5"], devices, kills=26, folder=tmp_path)
+    torment([*SMALL, "trainer.max_epochs=5"], devices, faults=51, folder=tmp_path)

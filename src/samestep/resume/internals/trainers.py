@@ -16,6 +16,11 @@ def set_rank(rank: int) -> None:
     rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
+def rank() -> int:
+    """As Lightning has read it from the environment, before any Trainer knows its own."""
+    return rank_zero_only.rank  # type: ignore[attr-defined]
+
+
 def move_to_devices(trainer: Any, accelerator: str, count: int, folder: Path) -> None:
     """For a trial: give a Trainer that has not run yet other devices, whose ranks exist already, and another folder."""
     old, options = trainer._accelerator_connector, ddp_options(trainer)

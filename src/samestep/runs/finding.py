@@ -1,0 +1,117 @@
+"""Finding the folder of the run that a command means. Nothing is written here."""
+
+import logging
+from contextlib import suppress
+from dataclasses import asdict
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep.build.model import Description
+from samestep.config.job import Job
+from samestep.errors import UserError
+from samestep.resume import store
+from samestep.resume.state import FORMAT, READABLE, Checkpoint
+from samestep.runs.folder import RunFolder, label_of, path_for
+from samestep.runs.identity import Identity, short_digest
+
+log = logging.getLogger(__name__)
+
+_RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "trace.jsonl", "report.html", "checkpoints")
+
+
+def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
+    """The newest of the runs with these settings, or else the newest that they would make longer."""
+    is_named, refusal = bool(job.settings.run.dir and not job.sweep_folder), None
+    # The first release may have named it by another digest.
+    paths = dict.fromkeys(siblings(job, identity.former_digest) + siblings(job, identity.digest))
+    runs = [RunFolder(path, about=_about(path, identity, is_named)) for path in reversed(paths)]
+    for run in sorted(runs, key=lambda run: short_digest(run.about.get("settings")) != identity.digest):
+        if not run.about:
+            if taken := [name for name in _RUN_FILES if (run.path / name).exists()]:
+                unknown = f"{run.path} has no readable run.json or checkpoint"
+                refusal = f"{unknown}, and its {taken[0]} would be overwritten."
+                if not is_named:
+                    log.warning(f"{unknown}, and cannot be continued.")
+        elif (version := run.about["format"]) not in READABLE:
+            raise UserError(
+                f"{run.path} has format {version}, and this samestep reads up to {FORMAT}. Upgrade it."
+            )
+        elif differences := identity.differences(run.about["settings"]):
+            refusal = f"{run.path} holds a run with other settings or data:\n  " + "\n  ".join(differences)
+        elif (
+            origin is None
+            or str(origin) == run.about.get("origin")
+            or origin == store_of(run.path).last.resolve()
+        ):
+            return run
+        else:
+            return None  # going back to an earlier checkpoint must not overwrite the later ones
+    if refusal and is_named:
+        raise UserError(f"{refusal}\nChoose another run.dir, or start anew beside it with resume=never.")
+    return None
+
+
+def siblings(job: Job, digest: str) -> list[Path]:
+    """The run's folder, and those beside it that were started anew: `name~2`, `name~3` and so on."""
+    base = path_for(job, f"{label_of(job)}-{digest}")
+    base = base.resolve() if base.name in ("", "..") else base
+    if base.exists() and not base.is_dir():
+        raise UserError(f"run.dir={base} is a file. Name a folder.")
+    suffixes = [path.name.rpartition("~")[2] for path in base.parent.glob(f"{escape(base.name)}~*")]
+    numbers = sorted(filter(str.isdecimal, suffixes), key=int)
+    return [base, *(base.with_name(f"{base.name}~{number}") for number in numbers)]
+
+
+def unused(job: Job, identity: Identity) -> Path:
+    base, *later = siblings(job, identity.digest)
+    if not later and not any((base / name).exists() for name in ("run.json", *_RUN_FILES)):
+        return base
+    number = int(later[-1].name.rpartition("~")[2]) if later else 1
+    return base.with_name(f"{base.name}~{number + 1}")
+
+
+def store_of(folder: Path) -> store.Store:
+    return store.Store(folder / "checkpoints")
+
+
+def _about(folder: Path, identity: Identity, is_named: bool) -> dict[str, Any]:
+    """What its run.json says or would say. It is empty if the folder holds no run."""
+    about = RunFolder(folder).read("run.json") or _from_a_checkpoint(folder, identity, is_named)
+    if about and identity.former_digest != identity.digest:
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            if isinstance(config := yaml.safe_load((folder / "config.yaml").read_bytes()), dict):
+                about["settings"] = identity.migrated(about["settings"], config)
+    return about
+
+
+def _from_a_checkpoint(folder: Path, identity: Identity, is_named: bool) -> dict[str, Any]:
+    """What an older one does not say is taken to be as it is now. For the settings, the folder's hash vouches."""
+    saved = Description.of(readable_checkpoint(folder) or {})
+    if not saved.id or (is_named and not saved.settings):
+        return {}
+    about = asdict(identity) | {"id": saved.id, "origin": None, "format": FORMAT}
+    return about | {"settings": saved.settings or identity.settings} | (saved.inputs or {})
+
+
+def readable_checkpoint(folder: Path) -> Checkpoint | None:
+    for path in (store_of(folder).last, store_of(folder).previous):
+        with suppress(UserError):
+            return store.read(path)
+    return None
+
+
+def mention_unfinished(job: Job, identity: Identity) -> None:
+    """Before a new run starts: those that this command would have continued, had the data not changed."""
+    pattern = path_for(job, f"{label_of(job)}-")
+    for run in map(RunFolder, sorted(pattern.parent.glob(f"{escape(pattern.name)}*"))):
+        with suppress(OSError):  # another user's
+            differences = identity.differences(run.read("run.json").get("settings", {}))
+            result = run.read("result.json") if [each[:5] for each in differences] == ["data:"] else {}
+            if result.get("step") and result["status"] != "finished":
+                log.warning(
+                    f"The data has changed, so this is a new run. {run.path} has the same settings, and is "
+                    f"unfinished at step {result['step']}. With its data restored, this command continues it."
+                )

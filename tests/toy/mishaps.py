@@ -1,0 +1,224 @@
+"""A task with a bad day. The environment says what happens, so that the config stays the same.
+
+TOY_MISHAP="loss 7 freeze; sample 3 block" has a place, a step or sample, and what happens there. Each happens once
+unless it ends in "always", and on the last rank unless it ends in "first".
+"""
+
+import copy
+import os
+import pdb
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from pytorch_lightning import Callback
+from torch import nn
+
+import toy
+from samestep.elastic.ranks import Ranks
+from samestep.resume import store
+
+TASK = ("dataset=toy", "dataset._target_=toy.mishaps.read", "model._target_=toy.mishaps.Net")
+
+
+def reach(place, number):
+    rank, last = Ranks.world().rank, Ranks.world().world_size - 1
+    for entry in filter(None, os.environ.get("TOY_MISHAP", "").split(";")):
+        where, when, what, *options = entry.split()
+        marker = Path(os.environ["SAMESTEP_OUTPUTS"]).with_name(entry.strip())
+        is_here = place == "sample" or rank == (0 if "first" in options else last)
+        if (where, when) == (place, str(number)) and is_here and ("always" in options or not marker.exists()):
+            marker.touch()
+            for part in what.split("+"):
+                HAPPENINGS[part]()
+
+
+def _raise():
+    raise toy.PlannedCrash("as planned")
+
+
+def _block():
+    time.sleep(3600)
+
+
+class _SlowTyping:
+    def readline(self):
+        time.sleep(8)
+        return "continue\n"
+
+
+def _debug():
+    debugger = pdb.Pdb(stdin=_SlowTyping(), nosigint=True, readrc=False)
+    debugger.use_rawinput = False
+    debugger.set_trace()
+
+
+def _slow_the_disk():
+    write = store._InPieces.write
+
+    def slowly(file, data):
+        time.sleep(8 / 100)  # a checkpoint has more than a hundred writes
+        return write(file, data)
+
+    store._InPieces.write = slowly
+
+
+HAPPENINGS = {
+    "raise": _raise,
+    "block": _block,
+    "dawdle": lambda: time.sleep(8),
+    "debug": _debug,
+    "slow": _slow_the_disk,
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "signal": lambda: os.kill(os.getpid(), signal.SIGTERM),
+}
+
+
+class Points(toy.Points):
+    def prepare_data(self):
+        reach("prepare", 0)
+
+    def __getitem__(self, index):
+        if self.split == "train":
+            reach("sample", index)
+        return super().__getitem__(index)
+
+
+def read(**settings):
+    data = toy.read(**settings)
+    data.train.__class__ = Points
+    return data
+
+
+class Net(toy.Net):
+    """Its forward pass changes buffers, before anything can go wrong."""
+
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.register_buffer("level", torch.ones(()))
+
+    def loss(self, batch):
+        self.level.mul_(0.9)
+        logits = self.head(self.body(batch["image"] * self.level.clone()))
+        self._remember(logits)
+        reach("loss", self.global_step)
+        if logits.requires_grad:
+            logits.register_hook(lambda _: reach("backward", self.global_step))
+        return F.cross_entropy(logits, batch["label"])
+
+    def _remember(self, logits):
+        pass
+
+    def evaluate(self, batch):
+        reach("evaluate", self.global_step)
+        return super().evaluate(batch)
+
+    def on_train_batch_end(self, *_):
+        reach("batch-end", self.global_step)
+
+    def on_train_epoch_end(self):
+        reach("epoch-end", self.global_step)
+
+
+class Counting(Net):
+    count = 0
+
+    def _remember(self, logits):
+        self.count += 1
+        logits.div_(self.count)
+
+
+class Listing(Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.seen = []
+
+    def _remember(self, logits):
+        self.seen.append(len(logits))
+        logits.div_(len(self.seen))
+
+
+class Logging(Net):
+    def _remember(self, logits):
+        self.log("size", logits.detach().abs().mean(), on_step=False, on_epoch=True, sync_dist=True)
+
+
+class LoggingLater(Net):
+    def loss(self, batch):
+        self.log("size", loss := super().loss(batch), on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+
+class Teaching(Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.teacher = nn.Parameter(torch.ones(num_classes), requires_grad=False)
+
+    def _remember(self, logits):
+        self.teacher.data.mul_(0.9)
+        logits.add_(self.teacher)
+
+
+class Shrinking(Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        module.head.bias.data *= 0.9
+
+
+class Averaging(Net):
+    """Its teacher is a plain copy, which still requires gradients, and is brought up to date now and then."""
+
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.teacher = copy.deepcopy(self.head)
+
+    def _remember(self, logits):
+        with torch.no_grad():
+            if self.global_step % 4 == 0:
+                self.teacher.bias.lerp_(self.head.bias, 0.5)
+        logits.add_(self.teacher.bias.detach())
+
+
+class Decaying(Net):
+    def _remember(self, logits):
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.95
+
+
+class Clearing(Listing):
+    """At step 8, its list is as empty as at the epoch's start."""
+
+    def _remember(self, logits):
+        super()._remember(logits)
+        if self.global_step in (4, 8):
+            self.seen.clear()
+
+
+class Rare(Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.events = 0
+
+    def _remember(self, logits):
+        self.events += self.global_step == 6 and self.global_rank == 1
+        logits.div_(1 + self.events)
+
+
+class Tapping(Callback):
+    def __init__(self):
+        self.seen = 0
+
+    def on_fit_start(self, trainer, module):
+        module.head.register_forward_hook(self._tap)
+
+    def _tap(self, layer, inputs, output):
+        self.seen += layer.training
+        return output / max(1, self.seen)
+
+
+class Exiting(Net):
+    def on_train_batch_end(self, *_):
+        if self.global_rank == self.trainer.world_size - 1:
+            sys.exit("as planned")
