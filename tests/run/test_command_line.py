@@ -72,6 +72,11 @@ def test_a_quoted_name_reaches_the_config():
     )
 
 
+def test_the_way_in_imports_no_torch():
+    code = "import sys, samestep.commands.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_hydra_has_no_other_flag_that_needs_a_value():
     flags = [
         name

@@ -6,10 +6,10 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 from samestep.config.fields import declared_keys, parse
-from samestep.config.instantiate import target
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import Settings, is_location, observers
 from samestep.runs.code import source_files
@@ -33,7 +33,7 @@ def as_released(node: Any) -> Any:
     if not isinstance(node, Mapping):
         return node
     is_shipped = str(node.get("_target_")).startswith("samestep.tasks.")
-    added = getattr(target("dataset", dict(node)), "added_arguments", ()) if is_shipped else ()
+    added = getattr(resolve_name(node["_target_"]), "added_arguments", ()) if is_shipped else ()
     return {key: as_released(value) for key, value in node.items() if not (value is None and key in added)}
 
 
