@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 from samestep.build.data import batch_factor
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
 from samestep.resume import store
-from samestep.resume.state import TrainingState
+from samestep.resume.state import Checkpoint, TrainingState
 from samestep.runs.finding import readable_checkpoint, store_of
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity
@@ -37,8 +38,7 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take
 def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path]:
     """Of the runs that are this command on their own virtual devices."""
     if origin := job.settings.resume.path:
-        checkpoint = store.read(origin)
-        count, settings = TrainingState.of(checkpoint).devices.count, Description.of(checkpoint).settings
+        count, settings = _count_and_settings(store.read(origin))
         if count and settings and not identify(count).differences(settings):
             yield origin
         return
@@ -48,12 +48,13 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
         result, about = RunFolder(path).read("result.json"), RunFolder(path).read("run.json")
         count, settings = result.get("virtual_devices", 0), about.get("settings", {})
         if not (result and about) and (checkpoint := readable_checkpoint(path)):
-            count, settings = (
-                TrainingState.of(checkpoint).devices.count,
-                Description.of(checkpoint).settings or {},
-            )
+            count, settings = _count_and_settings(checkpoint)
         if not (count and settings) or identify(count).differences(settings):
             continue
         # A finished run is another experiment, unless it was finished on as many devices as there are now.
         if result.get("status") != "finished" or result["world_size"] == Ranks.world().world_size:
             yield from filter(None, [store_of(path).newest()])
+
+
+def _count_and_settings(checkpoint: Checkpoint) -> tuple[int, dict[str, Any]]:
+    return TrainingState.of(checkpoint).devices.count, Description.of(checkpoint).settings or {}
