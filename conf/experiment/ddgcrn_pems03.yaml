@@ -8,3 +8,6 @@ dataset:
   mask_zeros: false # as published: zeros count in the loss, MAE and RMSE
 model:
   embedding: 12
+  weekdays: false # no table of them
+trainer:
+  max_epochs: 50

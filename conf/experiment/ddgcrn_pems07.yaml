@@ -12,3 +12,7 @@ optimizer:
   lr: 7.5e-4
 loader:
   batch_size: 16
+trainer:
+  max_epochs: 200
+best:
+  patience: 10

@@ -22,6 +22,12 @@ KEPT = Path(__file__).with_name("format-1")
 FOLDERS = json.loads((KEPT / "folders.json").read_text())
 TASKS = {"retrieval": "retrieval", "traffic": "traffic", "federated": "traffic"}
 
+# Presets that were not the published recipes, and what docs/traffic.md says to add for a run that they began.
+CORRECTED = {
+    "experiment=ddgcrn_pems03": ["~model.weekdays", "trainer.max_epochs=300"],
+    "experiment=ddgcrn_pems07": ["trainer.max_epochs=300", "best.patience=15"],
+}
+
 # What the release's docs, Makefile and pyproject.toml name, beyond the targets in its conf/.
 NAMED = {
     "samestep": "ConcatLoader Data Task UserError fit gather mean rand_like randn_like",
@@ -119,7 +125,9 @@ def test_a_copy_of_its_conf_trains_and_sweeps(tmp_path):
 @pytest.mark.parametrize("command", FOLDERS["runs"])
 def test_a_runs_folder_keeps_its_name(command):
     for conf in (KEPT / "conf", ROOT / "conf"):
-        composed = job(*command.split(), conf=conf)
+        composed = job(
+            *command.split(), *(CORRECTED.get(command, []) if conf == ROOT / "conf" else []), conf=conf
+        )
         need_packages_in(str(composed.cfg))
         digest = Identity.of(composed.cfg, "fingerprint", None, "").digest
         assert f"{composed.name}-{digest}" == FOLDERS["runs"][command]

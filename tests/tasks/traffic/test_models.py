@@ -121,6 +121,13 @@ def test_the_presets_have_the_published_parameter_counts(preset, count):
     ]
 
 
+def test_ddgcrns_presets_follow_its_authors():
+    pems03, pems07 = job("experiment=ddgcrn_pems03"), job("experiment=ddgcrn_pems07").settings
+    model, _ = build_model(pems03, DATA.facts)
+    assert "weekday_table" not in model.state_dict() and pems03.settings.trainer.max_epochs == 50
+    assert (pems07.trainer.max_epochs, pems07.best.patience) == (200, 10)
+
+
 @pytest.mark.parametrize("kind", [STID, AGCRN, DDGCRN, LastValue])
 def test_missing_inputs_no_valid_label_and_autocast(kind):
     model, batch = kind(**DATA.facts), batch_of(0, 1)

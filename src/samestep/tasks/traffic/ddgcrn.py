@@ -51,7 +51,12 @@ class DDGCRN(Forecaster):
     private = ("sensor_table",)
 
     def __init__(
-        self, network: Mapping[str, Any], embedding: int = 10, units: int = 64, dropout: float = 0.1
+        self,
+        network: Mapping[str, Any],
+        embedding: int = 10,
+        units: int = 64,
+        dropout: float = 0.1,
+        weekdays: bool = True,
     ) -> None:
         super().__init__(network)
         require_sizes(embedding=embedding, units=units)
@@ -60,15 +65,16 @@ class DDGCRN(Forecaster):
         self.residual_head = nn.Linear(units, self.network.output_steps)
         self.reconstruct = nn.Linear(units, self.network.input_steps)
         self.slot_table = nn.Parameter(torch.empty(self.network.slots_per_day, embedding))
-        self.weekday_table = nn.Parameter(torch.empty(7, embedding))
+        self.weekday_table = nn.Parameter(torch.empty(7, embedding)) if weekdays else None
         self.sensor_table = nn.Parameter(torch.empty(len(self.network.sensors), embedding))
         redraw(self)
 
     def forward(self, batch: Batch) -> Tensor:
         values = self.scaled(batch["inputs"]).mT
         steps = values.shape[-1]
-        slots, weekdays = batch["slots"][:, :steps], self.weekday_rows[batch["weekdays"][:, :steps]]
-        times = self.slot_table[slots] * self.weekday_table[weekdays]  # [windows, steps, embedding]
+        times = self.slot_table[batch["slots"][:, :steps]]  # [windows, steps, embedding]
+        if self.weekday_table is not None:
+            times = times * self.weekday_table[self.weekday_rows[batch["weekdays"][:, :steps]]]
         identities = [self.sensor_table[:, None] * now for now in times.unbind(1)]
         signal = self.signal(values, self.sensor_table, identities)
         residual = self.residual(values - self.reconstruct(signal), self.sensor_table, identities)
