@@ -3,16 +3,17 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: help setup train test test-all test-slurm chaos bench runs lint format
+.PHONY: help setup train test test-all test-slurm test-gpu chaos bench runs lint format
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-setup: $(READY) ## Build .venv with everything installed
+setup: $(READY) ## Build .venv; TORCH_INDEX=URL names another build of torch, such as the CPU's
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("samestep needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(BIN)/pip install --quiet --index-url '$(TORCH_INDEX)' torch torchvision)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@
 
@@ -27,6 +28,9 @@ test-all: $(READY) ## Run the long tests too
 
 test-slurm: $(READY) ## Test against a real SLURM on loopback (needs root, slurm-wlm and munge)
 	$(BIN)/pytest -q -m slurm $(ARGS)
+
+test-gpu: $(READY) ## Test on this machine's GPUs, and print a table to paste into a report
+	$(BIN)/python tests/devices/report.py $(ARGS)
 
 chaos: $(READY) ## Harm real runs over 300 times, and compare their weights
 	$(PYTEST) -rP -m slow tests -k chaos

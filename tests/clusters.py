@@ -15,6 +15,7 @@ from pytorch_lightning import Callback
 from toy import note
 
 from samestep import signals
+from samestep.elastic.ranks import Ranks
 
 HOLD = "+callbacks.hold._target_=clusters.Hold"
 
@@ -31,6 +32,16 @@ class Hold(Callback):
         if last and trainer.global_step == 3 and "SLURM_RESTART_COUNT" not in os.environ:
             note("holding", os.getpid())
             until(signals.requested)
+
+
+class Sizes(Hold):
+    """TOY_HOLD_AT=3:7 makes a job of 3 ranks wait after step 7, until a signal comes or a rank is gone."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if f"{trainer.world_size}:{trainer.global_step}" in os.environ.get("TOY_HOLD_AT", "").split(","):
+            if trainer.is_global_zero:
+                note("holding", trainer.global_step)
+            until(lambda: any(Ranks.world().all_gather(signals.requested())))
 
 
 # With 127.0.0.1 alone, glibc takes a host to have no IPv4, and SLURM can resolve no address.

@@ -6,3 +6,4 @@ wandb:
   group: null # default: the sweep
   offline: false
   timeout: 20 # seconds to wait for the server before going offline
+  finish_timeout: 30 # seconds for the last uploads; keep it below resume.stop_timeout

@@ -3,6 +3,7 @@ accelerator: auto
 devices: 1 # on the CPU, that many ranks
 num_nodes: 1
 precision: 32-true # also 64, bf16-mixed, 16-mixed, or mixed: the best on a GPU and 32 on the CPU
+tf32: null # true: faster float32 on recent GPUs, with fewer digits. null: in convolutions only, as in torch
 max_epochs: 10
 max_steps: -1
 max_time: null # "DD:HH:MM:SS" (YAML needs the quotes) or seconds, for each start; then it stops as on SIGTERM

@@ -194,12 +194,15 @@ class Turns(pl.Callback):
     def on_train_end(self, *_: Any) -> None:
         self.other.turn.release(1000)
 
+    on_exception = on_train_end
 
-def step(width: int, target: float | None) -> Row:
+
+def step(width: int, target: float | None, device: str = "cpu") -> Row:
     batches = [(torch.randn(BATCH, width), torch.randint(10, (BATCH,))) for _ in range(600)]
     options: dict[str, Any] = {
         "max_epochs": 1,
-        "accelerator": "cpu",
+        "accelerator": device,
+        "devices": 1,
         "log_every_n_steps": 10,
         "limit_val_batches": 0,
     }

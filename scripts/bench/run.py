@@ -28,7 +28,7 @@ def run(suite: str) -> list[Row]:
 
 if __name__ == "__main__":
     # Each other file here is a suite, so a task's benchmarks go when the task does.
-    suites = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"run", "measure"})
+    suites = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"run", "measure", "steps"})
     # A process for each, so that none inherits another's heap and threads.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         rows = [row for own in pool.map(run, sys.argv[1:] or suites) for row in own]

@@ -29,7 +29,7 @@ import samestep
 from samestep.reporting import console
 
 TURNS, STEPS, WARM_UP = 8, 20, 3
-SIZES = {"cpu": (8, 64), "cuda": (128, 224)}  # a virtual device's rows, and an image's side
+SIZES = {"cpu": (8, 64), "cuda": (32, 224)}  # a virtual device's rows, and an image's side
 
 
 class Classifier(pl.LightningModule):
@@ -79,6 +79,10 @@ class Clock(pl.Callback):
 
     def on_train_end(self, *_: Any) -> None:
         self.following.release()
+
+    def on_exception(self, *_: Any) -> None:
+        for _step in range(STEPS + 1):  # or the other fits would wait for ever
+            self.following.release()
 
 
 def fit(
@@ -214,7 +218,10 @@ def rows() -> Iterator[Row]:
     yield Row(name, plain, stock, 1.10, at_most=True)
     yield Row("the same, with gather", gather, stock, 1.10, at_most=True)
     yield Row("the same as the first, with 8 rows each", small, small_stock, 1.10, at_most=True)
+    yield from turns_on(device)
 
+
+def turns_on(device: str) -> Iterator[Row]:
     targets = {"plain": 1.10, "samestep.mean": 1.10, "gather": 1.45}
     ours = [partial(fit, device, loss, TURNS) for loss in targets]
     stock, *times = step_times(1, partial(fit, device, "plain", accumulate=TURNS), *ours)

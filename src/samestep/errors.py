@@ -28,6 +28,10 @@ class Lost(Crash):
     """A rank or a loader worker has died or stalled. That may be the machine's fault, so a restart may help."""
 
 
+class Displaced(RunError):
+    """Another process holds the run's folder now."""
+
+
 class PeerFailed(RunError):
     """Another rank has failed. Its error is the one to show."""
 

@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Writes that a kill or a full disk cannot leave half done, and that only a folder's holder can make."""
 
 import csv
 import io
@@ -12,24 +12,72 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from samestep.errors import Displaced
+
+_fences: list[tuple[Path, str]] = []
+
+
+def raise_fence(folder: Path, token: str) -> None:
+    """From now on, no earlier holder of this folder can complete an `atomic_write` in it.
+
+    A writer makes its partial file first, and checks the token then. So it sees this one, or has its file deleted.
+    """
+    with (folder / ".holder").open("w") as file:  # in place, which NFS shows to the next one who opens it
+        file.write(token)
+        file.flush()
+        os.fsync(file.fileno())
+    for within in ("", "checkpoints/", "clients/*/"):  # not a sweep's jobs, which have leases of their own
+        for partial in folder.glob(f"{within}.*.partial"):
+            with suppress(FileNotFoundError, IsADirectoryError):
+                partial.unlink()
+
+
+@contextmanager
+def fenced(folder: Path, token: str) -> Iterator[None]:
+    """Within this block, writing in `folder` raises `Displaced` once another process has raised its fence."""
+    _fences.append(fence := (folder.absolute(), token))
+    try:
+        yield
+    finally:
+        _fences.remove(fence)
+
+
+def _fence_around(path: Path) -> list[tuple[Path, str]]:
+    """The innermost, if there is one."""
+    return [fence for fence in _fences if path.absolute().is_relative_to(fence[0])][-1:]
+
+
+def require_to_hold(path: Path) -> None:
+    for folder, token in _fence_around(path):
+        with suppress(FileNotFoundError):
+            if (folder / ".holder").read_text() != token:
+                raise Displaced(
+                    f"Another process has taken {folder} over, as this one had shown no sign of life for a while. "
+                    "This one writes no more there."
+                )
+
 
 @contextmanager
 def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is whole and on disk. One writer at a time."""
-    # Beside the target, as a rename is atomic only within one file system. The fixed name bounds what kills
-    # leave behind.
-    partial = path.with_name(f".{path.name}.partial")
+    # Beside the target, as a rename is atomic only within one file system. A holder clears away what kills have
+    # left behind, and elsewhere the fixed name bounds that.
+    tokens = [token[:8] for _, token in _fence_around(path)]
+    partial = path.with_name(".".join(["", path.name, *tokens, "partial"]))
     try:
         with partial.open("w+b") as file:
+            require_to_hold(path)
             yield file
             file.flush()
             os.fsync(file.fileno())
+        require_to_hold(path)
         if keep_old_as and path.exists():
             path.replace(keep_old_as)
         partial.replace(path)
     except BaseException:
         with suppress(OSError):
             partial.unlink()
+        require_to_hold(path)  # which may be the cause
         raise
     with suppress(OSError):  # some network file systems cannot sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
@@ -47,6 +95,7 @@ def folder_for_sockets() -> str:
 
 def set_aside(path: Path, copy: bool = False) -> Path:
     """Keep a damaged file as NAME.damaged, or NAME.damaged2 and so on."""
+    require_to_hold(path)
     names = (f"{path.name}.damaged{number if number > 1 else ''}" for number in itertools.count(1))
     aside = next(each for each in map(path.with_name, names) if not each.exists())
     (shutil.copyfile if copy else os.replace)(path, aside)

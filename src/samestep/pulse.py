@@ -19,6 +19,7 @@ class Pulse(ctypes.Structure):
         ("signal", ctypes.c_int),  # the first stop signal that it has received
         ("deadline", ctypes.c_double),  # `max_time`, by `time.monotonic`
         ("folder", ctypes.c_char * 4096),  # the run's, once it is claimed
+        ("token", ctypes.c_char * 64),  # of its lease
     )
 
 
@@ -42,8 +43,8 @@ def rest() -> None:
     own.is_watched = False
 
 
-def note_folder(folder: Path) -> None:
-    own.folder = os.fsencode(folder.absolute())[:4095]
+def note_folder(folder: Path, token: str) -> None:
+    own.token, own.folder = token.encode(), os.fsencode(folder.absolute())[:4095]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from samestep import pulse, signals, stacks
 from samestep.errors import Lost, Stopped
+from samestep.files import fenced
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +83,9 @@ class Watchdog:
 
     def record(self, ending: BaseException) -> None:
         """For the ranks, which may have been unable to."""
-        for folder in {each.folder for each in self.pulses.values() if each.folder}:
-            message = "" if isinstance(ending, Stopped) else str(ending)
-            _within_a_second(self.on_end, Path(os.fsdecode(folder)), message)
+        for name, token in {(each.folder, each.token) for each in self.pulses.values() if each.folder}:
+            with fenced(folder := Path(os.fsdecode(name)), token.decode()):
+                _within_a_second(self.on_end, folder, "" if isinstance(ending, Stopped) else str(ending))
 
     def _look_into_stall(self, asking: stacks.Stacks) -> None:
         survey, self._quiet = asking.survey(self.pids), 0

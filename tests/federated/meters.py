@@ -87,6 +87,11 @@ class AllShared(Offsets):
     private = ()
 
 
+class Overflowing(Offsets):
+    def loss(self, batch):
+        return super().loss(batch) * (torch.inf if self.global_step == 0 else 1)
+
+
 class Noise(Callback):
     def on_train_epoch_start(self, trainer, module):
         module.offsets.data += torch.rand(())

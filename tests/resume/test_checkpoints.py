@@ -1,6 +1,7 @@
 import os
 import resource
 import shutil
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -88,8 +89,9 @@ def test_a_full_disk_leaves_the_checkpoints_whole(train, tmp_path):
     assert_identical(train(*wide, dir=run.dir), train(*wide))
 
 
-def test_an_unwritable_folder_is_an_error(stopped, train):
-    (stopped.dir / "checkpoints/.last.ckpt.partial").mkdir()  # permissions would not stop root
+def test_an_unwritable_folder_is_an_error(stopped, train, monkeypatch):
+    monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=0))  # for the lease's token
+    (stopped.dir / "checkpoints/.last.ckpt.00000000.partial").mkdir()  # permissions would not stop root
     with pytest.raises(RunError, match="Cannot write"):
         train(*OFTEN, dir=stopped.dir)
     assert stopped.checkpoint("last")["global_step"] == 7

@@ -4,16 +4,20 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import clusters
 import pytest
+import torch.distributed as dist
 from clusters import HOLD
 from harness import ROOT, Command, Run, assert_identical, job, lines_in
 
 from samestep.commands import sweep
+from samestep.elastic.ranks import Ranks, cores_per_rank
 from samestep.errors import UserError
-from samestep.launch import cluster
+from samestep.launch import cluster, rendezvous
 
 
 @pytest.fixture
@@ -118,6 +122,7 @@ def test_a_mistake_under_torchrun_is_told_once_and_ends_both_agents(agents, both
     assert len(errors) == 1 and errors[0].startswith(message)
 
 
+@pytest.mark.slow
 def test_tasks_with_sruns_variables_save_on_its_warning(tasks, train, tmp_path, notes):
     started = tasks(f"run.dir={tmp_path}/run", HOLD)
     started[1].until(lambda: lines_in(tmp_path / "holding"))
@@ -209,9 +214,10 @@ def test_a_layout_that_does_not_fit_is_refused(environment, variables, devices, 
         cluster.layout(job("dataset=toy").changed(trainer={"devices": devices}).settings.trainer)
 
 
-def test_resume_never_is_refused_once_requeued(environment):
+@pytest.mark.parametrize("count", ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"])
+def test_resume_never_is_refused_once_requeued(count, environment):
     cluster.check(job("dataset=toy", "resume=never"))
-    environment({"SLURM_RESTART_COUNT": "1"})
+    environment({count: "1"})
     cluster.check(job("dataset=toy"))
     with pytest.raises(UserError, match="without resume=never"):
         cluster.check(job("dataset=toy", "resume=never"))
@@ -252,3 +258,181 @@ def test_the_batch_script_requeues_only_a_stopped_run(tmp_path, code, restarts, 
     assert subprocess.run(["bash", ROOT / "scripts/slurm.sbatch", text], env=env).returncode == code
     assert (tmp_path / "srun.log").read_text().splitlines()[-2:] == ["src/train.py", text]
     assert (tmp_path / "scontrol.log").exists() == requeued
+
+
+@pytest.mark.slow
+def test_a_job_outlives_a_node_and_takes_a_new_one(network, train, tmp_path, notes):
+    settings = (
+        "dataset=toy",
+        "dataset.size=120",
+        "loader.batch_size=12",
+        "virtual_devices=6",
+        "trainer.max_epochs=6",
+    )
+    settings += ("resume.every_n_steps=2", "+callbacks.sizes._target_=clusters.Sizes")
+    run, torchrun = Run(tmp_path / "run"), [sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"]
+    torchrun += [
+        "--max-restarts=9",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:29400",
+        "--rdzv-id=job",
+    ]
+
+    def agent(is_host=False):
+        options = ["--local-addr=127.0.0.1", f"--rdzv-conf=is_host={is_host},last_call_timeout=10"]
+        variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "TOY_HOLD_AT": "3:7,2:25"}
+        return Command(*settings, f"run.dir={run.dir}", prefix=[*network, *torchrun, *options], env=variables)
+
+    host, second, third = agent(is_host=True), agent(), agent()
+    host.until(lambda: lines_in(tmp_path / "holding") == 1)
+    third.process.kill()
+    assert third.wait(linger=20) == -9
+    host.until(lambda: lines_in(tmp_path / "holding") == 2)
+    late = agent()
+    assert [each.wait(linger=10) for each in (host, second, late)] == [0, 0, 0], host.output
+    assert [int(line.split()[-1]) for line in notes("starts")] == [3, 2, 3]
+    reference = train(*settings)
+    assert (run.result["weights_sha256"], run.rows) == (reference.result["weights_sha256"], reference.rows)
+
+
+def test_ranks_agree_on_an_attempt_whatever_earlier_ones_have_left():
+    store = dist.HashStore()
+    for rank in (1, 2):  # they asked in an attempt that was cut short
+        store.set(f"question {rank}", f"old {rank}")
+    names = []
+    for size in (3, 2, 3):
+        with ThreadPoolExecutor(size) as pool:
+            (name,) = set(
+                pool.map(partial(rendezvous._this_attempt, store), [Ranks(r, size) for r in range(size)])
+            )
+        names.append(name)
+    assert len(set(names)) == 3
+
+
+@pytest.mark.slow
+def test_nodes_whose_accelerators_differ_are_refused(network):
+    code = "import os; from samestep.launch import rendezvous as r; rank = int(os.environ['RANK']); "
+    code += (
+        "store, mistakes = r._rendezvous(r.Ranks(rank, 2), '', ['cuda', 'cpu'][rank]); print(mistakes[0]); "
+    )
+    code += "r._exit_barrier(store, r.Ranks(rank, 2), None)"
+    line = [*network, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"]
+    started = [
+        subprocess.Popen(
+            [*line, f"RANK={rank}", sys.executable, "-c", code], stdout=subprocess.PIPE, text=True
+        )
+        for rank in range(2)
+    ]
+    assert all("cuda on rank 0 and cpu on rank 1" in each.communicate(timeout=300)[0] for each in started)
+
+
+@pytest.mark.parametrize(
+    ("task", "is_launched"), [(["bash"], False), (["bash", "-l"], False), (["sh", "-c", "cat; :"], True)]
+)
+def test_a_command_in_an_interactive_shell_is_alone(task, is_launched, environment):
+    with subprocess.Popen(task, stdin=subprocess.PIPE) as process:
+        environment(srun_variables(0, 8, 1) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(process.pid)})
+        assert cluster.under_launcher() == is_launched
+
+
+@pytest.mark.parametrize(("tasks", "nodes"), [(16, 2), (2, 2), (1, 1)])
+def test_a_container_under_pyxis_is_sruns(tasks, nodes, environment):
+    environment(srun_variables(tasks - 1, tasks, nodes))
+    expected = cluster.under_launcher(), cluster.one_task_per_node(), cluster.rank_environments(1)
+    environment({"RANK": str(tasks - 1), "WORLD_SIZE": str(tasks), "LOCAL_RANK": os.environ["SLURM_LOCALID"]})
+    assert (cluster.under_launcher(), cluster.one_task_per_node(), cluster.rank_environments(1)) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a,b", "a"), ("gpu[07-09,12],fat1", "gpu07"), ("r[1-2]n[03,05]", "r1n03"), ("x1,y[1-2]", "x1")],
+)
+def test_without_scontrol_the_first_node_is_read_from_the_list(nodes, first, environment):
+    environment(srun_variables(0, 2, 2) | {"MASTER_ADDR": "", "SLURM_STEP_NODELIST": nodes, "PATH": ""})
+    assert cluster.rank_environments(1)[0]["MASTER_ADDR"] == first
+
+
+def calls_of_the_batch_script(folder, **variables):
+    for name, status in (("srun", 143), ("scontrol", 0)):
+        Path(folder, name).write_text(f'#!/bin/sh\necho "$@" > "$0.log"\nexit {status}\n')
+        Path(folder, name).chmod(0o755)
+    env = {"PATH": f"{folder}:{os.defpath}"} | {
+        f"SLURM_{name}": str(value) for name, value in variables.items()
+    }
+    subprocess.run(["bash", ROOT / "scripts/slurm.sbatch"], env=env)
+    return [Path(folder, f"{name}.log").read_text().split() for name in ("srun", "scontrol")]
+
+
+def test_an_arrays_task_requeues_itself_alone(tmp_path):
+    assert calls_of_the_batch_script(tmp_path, JOB_ID=7, ARRAY_JOB_ID=7, ARRAY_TASK_ID=2)[1][-1] == "7_2"
+
+
+@pytest.mark.parametrize(
+    ("variables", "cores"),
+    [
+        ({"CPUS_PER_TASK": 3, "JOB_CPUS_PER_NODE": "64"}, 3),
+        ({"JOB_CPUS_PER_NODE": "64(x2)", "JOB_NUM_NODES": 2}, 64),
+        ({"JOB_CPUS_PER_NODE": "64(x2),32", "JOB_NUM_NODES": 3, "NTASKS_PER_NODE": 4}, 8),
+        ({"JOB_CPUS_PER_NODE": "16(x2)", "JOB_NUM_NODES": 2, "NTASKS": 8}, 4),
+    ],
+)
+def test_the_tasks_share_the_cores_that_the_job_has(variables, cores, tmp_path):
+    assert f"--cpus-per-task={cores}" in calls_of_the_batch_script(tmp_path, JOB_ID=7, **variables)[0]
+
+
+ELASTIC = {
+    "RANK": "0",
+    "LOCAL_RANK": "0",
+    "WORLD_SIZE": "2",
+    "LOCAL_WORLD_SIZE": "1",
+    "GROUP_WORLD_SIZE": "2",
+}
+ELASTIC |= {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_MAX_RESTARTS": "3", "TORCHELASTIC_RESTART_COUNT": "0"}
+
+
+def test_a_job_that_may_grow_is_warned_of_never_resuming(environment, caplog):
+    environment(ELASTIC)
+    cluster.check(job("dataset=toy", "resume=never"))
+    assert "a new run whenever a node joins" in caplog.text
+
+
+@pytest.mark.parametrize("shares_store", [True, False])
+def test_agents_that_could_take_no_new_node_are_told_so(shares_store, environment, caplog):
+    environment(ELASTIC | {"TORCHELASTIC_USE_AGENT_STORE": str(shares_store)})
+    cluster.check(job("dataset=toy"))
+    assert ("can join later only" in caplog.text) is shares_store
+
+
+def test_tasks_without_a_count_of_cores_share_the_nodes(environment, monkeypatch):
+    environment(srun_variables(0, 4, 1) | {"SLURM_CPUS_ON_NODE": "32", "LOCAL_WORLD_SIZE": "4"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(Ranks, "world", lambda: Ranks(0, 4))
+    assert cores_per_rank() == 8
+
+
+@pytest.mark.slow
+def test_the_survivors_go_on_with_torchruns_own_store_when_rank_zeros_node_dies(
+    network, train, tmp_path, notes
+):
+    settings = ("dataset=toy", "dataset.size=120", "loader.batch_size=12", "virtual_devices=6")
+    run, torchrun = Run(tmp_path / "run"), [sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"]
+    torchrun += [
+        "--max-restarts=9",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:29400",
+        "--rdzv-id=job",
+    ]
+
+    def agent(address, is_host=False):  # torchrun ranks the agents by their addresses
+        options = [f"--local-addr={address}", f"--rdzv-conf=is_host={is_host},last_call_timeout=10"]
+        arguments = (*settings, "resume.every_n_steps=2", "+callbacks.sizes._target_=clusters.Sizes")
+        prefix = [*network, *torchrun, *options]
+        return Command(*arguments, f"run.dir={run.dir}", prefix=prefix, env={"TOY_HOLD_AT": "3:7"})
+
+    host, second, first = agent("127.0.0.3", is_host=True), agent("127.0.0.2"), agent("127.0.0.1")
+    host.until(lambda: lines_in(tmp_path / "holding") == 1)
+    assert any(each.environ().get("RANK") == "0" for each in first.processes())
+    first.process.kill()
+    assert first.wait(linger=20) == -9
+    assert [each.wait(linger=10) for each in (host, second)] == [0, 0], host.output
+    assert run.result["weights_sha256"] == train(*settings).result["weights_sha256"]

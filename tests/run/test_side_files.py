@@ -5,12 +5,13 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import toy
-from harness import Run, assert_identical, train
+from harness import Run, assert_identical, execute, job, train
 
-from samestep.errors import UserError
+from samestep.errors import Stopped, UserError
 from samestep.reporting.summary import retire_records, summarize
 from samestep.runs.identity import short_digest
 
@@ -191,8 +192,8 @@ def test_an_interrupted_rerun_keeps_a_sweeps_rows(tmp_path, caplog):
             return [row["test/loss"] for row in csv.DictReader(file)]
 
     (tmp_path / ".jobs").mkdir()
-    for job in range(3):
-        record(job, "finished", metrics={"test/loss": job})
+    for number in range(3):
+        record(number, "finished", metrics={"test/loss": number})
     for _ in range(2):
         retire_records(tmp_path)
         record(0, "finished", metrics={"test/loss": 9})
@@ -254,3 +255,15 @@ def test_a_model_that_was_edited_since_the_stop(edit, message, tmp_path, monkeyp
             train(*settings, dir=run.dir)
         use("")
     assert train(*settings, dir=run.dir).result["weights_sha256"] == reference.result["weights_sha256"]
+
+
+def test_an_edited_config_mentions_the_unfinished_run_of_the_same_command(caplog):
+    def start(*edits):
+        return execute(
+            replace(job("dataset=toy", *edits), command=["train.py"], probes=[toy.Events("train after 2")])
+        )
+
+    for edits in ([], ["optimizer.lr=0.1"]):
+        with pytest.raises(Stopped):
+            start(*edits)
+    assert "The config has changed (optimizer.lr: 0.05 -> 0.1)" in caplog.text

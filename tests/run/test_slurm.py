@@ -186,3 +186,26 @@ def test_a_sweep_that_slurm_refuses_says_why(submit):
     sweep = submit(partition="absent")
     assert sweep.wait() == 1
     assert "invalid partition" in sweep.output and "Traceback" not in sweep.output
+
+
+def test_an_arrays_task_that_stops_leaves_its_siblings_alone(slurm, train, tmp_path, notes):
+    own = "${oc.env:SLURM_ARRAY_TASK_ID}"
+    job = Batch(
+        slurm, tmp_path, "--array=0-1", HOLD, f"seed=${{oc.decode:{own}}}", f"run.dir={tmp_path}/{own}"
+    )
+    until(lambda: lines_in(tmp_path / "holding") == 2, job.output)
+    for task in (1, 0):  # the last has the id of the whole array
+        assert slurm.field(f"{job.id}_{task}", "RestartCnt") == "0"
+        slurm("scancel", "--signal=USR1", f"{job.id}_{task}")
+        until(lambda task=task: slurm.field(f"{job.id}_{task}", "RestartCnt") == "1", job.output)
+    until(lambda: not slurm.queued(), job.output)
+    assert sorted(notes("starts")) == ["step 0 on 1"] * 2 + ["step 3 on 1"] * 2
+    for task in (0, 1):
+        assert_identical(Run(tmp_path / str(task)), train("dataset=toy", f"seed={task}"))
+
+
+def test_an_exclusive_job_gives_its_tasks_all_cores(sbatch, tmp_path):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho cores $SLURM_CPUS_PER_TASK\n")
+    python.chmod(0o755)
+    job = sbatch("--exclusive --nodes=2 --ntasks-per-node=2", PYTHON=str(python))
+    assert job.ending() == ("COMPLETED", 0) and job.output().count("cores 2") == 4

@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+from samestep.reporting.tracking import wandb_logger
+
 
 def records(path):
     """A .wandb file is a LevelDB log: blocks of 32 KiB, in which each piece has a header of 7 bytes."""
@@ -49,7 +51,21 @@ def uploads(folder):
         (run, *_), (end,) = (
             [getattr(r, kind) for r in found if r.HasField(kind)] for kind in ("run", "exit")
         )
-        starts.append({"run": run, "rows": rows, "config": config, "axes": axes, "exit": end.exit_code})
+        summary = {
+            item.key or "/".join(item.nested_key): json.loads(item.value_json)
+            for record in found
+            for item in record.summary.update
+        }
+        starts.append(
+            {
+                "run": run,
+                "summary": summary,
+                "rows": rows,
+                "config": config,
+                "axes": axes,
+                "exit": end.exit_code,
+            }
+        )
     return starts
 
 
@@ -79,6 +95,7 @@ def test_a_run_keeps_its_id_and_its_axis_across_a_resume(train, tmp_path, caplog
     run = train(*settings, "run.report=true", dir=tmp_path / "run")
     first, second = uploads(run.dir)
     assert first["run"].run_id == second["run"].run_id and list(first["run"].tags) == ["one", "2"]
+    assert second["run"].resume  # or syncing it would replace the first
     assert (first["exit"], second["exit"]) == (143, 0) and second["axes"] == {"trainer/global_step"}
     assert first["config"]["optimizer"]["lr"] == 0.05
     rows = first["rows"] + second["rows"]
@@ -122,3 +139,36 @@ def test_each_job_of_a_sweep_is_a_run_in_its_group(tmp_path):
         one["run"].run_id != two["run"].run_id and one["run"].run_group == two["run"].run_group == sweep.name
     )
     assert "warning" not in command.output.lower()
+
+
+def test_the_last_uploads_have_a_time_limit(tmp_path):
+    logger = wandb_logger(str(tmp_path), "id", "name", "project", finish_timeout=7)
+    assert logger.experiment.settings.finish_timeout == 7
+    logger.finish(0)
+
+
+@pytest.mark.slow
+def test_a_trial_of_an_agent_reports_under_the_agents_id_even_if_it_is_finished(tmp_path):
+    for trial in ("first", "second"):
+        variables = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": trial, "WANDB_PROJECT": "theirs"}
+        arguments = ("dataset=toy", "logger=wandb", "--optimizer.lr=0.01", "--trainer.gradient_clip_val=None")
+        command = Command(*arguments, f"run.dir={tmp_path}/run", env=variables)
+        assert command.wait() == 0 and "Ignoring" not in command.output, command.output
+    first, second = uploads(tmp_path / "run")
+    assert first["config"]["optimizer"]["lr"] == 0.01
+    for trial, start in (("first", first), ("second", second)):
+        assert (start["run"].run_id, start["run"].sweep_id, start["run"].project) == (
+            trial,
+            "sweep",
+            "theirs",
+        )
+        assert start["summary"]["result/val/loss"] == Run(tmp_path / "run").result["best"]["score"]
+
+
+@pytest.mark.parametrize(("code", "marked"), [(143, True), (0, False)])
+def test_a_stopped_trial_asks_its_agent_to_hand_it_out_again(code, marked, tmp_path, monkeypatch):
+    logger = wandb_logger(str(tmp_path), "id", "name", "project")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    logger.finish(code)
+    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert any(record.HasField("preempting") for record in records(path)) is marked

@@ -138,3 +138,36 @@ class Noiseless(LocalMean):
 class GatheringInAHook(toy.Net):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         samestep.gather(batch["label"])
+
+
+class Stray(toy.Net):
+    def loss(self, batch):
+        return (super().loss(batch)["loss"] * torch.ones(2)).mean()
+
+
+class Impatient(toy.Net):
+    def loss(self, batch):
+        loss = super().loss(batch)["loss"]
+        return loss / max(1, loss.item()) / max(1, len(batch["label"].nonzero()))
+
+
+class Overflowing(LocalMean):
+    """In so many steps from the third on, its loss is too large for fp16."""
+
+    def __init__(self, num_classes, width, steps):
+        super().__init__(num_classes, width)
+        self.steps = range(2, 2 + steps)
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return (loss.half() * 1e6).float() if self.global_step in self.steps else loss
+
+
+class OverflowingStatistics(LocalMean):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.norm = torch.nn.BatchNorm1d(1)
+
+    def loss(self, batch):
+        self.norm(torch.full((2, 1), torch.inf if self.global_step == 2 else 1.0))
+        return super().loss(batch)

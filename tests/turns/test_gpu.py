@@ -1,33 +1,14 @@
-"""Virtual devices on one CUDA device."""
+"""What only a real GPU can show. Whole runs are in tests/devices/."""
 
 import pytest
 import torch
-from harness import assert_identical
 from toy import scripts
-from turns.test_same_bits import RUNS, settings_of
 
 import samestep
 from samestep.elastic.noise import random_bits
 from samestep.elastic.rows import Rows
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
-
-ON_GPU = ("trainer.accelerator=cuda", "trainer.deterministic=true")
-
-
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_ends_with_the_same_bits(name, precision, train, tmp_path):
-    settings = (*settings_of(name), *ON_GPU, f"trainer.precision={precision}")
-    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
-    assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
-
-
-@pytest.mark.parametrize("name", ["toy", "timm", "bert"])
-def test_so_does_one_that_sets_nothing(name, train, tmp_path):
-    settings = (*RUNS[name].split(), *ON_GPU)
-    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
-    assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
 
 
 def test_noise_is_that_of_the_cpu_and_costs_what_the_own_rows_do():

@@ -228,7 +228,14 @@ def build_datamodule(
         log.warning("trainer.use_distributed_sampler=false: the work is repeated on every rank.")
     replace_bad = loader.on_bad_sample == "replace"
     return DataModule(
-        sources, supervisor, job.settings.seed, devices, loader.num_workers, replace_bad, reload
+        sources,
+        supervisor,
+        job.settings.seed,
+        devices,
+        loader.num_workers,
+        replace_bad,
+        reload,
+        loader.pin_memory,
     )
 
 

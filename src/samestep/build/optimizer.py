@@ -75,7 +75,8 @@ def _optimizer(job: Job, model: Task, key: str, node: Config, parameters: set[An
     if settings.fused == "auto":
         # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
         clips_mixed = trainer.gradient_clip_val and "mixed" in str(devices.precision(trainer))
-        node["fused"] = devices.accelerator(trainer) != "mps" and not clips_mixed
+        # None is torch's own choice, and False its slowest kernel.
+        node["fused"] = None if clips_mixed or devices.accelerator(trainer) == "mps" else True
     with blaming_config(key, node):
         groups = model.parameter_groups(settings.lr, settings.weight_decay)
         if parameters is not None:

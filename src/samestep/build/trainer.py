@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 from pytorch_lightning.loggers import Logger
@@ -20,6 +22,7 @@ from samestep.resume.internals import loops
 
 # A run has its own version of each of these.
 _OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
+_OURS = ("find_unused_parameters", "tf32")  # no arguments of the Trainer
 
 
 def build_trainer(
@@ -36,9 +39,14 @@ def build_trainer(
     # Naming the environment keeps Lightning from starting ranks of its own, and from its SLURM handling.
     distributed = Ranks.world().world_size > 1 and not alone
     options["plugins"] = [TorchElasticEnvironment() if distributed else LightningEnvironment()]
-    options.pop("find_unused_parameters", None)
-    ddp = {"gradient_as_bucket_view": True, "find_unused_parameters": settings.find_unused_parameters}
-    options["strategy"] = DDPStrategy(**ddp) if distributed else "auto"  # type: ignore[arg-type]
+    options = {key: value for key, value in options.items() if key not in _OURS}
+    ddp: dict[str, Any] = {
+        "gradient_as_bucket_view": True,
+        "find_unused_parameters": settings.find_unused_parameters,
+    }
+    if distributed and options["accelerator"] == "cuda" and devices.sees_only_its_own():
+        ddp["parallel_devices"], options["devices"] = [torch.device("cuda", 0)] * devices.count(settings), 1
+    options["strategy"] = DDPStrategy(**ddp) if distributed else "auto"
     for saver in [each for each in callbacks if isinstance(each, Checkpoint)]:
         options["enable_checkpointing"] = True
         if isinstance(saver, ModelCheckpoint) and saver.dirpath is None and folder:

@@ -27,6 +27,7 @@ from samestep.reporting import console, streams
 def main(work: Callable[[Job], Result], config_name: str) -> None:
     """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
     signals.exit_at_once()
+    cluster.end_with_the_agent()
     streams.forgive()
     console.configure(cluster.rank() == 0)
     arguments = command_line.for_hydra(sys.argv[1:], config_name)

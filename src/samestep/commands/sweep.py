@@ -1,18 +1,18 @@
 """Sweeps. Every job runs whatever became of the others, and leaves a record for the summary."""
 
+import atexit
 import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from samestep import failures
+from samestep import failures, leases
 from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
 from samestep.files import write_json
@@ -79,15 +79,14 @@ class Summary(Callback):
     """Locks the sweep and writes its summary. Hydra calls it in the command's process, wherever the jobs run."""
 
     folder: Path | None = None
-    lock: BaseFileLock  # not on the instance, which submitit pickles
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         Summary.folder = Path(config.hydra.sweep.dir).expanduser()
-        Summary.lock = FileLock(Summary.folder / ".lock", timeout=0)  # held until this process ends
+        atexit.register((cleanup := ExitStack()).close)
         with _exiting_on_errors():
             try:
-                Summary.lock.acquire()
-            except Timeout:
+                cleanup.enter_context(leases.holding(Summary.folder))
+            except leases.Taken:
                 raise UserError(f"This sweep is running already, in {Summary.folder}.") from None
             retire_records(Summary.folder)
 

@@ -70,6 +70,8 @@ class LoaderSettings:
     """Whether `batch_size` counts per virtual device. The identity holds the global size either way."""
     num_workers: WorkerCount | None = setting(identity="never")
     """Loader processes per rank. By default it follows the number of cores."""
+    pin_memory: bool = setting(identity="never", default=True)
+    """Whether batches for a CUDA GPU go to page-locked memory, from which they are copied without a wait."""
     on_bad_sample: Literal["error", "replace"] = setting(identity="never")
     """Whether a training sample that fails to load stops the run, or another takes its place."""
     max_bad_share: Share = setting(identity="never")
@@ -169,6 +171,8 @@ class TrainerSettings:
     sync_batchnorm: Switch = setting(identity="always", default=False)
     find_unused_parameters: bool = setting(identity="never", default=True)
     """DDP's option. False is faster where every step uses every parameter, and reentrant checkpointing needs it."""
+    tf32: bool | None = setting(identity="if changed", default=None)
+    """Whether a GPU may multiply float32 with 10 bits of mantissa. Null is torch's default: in convolutions only."""
     reload_dataloaders_every_n_epochs: Index = setting(identity="if changed", default=0)
     """How often the samplers are built anew. A reader that names `epoch` as a parameter is then run again too."""
     log_every_n_steps: Count = setting(identity="never")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import Dataset, default_collate
 
 from samestep import pulse, signals
@@ -82,6 +83,7 @@ class _Fetcher(Dataset[Any]):
 
     sources: dict[str, Source]
     replace: bool
+    is_pinned: bool = False
 
     def __getitem__(self, step: Step) -> tuple[Step, list[dict[str, Any]]]:
         batches: list[dict[str, Any]] = []
@@ -101,7 +103,25 @@ class _Fetcher(Dataset[Any]):
                     turn.emptied.add(name)
                 step.bad += [sample for sample in loaded.bad if sample not in step.bad]
                 step.collate_draws |= loaded.drew
-        return step, batches
+        return step, _pinnable(batches) if self.is_pinned else batches
+
+
+def _pinnable(batches: Any) -> Any:
+    """Pinning copies a tensor with its strides, and so fails on one whose elements share memory, as after `expand`."""
+
+    def overlaps(tensor: torch.Tensor) -> bool:
+        is_plain = tensor.layout == torch.strided and not tensor.is_nested
+        return is_plain and any(
+            size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+
+    found: list[bool] = []
+    apply_to_collection(batches, torch.Tensor, lambda each: found.append(overlaps(each)), allow_frozen=True)
+    if not any(found):
+        return batches
+    return apply_to_collection(
+        batches, torch.Tensor, lambda each: each.contiguous() if overlaps(each) else each, allow_frozen=True
+    )
 
 
 class _GivenUp(Exception):
@@ -141,7 +161,9 @@ class Loader:
         self.needs_pairs = False
         self.watches_collate = self.training  # until the `Observer` has seen enough
         self._rows_block = ExitStack()
-        self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
+        self._fetcher = _Fetcher(
+            {source.name: source for source in sources}, self.replace_bad, self.pin_memory
+        )
         self._workers: Workers | None = None
         self._planned: int | None = None  # the epoch
 

@@ -47,11 +47,12 @@ class DataModule(LightningDataModule):
         num_workers: int | None = None,
         replace_bad: bool = False,
         reload: Callable[[int], Sources] | None = None,
+        pin_memory: bool = True,
     ) -> None:
         super().__init__()
         self.sources, self.supervisor, self.seed = sources, supervisor, seed
         self.devices, self.num_workers, self.replace_bad = devices, num_workers, replace_bad
-        self.reload = reload
+        self.reload, self.pin_memory = reload, pin_memory
         self._loaders: list[Loader] = []
 
     def _sources_now(self, training: bool) -> Sources:
@@ -101,7 +102,7 @@ class DataModule(LightningDataModule):
             training,
             self.num_workers,
             replace_bad=training and self.replace_bad,
-            pin_memory=trainer.strategy.root_device.type == "cuda",
+            pin_memory=self.pin_memory and trainer.strategy.root_device.type == "cuda",
             repeat_first_epoch=training and bool(trainer.overfit_batches),
         )
         self._loaders.append(loader)

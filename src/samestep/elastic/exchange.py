@@ -166,8 +166,8 @@ class Exchange:
         self.gradients = self._summed_gradients(range(len(parts)))
         pairs = [*zip(parts, assumed_parts, strict=True)]
         pairs += [(self.gradients[call], assumed) for call, assumed in self._assumed.items()]
-        same = all(
-            _close(found[index], assumed[index], tolerance) for found, assumed in pairs for index in assumed
+        same = _are_close(
+            [(found[index], assumed[index]) for found, assumed in pairs for index in assumed], tolerance
         )
         return all(ranks.all_gather(same))
 
@@ -230,9 +230,16 @@ class _Concatenate(torch.autograd.Function):
         return ctx.exchange.gradient_of_part(ctx.call, of_whole), None, None
 
 
-def _close(found: Tensor, assumed: Tensor, tolerance: float) -> bool:
-    """To within `tolerance` times the largest value."""
-    if found.shape != assumed.shape or not found.is_floating_point() or found.numel() == 0:
-        return torch.equal(found, assumed)
-    allowed = tolerance * float(found.nan_to_num(0, 0, 0).abs().max()) if tolerance else 0
-    return torch.allclose(found, assumed, rtol=0, atol=allowed, equal_nan=True)
+def _are_close(pairs: list[tuple[Tensor, Tensor]], tolerance: float) -> bool:
+    """Each to within `tolerance` times its largest value. This waits for the device once."""
+    if any(found.shape != assumed.shape for found, assumed in pairs):
+        return False
+    answers = []
+    for found, assumed in pairs:
+        is_close = found == assumed
+        if found.is_floating_point() and found.numel():
+            is_close |= found.isnan() & assumed.isnan()
+            if tolerance:
+                is_close |= (found - assumed).abs() <= tolerance * found.nan_to_num(0, 0, 0).abs().max()
+        answers.append(is_close.all())
+    return not answers or bool(torch.stack([each.to(answers[0].device) for each in answers]).all())

@@ -15,7 +15,7 @@ from samestep.errors import PeerFailed, RunError, Stopped
 
 T = TypeVar("T")
 
-# One rank may prepare data for hours while the others wait. A dead peer is noticed at once regardless.
+# Of the collectives on the CPU: one rank may prepare data for hours. A dead peer is noticed at once regardless.
 TIMEOUT = timedelta(days=1)
 
 
@@ -86,7 +86,9 @@ def is_local_rank_zero() -> bool:
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == Ranks.world().world_size > 1:
-        return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))  # srun has divided the cores already
+        share = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # srun may have bound this process to its cores already.
+        return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", max(1, share))))
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 

@@ -32,6 +32,7 @@ from samestep.federated.settings import FederationSettings
 from samestep.files import set_aside, write_json
 from samestep.reporting.history import History
 from samestep.resume import store
+from samestep.resume.losses import has_loss_scale
 from samestep.resume.prologue import Prologue
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import identifying_settings, short_digest
@@ -261,5 +262,8 @@ class _Round(Prologue):
         if not outputs:  # the task has skipped this batch
             return
         rows = sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]
-        self.loss_sum += rows * outputs["terms"].get("own", outputs["terms"]["loss"])
+        loss = outputs["terms"].get("own", outputs["terms"]["loss"])
+        if has_loss_scale(trainer):  # a step that overflows is skipped
+            rows, loss = rows * loss.isfinite(), loss.nan_to_num(0, 0, 0)
+        self.loss_sum += rows * loss
         self.rows += rows

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
 from samestep import pulse, signals
+from samestep.build import devices
 from samestep.build.model import Description
 from samestep.config.instantiate import target
 from samestep.config.job import Result
@@ -21,7 +23,7 @@ from samestep.federated.settings import FederationSettings
 from samestep.files import write_csv
 from samestep.reporting import console
 from samestep.reporting.history import History, TrainedBatch
-from samestep.resume import store
+from samestep.resume import machine, store
 from samestep.resume.state import TrainingState
 from samestep.runs.run import Run
 
@@ -40,8 +42,11 @@ def run_rounds(
         raise UserError(
             "best.split=val, but the data has no val split. Use best.split=null for the last round."
         )
+    device = torch.device(devices.accelerator(trainer))
+    now = machine.described(device, str(devices.precision(trainer)), run.ranks, threads_count=True)
     if run.folder.start:
-        study = Study.of(TrainingState.of(store.load(run.folder.start)))
+        study = Study.of(saved := TrainingState.of(store.load(run.folder.start)))
+        machine.warn_of_changes(saved.machine, now)
     else:
         untrained = Model(0, first.tensors, [0] * len(clients))
         study = Study(latest=untrained, best=untrained)
@@ -64,12 +69,12 @@ def run_rounds(
         pulse.own.step = study.latest.round
         reports, scores = server.run_round(validates)
         study.row, shown = run.ranks.on_rank_zero(partial(_record, run, server, history, reports, scores))
-        _save(run, server)
+        _save(run, server, now)
         log.info("round %d of %d: %s", study.latest.round, settings.rounds, shown)
     if validates and not study.best.validation:
         server.validate()  # a model without parameters has had no round
     # Saving a round twice would push the one before it out of previous.ckpt.
-    _save(run, server, is_new=study.latest.round == 0)
+    _save(run, server, now, is_new=study.latest.round == 0)
     return _finish(run, server, optional(task, "member_name"))
 
 
@@ -106,9 +111,9 @@ def _record(
     return history.unwritten()["rows"][-1], f"train/loss {loss:.4f}{shown}"
 
 
-def _save(run: Run, server: Server, is_new: bool = True) -> None:
+def _save(run: Run, server: Server, hardware: dict[str, str], is_new: bool = True) -> None:
     study, description = server.study, run.described(Description(clients=len(server.clients))).as_dict()
-    state = TrainingState(description, study=study.as_dict())
+    state = TrainingState(description, machine=hardware, study=study.as_dict())
     with pulse.saving():
         if is_new:
             run.store.save(state.added_to({"state_dict": study.latest.shared}))

@@ -1,16 +1,38 @@
 """Whether torchrun or srun has started this process, and its rank if so. Nothing here imports torch."""
 
+import logging
 import os
 import re
 import subprocess
+from contextlib import suppress
 
+from samestep import signals
 from samestep.config.job import Job
 from samestep.config.settings import TrainerSettings
 from samestep.errors import UserError
 
+log = logging.getLogger(__name__)
+
 
 def _under_torchrun() -> bool:
-    return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
+    env = os.environ
+    # A container under pyxis copies srun's numbers to some of torchrun's names.
+    sruns = (env.get("SLURM_PROCID"), env.get("SLURM_STEP_NUM_TASKS"))
+    are_copies = "LOCAL_WORLD_SIZE" not in env and (env.get("RANK"), env.get("WORLD_SIZE")) == sruns
+    return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys() and not are_copies
+
+
+def _in_an_interactive_shell() -> bool:
+    """After `srun -n8 --pty bash`, a command that is typed there is alone, though it has a task's variables."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    import psutil
+
+    try:
+        _, *arguments = psutil.Process(int(os.environ["SLURM_TASK_PID"])).cmdline()
+    except (psutil.Error, KeyError, ValueError):
+        return True
+    return all(argument.startswith("-") for argument in arguments)  # it was given no script or command
 
 
 def _step_count(name: str) -> int:
@@ -19,7 +41,13 @@ def _step_count(name: str) -> int:
 
 
 def under_launcher() -> bool:
-    return _under_torchrun() or _step_count("TASKS") > 1
+    return _under_torchrun() or (_step_count("TASKS") > 1 and not _in_an_interactive_shell())
+
+
+def end_with_the_agent() -> None:
+    """If a torchrun agent is killed, its ranks would train on, and the other agents would not miss it."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        signals.exit_with_parent(os.getppid())
 
 
 def rank() -> int:
@@ -52,9 +80,12 @@ def rank_environments(count: int) -> list[dict[str, str]]:
 def _first_node() -> str:
     if _step_count("NODES") == 1:
         return "127.0.0.1"
-    name = ask("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
-    address = re.search(r"NodeAddr=(\S+)", ask("scontrol", "show", "node", name))
-    return address[1] if address else name  # SLURM's name for a node need not be a host name
+    # Of "gpu[07-09,12],fat1" that is gpu07.
+    name = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ["SLURM_STEP_NODELIST"]).partition(",")[0]
+    with suppress(OSError, subprocess.SubprocessError):  # a container has no scontrol
+        if address := re.search(r"NodeAddr=(\S+)", ask("scontrol", "show", "node", name)):
+            return address[1]  # SLURM's name for a node need not be a host name
+    return name
 
 
 def ask(*command: str) -> str:
@@ -72,10 +103,23 @@ def check(job: Job) -> None:
             f"run.max_restarts={most} restarts only ranks that the command has started itself. Leave it out, and "
             "use torchrun's --max-restarts or SLURM's requeueing."
         )
-    if job.settings.resume.policy == "never" and int(os.environ.get("SLURM_RESTART_COUNT", 0)):
-        raise UserError(
-            "SLURM has requeued this job, and resume=never would start it from step 0 every time. Submit it "
-            "again without resume=never, which continues the newest run."
+    env = os.environ
+    for launcher, count in (
+        ("SLURM has requeued", "SLURM_RESTART_COUNT"),
+        ("torchrun has restarted", "TORCHELASTIC_RESTART_COUNT"),
+    ):
+        if job.settings.resume.policy == "never" and int(env.get(count, 0)):
+            raise UserError(
+                f"{launcher} this job, and resume=never would start it from step 0 every time. Submit it "
+                "again without resume=never, which continues the newest run."
+            )
+    may_restart = int(env.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    may_grow = may_restart and env.get("TORCHELASTIC_RUN_ID", "none") != "none"
+    if may_grow and job.settings.resume.policy == "never":  # torchrun does not count such a restart
+        log.warning("With resume=never, the job starts a new run whenever a node joins. Leave it out.")
+    if may_grow and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and env.get("GROUP_WORLD_SIZE") != "1":
+        log.warning(
+            "A node can join later only if all agents start with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
         )
 
 

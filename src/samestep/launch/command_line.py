@@ -1,6 +1,7 @@
 """Between the user and Hydra: arguments in the form that it needs, and its errors in plain words."""
 
 import difflib
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -46,6 +47,8 @@ def for_hydra(arguments: list[str], config_name: str) -> list[str]:
     """With quotes around each value that Hydra's grammar would refuse, such as `flow (1).csv` or `Müller`."""
     result: list[str] = []
     sweeps = any(re.fullmatch(r"--multirun|-m|hydra.mode=MULTIRUN|sweep=.*", each) for each in arguments)
+    if "WANDB_SWEEP_ID" in os.environ:
+        arguments = list(map(_from_wandb_agent, arguments))
     for argument in arguments if config_name == "train" else for_a_checkpoint(arguments):
         key, equals, value = argument.partition("=")
         is_override = (
@@ -53,6 +56,14 @@ def for_hydra(arguments: list[str], config_name: str) -> list[str]:
         )
         result.append(f"{key}={_readable(value, sweeps)}" if is_override else argument)
     return result
+
+
+def _from_wandb_agent(argument: str) -> str:
+    """It passes a trial's settings as `--key=value`, with Python's spelling of the value."""
+    key, equals, value = argument.partition("=")
+    if not (key.startswith("--") and equals) or key in (*FLAGS_WITH_A_VALUE, "--info"):
+        return argument
+    return f"{key[2:]}={'null' if value == 'None' else value}"
 
 
 def _readable(value: str, may_be_several: bool) -> str:

@@ -1,7 +1,6 @@
 """What each rank does around its job: take its device and cores, and join the process group."""
 
 import ctypes
-import os
 import platform
 from typing import Any
 
@@ -22,13 +21,14 @@ def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
     console.configure(ranks.rank == 0 and not job.quiet)
     trainer, rank, world_size = job.settings.trainer, ranks.rank, ranks.world_size
     count = devices.count(trainer)
-    on_gpu = devices.accelerator(trainer) == "cuda"
-    if on_gpu:
-        gpus = trainer.devices if isinstance(trainer.devices, list) else range(count)
-        torch.cuda.set_device(gpus[int(os.environ["LOCAL_RANK"]) if world_size > 1 else 0])
+    devices.take(trainer, ranks)
     if world_size > 1:
-        backend = "nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, **rendezvous)
+        # Long waits go through gloo, so NCCL keeps torch's ten minutes.
+        backend, timeout = ("nccl", None) if devices.accelerator(trainer) == "cuda" else ("gloo", TIMEOUT)
+        dist.init_process_group(backend, timeout=timeout, world_size=world_size, rank=rank, **rendezvous)
+        devices.require_alike(trainer, ranks)
+    if trainer.tf32 is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = trainer.tf32
     set_threads(fixed=bool(job.settings.virtual_devices))
     # glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step.
     if platform.libc_ver()[0] == "glibc":

@@ -7,6 +7,7 @@ again after it, so that an error which they share is printed once.
 import logging
 import os
 import sys
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -39,10 +40,11 @@ def run_rank(job: Job | UserError) -> Result:
     try:
         if isinstance(job, Job):
             job = job.changed(trainer=cluster.layout(job.settings.trainer))
-            devices.count(job.settings.trainer)
+            devices.take(job.settings.trainer, ranks)
     except UserError as error:
         job = error
-    store, mistakes = _rendezvous(ranks, "" if isinstance(job, Job) else str(job))
+    own = ("", devices.accelerator(job.settings.trainer)) if isinstance(job, Job) else (str(job), "")
+    store, mistakes = _rendezvous(ranks, *own)
     try:
         if first := next(filter(None, mistakes), None):
             where = "" if len(set(mistakes)) == 1 else f"On rank {mistakes.index(first)}: "
@@ -62,24 +64,56 @@ def run_rank(job: Job | UserError) -> Result:
     return result
 
 
-def _rendezvous(ranks: Ranks, mistake: str) -> tuple[dist.Store, list[str]]:
+def _rendezvous(ranks: Ranks, mistake: str, accelerator: str = "") -> tuple[dist.Store, list[str]]:
     """Wait for all ranks. Returns their store, and each one's mistake or an empty string."""
     address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
     log.info("Waiting for %d ranks at %s.", ranks.world_size, address)
     try:
         shared, _, _ = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
-        # torchrun keeps its store when it restarts the ranks, with the last attempt's keys in it.
-        store = dist.PrefixStore(f"attempt {(shared.add('arrivals', 1) - 1) // ranks.world_size}", shared)
+        store = dist.PrefixStore(_this_attempt(shared, ranks), shared)
         store.set(f"mistake {ranks.rank}", mistake)
-        mistakes = [store.get(f"mistake {other}").decode() for other in range(ranks.world_size)]
-    except (dist.DistError, ValueError) as error:
+        store.set(f"accelerator {ranks.rank}", accelerator)
+        mistakes, accelerators = (
+            [store.get(f"{topic} {other}").decode() for other in range(ranks.world_size)]
+            for topic in ("mistake", "accelerator")
+        )
+    except (dist.DistError, ValueError, TimeoutError) as error:
         raise RunError(
             mistake
             or f"The {ranks.world_size} ranks did not meet at {address}: {error}\nLook at the other nodes' output, "
             "or set MASTER_ADDR and MASTER_PORT to an address of the first node that all can reach."
         ) from None
     store.set_timeout(TIMEOUT)
+    if not any(mistakes) and len(set(accelerators)) > 1:  # they could not even form a process group
+        other = next(number for number, each in enumerate(accelerators) if each != accelerators[0])
+        mistakes = [
+            f"trainer.accelerator means {accelerators[0]} on rank 0 and {accelerators[other]} on rank {other}. "
+            "Check that node's GPUs and driver, or set trainer.accelerator=cpu."
+        ] * ranks.world_size
     return store, mistakes
+
+
+def _this_attempt(store: dist.Store, ranks: Ranks) -> str:
+    """A name that these ranks share, and no earlier ones.
+
+    torchrun may keep its store when it restarts the ranks, with the keys of attempts that were cut short anywhere.
+    So each rank asks under a random name of its own, and rank zero answers until all have heard it.
+    """
+    name = uuid.uuid4().hex
+    if ranks.rank != 0:
+        store.set(f"question {ranks.rank}", name)
+        name = store.get(f"answer {name}").decode()
+        store.set(f"{name} heard by {ranks.rank}", "")
+        return name
+    waiting, deadline = set(range(1, ranks.world_size)), time.monotonic() + START_TIMEOUT.total_seconds()
+    while waiting := {other for other in waiting if not store.check([f"{name} heard by {other}"])}:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"rank {min(waiting)} has not come.")
+        for other in waiting:
+            if store.check([f"question {other}"]):
+                store.set(f"answer {store.get(f'question {other}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 def _exit_barrier(store: dist.Store, ranks: Ranks, error: RunError | None) -> None:

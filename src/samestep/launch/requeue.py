@@ -44,6 +44,6 @@ def when_stopped(work: Callable[[], float | None]) -> float | None:
                 if state != "RUNNING":
                     return None
             submitit_handler(warning, None)  # it counts the timeouts, requeues and exits
-    except (UncompletedJobError, subprocess.SubprocessError) as error:
+    except (UncompletedJobError, subprocess.SubprocessError, OSError) as error:
         log.error("%s See hydra.launcher.max_num_timeout. Run the same command to continue.", error)
     return None

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from typing import Any, TextIO
 import numpy as np
 from pytorch_lightning.loggers import Logger
 
-from samestep.files import atomic_write, set_aside
+from samestep.files import atomic_write, require_to_hold, set_aside
 from samestep.reporting import salvage
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,8 @@ class History(Logger):
         if self._trace:
             line = {"step": trained.step, "epoch": trained.epoch, "batch": trained.batch}
             samples = {name: indices.tolist() for name, indices in trained.samples.items()}
-            self._trace.write(json.dumps({**line, "loss": self.latest_loss, "samples": samples}) + "\n")
+            loss = self.latest_loss if math.isfinite(self.latest_loss or 0) else None  # JSON has no NaN
+            self._trace.write(json.dumps({**line, "loss": loss, "samples": samples}) + "\n")
         terms = {f"train/{name}": value for name, value in trained.terms.items()}
         self._accumulated.append(terms | trained.logged)
         if trained.ends_step:
@@ -173,6 +175,7 @@ def _synced(file: TextIO) -> TextIO:
     """The file on the disk. If a program has deleted or replaced it during the run, ours takes its name again."""
     file.flush()
     path, kept = Path(file.name), ""
+    require_to_hold(path)
     with suppress(FileNotFoundError):
         if os.path.samestat(os.fstat(file.fileno()), path.stat()):
             os.fsync(file.fileno())

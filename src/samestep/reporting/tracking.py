@@ -4,7 +4,7 @@ import io
 import logging
 import netrc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from PIL import Image
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from samestep.config.instantiate import instantiate
-from samestep.config.job import Job
+from samestep.config.job import Job, Result
 from samestep.errors import Stopped
 
 log = logging.getLogger(__name__)
@@ -55,11 +55,19 @@ class _Wandb(WandbLogger):
             if not self.lost:
                 super().log_metrics(metrics, step)
 
+    def summarize(self, values: Mapping[str, float]) -> None:
+        with self._surviving_errors():
+            if not self.lost:
+                self.experiment.summary.update(dict(values))
+
     def finish(self, exit_code: int) -> None:
         """Lightning leaves the run open, and the service running."""
         import wandb
 
-        for end in (partial(self.experiment.finish, exit_code=exit_code), wandb.teardown):
+        ends: list[Callable[[], Any]] = [partial(self.experiment.finish, exit_code=exit_code), wandb.teardown]
+        if exit_code > 128 and under_an_agent():  # its server then hands the trial out again
+            ends.insert(0, self.experiment.mark_preempting)
+        for end in ends:
             with self._surviving_errors():
                 end()
 
@@ -83,17 +91,30 @@ def wandb_logger(
     tags: Sequence[str] = (),
     offline: bool = False,
     timeout: float = 20,
+    finish_timeout: float = 30,
 ) -> WandbLogger:
-    """Online where the user is logged in and the server answers within `timeout` seconds; else offline."""
+    """Online where the user is logged in and the server answers within `timeout` seconds; else offline.
+
+    At the end it uploads for `finish_timeout` seconds at most. What is left stays on the disk, for `wandb sync`.
+    """
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
     def start(mode: Any) -> WandbLogger:
-        settings = wandb.Settings(init_timeout=timeout, login_timeout=timeout, console="off")
+        timeouts: dict[str, Any] = {
+            "init_timeout": timeout,
+            "login_timeout": timeout,
+            "finish_timeout": finish_timeout,
+        }
+        # An agent has chosen these, and its server looks for the trial there.
+        where: dict[str, Any] = (
+            {} if under_an_agent() else {"id": run_id, "project": project, "entity": entity}
+        )
+        # Offline too, or `wandb sync` would replace one start's curves by the next one's.
         logger = _Wandb(
-            run_name, save_dir, id=run_id, project=project, entity=entity, group=group, tags=list(tags), mode=mode,
-            resume="allow" if mode == "online" else None, settings=settings,
+            run_name, save_dir, group=group, tags=list(tags), mode=mode, resume="allow", **where,
+            settings=wandb.Settings(console="off", **timeouts),
         )  # fmt: skip
         _ = logger.experiment
         return logger
@@ -125,6 +146,18 @@ def _logged_in(settings: Any) -> bool:
         logins = netrc.netrc(os.environ.get("NETRC", Path.home() / ".netrc"))
         return urlsplit(settings.base_url).netloc in logins.hosts
     return False
+
+
+def under_an_agent() -> bool:
+    """Whether `wandb agent` has started this command, as a trial of its sweep."""
+    return "WANDB_SWEEP_ID" in os.environ
+
+
+def log_result(loggers: Sequence[Logger], result: Result) -> None:
+    """A sweep ranks by the summary, in which a curve would leave its last value and not its best."""
+    for logger in loggers:
+        if isinstance(logger, _Wandb):
+            logger.summarize({f"result/{name}": value for name, value in result["metrics"].items()})
 
 
 def log_pictures(loggers: Sequence[Logger], pictures: Mapping[str, bytes], step: int) -> None:

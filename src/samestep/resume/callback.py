@@ -15,14 +15,14 @@ from torch.nn.parameter import is_lazy
 from samestep import pulse, signals
 from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
-from samestep.errors import PeerFailed, RunError, Stopped, UserError
+from samestep.errors import Displaced, PeerFailed, RunError, Stopped, UserError
 from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
-from samestep.resume import bad_samples
+from samestep.resume import bad_samples, machine
 from samestep.resume.agreement import Agreement, agree
 from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
-from samestep.resume.losses import Losses
+from samestep.resume.losses import Losses, has_loss_scale
 from samestep.resume.position import Phase
 from samestep.resume.prologue import Prologue
 from samestep.resume.rescue import Rescue
@@ -253,7 +253,12 @@ class ExactResume(Callback, Supervisor):
 
     def _require_finite_weights(self) -> None:
         """A gradient can be infinite where the loss is not."""
-        for name, value in self.trainer.lightning_module.named_parameters():
+        model = self.trainer.lightning_module
+        # A loss scaler skips the update, and not BatchNorm's. Other buffers, such as masks, may be infinite.
+        statistics = [
+            each for each in model.named_buffers() if each[0].endswith(("running_mean", "running_var"))
+        ]
+        for name, value in (*model.named_parameters(), *statistics * self.losses.are_scaled):
             if not (is_lazy(value) or value.isfinite().all()):
                 raise RunError(f"{name} is not finite after step {self.trainer.global_step - 1}. {_ADVICE}")
 
@@ -286,6 +291,7 @@ class ExactResume(Callback, Supervisor):
             )
             self.state = replace(saved, best=best, run=run, devices=devices, by_rank={}, weights={})
             self._restart.on_fit_start()
+        self.losses.are_scaled = has_loss_scale(trainer)
         self.history.open(self.epoch, self.batch, self.state.history)
 
     def _around_validation_end(self, run: Callable[[], Any]) -> Any:
@@ -299,6 +305,12 @@ class ExactResume(Callback, Supervisor):
         self.keeper.after_train_start()
         if self._restart:
             self._restart.after_train_start()
+        trainer: Any = self.trainer
+        fixed = trainer.train_dataloader.devices.fixed
+        now = machine.described(trainer.strategy.root_device, trainer.precision, self.ranks, fixed)
+        if trainer.is_global_zero:
+            machine.warn_of_changes(self.state.machine, now)
+        self.state.machine = now
         self._start_clocks()
         pulse.own.deadline = self._deadline
 
@@ -396,5 +408,5 @@ class ExactResume(Callback, Supervisor):
         self.history.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        with suppress(OSError):  # a full disk must not hide the error that it caused
+        with suppress(OSError, Displaced):  # a full disk must not hide the error that it caused
             self.history.close()

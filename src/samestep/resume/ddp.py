@@ -16,6 +16,9 @@ class FollowingDDP:
     def __init__(self, trainer: Trainer) -> None:
         """Make it when DDP has just been built."""
         self.trainer = trainer
+        if isinstance(trainer.strategy.model, DistributedDataParallel):
+            # Or its broadcast could land on top of a checkpoint's weights.
+            strategies.wait_for_device(trainer)
         self._covered, self._settled = self._trainable(), False
 
     def _trainable(self) -> list[Any]:

@@ -13,7 +13,7 @@ from samestep.resume.structure import Structure
 from samestep.turns.record import DeviceRecord
 
 FORMAT = 2
-READABLE = (1, 2)  # format 2 added `devices` and the fields after it, up to `history`
+READABLE = (1, 2)  # format 2 added `devices` and the fields after it, up to `machine`
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]
@@ -50,6 +50,8 @@ class TrainingState:
     """What each rank has of its own: see `Keeper.take`. A part that is the same on all stands once."""
     history: dict[str, Any] = field(default_factory=dict)
     """What metrics.csv is still to get. A row is written only once its validation is done."""
+    machine: dict[str, str] = field(default_factory=dict)
+    """The hardware and libraries of the latest start, to notice others."""
     samples: int = 0
     seconds: float = 0.0
     """With `samples`, the speed of training over all starts."""

@@ -7,15 +7,14 @@ import pickle
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, MutableSequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 
-from samestep import pulse
+from samestep import leases, pulse
 from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
@@ -203,17 +202,13 @@ def plain(value: Any) -> Any:
 
 
 @contextmanager
-def locked(folder: Path, patience: float = 3) -> Iterator[None]:
-    """Keep other processes out of a run's folder. The system releases the lock when this process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=patience)  # a killed run's workers take a moment to follow it
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(
-            f"Another process is training in {folder}. Wait for it, stop it, or choose another run.dir."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(folder: Path, patience: float = 3) -> Iterator[leases.Lease]:
+    """Keep other processes out of a run's folder. A killed run's ranks take a moment to follow it."""
+    with ExitStack() as cleanup:
+        try:
+            lease = cleanup.enter_context(leases.holding(folder, patience))
+        except leases.Taken:
+            raise UserError(
+                f"Another process is training in {folder}. Wait for it, stop it, or choose another run.dir."
+            ) from None
+        yield lease

@@ -27,7 +27,7 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     origin = resume.path and resume.path.resolve()
     run = None if resume.policy == "never" else finding.find(job, identity, origin)
     if run and not _is_finished(run, identity):  # a finished one may be on a read-only disk
-        cleanup.enter_context(store.locked(run.path))
+        _lock(run, cleanup)
     if run and _is_finished(run, identity):
         if not (changed := identity.changes(run.about)):
             _mend_run_json(run)
@@ -42,7 +42,7 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     if not run:
         finding.mention_unfinished(job, identity)
         run = RunFolder(finding.unused(job, identity), about={"id": uuid.uuid4().hex[:12]})
-        cleanup.enter_context(store.locked(run.path))
+        _lock(run, cleanup)
 
     known = {key: value for key, value in asdict(identity).items() if value is not None}
     run.about = (
@@ -55,6 +55,19 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
     return run
+
+
+def _lock(run: RunFolder, cleanup: ExitStack) -> None:
+    lease = cleanup.enter_context(store.locked(run.path))
+    run.token = lease.token
+    for path in (run.path / "metrics.csv", run.path / "trace.jsonl"):
+        if lease.was_taken_over and path.exists():  # the earlier holder may still append to what it has open
+            _copy(path, path)
+
+
+def _copy(old: Path, new: Path) -> None:
+    with old.open("rb") as source, atomic_write(new) as copy:
+        shutil.copyfileobj(source, copy)
 
 
 def _is_finished(run: RunFolder, identity: Identity) -> bool:
@@ -125,6 +138,5 @@ def _copy_in(origin: Path, run: RunFolder) -> Path:
         (origin, store_of(run.path).last),
     ]:
         if old.exists():
-            with old.open("rb") as source, atomic_write(new) as copy:
-                shutil.copyfileobj(source, copy)
+            _copy(old, new)
     return store_of(run.path).last

@@ -14,6 +14,7 @@ from samestep.config.job import Job
 from samestep.errors import UserError
 from samestep.resume import store
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
+from samestep.runs import provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity, short_digest
 
@@ -104,14 +105,22 @@ def readable_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def mention_unfinished(job: Job, identity: Identity) -> None:
-    """Before a new run starts: those that this command would have continued, had the data not changed."""
+    """Before a new run starts: those that this command would have continued, but for edited data or YAML files."""
     pattern = path_for(job, f"{label_of(job)}-")
     for run in map(RunFolder, sorted(pattern.parent.glob(f"{escape(pattern.name)}*"))):
         with suppress(OSError):  # another user's
-            differences = identity.differences(run.read("run.json").get("settings", {}))
-            result = run.read("result.json") if [each[:5] for each in differences] == ["data:"] else {}
-            if result.get("step") and result["status"] != "finished":
+            result = run.read("result.json")
+            if not result.get("step") or result["status"] == "finished":
+                continue
+            changes = identity.differences(run.read("run.json").get("settings", {}))
+            unfinished = f"is unfinished at step {result['step']}"
+            if len(changes) == 1 and changes[0].startswith("data:"):
                 log.warning(
-                    f"The data has changed, so this is a new run. {run.path} has the same settings, and is "
-                    f"unfinished at step {result['step']}. With its data restored, this command continues it."
+                    f"The data has changed, so this is a new run. {run.path} has the same settings, and "
+                    f"{unfinished}. With its data restored, this command continues it."
+                )
+            elif changes and not job.sweep_folder and provenance.has_started(job, run.path):
+                log.warning(
+                    f"The config has changed ({'; '.join(changes)}), so this is a new run. {run.path} is from "
+                    f"the same command, and {unfinished}. With those values restored, this command continues it."
                 )

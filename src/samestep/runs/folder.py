@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from samestep import leases
 from samestep.config.job import Job, Result
+from samestep.errors import Displaced
 from samestep.files import set_aside, write_json
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ _NEEDED: dict[str, dict[str, type]] = {  # the entries without which a file coun
 class RunFolder:
     path: Path
     about: dict[str, Any] = field(default_factory=dict)  # what its run.json says
+    token: str = ""  # of its lease
     finished: bool = False
     start: Path | None = None  # the checkpoint to continue
 
@@ -55,7 +56,7 @@ class RunFolder:
     @contextmanager
     def changing_result(self) -> Iterator[Result]:
         """While rank zero saves, another rank may record its error, and a watchdog the end of the job."""
-        with FileLock(self.path / ".result.lock"):
+        with leases.turn(self.path / ".result", duration=5):
             self.set_aside_if_damaged("result.json")
             result = self.read("result.json") or {"status": "running", "step": 0, "epoch": 0, "metrics": {}}
             yield result
@@ -66,7 +67,7 @@ class RunFolder:
 def note_interruption(folder: Path, cause: str = "") -> None:
     """The run is no longer running. A rank that has recorded how it ended knows better."""
     run = RunFolder(folder)
-    with suppress(OSError):  # a full disk must not hide the error that it caused
+    with suppress(OSError, Displaced):  # a full disk must not hide the error that it caused
         if run.read("result.json").get("status") in ("running", "interrupted"):
             with run.changing_result() as result:
                 if result["status"] != "failed":

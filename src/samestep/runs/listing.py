@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from samestep import leases
 from samestep.reporting import console
 from samestep.runs.folder import RunFolder
 
@@ -20,23 +20,14 @@ def rows(outputs: Path) -> Iterator[list[Any]]:
         except OSError:
             result = {}
         status = result.get("status", "unreadable")
-        if is_live := _live(folder):
-            status = "running"
-        elif is_live is not None and status == "running":  # it was killed, and could not say so
-            status = "interrupted"
+        with suppress(OSError):  # another user's folder
+            if leases.is_held(folder):
+                status = "running"
+            elif status == "running":  # it was killed, and could not say so
+                status = "interrupted"
         progress = "/".join(str(result[key]) for key in ("step", "total_steps") if key in result)
         best = result.get("best") or {}
         yield [folder.relative_to(outputs), status, progress, best.get("metric"), best.get("score")]
-
-
-def _live(folder: Path) -> bool | None:
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            return False
-    except Timeout:
-        return True
-    except OSError:  # another user's folder
-        return None
 
 
 def main() -> None:

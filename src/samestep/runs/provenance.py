@@ -25,6 +25,12 @@ def record(job: Job, folder: Path, code: str) -> None:
             write_text(kept / name, text())
 
 
+def has_started(job: Job, folder: Path) -> bool:
+    """Whether this very command has started the run in `folder`."""
+    commands = (folder / "provenance/commands.txt").read_text(errors="replace").splitlines()
+    return bool(job.command) and shlex.join(job.command) in commands
+
+
 def _git() -> str:
     def ask(*arguments: str) -> str:
         output = subprocess.check_output(["git", *arguments], stderr=subprocess.DEVNULL)

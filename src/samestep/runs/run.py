@@ -12,7 +12,8 @@ from samestep import failures, pulse, signals
 from samestep.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.elastic.ranks import Ranks
-from samestep.errors import Lost, PeerFailed, Stopped, UserError
+from samestep.errors import Displaced, Lost, PeerFailed, Stopped, UserError
+from samestep.files import fenced
 from samestep.reporting import console, report, tracking
 from samestep.resume.store import Store
 from samestep.runs.claim import claim
@@ -49,6 +50,7 @@ class Run:
         if self.job.settings.run.report:
             rendered = report.write(self.folder.path, self.job, result, pictures)
             tracking.log_pictures(self.trackers, rendered, result["step"])
+        tracking.log_result(self.trackers, result)
         result = self.folder.update_result(**result)
         if not self.job.quiet:
             console.show(result)
@@ -59,6 +61,9 @@ class Run:
         if self.ranks.rank == 0:
             log.info("This run is finished already. To train it again, add resume=never.")
             console.show(result)
+            if tracking.under_an_agent():  # it has asked for these settings again, and needs an answer
+                with tracking.trackers(self.job, self.folder.path, self.folder.id) as trackers:
+                    tracking.log_result(trackers, result)
         return result
 
 
@@ -74,7 +79,8 @@ def claim_run(job: Job, identity: Identity) -> Iterator[Run]:
     with ExitStack() as cleanup:
         folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup))
         if not folder.finished:
-            pulse.note_folder(folder.path)
+            pulse.note_folder(folder.path, folder.token)
+            cleanup.enter_context(fenced(folder.path, folder.token))  # the other ranks too
         try:
             yield Run(job, identity, folder, Store(folder.path / "checkpoints", ranks), ranks, cleanup)
         except Stopped:
@@ -96,6 +102,6 @@ def _record(folder: RunFolder, error: BaseException) -> None:
         note_interruption(folder.path, str(explained))
     elif not isinstance(explained, PeerFailed):
         # A full disk must not hide the error that it caused.
-        with suppress(OSError), folder.changing_result() as result:
+        with suppress(OSError, Displaced), folder.changing_result() as result:
             if result["status"] != "failed":  # the first has caused any later ones
                 result |= {"status": "failed", "error": str(explained) if explained else repr(error)}

@@ -19,7 +19,15 @@ def rebuild_ddp(trainer: Trainer) -> None:
     strategy: Any = trainer.strategy
     strategy.model.reducer._remove_autograd_hooks()
     strategy.model = trainer.lightning_module
+    wait_for_device(trainer)
     strategy.configure_ddp()
+    wait_for_device(trainer)
+
+
+def wait_for_device(trainer: Trainer) -> None:
+    """Lightning builds DDP on a side stream, whose broadcast of the weights is in no order with any other work."""
+    device = trainer.strategy.root_device
+    torch.get_device_module(device).synchronize(device)
 
 
 def settle_buckets(ddp: Any) -> None:

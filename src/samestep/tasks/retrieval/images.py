@@ -18,12 +18,12 @@ import numpy as np
 import PIL
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
 from PIL import Image, ImageOps
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from samestep import leases
 from samestep.errors import UserError
 from samestep.files import atomic_write
 
@@ -100,7 +100,7 @@ def _contents(folder: Path, paths: Sequence[str], stamps: np.ndarray, cache: Pat
         if memo:
             with suppress(OSError):
                 memo.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(memo.with_suffix(".lock")), atomic_write(memo) as out:
+                with leases.turn(memo), atomic_write(memo) as out:
                     np.savez(out, contents=contents, stamps=stamps)
     return contents
 
@@ -158,7 +158,7 @@ class Images:
             return
         try:
             self.cache.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.cache.with_suffix(".lock")):
+            with leases.turn(self.cache):
                 self._fill(self.cache)
         except OSError as error:
             log.warning(

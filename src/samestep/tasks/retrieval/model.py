@@ -131,12 +131,18 @@ class Retriever(Task):
             groups.setdefault((lr * factor, 0.0 if bias else weight_decay), []).append(parameter)
         return [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Find the words to guess here, on the CPU. To count them, a GPU would have to finish its queue."""
+        if not (isinstance(batch, dict) and "to_guess" in batch):
+            return batch
+        places = batch["to_guess"].nonzero()
+        return {**batch, "places": places.pin_memory() if batch["to_guess"].is_pinned() else places}
+
     def loss(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         tokens, masked = batch["tokens"], batch["masked_tokens"]
         aligned = masked if self.align_masked_text else tokens
         if "mlm" in self.loss_weights:
-            # First, because a GPU must finish its queue to count these.
-            to_guess = batch["to_guess"].nonzero(as_tuple=True)
+            to_guess = (batch["places"] if "places" in batch else batch["to_guess"].nonzero()).unbind(1)
             image_tokens = self.image_tokens(batch["images"])
             # The cross-modal blocks attend to padding, so here it counts.
             masked_tokens = self.base_model.text_tokens(F.pad(masked, (0, CONTEXT_LENGTH - masked.shape[1])))

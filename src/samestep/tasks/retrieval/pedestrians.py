@@ -9,9 +9,9 @@ from random import Random
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image, ImageDraw
 
+from samestep import leases
 from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.tasks.retrieval.annotations import LAYOUTS
@@ -222,7 +222,7 @@ def drawn(root: str, identities: Sequence[int], seed: int, **options: Any) -> Da
     folder = Path(root).expanduser() / f"pedestrians-{'-'.join(map(str, identities))}-seed{seed}-v{VERSION}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with leases.turn(folder):
             if not folder.exists():
                 partial = Path(f"{folder}.partial")
                 shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,58 @@
+"""What a run's bits depend on beyond its settings. A checkpoint keeps it, so that a resume can say if it differs."""
+
+import logging
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+
+from samestep.elastic.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def described(device: torch.device, precision: str, ranks: Ranks, threads_count: bool) -> dict[str, str]:
+    """On all ranks. With `threads_count`, the run is meant to have the same bits on any number of devices."""
+    own = {
+        "torch": torch.__version__,
+        "Lightning": pl.__version__,
+        "NumPy": np.__version__,
+        "precision": precision,
+    }
+    if device.type == "cuda":
+        own["device"] = torch.cuda.get_device_name(device)
+        with suppress(RuntimeError):  # of one that does not fit torch, which a model may never use
+            own["cuDNN"] = str(torch.backends.cudnn.version())
+    else:
+        own["device"] = _processor() if device.type == "cpu" else device.type
+    if device.type == "cpu":
+        own["threads" if threads_count else f"threads on {ranks.world_size}"] = str(torch.get_num_threads())
+    everyones = ranks.all_gather(own)
+    machine = {key: " and ".join(sorted({str(each.get(key)) for each in everyones})) for key in own}
+    unlike = [f"{key} {machine[key]}" for key in own if machine[key] != own[key]]
+    if unlike and ranks.rank == 0:
+        log.warning(f"The ranks have {', '.join(unlike)}, so the bits may depend on which rank lies where.")
+    return machine
+
+
+def warn_of_changes(earlier: dict[str, str], now: dict[str, str]) -> None:
+    if changes := [
+        f"{key} {earlier[key]} -> {now[key]}" for key in now if earlier.get(key, now[key]) != now[key]
+    ]:
+        log.warning(
+            f"The run goes on with other hardware or libraries ({'; '.join(changes)}). It trains on the same "
+            "batches, but its bits may differ from those of a run that had stayed."
+        )
+
+
+def _processor() -> str:
+    """Kernels are chosen by the vendor and by the vector instructions."""
+    vendor = platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"vendor_id\s*: (\w+)", Path("/proc/cpuinfo").read_text()):
+            vendor = found[1]
+    return f"CPU ({vendor}, {torch.backends.cpu.get_cpu_capability()})"

@@ -1,0 +1,95 @@
+"""What must hold on every kind of device. `make test` runs it on the CPU and a stand-in, `make test-gpu` on GPUs."""
+
+import importlib
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from harness import assert_identical, execute, job, train
+from pytorch_lightning import Callback
+from pytorch_lightning.plugins.precision import MixedPrecision
+from turns.test_same_bits import RUNS
+
+from samestep.build import trainer as building
+
+_SHORT = RUNS["stid"] + " dataset.sensors=5 dataset.days=2"
+TASKS = (
+    RUNS | {"stid": _SHORT} | {name: f"{_SHORT} model={name} model.units=4" for name in ("agcrn", "ddgcrn")}
+)
+
+
+def settings_on(device, name, *options):
+    """Call it in a process of its own: the stand-in and fp16 on a CPU change how Trainers are built there."""
+    options = [*TASKS[name].split(), *options]
+    if device == "cuda":
+        return [*options, "trainer.accelerator=cuda", "trainer.deterministic=true"]
+    if device == "pretend":
+        importlib.import_module("devices.pretend")
+        return [*options, "++optimizer.fused=null"]
+    if "trainer.precision=16-mixed" in options:
+        building.Trainer = partial(_with_loss_scale, building.Trainer)
+    return options
+
+
+def _with_loss_scale(lightnings, plugins, **options):
+    """On a CPU, Lightning would take bf16 in place of fp16."""
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    return lightnings(**options | {"precision": None}, plugins=[*plugins, scaled])
+
+
+def resumes_exactly(device, name, *options):
+    settings = settings_on(device, name, *options)
+    with tempfile.TemporaryDirectory() as folder:
+        train(*settings, dir=Path(folder, "stopped"), stop_at="train after 3")
+        assert_identical(
+            train(*settings, dir=Path(folder, "stopped")), train(*settings, dir=Path(folder, "whole"))
+        )
+
+
+def moves_exactly(device, name, count):
+    """From `count` devices to one. That comes last, since a process that has trained may not fork ranks."""
+    settings = settings_on(device, name, "virtual_devices=4")
+    with tempfile.TemporaryDirectory() as folder:
+        train(*settings, f"trainer.devices={count}", dir=Path(folder, "moved"), stop_at="train after 3")
+        assert_identical(
+            train(*settings, dir=Path(folder, "moved")), train(*settings, dir=Path(folder, "whole"))
+        )
+
+
+def waits_in_a_step(name, *options):
+    """How often the host would wait for a GPU in the third step, by operation. A checkpoint and a first step may."""
+    settings = settings_on("pretend", name, *options)
+    waits, marks = importlib.import_module("devices.pretend").waits, []
+    callback = type("Marks", (Callback,), {"on_train_batch_end": lambda *_: marks.append(len(waits))})()
+    with tempfile.TemporaryDirectory() as folder:
+        execute(replace(job(*settings, f"run.dir={folder}"), probes=[callback]))
+    return dict(Counter(waits[marks[1] : marks[2]]))
+
+
+def study(device, name):
+    settings = [each for each in settings_on(device, name) if "max_epochs" not in each]
+    settings += ["federation=fedavg", "federation.rounds=2", "federation.clients=2", "++optimizer.fused=null"]
+    return train(*settings, "model.dropout=0").result["metrics"]
+
+
+WAITING = {
+    "a blocking copy": lambda values: torch.ones(3).to(values.device),
+    "a list made a tensor": lambda values: torch.tensor([1.0, 2.0], device=values.device),
+    "indices on the CPU": lambda values: values[torch.tensor([0, 1])],
+    "writing through a mask": lambda values: values.index_put_((values > 0,), values.clone()),
+    "uneven repeats": lambda values: values.repeat_interleave(values.long()),
+    "unique rows": lambda values: values.unique(dim=0),
+}
+
+
+def waits_of_each_kind():
+    pretend, found = importlib.import_module("devices.pretend"), {}
+    for kind, work in (WAITING | {"none": lambda values: (values * 2).sum()}).items():
+        values = torch.ones(4).to(pretend.DEVICE)
+        pretend.waits.clear()
+        work(values)
+        found[kind] = bool(pretend.waits)
+    return found

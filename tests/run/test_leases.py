@@ -1,0 +1,157 @@
+"""One writer in a folder, without file locks, and across machines."""
+
+import errno
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import Command, Run, assert_identical, lines_in
+
+from samestep import files, leases
+from samestep.errors import Displaced, UserError
+from samestep.runs import listing
+
+# It holds the lease as a process on another machine would, whose death cannot be seen from here.
+ELSEWHERE = """
+import socket, sys, time
+from pathlib import Path
+socket.gethostname = lambda: "another-node"
+from samestep import leases
+leases.DURATION, leases.HEARTBEAT = 4, 0.2
+with leases.holding(Path(sys.argv[1])):
+    print(flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def other_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "DURATION", 4)
+    with subprocess.Popen(
+        [sys.executable, "-c", ELSEWHERE, tmp_path / "run"], stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        yield process
+        process.kill()
+
+
+def test_a_live_holder_keeps_the_folder_and_a_dead_one_loses_it(other_node, train, tmp_path, caplog):
+    with pytest.raises(UserError, match="Another process is training"):
+        train("dataset=toy", dir=tmp_path / "run")
+    assert leases.is_held(tmp_path / "run")
+    other_node.kill()
+    other_node.wait()
+    assert train("dataset=toy", dir=tmp_path / "run").result["status"] == "finished"
+    assert "no sign of life" in caplog.text and not leases.is_held(tmp_path / "run")
+
+
+@pytest.mark.parametrize("left", [b"", b"\0" * 40, b"another-node\n1\nword\n"])
+def test_whatever_a_dead_holder_has_left_expires_and_one_waiter_at_a_time_goes_on(left, tmp_path):
+    (tmp_path / "cache.lease").write_bytes(left)
+    inside, barrier = [], threading.Barrier(8)
+
+    def wait(number):
+        barrier.wait()
+        with leases.turn(tmp_path / "cache", duration=1.5):
+            inside.append(number)
+            time.sleep(0.02)
+            inside.append(number)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(wait, range(8)))
+    assert inside[::2] == inside[1::2] and sorted(inside[::2]) == list(range(8))
+    assert not list(tmp_path.glob("cache*"))
+
+
+def test_a_holder_that_was_killed_here_frees_the_folder_before_it_is_reaped(tmp_path):
+    script = ELSEWHERE.replace('socket.gethostname = lambda: "another-node"', "")
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.kill()
+        with leases.holding(tmp_path) as lease:
+            assert not lease.was_taken_over
+
+
+def test_a_holder_goes_on_touching_after_the_file_server_was_away(tmp_path, monkeypatch):
+    failures, touched = [OSError(errno.EIO, "away")] * 3, threading.Event()
+
+    def utime(path):
+        if failures:
+            raise failures.pop()
+        touched.set()
+
+    monkeypatch.setattr(leases, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(os, "utime", utime)
+    with leases.holding(tmp_path):
+        assert touched.wait(60)
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, 524])
+def test_a_file_system_without_locks(number, train, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(number, "no locks here")
+
+    for name in ("flock", "lockf"):
+        monkeypatch.setattr(fcntl, name, refuse)
+    train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
+    (tmp_path / "run/.lock").touch()  # as the first release left it
+    assert train("dataset=toy", dir=tmp_path / "run").result["status"] == "finished"
+    assert [row[1] for row in listing.rows(tmp_path)] == ["finished"]
+
+
+def test_a_live_run_of_the_first_release_keeps_its_folder(tmp_path):
+    with (tmp_path / ".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with pytest.raises(leases.Taken), leases.holding(tmp_path, patience=0):
+            pass
+
+
+@pytest.mark.parametrize("moment", ["before", "while writing", "before the rename"])
+def test_a_holder_that_has_lost_the_folder_completes_no_write(moment, tmp_path, monkeypatch):
+    def take_over():
+        files.raise_fence(tmp_path, "new")
+        (tmp_path / "file").write_text("the new holder's")
+
+    def taking_over(path, target):
+        take_over()
+        os.replace(path, target)
+
+    files.raise_fence(tmp_path, "old")
+    if moment == "before":
+        take_over()
+    if moment == "before the rename":
+        monkeypatch.setattr(type(tmp_path), "replace", taking_over)
+    with (
+        files.fenced(tmp_path, "old"),
+        pytest.raises(Displaced),
+        files.atomic_write(tmp_path / "file") as file,
+    ):
+        file.write(b"the old one's")
+        if moment == "while writing":
+            take_over()
+    assert (tmp_path / "file").read_text() == "the new holder's"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_run_that_wakes_after_a_takeover_changes_nothing(devices, train, tmp_path):
+    run, settings = Run(tmp_path / "run"), ("dataset=toy", "dataset.size=100", f"trainer.devices={devices}")
+    renamed = "import runpy, socket, sys; socket.gethostname = lambda: 'localhost'; sys.argv.pop(0); "
+    prefix = (sys.executable, "-c", renamed + "runpy.run_path(sys.argv[0], run_name='__main__')")
+    sleeper = Command(*settings, f"run.dir={run.dir}", prefix=prefix, env={"TOY_SLEEP_TRAIN": "0.1"})
+    sleeper.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
+    os.killpg(sleeper.process.pid, signal.SIGSTOP)
+    try:
+        train(*settings, dir=run.dir, stop_at="train after 9")
+        before = {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
+    finally:
+        os.killpg(sleeper.process.pid, signal.SIGCONT)
+    assert sleeper.wait() == 1 and "Another process has taken" in sleeper.output, sleeper.output
+    assert {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()} == before
+    assert_identical(train(*settings, dir=run.dir), train(*settings))
