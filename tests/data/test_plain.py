@@ -109,6 +109,7 @@ class CounterWithHook(Counter):
 CASES = [(1, True, False), (3, True, False), (3, True, True), (3, False, False), (10, True, False)]
 
 
+@pytest.mark.slow
 def test_under_ddp_with_real_processes():
     done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, timeout=600)
     results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]

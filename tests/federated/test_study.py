@@ -221,6 +221,7 @@ def test_any_device_count_gives_the_same_study(train):
         assert_same_study(train(*BUSY, f"trainer.devices={devices}", "resume=never"), reference)
 
 
+@pytest.mark.slow
 def test_a_stop_after_any_message_changes_nothing(train, messages, tmp_path):
     settings = (*BUSY, "federation.rounds=2")
     reference = train(*settings)

@@ -31,7 +31,18 @@ def overrides(case):
     return CASES[case].split() + ([] if "dataset=" in CASES[case] else ["dataset=toy"])
 
 
-@pytest.mark.parametrize("case", CASES)
+QUICK = (
+    "epoch schedule",
+    "validation within an accumulation",
+    "max_steps mid-epoch",
+    "epoch boundaries only",
+)
+QUICK += ("torch sampler", "mix", "max_size_cycle")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in CASES]
+)
 def test_resuming_from_any_moment_changes_nothing(case, train, notes, tmp_path):
     reference = train(*overrides(case))
     moments = notes("events")

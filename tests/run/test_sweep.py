@@ -21,6 +21,7 @@ def runs(rows):
     return [Run(Path(row["folder"])) for row in rows]
 
 
+@pytest.mark.slow
 def test_devices_and_sampler_replacement(tmp_path):
     command = Command("sweep=devices", "dataset=toy", "trainer.precision=64")
     assert command.wait() == 0, command.output
