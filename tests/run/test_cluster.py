@@ -400,7 +400,7 @@ def test_a_job_that_may_grow_is_warned_of_never_resuming(environment, caplog):
 def test_agents_that_could_take_no_new_node_are_told_so(shares_store, environment, caplog):
     environment(ELASTIC | {"TORCHELASTIC_USE_AGENT_STORE": str(shares_store)})
     cluster.check(job("dataset=toy"))
-    assert ("can join later only" in caplog.text) is shares_store
+    assert ("only if all agents start with" in caplog.text) is shares_store
 
 
 def test_tasks_without_a_count_of_cores_share_the_nodes(environment, monkeypatch):
@@ -411,8 +411,9 @@ def test_tasks_without_a_count_of_cores_share_the_nodes(environment, monkeypatch
 
 
 @pytest.mark.slow
-def test_the_survivors_go_on_with_torchruns_own_store_when_rank_zeros_node_dies(
-    network, train, tmp_path, notes
+@pytest.mark.parametrize(("lost", "keeps_store"), [(0, False), (2, True)])
+def test_the_survivors_go_on_without_rank_zero_and_in_a_store_that_torchrun_keeps(
+    lost, keeps_store, network, train, tmp_path, notes
 ):
     settings = ("dataset=toy", "dataset.size=120", "loader.batch_size=12", "virtual_devices=6")
     run, torchrun = Run(tmp_path / "run"), [sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"]
@@ -423,16 +424,22 @@ def test_the_survivors_go_on_with_torchruns_own_store_when_rank_zeros_node_dies(
         "--rdzv-id=job",
     ]
 
-    def agent(address, is_host=False):  # torchrun ranks the agents by their addresses
-        options = [f"--local-addr={address}", f"--rdzv-conf=is_host={is_host},last_call_timeout=10"]
+    def agent(rank):  # torchrun ranks the agents by their addresses
+        options = [
+            f"--local-addr=127.0.0.{rank + 1}",
+            f"--rdzv-conf=is_host={rank == 1},last_call_timeout=10",
+        ]
         arguments = (*settings, "resume.every_n_steps=2", "+callbacks.sizes._target_=clusters.Sizes")
-        prefix = [*network, *torchrun, *options]
-        return Command(*arguments, f"run.dir={run.dir}", prefix=prefix, env={"TOY_HOLD_AT": "3:7"})
+        variables = {"TOY_HOLD_AT": "3:7", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(not keeps_store))}
+        return Command(
+            *arguments, f"run.dir={run.dir}", prefix=[*network, *torchrun, *options], env=variables
+        )
 
-    host, second, first = agent("127.0.0.3", is_host=True), agent("127.0.0.2"), agent("127.0.0.1")
-    host.until(lambda: lines_in(tmp_path / "holding") == 1)
-    assert any(each.environ().get("RANK") == "0" for each in first.processes())
-    first.process.kill()
-    assert first.wait(linger=20) == -9
-    assert [each.wait(linger=10) for each in (host, second)] == [0, 0], host.output
+    agents = [agent(rank) for rank in range(3)]
+    agents[1].until(lambda: lines_in(tmp_path / "holding") == 1)
+    victim = agents.pop(lost)
+    assert any(each.environ().get("RANK") == str(lost) for each in victim.processes())
+    victim.process.kill()
+    assert victim.wait(linger=20) == -9
+    assert [each.wait(linger=10) for each in agents] == [0, 0], agents[0].output
     assert run.result["weights_sha256"] == train(*settings).result["weights_sha256"]

@@ -119,7 +119,8 @@ def check(job: Job) -> None:
         log.warning("With resume=never, the job starts a new run whenever a node joins. Leave it out.")
     if may_grow and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and env.get("GROUP_WORLD_SIZE") != "1":
         log.warning(
-            "A node can join later only if all agents start with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+            "This job can take a new node in, or outlive rank 0's, only if all agents start with "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
         )
 
 
