@@ -19,6 +19,8 @@ _SHORT = RUNS["stid"] + " dataset.sensors=5 dataset.days=2"
 TASKS = (
     RUNS | {"stid": _SHORT} | {name: f"{_SHORT} model={name} model.units=4" for name in ("agcrn", "ddgcrn")}
 )
+# No convolution may get a map of 1 x 1: see the end of docs/gpus.md.
+TASKS["timm"] += " +dataset.side=32"
 
 
 def settings_on(device, name, *options):

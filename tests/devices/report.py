@@ -19,6 +19,9 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1]
 sys.path[0] = str(TESTS)
 os.environ |= {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+os.environ["PYTHONWARNINGS"] = (
+    "ignore:resource_tracker"  # of the locks of each case's process, which is killed
+)
 
 import torch  # noqa: E402
 from devices import cases  # noqa: E402

@@ -8,20 +8,22 @@ import toy
 
 
 class Images:
-    def __init__(self, size, seed):
+    def __init__(self, size, seed, side=16):
         generator = torch.Generator().manual_seed(seed)
         self.labels = torch.arange(size) % 3
-        self.images = torch.randn(size, 3, 16, 16, generator=generator) + self.labels[:, None, None, None]
+        self.images = torch.randn(size, 3, side, side, generator=generator) + self.labels[:, None, None, None]
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
-        return self.images[index] + 0.1 * torch.randn(3, 16, 16), self.labels[index]
+        return self.images[index] + 0.1 * torch.randn(self.images.shape[1:]), self.labels[index]
 
 
-def images(size=40):
-    return samestep.Data(Images(size, 0), Images(11, 1), Images(7, 2), {"num_classes": 3}, "images")
+def images(size=40, side=16):
+    return samestep.Data(
+        Images(size, 0, side), Images(11, 1, side), Images(7, 2, side), {"num_classes": 3}, "images"
+    )
 
 
 class ResNet(samestep.Task):
