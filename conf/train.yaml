@@ -43,6 +43,7 @@ loader:
   batch_size: 64 # of the global batch
   per_device: false # true: batch_size counts per virtual device
   num_workers: null # per rank; null chooses from the cores. Never changes a result
+  lanes_per_device: 1 # of a stream; each can keep one worker busy
   pin_memory: true # on a CUDA GPU
   on_bad_sample: error # or replace
   max_bad_share: 0.05 # of a source's samples, under replace

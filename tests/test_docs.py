@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,8 @@ from samestep.config import checks
 from samestep.data import samplers
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TASKS = ("language", "retrieval", "traffic")
+HAS_ALL_TASKS = all((ROOT / "src/samestep/tasks" / name).exists() for name in TASKS)
 
 
 def blocks(page, language):
@@ -81,6 +84,19 @@ def test_the_concat_loader_example():
     exec(code, {})
 
 
+def test_the_reader_of_tar_shards(tmp_path):
+    with tarfile.open(tmp_path / "0.tar", "w") as archive:
+        for number in range(20):
+            Image.new("L", (9, 9), number).save(tmp_path / "image.jpg")
+            (tmp_path / "image.cls").write_text(str(number))
+            for extension in ("jpg", "cls"):
+                archive.add(tmp_path / f"image.{extension}", f"{number}.{extension}")
+    exec(*blocks("docs/streams.md", "python"), names := {})
+    data = names["read"](tmp_path / "*.tar")
+    found = sorted((label, image.shape) for image, label in [*data.train, *data.val])
+    assert found == [(number, (32, 32, 3)) for number in range(20)]
+
+
 PUBLIC = [getattr(samestep, name) for name in samestep.__all__]
 PUBLIC += [schedules.cosine, schedules.multistep]
 PUBLIC += [getattr(samplers, f"{kind}Sampler") for kind in ("Identity", "Random", "Sequential", "Weighted")]
@@ -126,8 +142,8 @@ class Composed(BaseException):
 @pytest.mark.parametrize("command", documented_commands(), ids=shlex.join)
 def test_every_command_parses_and_composes_as_it_is_written(command, saved_task, monkeypatch):
     """Through the script, argparse and Hydra, up to the point where a job would be launched."""
-    if not all((ROOT / f"src/samestep/tasks/{name}").exists() for name in ("retrieval", "traffic")):
-        pytest.skip("the docs show both tasks")
+    if not HAS_ALL_TASKS:
+        pytest.skip("the docs show all tasks")
 
     def check(job):
         checks.check(job)
@@ -158,7 +174,7 @@ def test_every_command_parses_and_composes_as_it_is_written(command, saved_task,
 def test_links_lead_somewhere(page):
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / link if link else page
-        if target.stem in ("retrieval", "traffic", "search") and not target.exists():
+        if target.stem in (*TASKS, "search") and not target.exists():
             continue  # a shipped task may have been deleted
         assert target.exists(), link
         if anchor:
@@ -177,10 +193,7 @@ def test_the_readmes_make_targets_exist():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not all((ROOT / f"src/samestep/tasks/{name}").exists() for name in ("retrieval", "traffic")),
-    reason="it shows both tasks",
-)
+@pytest.mark.skipif(not HAS_ALL_TASKS, reason="it shows all tasks")
 def test_the_readmes_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SAMESTEP_OUTPUTS", str(tmp_path / "outputs"))

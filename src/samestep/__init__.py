@@ -10,15 +10,27 @@ if TYPE_CHECKING:
     from samestep.compat.loaders import ConcatLoader
     from samestep.data.splits import Data, Split
     from samestep.elastic.rows import gather, mean, rand_like, randn_like
+    from samestep.streams.stream import Stream
     from samestep.task import Task
     from samestep.verification.script import verify
 
-__all__ = ["Data", "Split", "Task", "UserError", "gather", "mean", "rand_like", "randn_like"]  # for a task
+__all__ = [
+    "Data",
+    "Split",
+    "Stream",
+    "Task",
+    "UserError",
+    "gather",
+    "mean",
+    "rand_like",
+    "randn_like",
+]  # for a task
 __all__ += ["ConcatLoader", "fit", "verify"]  # for a plain Lightning script
 
 _MODULES = {
     "ConcatLoader": "compat.loaders",
     "fit": "compat.fit",
+    "Stream": "streams.stream",
     "Task": "task",
     "verify": "verification.script",
 }

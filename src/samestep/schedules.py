@@ -15,9 +15,14 @@ from torch.optim.lr_scheduler import LambdaLR
 
 
 def cosine(
-    optimizer: Optimizer, length: int, per_epoch: int = 1, warmup: float = 0, warmup_factor: float = 0.1
+    optimizer: Optimizer,
+    length: int,
+    per_epoch: int = 1,
+    warmup: float = 0,
+    warmup_factor: float = 0.1,
+    final_factor: float = 0,
 ) -> LambdaLR:
-    """Rise linearly from `warmup_factor` for `warmup` epochs, then fall to 0 along half a cosine.
+    """Rise linearly from `warmup_factor` for `warmup` epochs, then fall to `final_factor` along half a cosine.
 
     >>> (factor,) = cosine(torch.optim.SGD([torch.zeros(1)]), length=3, warmup=1).lr_lambdas
     >>> [factor(epoch) for epoch in range(4)]
@@ -28,7 +33,8 @@ def cosine(
     def factor(tick: int) -> float:
         if tick < rise:
             return warmup_factor + (1 - warmup_factor) * tick / rise
-        return (1 + math.cos(math.pi * min(1, (tick - rise) / max(1, length - rise)))) / 2
+        fall = (1 + math.cos(math.pi * min(1, (tick - rise) / max(1, length - rise)))) / 2
+        return final_factor + (1 - final_factor) * fall
 
     return LambdaLR(optimizer, factor)
 

@@ -47,6 +47,9 @@ class Task(LightningModule):
     training_only: tuple[str, ...] = ()
     """Prefixes of the tensors that `evaluate` does not use, and that a foreign checkpoint may therefore lack."""
 
+    units_per_sample: Mapping[str, int] = {}
+    """Such as `{"tokens": 256}`. The progress bar then shows their number per second."""
+
     optimizers_for: Callable[["Task"], Any]
     """What `configure_optimizers` calls. A run sets it once, from the `optimizer` and `scheduler` groups."""
 
@@ -110,6 +113,10 @@ class Task(LightningModule):
 
     def batch_pictures(self, batch: Any) -> dict[str, "Figure"]:
         """Figures of one training batch for the report, by title."""
+        return {}
+
+    def texts(self) -> dict[str, str]:
+        """Text for the report, by title, such as what the trained model writes."""
         return {}
 
     def answer(self, *args: Any, **kwargs: Any) -> None:

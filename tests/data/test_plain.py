@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from samestep import ConcatLoader, UserError
+from samestep import ConcatLoader
 
 
 def nested(mode="min_size", **from_lightning):
@@ -72,13 +72,13 @@ def test_workers_see_a_changed_data_set_unless_they_are_persistent():
     assert [batch.item() for batch, _ in loader] == [1]
 
 
-def test_a_stream_is_refused():
+def test_a_stream_is_taken_up_to_its_end():
     class Stream(IterableDataset):
         def __iter__(self):
-            yield 1
+            yield from range(3)
 
-    with pytest.raises(UserError, match=r"IterableDataset.*map-style"):
-        ConcatLoader({"a": DataLoader(Stream())})
+    loader = ConcatLoader({"a": DataLoader(Stream(), 2), "b": DataLoader([7])})
+    assert [(batch.tolist(), key) for batch, key in loader] == [([0, 1], "a"), ([2], "a"), ([7], "b")]
 
 
 class Counter(pl.LightningModule):

@@ -36,7 +36,7 @@ def all_cases(device, count):
     yield "resume, toy, compile", cases.resumes_exactly, device, "toy", "compile=true"
     for name in ("agcrn", "ddgcrn"):
         yield f"resume, {name}, float32", cases.resumes_exactly, device, name
-    for name in ("retrieval", "stid", "timm", "bert"):
+    for name in ("retrieval", "stid", "gpt", "timm", "bert"):
         if count > 1:
             yield f"move from {count} devices to 1, {name}", cases.moves_exactly, device, name, count
         for label, precision in PRECISIONS.items():

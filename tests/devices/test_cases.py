@@ -3,6 +3,7 @@
 import pytest
 from devices import cases
 from harness import in_a_fresh_process
+from turns.test_same_bits import PACKAGES
 
 TURNS = "virtual_devices=4"
 
@@ -12,9 +13,7 @@ def slow(*case):
 
 
 def run(case, *arguments):
-    if package := {"retrieval": "retrieval", "stid": "traffic", "agcrn": "traffic", "ddgcrn": "traffic"}.get(
-        next(each for each in arguments if each in cases.TASKS)
-    ):
+    if package := PACKAGES.get(next(each for each in arguments if each in cases.TASKS)):
         pytest.importorskip(f"samestep.tasks.{package}")
     return in_a_fresh_process(case, *arguments)
 
@@ -22,9 +21,9 @@ def run(case, *arguments):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, []) for name in ("toy", "retrieval", "stid", "agcrn", "ddgcrn")),
+        *((name, []) for name in ("toy", "retrieval", "stid", "agcrn", "ddgcrn", "gpt")),
         ("stid", [TURNS]),
-        *(slow(name, [TURNS]) for name in ("toy", "retrieval", "timm", "bert")),
+        *(slow(name, [TURNS]) for name in ("toy", "retrieval", "gpt", "timm", "bert")),
         *(slow(name, []) for name in ("timm", "bert")),
     ],
     ids=str,
@@ -36,7 +35,7 @@ def test_a_run_resumes_exactly_on_a_second_device(name, options):
 @pytest.mark.parametrize(
     ("name", "options", "waits"),
     [
-        *((name, [], 0) for name in ("retrieval", "stid", "agcrn", "ddgcrn")),
+        *((name, [], 0) for name in ("retrieval", "stid", "agcrn", "ddgcrn", "gpt")),
         slow("toy", [], 0),
         ("stid", [TURNS], 0),
         # torch's own average of the weights asks twice how many it has seen.

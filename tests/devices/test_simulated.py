@@ -16,7 +16,8 @@ from samestep.build import trainer as building
 from samestep.build.data import build_datamodule, build_sources, read_data
 from samestep.build.model import build_model
 from samestep.build.optimizer import build_optimizer
-from samestep.data.loader import Supervisor, _pinnable
+from samestep.data.loader import Supervisor
+from samestep.data.workers import _pinnable
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.launch import rank

@@ -11,7 +11,14 @@ import pytest
 import torch
 import toy
 from pytorch_lightning import Trainer
-from pytorch_lightning.loops import _FitLoop, _ManualOptimization, _TrainingEpochLoop
+from pytorch_lightning.loops import (
+    _EvaluationLoop,
+    _FitLoop,
+    _ManualOptimization,
+    _PredictionLoop,
+    _TrainingEpochLoop,
+)
+from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.connectors.data_connector import _get_distributed_sampler
 from pytorch_lightning.trainer.states import RunningStage
@@ -36,6 +43,9 @@ from samestep.resume.internals import checkpoints, trainers
         (_FitLoop.run, "self.on_run_start()"),
         (_FitLoop.run, "self.on_run_end()"),
         (_FitLoop.on_advance_start, "self.setup_data()"),
+        (_EvaluationLoop, "self.reset()"),
+        (_PredictionLoop, "self.reset()"),
+        (_PrefetchDataFetcher.__iter__, "range(self.prefetch_batches)"),
         (_ManualOptimization.on_run_start, "= self._on_after_step"),
         (Trainer._fit_impl, "_checkpoint_connector._select_ckpt_path("),
         (DDPStrategy._setup_model, "**self._ddp_kwargs"),

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 import toy
 from harness import ROOT, TOY_CONF, Command
 
@@ -65,11 +64,9 @@ def test_a_wrong_metric_that_a_callback_might_have_logged_is_named_at_the_first_
         train("dataset=toy", "best.metric=r1", "best.patience=1", "+callbacks.mine._target_=toy.Events")
 
 
-def test_a_stream_is_refused(train, monkeypatch):
-    monkeypatch.setattr(
-        toy, "read", lambda **_: Data(torch.utils.data.ChainDataset([]), [0], facts={"num_classes": 2})
-    )
-    with pytest.raises(UserError, match="IterableDataset"):
+def test_a_generator_is_no_data_set(train, monkeypatch):
+    monkeypatch.setattr(toy, "read", lambda **_: Data((each for each in [0]), [0], facts={"num_classes": 2}))
+    with pytest.raises(UserError, match=r"is a generator.*IterableDataset"):
         train("dataset=toy")
 
 

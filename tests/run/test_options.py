@@ -42,6 +42,8 @@ LACKS = {
     "pedes_all": r"CUHK-PEDES.*dataset\.root",
     "retrieval_folder": r"something.*imgs",
     "traffic_file": r"dataset\.path=FILE",
+    "text_files": r"dataset\.path='data",
+    "text_windows": r"dataset\.path=input",
     "metr_la": r"metr-la\.h5.*dataset\.root",
     "pems_bay": r"pems-bay\.h5.*dataset\.root",
     **{f"pems0{number}": rf"PEMS0{number}\.npz.*dataset\.root" for number in "3478"},

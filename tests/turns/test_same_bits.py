@@ -61,12 +61,16 @@ RUNS = {
     + " ".join(f"model.losses.{name}=1" for name in ("sdm", "itc", "cmpm", "tal", "id", "mlm")),
     "stid": "dataset=roads trainer.max_epochs=2 trainer.limit_train_batches=4 trainer.limit_val_batches=2 "
     "trainer.limit_test_batches=2 loader.batch_size=18",
+    "gpt": "dataset=python_docs dataset.context=16 model.layers=1 model.width=16 model.dropout=0.1 "
+    "scheduler.warmup=1 trainer.max_steps=8 trainer.val_check_interval=4 trainer.limit_val_batches=2",
 }
+PACKAGES = {"retrieval": "retrieval", "gpt": "language"} | dict.fromkeys(
+    ("stid", "agcrn", "ddgcrn"), "traffic"
+)
 
 
 def settings_of(name):
-    package = {"retrieval": "retrieval", "stid": "traffic"}.get(name)
-    if package:
+    if package := PACKAGES.get(name):
         pytest.importorskip(f"samestep.tasks.{package}")
     return (*RUNS[name].split(), "virtual_devices=4")
 

@@ -18,8 +18,17 @@ from samestep.data.lists import with_lists_as_sets
 from samestep.data.loader import Supervisor
 from samestep.data.module import DataModule, Sources
 from samestep.data.plan import Sampler
-from samestep.data.samplers import SequentialSampler
-from samestep.data.source import KeyPath, Source, mapped, name_of, require_indexed
+from samestep.data.samplers import RandomSampler, SequentialSampler
+from samestep.data.source import (
+    KeyPath,
+    Source,
+    Unplanned,
+    is_stream,
+    mapped,
+    name_of,
+    require_samples,
+    size_of,
+)
 from samestep.data.splits import Data, Split, collate_of, hook, unwrapped
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.elastic.seeding import derive_seed, reseed
@@ -143,6 +152,9 @@ def training_sources(job: Job, train: Any, factor: int | None = None) -> Combina
         size = checked(f"dataset.sources.{name}.batch_size", Count | None, own.batch_size)
         size = (size or settings.loader.batch_size) * (factor or batch_factor(job))
         node, seed = own.sampler or settings.sampler, derive_seed(settings.seed, name)
+        if is_stream(own.dataset):
+            unplanned = _unplanned(job, name, node, own.dataset, size, seed)
+            return Source(name, own.dataset, unplanned, collate_of(own.dataset), own.weight)
         remake = partial(_sampler, node, own.dataset, size, seed)
         try:
             sampler = remake()
@@ -164,12 +176,18 @@ def evaluation_sources(job: Job, split: str, sets: Any, factor: int | None = Non
     size, sources = job.settings.loader.batch_size * (factor or batch_factor(job)), []
     for name, dataset in _named(sets, split).items():
         _check(f"The split {name!r}", dataset)
-        sources.append(Source(name, dataset, SequentialSampler(len(dataset), size), collate_of(dataset)))
+        sampler: Sampler = SequentialSampler(size_of(dataset), size)
+        if is_stream(dataset):
+            loader = job.settings.loader
+            sampler = Unplanned(
+                0, size, lanes_per_device=loader.lanes_per_device, max_bad_share=loader.max_bad_share
+            )
+        sources.append(Source(name, dataset, sampler, collate_of(dataset)))
     return sources
 
 
 def _check(name: str, dataset: Any) -> None:
-    require_indexed(name, dataset)
+    require_samples(name, dataset)
     warn_of_near_misses(unwrapped(dataset)[0], Split)
 
 
@@ -184,12 +202,12 @@ def _splitting_ranks(job: Job) -> Ranks:
     return Ranks.world() if job.settings.trainer.use_distributed_sampler else Ranks()
 
 
-def virtual_devices(job: Job, earlier: DeviceRecord, obstacle: str = "") -> VirtualDevices:
+def virtual_devices(
+    job: Job, earlier: DeviceRecord, obstacle: str = "", has_lanes: bool = False
+) -> VirtualDevices:
     """For a run that has had the `earlier` ones. `obstacle` is why its model cannot take turns, if it cannot."""
-    settings = job.settings
-    return choose(
-        settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, settings.loader.per_device
-    )
+    keeps_count = job.settings.loader.per_device or has_lanes
+    return choose(job.settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, keeps_count)
 
 
 def _sampler(node: Any, dataset: Any, batch_size: int, seed: int) -> Sampler:
@@ -200,6 +218,18 @@ def _sampler(node: Any, dataset: Any, batch_size: int, seed: int) -> Sampler:
     with blaming_config("sampler", node):
         made = make()
     return made if isinstance(made, Sampler) else TorchSampler(make, batch_size, seed)
+
+
+def _unplanned(job: Job, name: str, node: Any, dataset: Any, batch_size: int, seed: int) -> Unplanned:
+    if target("sampler", node) not in (RandomSampler, SequentialSampler):
+        raise UserError(
+            f"The source {name!r} is a stream, which has its own order, so {node['_target_']} cannot draw from it. "
+            "Use sampler=random for it."
+        )
+    loader, drop_last = job.settings.loader, checked("sampler.drop_last", bool, node.get("drop_last", False))
+    return Unplanned(
+        size_of(dataset), batch_size, seed, drop_last, loader.lanes_per_device, loader.max_bad_share
+    )
 
 
 def _per_sample(dataset: Any, *names: str) -> Any:

@@ -96,5 +96,5 @@ def _absolute(node: Any, key: str = "") -> Any:
         return {name: _absolute(value, f"{key}.{name}".lstrip(".")) for name, value in node.items()}
     if isinstance(node, list):
         return [_absolute(value, key) for value in node]
-    is_path = isinstance(node, str) and (key.startswith("paths.") or is_location(key))
+    is_path = isinstance(node, str) and "://" not in node and (key.startswith("paths.") or is_location(key))
     return str(Path(node).expanduser().absolute()) if is_path else node

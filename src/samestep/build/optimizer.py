@@ -26,13 +26,11 @@ log = logging.getLogger(__name__)
 
 def configure_optimizers(job: Job, model: Task) -> Any:
     trainer = job.settings.trainer
-    batches = batches_per_epoch(trainer, len(model.trainer.datamodule.sources.train))  # type: ignore[attr-defined]
+    batches = batches_per_epoch(trainer, model.trainer.datamodule.sources.train.length)  # type: ignore[attr-defined]
     optimizers = (
         [build_optimizer(job, model)] if model.automatic_optimization else build_optimizers(job, model)
     )
-    schedules = [
-        build_schedule(job, each, math.ceil(batches / trainer.accumulate_grad_batches)) for each in optimizers
-    ]
+    schedules = [build_schedule(job, each, steps_of(trainer, batches)) for each in optimizers]
     return [
         {"optimizer": optimizer} | ({"lr_scheduler": schedule} if schedule else {})
         for optimizer, schedule in zip(optimizers, schedules, strict=True)
@@ -88,7 +86,7 @@ def _optimizer(job: Job, model: Task, key: str, node: Config, parameters: set[An
         return instantiate(key, node, params=groups)
 
 
-def build_schedule(job: Job, optimizer: Optimizer, steps_per_epoch: int) -> dict[str, Any]:
+def build_schedule(job: Job, optimizer: Optimizer, steps_per_epoch: int | None) -> dict[str, Any]:
     """Lightning's dict for the scheduler, or an empty one."""
     node = dict(job.settings.scheduler or {})
     if not node:
@@ -117,13 +115,24 @@ class _Span:
     run: int  # of the run, which `max_steps` may end earlier
 
     @classmethod
-    def of(cls, job: Job, steps_per_epoch: int) -> "_Span":
+    def of(cls, job: Job, steps_per_epoch: int | None) -> "_Span":
         node, trainer = job.settings.scheduler or {}, job.settings.trainer
         interval, unit = node.get("interval", "epoch"), node.get("unit", "epoch")
         for key, value in (("interval", interval), ("unit", unit)):
             if value not in ("epoch", "step"):
                 raise UserError(f"scheduler.{key}={value!r} must be epoch or step.")
         unlimited_epochs = trainer.max_epochs is None or trainer.max_epochs == -1
+        if steps_per_epoch is None:
+            if unit == "step" and trainer.max_steps >= 0:
+                return cls("step", unit, 1, trainer.max_steps, trainer.max_steps)
+            if interval == unit == "epoch" and (
+                not unlimited_epochs or str(node["_target_"]).startswith("torch.")
+            ):
+                return cls(interval, unit, 1, trainer.max_epochs or -1, trainer.max_epochs or -1)
+            raise UserError(
+                f"{job.chosen('scheduler')} needs an epoch's length, and a stream has none. Set trainer.max_steps, "
+                "and count in steps, as scheduler=cosine_in_steps does."
+            )
         planned = trainer.max_steps if unlimited_epochs else (trainer.max_epochs or 0) * steps_per_epoch
         steps = min(planned, trainer.max_steps) if trainer.max_steps >= 0 else planned
         if unit == "step":
@@ -133,11 +142,13 @@ class _Span:
         return cls(interval, unit, per_epoch, length, run)
 
 
-def warn_of_misfit(job: Job, steps_per_epoch: int) -> None:
+def warn_of_misfit(job: Job, steps_per_epoch: int | None) -> None:
     """Warn of a schedule that does not fit its run."""
     if not (node := job.settings.scheduler) or str(node.get("_target_")).endswith("Plateau"):
         return
     span, name = _Span.of(job, steps_per_epoch), job.chosen("scheduler")
+    if span.run < 0:
+        return
     lasts = f"the run's {round(span.run / span.per_unit, 2):g} {span.unit}s"
     warmup, milestones = node.get("warmup") or 0, node.get("milestones") or []
     if span.run <= 1:
@@ -180,11 +191,28 @@ def steps_its_schedulers(model: Task) -> bool:
     return any(code and {"lr_schedulers", "lr_scheduler_configs"} & set(code.co_names) for code in codes)
 
 
-def batches_per_epoch(trainer: TrainerSettings, planned: int) -> int:
-    """How many of the planned batches Lightning's limits leave. A float up to 1 is a share, as in Lightning."""
+def steps_of(trainer: TrainerSettings, batches: int | None) -> int | None:
+    return batches and math.ceil(batches / trainer.accumulate_grad_batches)
+
+
+def batches_per_epoch(trainer: TrainerSettings, planned: int | None) -> int | None:
+    """How many of the planned batches Lightning's limits leave. A float up to 1 is a share, as in Lightning.
+
+    None stands for a stream of unknown length.
+    """
     key = "overfit_batches" if trainer.overfit_batches else "limit_train_batches"
-    limit = trainer.overfit_batches or trainer.limit_train_batches or planned
+    limit = trainer.overfit_batches or trainer.limit_train_batches or 1.0
+    if planned is None:
+        require_a_count(key, limit)
+        return None if isinstance(limit, float) and limit == 1 else int(limit)
     batches = int(planned * limit if isinstance(limit, float) and limit <= 1 else limit)
     if batches < 1:
         raise UserError(f"trainer.{key}={limit} leaves none of the {planned} batches. Raise it.")
     return min(planned, batches)
+
+
+def require_a_count(key: str, value: float | None) -> None:
+    if isinstance(value, float) and 0 < value < 1:
+        raise UserError(
+            f"trainer.{key}={value} is a share, and a stream has no length. Give a number of batches."
+        )

@@ -13,7 +13,14 @@ from torch import Tensor
 from samestep import pulse
 from samestep.build.data import virtual_devices
 from samestep.build.model import learns
-from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule, warn_of_misfit
+from samestep.build.optimizer import (
+    batches_per_epoch,
+    build_optimizer,
+    build_schedule,
+    require_a_count,
+    steps_of,
+    warn_of_misfit,
+)
 from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.config.job import Job
 from samestep.config.settings import observers
@@ -21,7 +28,7 @@ from samestep.data.combine import Combination
 from samestep.data.loader import Loader
 from samestep.data.module import Sources
 from samestep.data.samplers import SequentialSampler
-from samestep.data.source import Source
+from samestep.data.source import Source, Unplanned
 from samestep.errors import UserError
 from samestep.hooks import overrides, replaced
 from samestep.lightnings import is_a
@@ -39,27 +46,28 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
     callbacks = build_callbacks(job)
     build_trainer(job, callbacks)
     virtual_devices(job, DeviceRecord(), obstacle)
-    batches = batches_per_epoch(trainer, len(sources.train))
+    batches = batches_per_epoch(trainer, sources.train.length)
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
-    steps = math.ceil(batches / trainer.accumulate_grad_batches)
+    steps = steps_of(trainer, batches)
     warn_of_misfit(job, steps)
-    ends_early = trainer.max_epochs in (None, -1) or 0 <= trainer.max_steps < steps * (
-        trainer.max_epochs or 0
-    )
+    planned = (steps or math.inf) * (trainer.max_epochs or 0)
+    ends_early = trainer.max_epochs in (None, -1) or 0 <= trainer.max_steps < planned
     if ends_early and any(is_a(each, "callbacks.StochasticWeightAveraging") for each in callbacks):
         log.warning(
             "StochasticWeightAveraging puts its average in the model only after trainer.max_epochs, which this run "
             f"does not reach with trainer.max_steps={trainer.max_steps}. Bound it by epochs, or use callbacks=ema."
         )
     interval, validates = trainer.val_check_interval, sources.val and trainer.limit_val_batches != 0
-    if validates and interval > batches and trainer.check_val_every_n_epoch:
+    if batches is None:
+        require_a_count("val_check_interval", interval)
+    if validates and batches and interval > batches and trainer.check_val_every_n_epoch:
         raise UserError(
             f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches. Lower it, or count "
             "across epochs with trainer.check_val_every_n_epoch=null."
         )
     if not validates and (best.patience or plateau):
         raise UserError("best.patience and scheduler=plateau need validation. Set best.split=val.")
-    if plateau and interval > batches:
+    if plateau and batches and interval > batches:
         raise UserError(
             f"scheduler=plateau needs a validation in each epoch. Lower trainer.val_check_interval={interval}."
         )
@@ -67,7 +75,9 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
         ("val", trainer.overfit_batches or trainer.limit_val_batches, sources.val),
         ("test", trainer.limit_test_batches, sources.test),
     ):
-        if limit and any(int(limit * len(source)) == 0 for source in sets):
+        if any(source.is_stream for source in sets):
+            require_a_count(f"limit_{split}_batches", limit)
+        elif limit and any(int(limit * len(source)) == 0 for source in sets):
             raise UserError(f"trainer.limit_{split}_batches={limit} leaves no {split} batch. Raise it.")
 
     # A user's own callbacks and validation hooks may log further metrics.
@@ -79,9 +89,14 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
 
 def _check_metric(metric: str, model: Task, source: Source) -> None:
     """Score a few samples, since a wrong name would otherwise cost an epoch."""
+    if getattr(source.dataset, "is_live", False):
+        return
     dtype = model.dtype
     try:
-        in_order = replace(source, sampler=SequentialSampler(len(source.dataset), batch_size=8))
+        sampler = (
+            Unplanned(0, 8) if source.is_stream else SequentialSampler(len(source.dataset), batch_size=8)
+        )
+        in_order = replace(source, sampler=sampler)
         batch = first_batch(Combination(in_order), seed=0)
         batch = apply_to_collection(batch, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
         # A copy, as scoring may change a model.

@@ -19,8 +19,8 @@ from samestep.task import Task
 from samestep.turns.record import DeviceRecord
 
 
-def restore(job: Job) -> tuple[Job, Task, Description]:
-    """The job, completed from its checkpoint, with that checkpoint's model and description."""
+def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
+    """The job, completed from its checkpoint, with that checkpoint's model, description and devices."""
     path = parse(EvalSettings, job.cfg).checkpoint
     checkpoint = store.read(path)
     saved, given = Description.of(checkpoint), job.settings
@@ -30,14 +30,16 @@ def restore(job: Job) -> tuple[Job, Task, Description]:
             "name one such as clients/0/best.ckpt in the study's folder."
         )
     stored = saved.config or {"seed": 0, "loader": {"batch_size": 64}, "trainer": {"precision": "32-true"}}
+    lanes = {key: value for key, value in stored["loader"].items() if key == "lanes_per_device"}
     job = job.changed(
         seed=stored["seed"] if given.seed is None else given.seed,  # a reader may split its data by it
-        loader={"batch_size": given.loader.batch_size or stored["loader"]["batch_size"]},
+        loader={"batch_size": given.loader.batch_size or stored["loader"]["batch_size"]} | lanes,
         trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
     )
-    job = _with_virtual_devices(job, stored, TrainingState.of(checkpoint).devices, given.loader.batch_size)
+    devices = TrainingState.of(checkpoint).devices
+    job = _with_virtual_devices(job, stored, devices, given.loader.batch_size)
     if not saved.config:
-        return job, _from_foreign_weights(job, path, checkpoint), saved
+        return job, _from_foreign_weights(job, path, checkpoint), saved, devices
 
     job = _with_stored_config(job, path, saved)
     for name in targets([job.cfg["model"], job.cfg["dataset"]]) - _trusted_targets(job):
@@ -50,7 +52,7 @@ def restore(job: Job) -> tuple[Job, Task, Description]:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
         raise UserError(f"{path} does not fit the model as the code now builds it: {error}") from error
-    return job, model, saved
+    return job, model, saved, devices
 
 
 def _with_virtual_devices(job: Job, stored: Config, devices: DeviceRecord, batch_size: int | None) -> Job:

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 from samestep import pulse
-from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data
+from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data, virtual_devices
 from samestep.build.saved import restore
 from samestep.build.trainer import build_trainer
 from samestep.commands.outputs import require_free_for_evaluation
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def evaluate(job: Job) -> Result:
     """Score the checkpoint's model on one split, and write the result to a folder of its own."""
     split, own_data = parse(EvalSettings, job.cfg).split, not job.settings.dataset
-    job, model, saved = restore(job)
+    job, model, saved, earlier = restore(job)
     set_threads(fixed=bool(job.settings.virtual_devices))  # the checkpoint may have named them
     data, ranks = read_data(job), Ranks.world()
     if getattr(data, split) is None:
@@ -53,7 +53,10 @@ def evaluate(job: Job) -> Result:
 
     sources, prologue = Sources(test=evaluation_sources(job, "test", getattr(data, split))), Prologue()
     prepare(sources)
-    datamodule = build_datamodule(job, sources, supervisor=prologue)
+    # A stream is read in the run's lanes, since packing cuts it in another way for each number of them.
+    has_lanes = any(source.is_stream for source in sources.test)
+    devices = virtual_devices(job, earlier, has_lanes=True) if has_lanes else None
+    datamodule = build_datamodule(job, sources, prologue, devices)
     build_trainer(job, [prologue, OnVirtualDevices()]).test(model, datamodule=datamodule, verbose=False)
     pulse.rest()
 
@@ -73,8 +76,8 @@ def evaluate(job: Job) -> Result:
 
 
 @torch.no_grad()
-def pictures_of_test(model: Task, sources: Sources) -> dict[str, Figure]:
-    """The task's pictures of each test set that it has just scored."""
+def pictures_of_test(model: Task, sources: Sources) -> dict[str, Figure | str]:
+    """The task's pictures of each test set that it has just scored, and its texts."""
     model.eval()
     figures: dict[str, Figure] = {}
     for source in sources.test:
@@ -82,4 +85,4 @@ def pictures_of_test(model: Task, sources: Sources) -> dict[str, Figure]:
             suffix = "" if source.name == "test" else f" ({source.name.removeprefix('test/')})"
             for title, figure in model.pictures(model.outputs[source.name], source.dataset).items():
                 figures[title + suffix] = figure
-    return figures
+    return {**figures, **model.texts()}

@@ -26,7 +26,7 @@ def predict(job: Job) -> Result:
         raise UserError(
             f"Prediction runs on one device. Leave trainer.devices={job.settings.trainer.devices} out."
         )
-    job, model, _ = restore(job)
+    job, model, *_ = restore(job)
     if not overrides(model, Task, "answer"):
         raise UserError(f"{type(model).__name__} has no answer() method, which is what predict.py calls.")
     offered: dict[str, Any] = {

@@ -30,7 +30,7 @@ from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.reporting.history import History
-from samestep.reporting.progress import Progress
+from samestep.reporting.progress import Progress, total_steps
 from samestep.resume import store
 from samestep.resume.best import Best, ValidationNames
 from samestep.resume.callback import ExactResume, Policy
@@ -60,7 +60,7 @@ def train(job: Job) -> Result:
     preflight.check(job, model, sources, obstacle)
 
     # Claim the run's folder, which the settings and the data decide.
-    sizes = [len(source.dataset) for source in sources.all()]
+    sizes = [source.size for source in sources.all()]
     identify = partial(Identity.of, job.cfg, data.fingerprint, sizes, data.revision)
     if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
         sources = build_sources(job, data, factor)
@@ -73,7 +73,9 @@ def train(job: Job) -> Result:
         run.begin()  # from here on, a stop signal waits for a checkpoint
 
         # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
-        devices = virtual_devices(job, resume.state.devices, obstacle)
+        devices = virtual_devices(
+            job, resume.state.devices, obstacle, bool(sources.train and sources.train.is_streamed)
+        )
         trainer = _trainer(run, resume, sources)
         datamodule = build_datamodule(job, sources, resume, devices, reloading(job, data, factor))
         if learns(model):
@@ -131,7 +133,7 @@ def _start_or_continue(
 def _trainer(run: Run, resume: ExactResume, sources: Sources) -> pl.Trainer:
     best = run.job.settings.best
     callbacks = [ValidationNames(), *build_callbacks(run.job)]
-    if run.job.settings.scheduler and sources.train:
+    if run.job.settings.scheduler and sources.train and not sources.train.is_streamed:
         callbacks.append(ScheduleWatch(run.job, len(sources.train)))
     if best.patience:
         stopper = partial(EarlyStopping, strict=False, check_on_train_epoch_end=False)
@@ -157,7 +159,7 @@ def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> Non
     run.folder.update_result(
         step=state.position.step,
         epoch=state.position.epoch,
-        total_steps=trainer.estimated_stepping_batches,
+        total_steps=total_steps(trainer),
         best=_described(run, state.best),
         samples_per_second=state.samples / state.seconds if state.seconds else None,
         replaced=state.replaced,
@@ -204,10 +206,10 @@ def _load_best(run: Run, best: Best | None, model: Task) -> Result:
     return {"best": _described(run, state.best), "metrics": scores}
 
 
-def _pictures(job: Job, model: Task, sources: Sources) -> dict[str, Figure]:
+def _pictures(job: Job, model: Task, sources: Sources) -> dict[str, Figure | str]:
     if not job.settings.run.report:
         return {}
     pictures = pictures_of_test(model, sources)
     if sources.train and overrides(model, Task, "batch_pictures"):
-        pictures = model.batch_pictures(preflight.first_batch(sources.train, job.settings.seed)) | pictures
+        return {**model.batch_pictures(preflight.first_batch(sources.train, job.settings.seed)), **pictures}
     return pictures

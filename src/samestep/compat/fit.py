@@ -21,7 +21,7 @@ from samestep.compat import refusals
 from samestep.compat.loaders import ConcatLoader, convert, own_sampler, shards_by_rank
 from samestep.config.types import Index, Seconds, VirtualCount, checked
 from samestep.data.loader import Loader
-from samestep.data.source import leaves
+from samestep.data.source import is_stream, leaves
 from samestep.elastic.ranks import Ranks, set_threads
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, Stopped, UserError
@@ -223,7 +223,8 @@ class _ScriptResume(ExactResume):
     def _splits(self, loaders: Any) -> bool:
         """Whether the ranks share these loaders' batches. Otherwise each follows its own sampler."""
         by_user = any(shards_by_rank(own_sampler(each)) for _, each in leaves(loaders))
-        return by_user or trainers.splits_batches(self.trainer) or self.ranks.world_size == 1
+        has_lanes = any(is_stream(getattr(each, "dataset", None)) for _, each in leaves(loaders))
+        return by_user or has_lanes or trainers.splits_batches(self.trainer) or self.ranks.world_size == 1
 
     @cached_property
     def _devices(self) -> VirtualDevices:
@@ -235,7 +236,7 @@ class _ScriptResume(ExactResume):
         earlier = record if sizes == record.batch_sizes else replace(record, count=0)
         record.batch_sizes = sizes
         obstacle = obstacle_in(self.trainer.lightning_module, synchronises_batchnorm(self.trainer))
-        return choose(self.asked, ranks, earlier, obstacle, per_device=True)
+        return choose(self.asked, ranks, earlier, obstacle, keeps_count=True)
 
 
 def _unpacked(loaders: Any) -> tuple[Any, str, str]:

@@ -16,7 +16,16 @@ from samestep.data.combine import Combination
 from samestep.data.loader import Loader, Supervisor
 from samestep.data.plan import Sampler
 from samestep.data.samplers import RandomSampler, SequentialSampler
-from samestep.data.source import Source, leaves, mapped, name_of, require_indexed
+from samestep.data.source import (
+    Source,
+    Unplanned,
+    is_stream,
+    leaves,
+    mapped,
+    name_of,
+    require_samples,
+    size_of,
+)
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.seeding import derive_seed
 from samestep.elastic.virtual import VirtualDevices
@@ -116,6 +125,9 @@ def _source(name: str, loader: Any, devices: VirtualDevices, seed: int, lightnin
     source = partial(source, in_batches=batches is not None and not devices.format_1)
     if batches is None:  # batch_size=None: each of the sampler's keys gives a whole batch
         collate = partial(_only_sample, collate)
+    if is_stream(dataset):
+        size, workers = (loader.batch_size or 1) * devices.count, loader.num_workers
+        return source(Unplanned(size_of(dataset), size, seed, loader.drop_last, workers=workers), collate)
     is_cut = type(batches) is torch_data.BatchSampler  # from a sampler of single keys
     if is_cut and _is_torchs_own(order, dataset, devices.ranks):
         make = partial(_our_sampler, batches, dataset, devices, seed)
@@ -148,8 +160,8 @@ def _require_plain(name: str, loader: Any) -> None:
             f"The loader {name!r} is a {kind.__name__}, whose own __iter__ would be passed over. Move that code to "
             "its collate_fn or to on_after_batch_transfer, and pass a torch DataLoader."
         )
-    if hasattr(loader.dataset, "__len__") or isinstance(loader.dataset, torch_data.IterableDataset):
-        require_indexed(f"The data set of {name!r}", loader.dataset)
+    if hasattr(loader.dataset, "__len__"):
+        require_samples(f"The data set of {name!r}", loader.dataset)
 
 
 def _is_torchs_own(order: Any, dataset: Any, ranks: Ranks) -> bool:

@@ -70,6 +70,8 @@ class LoaderSettings:
     """Whether `batch_size` counts per virtual device. The identity holds the global size either way."""
     num_workers: WorkerCount | None = setting(identity="never")
     """Loader processes per rank. By default it follows the number of cores."""
+    lanes_per_device: Count = setting(identity="if changed", default=1)
+    """Of a stream. They take turns to fill a virtual device's batch, and each can keep one worker busy."""
     pin_memory: bool = setting(identity="never", default=True)
     """Whether batches for a CUDA GPU go to page-locked memory, from which they are copied without a wait."""
     on_bad_sample: Literal["error", "replace"] = setting(identity="never")

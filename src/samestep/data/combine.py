@@ -47,12 +47,14 @@ class Combination:
         self.sources = [source for group in self.groups for source in group]
         if not self.groups or not all(self.groups):
             raise UserError("A dict or list of sources is empty. Give it a source, or remove it.")
+        self.is_streamed = any(source.is_stream for source in self.sources)  # see streamed.py
         self.weights = self._weights() if mode == "mix" else None
         # Every pass over a source has a turn of its own, and so an order of its own.
         self._turns_per_epoch = {
             source: self._laps(length) * self._cycles(source, length)
             for group, length in zip(self.groups, self.lengths, strict=True)
             for source in group
+            if not self.is_streamed
         }
 
     @property
@@ -87,6 +89,10 @@ class Combination:
 
     def _weights(self) -> np.ndarray:
         given = {source.name: source.weight for source in self.sources if source.weight is not None}
+        if not given and not all(map(len, self.sources)):
+            raise UserError(
+                "combine=mix needs a `weight` for every top-level source, as a stream has no length."
+            )
         if not given:  # as often as `concat` would visit each entry
             return np.array(self.lengths, np.float64)
         usable = all(isinstance(weight, int | float) and 0 <= weight < np.inf for weight in given.values())
@@ -98,8 +104,20 @@ class Combination:
             )
         return np.array([sum(weights) for weights in by_entry], np.float64)
 
-    def __len__(self) -> int:
+    @property
+    def length(self) -> int | None:
+        """An epoch's batches. With a stream it is an estimate, or None."""
+        if self.is_streamed and (self.mode == "mix" or not all(map(len, self.sources))):
+            return None
         return sum(self.lengths)
+
+    def __len__(self) -> int:
+        if not self.length:
+            raise TypeError("These sources have no length, as one of them is a stream.")
+        return self.length
+
+    def __bool__(self) -> bool:
+        return True
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[tuple[int, list[Pick]]]:
         """From batch `start` on, the top-level entry that each step belongs to and what it takes."""

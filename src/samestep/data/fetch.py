@@ -30,6 +30,13 @@ class BadSample:
         return f"sample {self.index} of {self.source!r}{file}: {self.problem}"
 
 
+class BadRecord(BadSample):
+    """Of a stream. Its `index` names its file and line. If it is skipped, its `substitute` is -1."""
+
+    def __str__(self) -> str:
+        return f"{self.index}: {self.problem}"
+
+
 @dataclass
 class Loaded:
     data: Any  # None if a bad sample had no substitute, or if `collate` has left all samples out

@@ -1,62 +1,31 @@
 """The loader: it follows the plans, and yields this rank's rows of each global batch."""
 
-import math
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import Dataset, default_collate
 
 from samestep import pulse, signals
 from samestep.data import internals
-from samestep.data.combine import Combination, Pick
-from samestep.data.fetch import BadSample, fetch
+from samestep.data.combine import Combination
+from samestep.data.fetch import fetch
 from samestep.data.plan import Plan
 from samestep.data.source import Source
 from samestep.data.splits import hook
-from samestep.data.workers import Workers
+from samestep.data.step import Step, edges_of, rows_of, steps_of_rank
+from samestep.data.workers import Loading
 from samestep.elastic.ranks import cores_per_rank
-from samestep.elastic.rows import Learnt, Rows, Scope
+from samestep.elastic.rows import Learnt, Scope
 from samestep.elastic.seeding import Key, reseed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 
-
-@dataclass
-class Step:
-    """One global batch as one virtual device sees it. The dicts of rows and indices are by source name."""
-
-    epoch: int
-    batch: int
-    entry: int  # the top-level entry of the sources that it comes from
-    checksum: int  # of the plans that it is part of
-    device: int  # the virtual device
-    weight: float  # its share of the rows, over an even share
-    rows_by_device: dict[int, int]  # how many each has, from all sources. Those that have none are left out
-    rows: dict[str, Rows] = field(default_factory=dict)
-    indices: dict[str, np.ndarray] = field(default_factory=dict)  # once loaded, with any substitutes
-    keys: dict[str, np.ndarray] = field(default_factory=dict)  # where a data set's keys are no numbers
-    emptied: set[str] = field(default_factory=set)  # the sources of which `collate` has left no sample
-    bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
-    is_missing: bool = False  # whether loading has failed or was given up
-    watched: bool = False  # whether to find out `collate_draws`
-    collate_draws: bool = False  # whether making a batch of them has drawn random numbers
-    later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
-
-    @property
-    def turns(self) -> list["Step"]:
-        return [self, *self.later]
-
-    def weight_of(self, source: str) -> float:
-        """A factor for one source's mean loss, where this device's share of that source is not its share of all."""
-        rows, own = self.rows[source], self.rows_by_device.get(self.device, 0)
-        if own == 0:
-            return 1
-        return 0 if rows.placeholder else len(rows) * sum(self.rows_by_device.values()) / (rows.total * own)
+log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -65,6 +34,10 @@ class Supervisor:
     def position(self) -> tuple[int, int]:
         """The (epoch, batch) at which the next pass over the training data starts."""
         return 0, 0
+
+    def cursors(self) -> dict[str, Any]:
+        """Where any streams stand there: `Step.cursors` of the batch before."""
+        return {}
 
     def cannot_wait(self) -> bool:
         """Whether to give up a batch that the workers have not delivered. `before_batch` must then raise."""
@@ -75,6 +48,8 @@ class Supervisor:
         signals.raise_if_requested()
         if fatal := [sample for sample in step.bad if sample.substitute is None]:
             raise UserError(f"Cannot load {fatal[0]}")
+        for record in step.bad if not loader.training else ():
+            log.warning(f"Skipping {record}")
 
 
 @dataclass
@@ -83,7 +58,6 @@ class _Fetcher(Dataset[Any]):
 
     sources: dict[str, Source]
     replace: bool
-    is_pinned: bool = False
 
     def __getitem__(self, step: Step) -> tuple[Step, list[dict[str, Any]]]:
         batches: list[dict[str, Any]] = []
@@ -103,25 +77,7 @@ class _Fetcher(Dataset[Any]):
                     turn.emptied.add(name)
                 step.bad += [sample for sample in loaded.bad if sample not in step.bad]
                 step.collate_draws |= loaded.drew
-        return step, _pinnable(batches) if self.is_pinned else batches
-
-
-def _pinnable(batches: Any) -> Any:
-    """Pinning copies a tensor with its strides, and so fails on one whose elements share memory, as after `expand`."""
-
-    def overlaps(tensor: torch.Tensor) -> bool:
-        is_plain = tensor.layout == torch.strided and not tensor.is_nested
-        return is_plain and any(
-            size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-
-    found: list[bool] = []
-    apply_to_collection(batches, torch.Tensor, lambda each: found.append(overlaps(each)), allow_frozen=True)
-    if not any(found):
-        return batches
-    return apply_to_collection(
-        batches, torch.Tensor, lambda each: each.contiguous() if overlaps(each) else each, allow_frozen=True
-    )
+        return step, batches
 
 
 class _GivenUp(Exception):
@@ -161,11 +117,30 @@ class Loader:
         self.needs_pairs = False
         self.watches_collate = self.training  # until the `Observer` has seen enough
         self._rows_block = ExitStack()
-        self._fetcher = _Fetcher(
-            {source.name: source for source in sources}, self.replace_bad, self.pin_memory
-        )
-        self._workers: Workers | None = None
+        self._loadings: list[Loading] = []
+        fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
+        self._loading, self._streamed = self._new_loading(fetcher, sources), self._streamed_steps()
         self._planned: int | None = None  # the epoch
+
+    def _new_loading(self, dataset: Dataset[Any], sources: list[Source]) -> Loading:
+        start = partial(_start_worker, [source for source in sources if not source.is_stream])
+        settings = self.num_workers or 0, self.pin_memory, self.persistent, self.worker_options
+        self._loadings.append(Loading(dataset, start, self._while_waiting, *settings))
+        return self._loadings[-1]
+
+    def _streamed_steps(self) -> Any:
+        if not self.combination.is_streamed:
+            return None
+        from samestep.data.feeds import Feed, IndexedFeed, StreamFeed
+        from samestep.data.pieces import Pieces
+        from samestep.data.streamed import StreamedSteps
+
+        feeds: dict[str, Feed] = {}
+        for source in self.combination.sources:
+            loading = self._new_loading(Pieces(source, self.replace_bad, self._while_waiting), [source])
+            kind = StreamFeed if source.is_stream else IndexedFeed
+            feeds[source.name] = kind(source, self.key, self.devices, loading)
+        return StreamedSteps(self.combination, self.key, self.devices, feeds)
 
     @property
     def dataset(self) -> Any:
@@ -181,7 +156,7 @@ class Loader:
     def plan_epoch(self, epoch: int) -> None:
         """After this, `len` is that of this epoch."""
         epoch = 0 if self.repeat_first_epoch or not self.training else epoch
-        if epoch != self._planned:
+        if epoch != self._planned and not self._streamed:
             self._planned = epoch
             self.combination.begin_epoch(epoch)
 
@@ -196,7 +171,13 @@ class Loader:
             self.plan_epoch(epoch)
 
     def __len__(self) -> int:
+        """Raises `TypeError` if a stream has no length. An evaluation's has none, or Lightning would stop there."""
+        if self._streamed and not self.training:
+            raise TypeError("A stream is evaluated up to its end, whatever its length.")
         return len(self.combination)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the position is read at the first `next`: Lightning calls `iter` too early.
@@ -249,60 +230,25 @@ class Loader:
         planned = self.combination.steps(0 if self.repeat_first_epoch else epoch, start)
         for batch, (entry, picks) in enumerate(planned, start):
             checksum = sum(pick.plan.checksum + pick.source.batches_per_step for pick in picks)
-            edges = [self._edges(pick) for pick in picks]
-            sizes = [
-                sum(each[index + 1] - each[index] for each in edges) for index in range(self.devices.count)
-            ]
-            rows_by_device = {index: size for index, size in enumerate(sizes) if size}
-            # A rank for which no row is left still takes a step, since Lightning's ranks go in lockstep.
-            own = [index for index in self.devices.own if index in rows_by_device] or [self.devices.own.start]
-            weights = {index: rows_by_device.get(index, 0) * len(sizes) / sum(sizes) for index in own}
-            first, *later = (
-                Step(epoch, batch, entry, checksum, *each, rows_by_device) for each in weights.items()
-            )
-            first.later, first.watched = later, self.watches_collate
+            edges = [edges_of(pick, self.devices.count, self.needs_pairs) for pick in picks]
+            first = steps_of_rank(self.devices, edges, epoch, batch, entry, checksum)
+            first.watched = self.watches_collate
             for step in first.turns:
                 for pick, own_edges in zip(picks, edges, strict=True):
                     name = pick.source.name
-                    rows = self._rows(step.device, own_edges, (*self.key, name, epoch, batch))
+                    rows = rows_of(step.device, own_edges, (*self.key, name, epoch, batch))
                     indices = pick.plan.indices[own_edges[0] + rows.start : own_edges[0] + rows.stop]
                     rows.may_shrink = pick.source.collate is not default_collate
                     step.rows[name], step.indices[name] = rows, indices
-                    if keys := pick.plan.keys:
-                        step.keys[name] = np.fromiter(
-                            (keys[index] for index in indices), object, len(indices)
-                        )
+                    if (keys := pick.plan.keys_at(indices)) is not None:
+                        step.keys[name] = keys
             yield first
 
-    def _edges(self, pick: Pick) -> list[int]:
-        """Virtual device v takes the plan's indices from edges[v] to edges[v + 1]."""
-        count, batches = self.devices.count, pick.source.batches_per_step
-        edges = pick.plan.bounds[pick.batch * batches : (pick.batch + 1) * batches + 1].tolist()
-        if batches == 1:
-            size, sharing = edges[1] - edges[0], count
-            if self.needs_pairs and size < 2 * count <= len(pick.plan[0]):  # a short batch
-                sharing = max(1, size // 2)
-            edges = [edges[0] + math.ceil(size * index / sharing) for index in range(sharing + 1)]
-        return edges + [edges[-1]] * (count + 1 - len(edges))
-
-    def _rows(self, device: int, edges: list[int], key: Key) -> Rows:
-        first, count = edges[0], self.devices.count
-        placeholder = device >= count or edges[device] == edges[device + 1]
-        start, stop = edges[:2] if placeholder else edges[device : device + 2]
-        return Rows(key, start - first, stop - first, edges[-1] - first, count > 1, placeholder)
-
-    def _load(self, steps: Iterator[Step]) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
-        if not self.num_workers:
-            loaded = (self._fetcher[step] for step in steps)
-            if not self.pin_memory:
-                return loaded
-            # A copy from unpinned memory waits for the device.
-            return ((step, internals.pinned(data)) for step, data in loaded)
-        if self._workers is None or not self.persistent:
-            self.close()
-            options = {"num_workers": self.num_workers, "pin_memory": self.pin_memory} | self.worker_options
-            self._workers = Workers(self._fetcher, _start_worker, self._while_waiting, **options)
-        return self._workers.load(steps)
+    def _load(self, epoch: int, start: int) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
+        if not self._streamed:
+            return self._loading.load(self.steps(epoch, start))
+        cursors = self.supervisor.cursors() if self.training else {}
+        return self._streamed.steps(0 if self.repeat_first_epoch else epoch, start, cursors)
 
     def _while_waiting(self) -> None:
         if self.supervisor.cannot_wait():
@@ -311,29 +257,28 @@ class Loader:
     def _loaded(self, epoch: int, start: int) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
         """If a batch does not come, the supervisor learns of that in its place. Then all ranks can still save."""
         try:
-            for loaded in self._load(self.steps(epoch, start)):
+            for loaded in self._load(epoch, start):
+                loaded[0].epoch = epoch
                 yield loaded
                 start += 1
         except Exception:
-            if self._workers is not None:
-                self._workers.close(at_once=True)
-                self._workers = None
-            if step := next(self.steps(epoch, start), None):
+            for loading in self._loadings:
+                loading.close(at_once=True)
+            unknown = [Step(epoch, start, 0, 0, self.devices.own.start, 0, {})]
+            if step := next(iter(unknown) if self._streamed else self.steps(epoch, start), None):
                 step.is_missing = True
                 self.supervisor.before_batch(self, step)
             raise
 
     def close(self) -> None:
-        if self._workers is not None:
-            self._workers.close()
-        self._workers = None
+        for loading in self._loadings:
+            loading.close()
         self.batches = []
         self.end_step()
 
 
-def _start_worker(worker: int) -> None:
-    fetcher: Any = torch.utils.data.get_worker_info().dataset  # type: ignore[union-attr]
-    for source in fetcher.sources.values():
+def _start_worker(sources: list[Source], worker: int) -> None:
+    for source in sources:
         if source.init_worker:
             internals.show_worker(source.dataset)
             source.init_worker(worker)

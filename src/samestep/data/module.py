@@ -101,7 +101,7 @@ class DataModule(LightningDataModule):
             self.supervisor,
             training,
             self.num_workers,
-            replace_bad=training and self.replace_bad,
+            replace_bad=self.replace_bad and (training or combination.is_streamed),
             pin_memory=self.pin_memory and trainer.strategy.root_device.type == "cuda",
             repeat_first_epoch=training and bool(trainer.overfit_batches),
         )

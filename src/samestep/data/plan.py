@@ -35,6 +35,11 @@ class Plan:
     def __getitem__(self, batch: int) -> np.ndarray:
         return self.indices[self.bounds[batch] : self.bounds[batch + 1]]
 
+    def keys_at(self, indices: np.ndarray) -> np.ndarray | None:
+        return (
+            np.fromiter((self.keys[index] for index in indices), object, len(indices)) if self.keys else None
+        )
+
     @cached_property
     def checksum(self) -> int:
         """Ranks compare it with each other, and a resumed run with its checkpoint, to notice another order."""

@@ -1,19 +1,40 @@
 """A source: a data set and the sampler that orders it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from samestep.data.plan import Plan, Sampler
 from samestep.data.samplers import SequentialSampler
 from samestep.data.splits import hook
 from samestep.digests import digest
 from samestep.errors import UserError
+from samestep.streams.copies import whole_length
 
 KeyPath = tuple[Any, ...]  # the keys that lead to a leaf of nested dicts and lists
+
+
+@dataclass
+class Unplanned(Sampler):
+    """What a stream has in place of a sampler. Its order is its own."""
+
+    size: int  # the samples that it says it has, or 0
+    batch_size: int  # of the global batch
+    seed: int = 0
+    drop_last: bool = False  # each lane's short batch
+    lanes_per_device: int = 1
+    max_bad_share: float = 0
+    workers: int = 0  # those that a plain DataLoader was given
+
+    def __len__(self) -> int:
+        """An estimate, as lanes that end unevenly make more batches."""
+        return self.size // self.batch_size if self.drop_last else math.ceil(self.size / self.batch_size)
+
+    def plan(self, turn: int) -> Plan:
+        raise TypeError("A stream has no plan.")
 
 
 @dataclass(eq=False)
@@ -32,6 +53,7 @@ class Source:
     init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
 
     def __post_init__(self) -> None:
+        self.is_stream = isinstance(self.sampler, Unplanned)
         self.plans: dict[int, Plan] = {}  # by turn: the latest, or all of this epoch if it `remembers`
         # Whether its order may rest on more than the seed, so that a checkpoint must hold this epoch's plans.
         self.remembers = self.sampler.foreign is not None
@@ -43,6 +65,12 @@ class Source:
 
     def __len__(self) -> int:
         return math.ceil(self._batches / self.batches_per_step)
+
+    @property
+    def size(self) -> int | str:
+        """It stands for the data in a run's identity, unless the reader gives a fingerprint."""
+        files = getattr(self.dataset, "fingerprint", None) if self.is_stream else None
+        return files if isinstance(files, str) else size_of(self.dataset)
 
     def _what_samplers_read(self) -> int:
         names = ("weights", "labels", "targets") if not self.plain else ()
@@ -77,13 +105,28 @@ class Source:
         return self.plans[turn]
 
 
-def require_indexed(name: str, dataset: Any) -> None:
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+def is_stream(dataset: Any) -> bool:
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not is_indexed)
+
+
+def size_of(dataset: Any) -> int:
+    """Its length, or 0 if it has none."""
+    try:
+        return whole_length(dataset) if is_stream(dataset) else len(dataset)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def require_samples(name: str, dataset: Any) -> None:
+    kind = type(dataset).__name__
+    if isinstance(dataset, Generator | DataLoader):
         raise UserError(
-            f"{name} is a {type(dataset).__name__}, which is an IterableDataset or has no length. Exact resume "
-            "computes the order of samples, so it needs a map-style data set with __len__ and __getitem__."
+            f"{name} is a {kind}. Give a data set, such as an IterableDataset with this as its __iter__."
         )
-    if len(dataset) == 0:
+    if not is_stream(dataset) and not hasattr(dataset, "__len__"):
+        raise UserError(f"{name} is a {kind}. A data set needs __len__ and __getitem__, or else __iter__.")
+    if not is_stream(dataset) and len(dataset) == 0:
         raise UserError(f"{name} has no samples. Check the data set's settings.")
 
 

@@ -15,7 +15,7 @@ from samestep.hooks import overrides
 class Data:
     """A training, a validation and a test set, and what a model needs to know about them.
 
-    Each is a map-style data set; see `Split`. `val` and `test` may be dicts of them, each scored on its own.
+    Each is a data set or a stream; see `Split`. `val` and `test` may be dicts of them, each scored on its own.
 
     >>> def read(size):
     ...     points = torch.utils.data.TensorDataset(torch.randn(size, 3), torch.randn(size))
@@ -66,6 +66,8 @@ class Split:
     """A weight for each sample, for `sampler=weighted`."""
     in_memory: bool = False
     """True if loading is too cheap to be worth worker processes."""
+    is_live: bool = False
+    """True for an `IterableDataset` whose samples never come twice. A resume then goes on with the next ones."""
     allow_none: bool = False
     """True if a sample, or a field of one, may be None on purpose. Otherwise that is a bad sample."""
 

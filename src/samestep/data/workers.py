@@ -9,10 +9,12 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, Dataset
 
 from samestep import failures, signals
@@ -20,6 +22,64 @@ from samestep.data import internals
 from samestep.errors import RunError
 from samestep.files import folder_for_sockets
 from samestep.hooks import replaced
+
+
+@dataclass
+class Loading:
+    """Loads `dataset[key]` for each key, in this process or in `Workers`."""
+
+    dataset: Dataset[Any]
+    start: Callable[[int], None]
+    while_waiting: Callable[[], None]
+    num_workers: int
+    pin_memory: bool
+    persistent: bool  # whether the workers stay from one `load` to the next
+    options: dict[str, Any]  # further arguments of torch's DataLoader
+    _workers: "Workers | None" = None
+
+    def load(self, keys: Iterator[Any]) -> Iterator[Any]:
+        dataset = _Pinnable(self.dataset) if self.pin_memory else self.dataset
+        if not self.num_workers:
+            loaded = (dataset[key] for key in keys)
+            # A copy from unpinned memory waits for the device.
+            return map(internals.pinned, loaded) if self.pin_memory else loaded
+        if self._workers is None or not self.persistent:
+            self.close()
+            options = {"num_workers": self.num_workers, "pin_memory": self.pin_memory} | self.options
+            self._workers = Workers(dataset, self.start, self.while_waiting, **options)
+        return self._workers.load(keys)
+
+    def close(self, at_once: bool = False) -> None:
+        if self._workers is not None:
+            self._workers.close(at_once)
+        self._workers = None
+
+
+@dataclass
+class _Pinnable(Dataset[Any]):
+    dataset: Dataset[Any]
+
+    def __getitem__(self, key: Any) -> Any:
+        about, data = self.dataset[key]
+        return about, _pinnable(data)
+
+
+def _pinnable(batches: Any) -> Any:
+    """Pinning copies a tensor with its strides, and so fails on one whose elements share memory, as after `expand`."""
+
+    def overlaps(tensor: torch.Tensor) -> bool:
+        is_plain = tensor.layout == torch.strided and not tensor.is_nested
+        return is_plain and any(
+            size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+
+    found: list[bool] = []
+    apply_to_collection(batches, torch.Tensor, lambda each: found.append(overlaps(each)), allow_frozen=True)
+    if not any(found):
+        return batches
+    return apply_to_collection(
+        batches, torch.Tensor, lambda each: each.contiguous() if overlaps(each) else each, allow_frozen=True
+    )
 
 
 class _Sampler:

@@ -35,6 +35,10 @@ class TrainedBatch:
     terms: dict[str, float] = field(default_factory=dict)  # "loss", and whatever else `Task.loss` returned
     logged: dict[str, float] = field(default_factory=dict)  # by `self.log`
     ends_step: bool = True  # or else gradients are accumulating
+    traced: dict[str, Any] = field(default_factory=dict)  # where there is a stream: see `Step.traced`
+
+    def named_samples(self) -> dict[str, Any]:
+        return self.traced or {name: indices.tolist() for name, indices in self.samples.items()}
 
 
 class History(Logger):
@@ -81,9 +85,8 @@ class History(Logger):
         self.latest_loss = trained.terms.get("loss")
         if self._trace:
             line = {"step": trained.step, "epoch": trained.epoch, "batch": trained.batch}
-            samples = {name: indices.tolist() for name, indices in trained.samples.items()}
             loss = self.latest_loss if math.isfinite(self.latest_loss or 0) else None  # JSON has no NaN
-            self._trace.write(json.dumps({**line, "loss": loss, "samples": samples}) + "\n")
+            self._trace.write(json.dumps({**line, "loss": loss, "samples": trained.named_samples()}) + "\n")
         terms = {f"train/{name}": value for name, value in trained.terms.items()}
         self._accumulated.append(terms | trained.logged)
         if trained.ends_step:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import sys
 import time
 from typing import Any
@@ -23,22 +24,39 @@ class _Lines(io.TextIOBase):
         return len(text)
 
 
+def total_steps(trainer: Trainer) -> int | None:
+    """None if only a stream's end will tell."""
+    steps = trainer.estimated_stepping_batches
+    return int(steps) if 0 <= steps < math.inf else None
+
+
 class Progress(Callback):
     def __init__(self, history: History, first_step: int, metric: str) -> None:
         self.history, self.first_step, self.metric = history, first_step, metric
         self.bar: Any = None
         self.scoring: Any = None
+        self.samples, self.seconds, self.since = 0, 0.0, 0.0  # of training, in this start
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         file, pause = (sys.stderr, 0.2) if sys.stderr.isatty() else (_Lines(), 60)
-        total = int(trainer.estimated_stepping_batches)
+        total = total_steps(trainer)
         options = {"unit": "step", "file": file, "mininterval": pause, "maxinterval": pause}
         self.bar = tqdm(desc="train", total=total, initial=self.first_step, **options)
+        self.since = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        speeds = self._speeds(trainer)
         if (loss := self.history.latest_loss) is not None:
-            self.bar.set_postfix_str(f"epoch {trainer.current_epoch}, loss {loss:.4g}", refresh=False)
+            news = [f"epoch {trainer.current_epoch}", f"loss {loss:.4g}", *speeds]
+            self.bar.set_postfix_str(", ".join(news), refresh=False)
         self.bar.update(trainer.global_step - self.bar.n)
+
+    def _speeds(self, trainer: Any) -> list[str]:
+        units = trainer.lightning_module.units_per_sample
+        self.samples += sum(trainer.train_dataloader.step.rows_by_device.values()) if units else 0
+        self.seconds += time.perf_counter() - self.since
+        self.since = time.perf_counter()
+        return [f"{self.samples * count / self.seconds:,.0f} {unit}/s" for unit, count in units.items()]
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
@@ -50,6 +68,7 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.scoring.close()
+        self.since = time.perf_counter()
         if not trainer.testing and (score := trainer.callback_metrics.get(self.metric)) is not None:
             log.info(f"epoch {trainer.current_epoch}, step {trainer.global_step}: {self.metric} {score:.4f}")
 

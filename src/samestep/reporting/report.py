@@ -22,9 +22,9 @@ from samestep.reporting.history import read_rows
 MAX_CURVES, MAX_POINTS = 12, 1000
 
 
-def write(folder: Path, job: Job, result: Result, pictures: Mapping[str, Figure]) -> dict[str, bytes]:
-    """Write the report, and return the pictures as PNG files for the trackers."""
-    rendered = {title: png(figure) for title, figure in pictures.items()}
+def write(folder: Path, job: Job, result: Result, pictures: Mapping[str, Figure | str]) -> dict[str, bytes]:
+    """Write the report, and return the pictures as PNG files for the trackers. Those that are text stay text."""
+    rendered = {title: png(figure) for title, figure in pictures.items() if isinstance(figure, Figure)}
     curves = _curves(folder / "metrics.csv", job.settings.best.monitor)
     shown = ({"Curves": png(curves)} if curves else {}) | rendered
     columns, rows = console.by_split(result["metrics"])
@@ -37,6 +37,7 @@ def write(folder: Path, job: Job, result: Result, pictures: Mapping[str, Figure]
         result=result,
         notes=[(key.replace(".", " "), note) for key, note in flattened(result.get("notes") or {})],
         pictures={title: base64.b64encode(data).decode() for title, data in shown.items()},
+        texts={title: text for title, text in pictures.items() if isinstance(text, str)},
         config=yaml.safe_dump(job.cfg, sort_keys=False, allow_unicode=True),
     )
     write_text(folder / "report.html", page)

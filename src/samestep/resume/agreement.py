@@ -52,7 +52,7 @@ def agree(
             "generator of its own: seed it, or let it use the global generators."
         )
     parts = np.split(agreed[len(flags) :], np.cumsum([len(slot) for slot in slots], dtype=int)[:-1])
-    samples = step.indices if is_alone else dict(zip(step.rows, parts, strict=True))
+    samples = step.indices if is_alone or not slots else dict(zip(step.rows, parts, strict=True))
     bad_by_rank = ranks.all_gather(step.bad) if any_bad else []
     bad = list(dict.fromkeys(sample for own in bad_by_rank for sample in own))
     return Agreement(signal, bool(save), bool(diverged), samples, bad, highest, bool(urgent), bool(changed))

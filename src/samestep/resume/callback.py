@@ -18,7 +18,7 @@ from samestep.elastic.ranks import Ranks
 from samestep.errors import Displaced, PeerFailed, RunError, Stopped, UserError
 from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
-from samestep.resume import bad_samples, machine
+from samestep.resume import bad_samples, cursors, machine
 from samestep.resume.agreement import Agreement, agree
 from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
@@ -74,6 +74,8 @@ class ExactResume(Callback, Supervisor):
         self.turns = OnVirtualDevices(state.devices, compiled)
         self.keeper, self.losses = Keeper(), Losses(history.record)
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
+        self._cursors: dict[str, Any] = {}  # of any streams, likewise
+        self._cursors_before_step: dict[str, Any] = {}
         self._restart: Restart | None = None
         self._before_validation: Snapshot | None = None
         self._latest_validation: Snapshot | None = None  # the same, kept for an exception until the next step
@@ -92,6 +94,9 @@ class ExactResume(Callback, Supervisor):
 
     def position(self) -> tuple[int, int]:
         return self.epoch, self.batch
+
+    def cursors(self) -> dict[str, Any]:
+        return self._cursors
 
     def cannot_wait(self) -> bool:
         if signals.requested(self._deadline):
@@ -146,10 +151,14 @@ class ExactResume(Callback, Supervisor):
                 self._save("batch", agreed.checksum)
             if not loops.skips_backward(trainer):
                 self.rescue.before_step(loops.position(trainer, self.epoch, self.batch, "batch"))
+                self._cursors_before_step = self._cursors
+        if step.cursors:
+            loops.follow_stream(trainer, self.batch + 1, step.is_last)
         if not self._takes_turns():
             self.keeper.ddp.before_step()
         lr = trainer.optimizers[0].param_groups[0]["lr"] if trainer.optimizers else 0
         self._training = TrainedBatch(trainer.global_step, step.epoch, step.batch, agreed.samples, float(lr))
+        self._training.traced, self._cursors_after = step.traced, step.cursors
         self.history.step = trainer.global_step
 
     def _is_between_steps(self) -> bool:
@@ -197,6 +206,7 @@ class ExactResume(Callback, Supervisor):
             return None
         snapshot = self._snapshot("batch", self._checksum)
         snapshot.state.position = self.rescue.position
+        snapshot.state.cursors = cursors.encoded(self._cursors_before_step)
         return snapshot if self.rescue.has_no_hidden_change(snapshot.state) else None
 
     def _snapshot(self, phase: Phase, checksum: int | None = None) -> Snapshot:
@@ -207,6 +217,7 @@ class ExactResume(Callback, Supervisor):
             position=loops.position(trainer, self.epoch, self.batch, phase),
             batches=loops.epoch_length(trainer),
             checksum=checksum,
+            cursors=cursors.encoded(self._cursors),
             limits=[trainer.max_epochs, trainer.max_steps],
             stopping=trainer.should_stop,
             best=copy.copy(self.state.best),
@@ -283,6 +294,7 @@ class ExactResume(Callback, Supervisor):
                 self._restart.at.epoch,
                 self._restart.at.batch,
             )
+            self._cursors = cursors.decoded(saved.cursors)
             has_best = saved.best and saved.best.step is not None and self.store.has_best()
             best, run, devices = (
                 saved.best if has_best else self.state.best,
@@ -324,6 +336,9 @@ class ExactResume(Callback, Supervisor):
         if self.keeper.replay.data_changed:
             loader.close()  # its workers have copies of the data set
             self.keeper.replay.data_changed = False
+        if loader.combination.is_streamed:
+            run(fetcher)
+            return loops.begin_stream(self.trainer)
         loader.plan_epoch(self.epoch)
         if len(lengths := set(self.ranks.all_gather(len(loader)))) > 1:
             raise UserError(
@@ -355,7 +370,7 @@ class ExactResume(Callback, Supervisor):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.batch = batch_idx + 1
+        self.batch, self._cursors = batch_idx + 1, self._cursors_after
         self.rescue.end_step()
         outputs = outputs if isinstance(outputs, dict) else {}
         # A `Task` returns "terms". Any other module returns a loss, or nothing.
@@ -389,7 +404,7 @@ class ExactResume(Callback, Supervisor):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if self.batch == loops.epoch_length(trainer) or not is_cut_short:
-            self.epoch, self.batch = self.epoch + 1, 0
+            self.epoch, self.batch, self._cursors = self.epoch + 1, 0, {}
 
     def _around_train_end(self, run: Callable[[], None]) -> None:
         """The last checkpoint comes before `on_train_end`, where averaged weights replace the training ones."""

@@ -22,6 +22,10 @@ Sketch = dict[str, Any]  # "size" is a phrase. Each other entry has a digest for
 
 def sketch(source: Source, training: bool, pristine: bool) -> Sketch:
     """Unless the data set is `pristine`, it may have filled a cache, and only its splits count."""
+    if source.is_stream:  # any other than a `Stream` is judged by the batch that it goes on with
+        from samestep.streams.stream import Stream
+
+        return _of_files(source.dataset) if isinstance(source.dataset, Stream) else {"size": "a stream"}
     size = f"{len(source.dataset)} samples" if hasattr(source.dataset, "__len__") else "samples"
     if training:
         size += f" in {len(source)} batches{source.sampler.about}"
@@ -33,14 +37,26 @@ def sketch(source: Source, training: bool, pristine: bool) -> Sketch:
     return {"size": size} | {name: _some_rows(column) for name, column in columns.items() if len(column)}
 
 
+def _of_files(stream: Any) -> Sketch:
+    stamps = {name: digest(file.stamp) for name, file in zip(stream.names, stream.reader.files, strict=True)}
+    return {"size": stream.fingerprint, "stamps": stamps}
+
+
 def difference(saved: Sketch, now: Sketch) -> str:
     """A phrase, or nothing. Mending a few samples makes no difference."""
     if saved["size"] != now["size"]:
         return f"had {saved['size']}, and now has {now['size']}"
-    for name in sorted(saved.keys() & now.keys() - {"size"}):
+    for name in sorted(saved.keys() & now.keys() - {"size", "stamps"}):
         if 3 * sum(old != new for old, new in zip(saved[name], now[name], strict=False)) > len(now[name]):
             return f"has other samples than before ({name} differs)"
     return ""
+
+
+def rewritten(saved: Sketch, now: Sketch) -> list[str]:
+    """A stream's files that have the same size as before, and another time or tag."""
+    return [
+        name for name, stamp in now.get("stamps", {}).items() if saved.get("stamps", {}).get(name) != stamp
+    ]
 
 
 def _columns(dataset: Any, path: str, pristine: bool) -> Iterator[tuple[str, Any]]:

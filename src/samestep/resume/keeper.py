@@ -4,6 +4,7 @@ A resumed fit starts as a new one does, up to and including `on_train_start`. Th
 structure are repeated, and the values are loaded.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -32,6 +33,8 @@ from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.resume.structure import Structure
 from samestep.resume.values import Decoder, NotPlain, copied, encode
+
+log = logging.getLogger(__name__)
 
 
 class Keeper(Callback):
@@ -203,6 +206,11 @@ class Keeper(Callback):
                     f"{name} {change}. Restore the data and the global batch size, or start a new run. If the "
                     "samples are drawn or split at random, seed that: call seed_everything first, and give "
                     "random_split or train_test_split a seed. That needs a new run too."
+                )
+            if name in self._sketches and (files := data_check.rewritten(earlier, self._sketches[name][1])):
+                log.warning(
+                    f"{name} has {len(files)} of its files written anew since the checkpoint, such as {files[0]}. If "
+                    "they were only copied, all is well. If they were edited, the run is no longer exact."
                 )
         loader: Any = self.trainer.train_dataloader
         made_in = [call["counters"]["epoch"] for call in self.replay.calls if call["hook"] == "train"]

@@ -51,11 +51,10 @@ class Losses:
             if loss is None or math.isfinite(loss) or self._may_overflow(trained.step):
                 self.listener(trained)
             else:
-                samples = {name: indices.tolist() for name, indices in trained.samples.items()}
                 streak = f" So it was in the {MOST_OVERFLOWS} steps before, under fp16." * self.are_scaled
                 self.diverged = (
                     f"The loss is {loss} at step {trained.step} (epoch {trained.epoch}, batch "
-                    f"{trained.batch}), on the samples {samples}.{streak}"
+                    f"{trained.batch}), on the samples {trained.named_samples()}.{streak}"
                 )
 
     def _may_overflow(self, step: int) -> bool:

@@ -38,7 +38,7 @@ class Restart:
         keeper.replay.epoch_began = saved.epoch_began if self.is_within_epoch else {}
         trainer.callback_metrics.update(saved.logged[0]["latest"])  # for the epoch's start hooks
         trainer.should_stop = saved.stopping and self.at.phase in ("epoch", "batch")
-        loops.move_to(trainer, self.at, self._arrive)
+        loops.move_to(trainer, self.at, saved.batches, self._arrive)
 
     def after_epoch_start(self) -> None:
         """If the position is within the epoch, its start hooks have now run twice. Undo what they did."""
@@ -56,7 +56,7 @@ class Restart:
 
     def _arrive(self) -> None:
         trainer, saved, batches = self.trainer, self.saved, loops.epoch_length(self.trainer)
-        if self.is_within_epoch and saved.batches != batches:
+        if self.is_within_epoch and saved.batches != (batches or 0):
             raise UserError(
                 f"The checkpoint's epoch has {saved.batches} batches, and this one has {batches}. Restore the "
                 "data and the global batch size, or start a new run."

@@ -13,7 +13,7 @@ from samestep.resume.structure import Structure
 from samestep.turns.record import DeviceRecord
 
 FORMAT = 2
-READABLE = (1, 2)  # format 2 added `devices` and the fields after it, up to `machine`
+READABLE = (1, 2)  # format 2 added `devices` and the fields after it, up to `cursors`
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]
@@ -26,8 +26,8 @@ class TrainingState:
     resumable: bool = False
     """Whether a fit can continue from `position`. Other checkpoints hold only a model."""
     position: Position | None = None
-    batches: int = 0
-    """An epoch's length. A resume checks it, to notice other data or another batch size."""
+    batches: int | None = 0
+    """An epoch's length. A resume checks it, to notice other data or another batch size. A stream's is known last."""
     checksum: int | None = None
     """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)
@@ -52,6 +52,8 @@ class TrainingState:
     """What metrics.csv is still to get. A row is written only once its validation is done."""
     machine: dict[str, str] = field(default_factory=dict)
     """The hardware and libraries of the latest start, to notice others."""
+    cursors: Any = None
+    """Where the streams stand, if there are any: `Step.cursors` of the last batch trained on."""
     samples: int = 0
     seconds: float = 0.0
     """With `samples`, the speed of training over all starts."""

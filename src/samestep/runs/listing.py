@@ -25,7 +25,9 @@ def rows(outputs: Path) -> Iterator[list[Any]]:
                 status = "running"
             elif status == "running":  # it was killed, and could not say so
                 status = "interrupted"
-        progress = "/".join(str(result[key]) for key in ("step", "total_steps") if key in result)
+        progress = "/".join(
+            str(result[key]) for key in ("step", "total_steps") if result.get(key) is not None
+        )
         best = result.get("best") or {}
         yield [folder.relative_to(outputs), status, progress, best.get("metric"), best.get("score")]
 

@@ -44,7 +44,7 @@ class Run:
         inputs = {key: self.folder.about[key] for key in ("code", "revision", "initial_weights", "origin")}
         return replace(description, id=self.folder.id, settings=self.identity.settings, inputs=inputs)
 
-    def finish(self, outcome: Result, pictures: Mapping[str, Figure]) -> Result:
+    def finish(self, outcome: Result, pictures: Mapping[str, Figure | str]) -> Result:
         """On rank zero: write the report and, last of all, the result."""
         result: Result = self.folder.read("result.json") | outcome | {"status": "finished"}
         if self.job.settings.run.report:

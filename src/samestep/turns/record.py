@@ -46,16 +46,16 @@ def choose(
     ranks: Ranks,
     earlier: DeviceRecord,
     obstacle: str = "",
-    per_device: bool = False,
+    keeps_count: bool = False,
 ) -> VirtualDevices:
-    """The virtual devices for `virtual_devices=asked`. With `per_device`, their count sets the global batch."""
+    """The virtual devices for `virtual_devices=asked`. `keeps_count` if the batches depend on their number."""
     if asked:
         if obstacle:
             raise refusal(asked, obstacle)
         return VirtualDevices(ranks, asked, fixed=True)
     if asked is False or earlier.format_1:
         return VirtualDevices(ranks, ranks.world_size, format_1=True)
-    count = earlier.count if per_device and earlier.count else max(earlier.count, ranks.world_size)
+    count = earlier.count if keeps_count and earlier.count else max(earlier.count, ranks.world_size)
     if count != ranks.world_size and (obstacle := obstacle or earlier.obstacle):
         if ranks.rank == 0:
             log.warning(

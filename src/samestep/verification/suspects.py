@@ -50,6 +50,8 @@ def _hidden_state(value: Any) -> Any:
 def unrepeatable_loading(trainer: Trainer) -> str:
     """The innermost function that returns something else when a batch is loaded a second time, or nothing."""
     for _, loader in leaves([trainer.train_dataloader, trainer.val_dataloaders or []]):
+        if loader.combination.is_streamed:
+            continue
         step = next(loader.steps(0))
         for source in [each for each in loader.combination.sources if each.name in step.rows]:
             indices = step.keys.get(source.name, step.indices[source.name])

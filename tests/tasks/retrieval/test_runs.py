@@ -147,7 +147,7 @@ def test_the_quick_start_learns(train):
 @pytest.mark.slow
 def test_masked_colours_are_read_from_the_image(train):
     run = train("model.losses.mlm=1", "model.vocabulary_size=2048", "trainer.max_epochs=5")
-    job, model, _ = saved.restore(harness.job(f"checkpoint={run.path('last')}", script="eval"))
+    job, model, *_ = saved.restore(harness.job(f"checkpoint={run.path('last')}", script="eval"))
     model, test = model.eval(), read_data(job).test
     tokens = torch.from_numpy(
         np.pad(test.tokens, [(0, 0), (0, CONTEXT_LENGTH - test.tokens.shape[1])])

@@ -4,6 +4,8 @@ Lightning's own restart guesses from its counters what has been done, and so dro
 steps. Here its loops never learn that they resume: they begin an ordinary epoch and are moved forward in it.
 """
 
+import math
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, fields
@@ -13,7 +15,8 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.trainer.connectors.data_connector import _parse_num_batches
 from pytorch_lightning.trainer.states import RunningStage
 
-from samestep.hooks import replaced, wrapped
+from samestep.data.loader import Loader
+from samestep.hooks import Wrapped, replaced, wrapped
 from samestep.resume.position import Phase, Position
 
 
@@ -22,6 +25,26 @@ def take_over(trainer: Trainer) -> None:
     # Its SIGTERM handler runs a collective, which hangs; its check of that flag waits for the device each step.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    _fetch_no_batch_ahead(trainer.fit_loop, "setup_data")
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.test_loop, trainer.predict_loop):
+        _fetch_no_batch_ahead(loop, "reset")
+
+
+def _fetch_no_batch_ahead(loop: Any, method: str) -> None:
+    """Lightning would, from a loader without a length. Ours act on the batch that they yield, and know the last."""
+
+    def select(lightnings: Callable[..., Any], *args: Any) -> Any:
+        fetcher = lightnings(*args)
+        if any(isinstance(loader, Loader) for loader in loop._combined_loader.flattened):
+            fetcher.prefetch_batches = 0
+        return fetcher
+
+    def run(lightnings: Callable[[], None]) -> None:
+        with wrapped(sys.modules[type(loop).__module__], "_select_data_fetcher", select):
+            lightnings()
+
+    if method not in vars(loop):
+        setattr(loop, method, Wrapped(loop, method, run))
 
 
 def around(trainer: Trainer, part: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -73,8 +96,11 @@ def set_counters(trainer: Trainer, values: dict[str, int]) -> None:
     loop._batches_that_stepped = values["logger_step"]
 
 
-def move_to(trainer: Trainer, at: Position, on_arrival: Callable[[], None]) -> None:
-    """Make the fit that is about to start go on from `at`. `on_arrival` runs once the epoch's start hooks have."""
+def move_to(trainer: Trainer, at: Position, length: int | None, on_arrival: Callable[[], None]) -> None:
+    """Make the fit that is about to start go on from `at`, in an epoch that had this `epoch_length`.
+
+    `on_arrival` runs once the epoch's start hooks have.
+    """
     in_validation, once = at.phase in ("validation", "validated"), ExitStack()
     # At `max_steps` the epoch would not begin, and the last step's validation would be lost. So count one step too
     # few until it has begun.
@@ -86,6 +112,8 @@ def move_to(trainer: Trainer, at: Position, on_arrival: Callable[[], None]) -> N
         begin_epoch(fetcher)
         set_counters(trainer, asdict(at))
         fetcher.fetched = at.batch
+        if at.batch and trainer.train_dataloader.combination.is_streamed:  # type: ignore[union-attr]
+            follow_stream(trainer, at.batch, is_last=at.batch == length)
         fetcher.done = loop.batch_progress.is_last_batch = at.batch == fetcher.length
         on_arrival()
         if in_validation:  # do what follows the last batch: its validation, if that is not done, and so on
@@ -142,8 +170,8 @@ def _fetcher(trainer: Trainer) -> Any:
     return trainer.fit_loop._data_fetcher
 
 
-def epoch_length(trainer: Trainer) -> int:
-    """In batches, within `limit_train_batches`."""
+def epoch_length(trainer: Trainer) -> int | None:
+    """In batches, within `limit_train_batches`. With a stream, it is None until the last batch."""
     return _fetcher(trainer).length if _fetcher(trainer) else 0
 
 
@@ -156,6 +184,25 @@ def follow_length(trainer: Trainer, batches: int) -> None:
         if isinstance(trainer.val_check_interval, float):
             trainer.val_check_batch = max(1, int(limit * trainer.val_check_interval))
         iter(loop._data_fetcher)
+
+
+def begin_stream(trainer: Trainer) -> None:
+    """An epoch that ends when `follow_stream` says so. Any length that Lightning has seen is an estimate."""
+    loop: Any = trainer.fit_loop
+    loop._data_fetcher.length, loop.max_batches = None, loop._combined_loader.limits[0]
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+        trainer.val_check_batch = math.inf  # which means after the last batch
+
+
+def follow_stream(trainer: Trainer, batches: int, is_last: bool) -> None:
+    """The loader has given so many batches in this epoch."""
+    loop, limit = trainer.fit_loop, trainer.limit_train_batches
+    is_limited = isinstance(limit, int) or limit < 1
+    most = limit if isinstance(limit, int) else loop._combined_loader.limits[0]  # type: ignore[union-attr,index]
+    if is_last or (is_limited and batches >= most):
+        _fetcher(trainer).length = batches
+    else:
+        loop.max_batches = max(loop.max_batches, batches + 1)
 
 
 def makes_loaders(trainer: Trainer, kind: str) -> bool:

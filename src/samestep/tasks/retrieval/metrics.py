@@ -17,12 +17,12 @@ def similarities(queries: np.ndarray, gallery: np.ndarray) -> Iterator[np.ndarra
 def match_ranks(scores: np.ndarray, matches: np.ndarray) -> np.ndarray:
     """The ranks, from 1 and ascending, of the gallery positions `matches`.
 
-    A rank is a count of higher scores. Sorting bare values for that is many times faster than an argsort.
+    A rank is a count of higher scores. That takes no argsort, and no look at scores below the lowest match.
     """
     own = scores[matches]
-    ordered = np.sort(scores)
+    ordered = np.sort(scores.compress(scores >= own.min()))
     at_most = np.searchsorted(ordered, own, side="right")
-    ranks = len(scores) - at_most + 1
+    ranks = len(ordered) - at_most + 1
     for tied in np.flatnonzero(at_most - np.searchsorted(ordered, own) > 1):
         ranks[tied] += np.count_nonzero(scores[: matches[tied]] == own[tied])
     return np.sort(ranks)

@@ -1,0 +1,12 @@
+# @package _global_
+# The language reference that comes with Python, with no download.
+defaults:
+  - override /model: gpt
+
+dataset:
+  _target_: samestep.tasks.language.data.python_docs
+  cache: ${paths.cache}
+  tokenizer: ${oc.select:model.name,bytes}
+  context: 128
+  val:
+    share: 0.1

@@ -1,0 +1,122 @@
+"""A lane's copy of anybody's `IterableDataset`. It takes its lane for a DataLoader's worker, on the only rank."""
+
+import copy
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from samestep.digests import GENERATORS, digest
+from samestep.elastic.seeding import derive_seed
+from samestep.errors import UserError
+from samestep.hooks import replaced
+from samestep.streams import internals
+from samestep.streams.lanes import Lane
+
+_RANKS, _WORLD_SIZES = {"rank", "global_rank"}, {"world_size", "num_replicas"}
+
+
+class Worker:
+    """What `get_worker_info()` gives. It notes which packages have asked for the number of workers."""
+
+    def __init__(self, dataset: Any, lane: Lane) -> None:
+        self.dataset, self.lane, self.askers = dataset, lane, set[str]()
+        self.id, self._count = (lane.number, len(lane.sizes)) if lane.splits else (0, 1)
+        self.seed = derive_seed(lane.seed, lane.turn) % 2**31 + self.id
+
+    @property
+    def num_workers(self) -> int:
+        self.askers.add(internals.calling_package())
+        return self._count
+
+
+@contextmanager
+def as_only_rank(worker: Worker | None) -> Iterator[None]:
+    """The lanes are the whole split. A data set that also split itself by rank would lose samples."""
+    with ExitStack() as stack:
+        stack.enter_context(internals.as_worker(worker))
+        if dist.is_initialized():
+            stack.enter_context(replaced(dist, "get_rank", lambda *_, **__: 0))
+            stack.enter_context(replaced(dist, "get_world_size", lambda *_, **__: 1))
+        for name, value in (("RANK", "0"), ("WORLD_SIZE", "1")):
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ[name])
+                os.environ[name] = value
+        yield
+
+
+def whole_length(dataset: Any) -> int:
+    """Its `len` on a single device."""
+    if not hasattr(dataset, "__len__"):
+        raise TypeError("It has no length.")
+    with as_only_rank(None):
+        return len(_for_one_rank(copy.copy(dataset)))
+
+
+def copied(dataset: Any, must_be_own: bool) -> Any:
+    """As a worker process would have it, but with the rank of a single device."""
+    attributes = getattr(dataset, "__dict__", {})
+    shared = {id(value): value for value in attributes.values() if isinstance(value, np.memmap | nn.Module)}
+    if (own := _deep_copy(dataset, shared)) is None:  # it holds a lock or a connection, which lanes can share
+        for name, value in attributes.items():
+            if value is not None and _deep_copy(value, shared) is None:
+                shared[id(value)] = value
+                if must_be_own and hasattr(value, "__next__"):
+                    raise UserError(
+                        f"{type(dataset).__name__}.{name} is a {type(value).__name__}, which the lanes would take "
+                        "from each other. Make it in __iter__."
+                    )
+        own = copy.deepcopy(dataset, shared)
+    return _for_one_rank(own)
+
+
+def _for_one_rank(dataset: Any) -> Any:
+    attributes = getattr(dataset, "__dict__", {})
+    if attributes.keys() & _RANKS and attributes.keys() & _WORLD_SIZES:
+        attributes |= dict.fromkeys(attributes.keys() & _RANKS, 0)
+        attributes |= dict.fromkeys(attributes.keys() & _WORLD_SIZES, 1)
+    internals.undo_split_by_node(dataset)
+    return dataset
+
+
+def _deep_copy(value: Any, shared: dict[int, Any]) -> Any:
+    try:
+        return copy.deepcopy(value, dict(shared))
+    except (TypeError, RuntimeError, ValueError):
+        return None
+
+
+def move_to_epoch(own: Any, lane: Lane) -> None:
+    """Each pass has a fresh copy, whose own generators would else draw the numbers of the first again."""
+    if hasattr(own, "set_epoch"):
+        # Hugging Face would shuffle anew before it cuts, and so move records between `take` and `skip`.
+        if not internals.takes_or_skips(own):
+            own.set_epoch(lane.epoch)
+        return
+    for value in getattr(own, "__dict__", {}).values() if lane.turn else ():
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+            seed = derive_seed(digest(value), lane.turn)
+            if isinstance(value, np.random.Generator):
+                value.bit_generator.state = type(value.bit_generator)(seed).state
+            elif isinstance(value, torch.Generator):
+                value.manual_seed(seed)
+            else:
+                value.seed(seed % 2**32)
+
+
+def initialize(own: Any, original: Any, init_worker: Callable[[], None]) -> None:
+    """A `worker_init_fn` may be a method of the original, which in a worker process is the copy."""
+    attributes = getattr(original, "__dict__", {})
+    before = dict(attributes)
+    init_worker()
+    for name in [
+        name for name, value in attributes.items() if name not in before or value is not before[name]
+    ]:
+        vars(own)[name] = attributes.pop(name)
+    attributes.update(before)

@@ -1,0 +1,223 @@
+"""A stream's files, on a disk or wherever fsspec reaches. Reads are retried, and a changed file is noticed."""
+
+import glob
+import io
+import logging
+import os
+import posixpath
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from samestep.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_AFTER = (0.5, 1, 2, 4, 8)  # seconds
+COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified")  # the file systems' words for a version
+_MOST_NUMBERED = 1_000_000
+
+
+class Damaged(Exception):
+    """The rest of a file cannot be decoded."""
+
+
+@dataclass(eq=False)
+class File:
+    path: str
+    size: int
+    stamp: dict[str, str]
+    system: str  # its fsspec file system, as JSON, since a connection does not survive a fork
+    _next_check: float = field(default=0, init=False)
+
+    @property
+    def compression(self) -> str | None:
+        return COMPRESSIONS.get(posixpath.splitext(self.path.partition("?")[0])[1].lower())
+
+    def open(self, buffer_size: int) -> io.BufferedReader:
+        """Its bytes, decompressed. Then it can seek only forward."""
+        return io.BufferedReader(_Decompressed(self) if self.compression else RawFile(self), buffer_size)
+
+    def read(self, start: int, stop: int) -> bytes:
+        system = _file_system(self.system, os.getpid())
+
+        def once() -> bytes:
+            data = system.cat_file(self.path, start=start, end=stop)
+            if len(data) != stop - start or time.monotonic() >= self._next_check:
+                self._require_unchanged(system)
+            if len(data) > stop - start:
+                raise UserError(
+                    f"The server of {self.path} does not send parts of a file. Copy the files first."
+                )
+            if len(data) < stop - start:
+                raise OSError(f"got {len(data)} of {stop - start} bytes")
+            return data
+
+        return _retried(once, self.path)
+
+    def _require_unchanged(self, system: Any) -> None:
+        system.invalidate_cache(self.path)
+        size, stamp = _version(system, self.path)
+        if size != self.size or any(self.stamp.get(key, value) != value for key, value in stamp.items()):
+            raise UserError(
+                f"{self.path} has changed while the run was reading it (from {self.size} to {size} bytes). Restore "
+                "it and run the same command again. With other files, it is a new run."
+            )
+        self._next_check = 0 if _is_local(system) else time.monotonic() + 10
+
+
+def find(patterns: Sequence[str], options: dict[str, Any], is_data: Callable[[str], bool]) -> list[File]:
+    """The files of each path, glob or URL, in the order of their names. Of a folder, those that `is_data`."""
+    found: dict[str, File] = {}
+    with ThreadPoolExecutor(16) as pool:
+        urls = [url for pattern in patterns for url in _numbered(pattern)]
+        for files in pool.map(lambda url: _retried(lambda: _matches(url, options, is_data), url), urls):
+            found |= {file.path: file for file in files}
+    if empty := [file.path for file in found.values() if not file.size]:
+        log.warning(f"Of a stream's {len(found)} files, {len(empty)} hold 0 bytes, such as {empty[0]}.")
+    return list(found.values())
+
+
+def _numbered(pattern: str) -> Iterator[str]:
+    """WebDataset's notation: `a-{08..10}.tar` is a-08.tar, a-09.tar and a-10.tar."""
+    if not (match := re.search(r"{(\d+)\.\.(\d+)}", pattern)):
+        yield pattern
+        return
+    numbers = range(int(match[1]), int(match[2]) + 1)
+    if not 0 < numbers.stop - numbers.start <= _MOST_NUMBERED:
+        raise UserError(f"{pattern} must count upwards, through {_MOST_NUMBERED:,} files at most.")
+    for number in numbers:
+        yield from _numbered(f"{pattern[: match.start()]}{number:0{len(match[1])}}{pattern[match.end() :]}")
+
+
+def _matches(url: str, options: dict[str, Any], is_data: Callable[[str], bool]) -> list[File]:
+    try:
+        system, path = fsspec.core.url_to_fs(url, **options)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot open {url}: {error}") from error
+    if options and type(system) is LocalFileSystem:
+        raise UserError(
+            f"{min(options)}= is no argument of Stream, and means nothing for a file on this machine."
+        )
+    is_literal = not glob.has_magic(path) or system.exists(path)
+    listed: dict[str, Any] = {path: None}
+    if not (is_literal and system.isfile(path)):
+        root = path if is_literal else posixpath.dirname(re.split(r"[*?[]", path)[0])
+        listed, left_out = {}, []
+        for name, info in (system.find if is_literal else system.glob)(path, detail=True).items():
+            is_file = os.path.isfile(name) if _is_local(system) else info["type"] == "file"
+            if "/." in name.removeprefix(root.rstrip("/")):  # such as .DS_Store and a Mac's ._copies
+                continue
+            if is_file and (not is_literal or is_data(name)):
+                listed[name] = info
+            elif info.get("islink") or (is_file and info["size"]):  # an empty one is a mark, such as _SUCCESS
+                left_out.append(name)
+        if listed and left_out:
+            log.warning(
+                f"Of what is at {url}, {len(left_out)} entries are left out, such as {min(left_out)}. They are of no "
+                "known format, or are links to a folder or to nothing."
+            )
+    if not listed:
+        raise UserError(
+            f"There is no data file at {url}. Name a file, a folder or a pattern such as 'data/*.jsonl'."
+        )
+    described = system.to_json()
+    return [File(name, *_version(system, name, listed[name]), described) for name in sorted(listed)]
+
+
+def _version(system: Any, path: str, info: dict[str, Any] | None = None) -> tuple[int, dict[str, str]]:
+    if _is_local(system):
+        status = os.stat(path)  # of a link's target
+        return status.st_size, {"mtime": str(status.st_mtime_ns)}
+    info = info if info and info.get("size") is not None else system.info(path)
+    if info.get("size") is None:
+        raise UserError(f"The server of {path} does not tell its size. Copy the files first.")
+    return info["size"], {key: str(info[key]) for key in _STAMPS if key in info}
+
+
+def _is_local(system: Any) -> bool:
+    return bool(getattr(system, "local_file", False))
+
+
+@cache
+def _file_system(described: str, pid: int) -> Any:
+    return fsspec.AbstractFileSystem.from_json(described)
+
+
+def _retried(work: Callable[[], T], name: str) -> T:
+    waits = list(RETRY_AFTER)
+    while True:
+        try:
+            return work()
+        except (RunError, MemoryError):
+            raise
+        except Exception as error:  # each file system has errors of its own
+            problem = f"Cannot read {name}: {type(error).__name__}: {error}"
+            if isinstance(error, PermissionError) or not waits:
+                raise RunError(f"{problem}\nOnce it can be read again, run the same command.") from error
+            log.warning(f"{problem}. Trying again in {waits[0]} s.")
+        time.sleep(waits.pop(0))
+
+
+class RawFile(io.RawIOBase):
+    """A file's bytes as they are stored."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self.position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.file.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self.file.size - self.position))
+        if count:
+            buffer[:count] = self.file.read(self.position, self.position + count)
+            self.position += count
+        return count
+
+
+class _Decompressed(RawFile):
+    """It always decompresses in the same steps, so that damage shows at the same byte after a resume."""
+
+    STEP = 2**16
+
+    def __init__(self, file: File) -> None:
+        import pyarrow as pa
+
+        super().__init__(file)
+        self.stream = pa.CompressedInputStream(io.BufferedReader(RawFile(file), 2**20), file.compression)
+        self.data, self.start = b"", 0  # the latest step
+
+    def readinto(self, buffer: Any) -> int:
+        assert self.position >= self.start
+        while self.position >= self.start + len(self.data):
+            try:
+                self.start, self.data = self.start + len(self.data), self.stream.read(self.STEP)
+            except OSError as error:  # a failed read is a `RunError`
+                raise Damaged(str(error)) from error
+            if not self.data:
+                return 0
+        data = memoryview(self.data)[self.position - self.start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)

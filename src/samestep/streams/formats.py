@@ -1,0 +1,334 @@
+"""The file formats. Each cuts its files into blocks, and reads a block in chunks of about a megabyte."""
+
+import codecs
+import json
+import re
+import sys
+import tarfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from samestep.errors import UserError
+from samestep.streams.blocks import Block
+from samestep.streams.files import Damaged, File, RawFile
+
+CHUNK_BYTES, FEWEST_BLOCK_BYTES = 2**20, 2**16
+_RECORD_BYTES = 200  # what Python adds to each
+_MOST_PADDING = 2**20  # bytes of zeros at the end of a tar
+_MOST_KEYS = 1000
+_JSON = json.JSONDecoder()
+_MOST_FOOTERS = 256  # with more Parquet files, each is one block, and none is opened at the start
+
+Place = tuple[int, int]  # in a block: the byte or row at which a record starts, and its number
+
+
+class Chunk(NamedTuple):
+    records: list[Any]  # not yet decoded
+    offsets: Sequence[int]
+    numbers: Sequence[int]
+    size: int  # in memory
+    following: Place | None  # where the next chunk starts, if there is one
+
+
+class Format:
+    def __init__(
+        self, files: list[File], columns: Sequence[str] | None, max_record_bytes: int, passage_bytes: int
+    ) -> None:
+        self.files, self.columns = files, columns
+        self.max_record_bytes, self.passage_bytes = max_record_bytes, passage_bytes
+
+    def blocks(self) -> list[Block]:
+        return [Block(index, 0, sys.maxsize, file.size) for index, file in enumerate(self.files) if file.size]
+
+    def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
+        """From `place` on, or from the block's start. They are the same wherever it has begun."""
+        raise NotImplementedError
+
+    def decode(self, record: Any) -> dict[str, Any] | None:
+        """None stands for no record, such as a blank line."""
+        if self.columns is None:
+            return record
+        if absent := [name for name in self.columns if name not in record]:
+            raise ValueError(f"it has no {absent[0]!r}, but {', '.join(map(repr, record))[:200]}")
+        return {name: record[name] for name in self.columns}
+
+    def where(self, block: Block, offset: int, number: int) -> str:
+        raise NotImplementedError
+
+    def _too_large(self, block: Block, offset: int, number: int) -> UserError:
+        return UserError(
+            f"{self.where(block, offset, number)} is larger than max_record_bytes={self.max_record_bytes}. "
+            "Check the file's format, or raise that limit of the Stream."
+        )
+
+
+class Lines(Format):
+    """A line belongs to the block in which it starts."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lines_before: dict[int, dict[int, int]] = {}  # by file and byte
+
+    def blocks(self) -> list[Block]:
+        total, blocks = sum(file.size for file in self.files), []
+        most = max(FEWEST_BLOCK_BYTES, min(CHUNK_BYTES, total // 256), total // 2**16)
+        for whole in super().blocks():
+            if self.files[whole.file].compression:
+                blocks.append(whole)
+                continue
+            for start in range(0, whole.size, most):
+                size = min(most, whole.size - start)
+                blocks.append(Block(whole.file, start, start + size, size))
+        return blocks
+
+    def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
+        file = self.files[block.file]
+        source = file.open(buffer_size=min(2**16, 2**10 + block.size // 64))
+        offset, number = place or (block.start, 0)
+        is_within_a_line = place is None and offset > 0
+        offset = source.seek(offset - is_within_a_line)
+        while data := source.read(min(CHUNK_BYTES, block.stop - offset)):
+            if is_within_a_line:
+                skipped = data.find(b"\n") + 1 or len(data)
+                is_within_a_line = data[skipped - 1] != ord("\n")
+                data, offset = data[skipped:], offset + skipped
+            if data and not data.endswith(b"\n"):
+                data += source.readline(self.max_record_bytes + 1)
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or data.count(0, 0, 64) > 16:
+                raise UserError(f"{file.path} is UTF-16, or no text at all. Save it as UTF-8.")
+            if offset == 0 and b"\n" not in data and b"\r" in data.rstrip(b"\r"):
+                raise UserError(f"The lines of {file.path} end in CR alone. Save it with LF or CRLF.")
+            if offset == 0 and data.startswith(codecs.BOM_UTF8):
+                data, offset = data[3:], 3
+            records, offsets, numbers = self._split(data, offset, number)
+            if len(data) > self.max_record_bytes:
+                for record, *at in zip(records, offsets, numbers, strict=False):
+                    if len(record) > self.max_record_bytes:
+                        raise self._too_large(block, *at)
+            offset, number = offset + len(data), numbers[-1]
+            goes_on = offset < block.stop and source.peek(1)
+            if not is_within_a_line:
+                size = len(data) + _RECORD_BYTES * len(records)
+                yield Chunk(records, offsets, numbers, size, (offset, number) if goes_on else None)
+            if not goes_on:
+                return
+
+    def _split(self, data: bytes, offset: int, number: int) -> tuple[list[bytes], list[int], Sequence[int]]:
+        """The records. Their offsets and line numbers have one entry more."""
+        lines = data.split(b"\n")
+        if not lines[-1]:
+            lines.pop()
+        offsets = list(accumulate([len(line) + 1 for line in lines], initial=offset))
+        return lines, offsets, range(number, number + len(lines) + 1)
+
+    def decode(self, record: bytes) -> dict[str, Any] | None:
+        return super().decode({"text": record.decode().removesuffix("\r")})
+
+    def where(self, block: Block, offset: int, number: int) -> str:
+        file, known = self.files[block.file], self._lines_before.setdefault(block.file, {0: 0})
+        last = max(0, block.start - 1)  # the block's first line follows the first line end from here on
+        position = max(each for each in known if each <= last)
+        while position < last:
+            stop = min(last, position + 16 * CHUNK_BYTES)
+            known[stop], position = known[position] + file.read(position, stop).count(b"\n"), stop
+        return f"{file.path}, line {known[last] + (block.start > 0) + number + 1}"
+
+
+class Passages(Lines):
+    """Runs of whole lines, with their line ends. Shuffling single lines would leave a language model no context."""
+
+    def _split(self, data: bytes, offset: int, number: int) -> tuple[list[bytes], list[int], Sequence[int]]:
+        passages, start = [], 0
+        while start < len(data):
+            stop = data.find(b"\n", start + self.passage_bytes) + 1 or len(data)
+            passages.append(data[start:stop])
+            start = stop
+        numbers = accumulate([passage.count(b"\n") for passage in passages], initial=number)
+        return passages, list(accumulate(map(len, passages), initial=offset)), list(numbers)
+
+    def decode(self, record: bytes) -> dict[str, Any] | None:
+        return Format.decode(self, {"text": record.decode().replace("\r\n", "\n")})
+
+
+class JsonLines(Lines):
+    def decode(self, record: bytes) -> dict[str, Any] | None:
+        # Files that were joined with `cat` may have a byte-order mark on any line.
+        if not (line := record.decode().lstrip("\ufeff").strip()):
+            return None
+        try:
+            value, end = _JSON.raw_decode(line)  # `json.loads` would look for white space once more
+            if end < len(line):
+                raise json.JSONDecodeError("Extra data", line, end)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{error.msg} at column {error.colno}. Each line must be one JSON object"
+            ) from None
+        if not isinstance(value, dict):
+            raise ValueError(f"it is a {type(value).__name__}. Each line must be one JSON object")
+        return value if self.columns is None else Format.decode(self, value)
+
+
+class Tar(Format):
+    """WebDataset's: neighbouring members that differ only after the first dot make one record, of their bytes."""
+
+    def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
+        offset, number = place or (0, 0)
+        records: list[dict[str, Any]] = []
+        extensions: dict[str, set[str]] = {}  # of the first keys, to notice a tar that is not sorted
+        offsets, size, record_size = list[int](), 0, 0
+        for member, read in self._members(self.files[block.file], offset):
+            folder, _, name = member.name.rpartition("/")
+            stem, dot, extension = name.partition(".")
+            if not (member.isfile() and stem and dot) or folder.startswith("__MACOSX"):
+                continue
+            key, extension = f"{folder}/{stem}" if folder else stem, extension.lower()
+            if not records or records[-1]["__key__"] != key or extension in records[-1]:
+                if size >= CHUNK_BYTES:
+                    following = member.offset, number + len(records)
+                    yield Chunk(records, offsets, range(number, following[1]), size, following)
+                    records, offsets, number, size = [], [], following[1], 0
+                if key in extensions and extension not in extensions[key]:
+                    raise UserError(
+                        f"The files of {key} lie apart in {self.files[block.file].path}. Pack it with tar --sort=name."
+                    )
+                records.append({"__key__": key})
+                offsets.append(member.offset)
+                record_size = 0
+            size, record_size = size + member.size + _RECORD_BYTES, record_size + member.size
+            if record_size > self.max_record_bytes:
+                raise self._too_large(block, offsets[-1], number + len(records) - 1)
+            records[-1][extension] = read(member.size)
+            if key in extensions or len(extensions) < _MOST_KEYS:
+                extensions.setdefault(key, set()).add(extension)
+        yield Chunk(records, offsets, range(number, number + len(records)), size, None)
+
+    def _members(self, file: File, offset: int) -> Iterator[tuple[tarfile.TarInfo, Any]]:
+        """Each with a function that reads its data. `TarFile.next` would take a damaged header for the end."""
+
+        def read(size: int) -> bytes:
+            if len(data := source.read(size)) < size:
+                raise Damaged("it ends within a member")
+            return data
+
+        source = file.open(buffer_size=CHUNK_BYTES)
+        source.seek(offset)
+        try:
+            with tarfile.TarFile(fileobj=source) as archive:
+                member = archive.firstmember  # type: ignore[attr-defined]
+                while member is not None:
+                    yield member, read
+                    source.seek(archive.offset)
+                    member = tarfile.TarInfo.fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            rest = source.read(_MOST_PADDING + 1)  # up to a compressed file's checksum
+            if len(rest) > _MOST_PADDING or rest.strip(b"\0"):
+                raise Damaged("more follows the zeros that end a tar") from None
+        except tarfile.TarError as error:
+            raise Damaged(str(error)) from error
+
+    def where(self, block: Block, offset: int, number: int) -> str:
+        return f"{self.files[block.file].path}, record {number + 1}"
+
+
+class Parquet(Format):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._footers: dict[int, Any] = {}
+
+    def blocks(self) -> list[Block]:
+        if len(self.files) > _MOST_FOOTERS:
+            return super().blocks()
+        with ThreadPoolExecutor(16) as pool:
+            footers = list(pool.map(self._footer, range(len(self.files))))
+        blocks = []
+        for index, (file, footer) in enumerate(zip(self.files, footers, strict=True)):
+            if footer is None:  # reading it will say what is wrong
+                blocks.append(Block(index, 0, sys.maxsize, max(1, file.size)))
+                continue
+            self._footers[index] = footer
+            for group in range(footer.num_row_groups):
+                if rows := footer.row_group(group).num_rows:
+                    blocks.append(Block(index, group, group + 1, 1 + file.size * rows // footer.num_rows))
+        return blocks
+
+    def _footer(self, index: int) -> Any:
+        try:
+            with _decoding():
+                return self._open(index).metadata
+        except Damaged:
+            return None
+
+    def _open(self, index: int) -> Any:
+        import pyarrow.parquet as pq
+
+        file, footer = self.files[index], self._footers.get(index)
+        # With a buffer, it reads page by page and not a whole row group at once.
+        opened = pq.ParquetFile(RawFile(file), metadata=footer, buffer_size=CHUNK_BYTES, pre_buffer=False)
+        names = opened.schema_arrow.names
+        if absent := [name for name in self.columns or () if name not in names]:
+            raise UserError(f"{file.path} has no column {absent[0]!r}. Choose from {', '.join(names)}.")
+        return opened
+
+    def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
+        with _decoding():
+            opened = self._open(block.file)
+            groups = list(map(opened.metadata.row_group, range(min(block.stop, opened.num_row_groups))))
+            firsts = list(accumulate([group.num_rows for group in groups], initial=0))
+            start = place[0] if place else firsts[block.start]
+            for index, group in list(enumerate(groups))[block.start :]:
+                if (row := firsts[index]) + group.num_rows <= start or not group.num_rows:
+                    continue
+                row_bytes = group.total_byte_size // group.num_rows
+                if row_bytes > self.max_record_bytes and self.columns is None:
+                    raise self._too_large(block, row, row)
+                count = max(1, CHUNK_BYTES // (row_bytes + _RECORD_BYTES * group.num_columns))
+                for batch in opened.iter_batches(count, [index], self.columns, use_threads=False):
+                    rows, row = range(row, row + len(batch)), row + len(batch)
+                    if row <= start:
+                        continue
+                    for number in rows if batch.nbytes > self.max_record_bytes else ():
+                        if batch.slice(number - rows.start, 1).nbytes > self.max_record_bytes:
+                            raise self._too_large(block, number, number)
+                    size = batch.nbytes + _RECORD_BYTES * len(batch) * batch.num_columns
+                    yield Chunk(_rows_of(batch), rows, rows, size, (row, row) if row < firsts[-1] else None)
+
+    def decode(self, record: Any) -> dict[str, Any] | None:
+        return record if isinstance(record, dict) else record.to_pylist()[0]
+
+    def where(self, block: Block, offset: int, number: int) -> str:
+        return f"{self.files[block.file].path}, row {number + 1}"
+
+
+def _rows_of(batch: Any) -> list[Any]:
+    try:
+        return batch.to_pylist()
+    except (ValueError, OverflowError):  # such as text that is no UTF-8. `decode` will find the row
+        return [batch.slice(row, 1) for row in range(len(batch))]
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowInvalid, OSError) as error:  # a failed read is a `RunError`
+        raise Damaged(str(error)) from error
+
+
+FORMATS = {"lines": Lines, "passages": Passages, "jsonl": JsonLines, "parquet": Parquet, "tar": Tar}
+_BY_SUFFIX = {
+    **dict.fromkeys(("txt", "text"), "lines"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("tar", "tgz"), "tar"),
+}
+
+
+def format_of(path: str) -> str | None:
+    """By the end of its name."""
+    name = re.sub(r"\.(gz|zstd?)$", "", path.partition("?")[0].lower())
+    return _BY_SUFFIX.get(name.rpartition(".")[2])

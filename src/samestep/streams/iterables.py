@@ -1,0 +1,194 @@
+"""Lanes of anybody's `IterableDataset`. Each has a copy of it, which takes its lane for a DataLoader's worker.
+
+A data set that splits itself gives each lane its own samples. Any other is read whole by every lane, with the same
+random numbers, and each lane keeps its rows of each global batch.
+"""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+
+from samestep.digests import digest
+from samestep.elastic.seeding import reseed
+from samestep.errors import UserError
+from samestep.streams import copies, internals
+from samestep.streams.copies import Worker, as_only_rank
+from samestep.streams.lanes import Lane, Read
+
+SAMPLES_TRIED = 4  # to find out whether a data set splits itself
+SAMPLES_CHECKED = 16  # at least, after its `state_dict` has been loaded
+
+Saved = tuple[int, int, Any]  # a batch's number, the checksum of all before it, and the `state_dict` there
+
+
+@dataclass
+class Iterable:
+    dataset: Any
+    init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
+    workers: int = 0  # and its `num_workers`
+
+    @property
+    def name(self) -> str:
+        return type(self.dataset).__name__
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its samples cannot be read a second time."""
+        return bool(getattr(self.dataset, "is_live", False))
+
+    def try_out(self, lane: Lane) -> tuple[bool, int, str]:
+        """Whether it splits itself among so many lanes, a checksum of its first samples, and a note for the user."""
+        lanes = len(lane.sizes)
+        if self.is_live or (lanes == 1 and self.workers < 2):
+            return True, 0, ""
+        trial = replace(lane, number=0, sizes=lane.sizes if lanes > 1 else (1, 1), splits=True)
+        # With too few shards, Hugging Face would leave lanes empty. Its `take` and `skip` count in each worker.
+        shards = getattr(copies.copied(self.dataset, must_be_own=True), "num_shards", None)
+        if (not isinstance(shards, int) or shards >= lanes) and not internals.takes_or_skips(self.dataset):
+            (askers, first), last = self._first_samples(trial), None
+            with suppress(ValueError):  # as WebDataset has it for a worker without a shard
+                last = self._first_samples(replace(trial, number=len(trial.sizes) - 1))[1]
+            # One that splits a stream which has split itself already would lose samples.
+            if last not in (None, first) and len(askers) <= 1:
+                return True, first, "" if askers else self._by_id(trial, first, lanes)
+        note = f"{self.name} does not split itself among {lanes} lanes, so each reads all of it and keeps its share."
+        return lanes == 1, self._first_samples(replace(lane, splits=False))[1], note if lanes > 1 else ""
+
+    def _by_id(self, trial: Lane, first: int, lanes: int) -> str:
+        """For one that gives its workers different samples, and never asks how many they are."""
+        if self._first_samples(trial)[1] != first:
+            if lanes == 1:
+                return ""
+            raise UserError(
+                f"{self.name} gives other samples each time, and does not split itself among workers, so its {lanes} "
+                "lanes would lose some and repeat others. Let it draw from the global generators, or seed its own."
+            )
+        problem = f"{self.name} depends on its worker's id, but does not ask for their number"
+        if self.workers > 1 and self.workers != lanes:
+            raise UserError(
+                f"{problem}. Its loader has {self.workers} workers, and the fit has {lanes} lanes in their place. "
+                f"Split it by get_worker_info().num_workers, or give the loader num_workers={lanes}."
+            )
+        return "" if self.workers == lanes else f"{problem}. It must suit {lanes} lanes."
+
+    def _first_samples(self, lane: Lane) -> tuple[set[str], int]:
+        worker, samples = self._open(lane)
+        with as_only_rank(worker):
+            return worker.askers, _checksum(list(islice(samples, SAMPLES_TRIED)))
+
+    def _lost_between_epochs(self, lane: Lane) -> str:
+        """A note if it keeps a counter or an iterator from which its next epoch would go on."""
+        attributes = getattr(self.dataset, "__dict__", {})
+        if any(hasattr(self.dataset, name) for name in ("set_epoch", "state_dict")):
+            return ""
+        names = []
+        if held := [name for name, value in attributes.items() if hasattr(value, "__next__")]:
+            own = copies.copied(self.dataset, must_be_own=False)  # which shares any that cannot be copied
+            names = [name for name in held if vars(own)[name] is not attributes[name]]
+        elif counters := [name for name, value in attributes.items() if type(value) is int]:
+            worker, _ = self._open(lane)
+            before = dict(vars(worker.dataset))
+            with as_only_rank(worker):
+                next(iter(worker.dataset), None)
+            names = [name for name in counters if vars(worker.dataset)[name] != before[name]]
+        if not names:
+            return ""
+        return (
+            f"{self.name} changes its {names[0]} as it is read, but each epoch begins with a fresh copy of it. If it "
+            "is to go on from there, give it a set_epoch(epoch)."
+        )
+
+    def read(
+        self,
+        lane: Lane,
+        cursor: dict[str, Any] | None = None,
+        checksum: int | None = None,
+        while_replaying: Callable[[], None] = lambda: None,
+    ) -> Iterator[Read]:
+        """A lane's batches, from its start or from a cursor at which they had this `checksum`. The last is empty."""
+        start, saved = (cursor["batch"], cursor["state"]) if cursor else (0, None)
+        if self.is_live:
+            yield from self._reads(lane, saved or (start, 0, None))
+            return
+        reason = self._why_no_state()
+        if saved:
+            reads, first = self._reads(lane, saved), None
+            with suppress(Exception):  # unless the state is to blame, the error will come again below
+                first = next(islice(reads, start - saved[0], None))
+            if first and first.checksum == checksum:
+                yield from chain([first], reads)
+                return
+            reason = "a state_dict that does not lead to the same samples"
+        lost = self._lost_between_epochs(lane) if (lane.turn, lane.number, start) == (1, 0, 0) else ""
+        reads = self._reads(lane, (0, 0, None))
+        for _ in islice(reads, start):
+            while_replaying()
+        for each in reads:
+            each.note, lost = lost, ""
+            if each.cursor["batch"] == start > 0 and (reason or each.cursor["state"]):
+                each.note = (
+                    f"{self.name} has {reason or 'objects in its state_dict'}, so the resume has "
+                    f"read its first {start} batches again."
+                )
+            yield each
+
+    def _why_no_state(self) -> str:
+        if not (hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")):
+            return "no state_dict"
+        return (
+            "a shuffle buffer that its state_dict lacks" if internals.has_shuffle_buffer(self.dataset) else ""
+        )
+
+    def _reads(self, lane: Lane, saved: Saved) -> Iterator[Read]:
+        """A `state_dict` may be incomplete, which shows in the checksum of the samples that follow it.
+
+        One small batch could match by chance, so its cursor holds the state of some batches before.
+        """
+        has_state = not self._why_no_state()
+        start, checksum, state = saved
+        worker, samples = self._open(lane, state)
+        before, total = (0, lane.size) if lane.splits else (sum(lane.sizes[: lane.number]), sum(lane.sizes))
+        every = 1 if self.is_live else math.ceil(SAMPLES_CHECKED / lane.size)
+        states = deque([None if state is None else saved], maxlen=min(every, 2))
+        for batch in count(start):
+            with as_only_rank(worker):
+                if has_state and batch > start and batch % every == 0:
+                    states.append((batch, checksum, copy.deepcopy(worker.dataset.state_dict())))
+                reseed(lane.seed, lane.turn, "batch", batch, lane.number if lane.splits else "all")
+                own = list(islice(samples, total))[before : before + lane.size]
+            checksum = _checksum([checksum, own])
+            yield Read({"batch": batch, "state": states[0]}, own, checksum)
+            if not own:
+                return
+
+    def _open(self, lane: Lane, state: Any = None) -> tuple[Worker, Iterator[Any]]:
+        dataset = copies.copied(self.dataset, must_be_own=len(lane.sizes) > 1 and not self.is_live)
+        with as_only_rank(worker := Worker(dataset, lane)):
+            copies.move_to_epoch(dataset, lane)
+            reseed(lane.seed, lane.turn, "worker", worker.id)
+            if self.init_worker:
+                copies.initialize(dataset, self.dataset, partial(self.init_worker, worker.id))
+            if state is not None:
+                dataset.load_state_dict(copy.deepcopy(state))
+                return worker, chain(iter(dataset))  # a chain stays ended
+            # Up to the first sample all lanes draw alike, so they may shuffle a list of files before they split it.
+            reseed(lane.seed, lane.turn, "start")
+            samples = chain(iter(dataset))
+            return worker, chain(list(islice(samples, 1)), samples)
+
+
+def _checksum(samples: list[Any]) -> int:
+    def content(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return np.asarray(value) if hasattr(value, "__array_interface__") else type(value).__name__
+
+    return digest(samples, other=content)

@@ -1,0 +1,1 @@
+"""Causal language modelling on streamed text. See docs/language.md."""
