@@ -71,17 +71,20 @@ def rows() -> Iterator[Row]:
         "weighted": lambda data: WeightedSampler(len(data), BATCH, labels=data.labels),
         "identity": lambda data: IdentitySampler(data.labels, BATCH),
     }
+    # Once the indices leave the CPU's cache, no shuffle grows in step with them. So growth is held against NumPy's.
+    bare = [partial(np.random.default_rng(0).permutation, len(data)) for data in sets]
     for name, make in samplers.items():
-        large, small = race(*(partial(make(data).plan, 0) for data in sets), rounds=5)
-        yield Row(f"{name} plan, 10 million samples against 1 million", large, small, 10, at_most=True)
+        large, small, bare_large, bare_small = race(*(partial(make(data).plan, 0) for data in sets), *bare)
+        yield _growth(f"{name} plan", large / small, bare_large / bare_small)
     small_run, large_run, four_workers = _fresh(SMALL, 1), _fresh(LARGE, 1), _fresh(LARGE, 4)
+    yield _growth("start-up to the first batch", large_run[0] / small_run[0], bare_large / bare_small)
+    yield Row(
+        "loader memory, 10 million samples against 1 million", large_run[1], small_run[1], 10, "MB", True
+    )
     for index, (name, unit) in enumerate([("start-up to the first batch", "s"), ("loader memory", "MB")]):
-        yield Row(
-            f"{name}, 10 million samples against 1 million",
-            large_run[index],
-            small_run[index],
-            10,
-            unit,
-            True,
-        )
         yield Row(f"{name}, 4 workers against 1", four_workers[index], large_run[index], 4, unit, True)
+
+
+def _growth(work: str, ours: float, permutation: float) -> Row:
+    name = f"{work}, growth from 1 to 10 million samples, against that of NumPy's permutation"
+    return Row(name, ours, permutation, 1.2, "times", at_most=True)

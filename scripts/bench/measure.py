@@ -1,10 +1,15 @@
 """How the benchmarks time a pair, and what they report."""
 
+import platform
 import random
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
+
+import torch
 
 
 @dataclass
@@ -46,3 +51,12 @@ def race(
             runner()
             own.append(clock() - start)
     return [median(own) for own in times]
+
+
+def processor() -> str:
+    """Its name, its family, and the vector instructions that torch uses on it. Many ratios depend on them."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.MULTILINE))
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    family = f"family {fields['cpu family']}, model {fields['model']}, " if "cpu family" in fields else ""
+    return f"{name} ({family}{torch.backends.cpu.get_cpu_capability()})"

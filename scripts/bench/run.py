@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
-from measure import Row
+from measure import Row, processor
 
 from samestep.reporting import console
+
+NO_SUITES = {"jobs", "measure", "run", "steps"}
 
 
 def run(suite: str) -> list[Row]:
@@ -28,12 +30,12 @@ def run(suite: str) -> list[Row]:
 
 if __name__ == "__main__":
     # Each other file here is a suite, so a task's benchmarks go when the task does.
-    suites = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - {"run", "measure", "steps"})
+    suites = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - NO_SUITES)
     # A process for each, so that none inherits another's heap and threads.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         rows = [row for own in pool.map(run, sys.argv[1:] or suites) for row in own]
     console.table(
-        f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, "
+        f"{os.cpu_count()} cores of {processor()}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, Lightning {pl.__version__}",
         ["work", "ours", "baseline", "unit", "ratio", "target", "met"],
         (
@@ -47,6 +49,5 @@ if __name__ == "__main__":
     )
     output = Path(os.environ.get("SAMESTEP_OUTPUTS", "outputs"), "bench.json")
     output.parent.mkdir(exist_ok=True)
-    output.write_text(
-        json.dumps([{**asdict(row), "ratio": row.ratio, "met": row.met} for row in rows], indent=2) + "\n"
-    )
+    saved = [{**asdict(row), "ratio": row.ratio, "met": row.met, "processor": processor()} for row in rows]
+    output.write_text(json.dumps(saved, indent=2) + "\n")

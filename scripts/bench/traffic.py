@@ -14,30 +14,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import jobs
 import numpy as np
 import torch
-from hydra import compose, initialize_config_dir
 from measure import Row, race
-from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.build.data import read_dataset
-from samestep.commands.train import train
-from samestep.config.job import Job
 from samestep.data.splits import Data
-from samestep.launch import command_line
-from samestep.launch.local import launch
 from samestep.tasks.traffic.roads import simulate
 from samestep.tasks.traffic.stid import STID
 
 DAYS, SENSORS, BATCH, STEPS = 62, 170, 64, 168
+SETTINGS = ("experiment=stid_pems08", "dataset.root=.", "trainer.max_epochs=1")
 
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         np.savez("PEMS08.npz", data=simulate(SENSORS, DAYS, seed=0).values[:, :, None])
-        data = read_dataset(_job().cfg["dataset"])
+        data = read_dataset(jobs.job(*SETTINGS).cfg["dataset"])
         _check_same_work(data)
         baselines = {"a plain loop with 1 x 1 convolutions": partial(plain_epoch, data)}
         if find_spec("basicts"):
@@ -52,29 +48,8 @@ def rows() -> Iterator[Row]:
         yield Row(f"STID epoch on {288 * DAYS:,} x {SENSORS}, against {baseline}", ours, seconds, 1.3)
 
 
-def _job() -> Job:
-    overrides = [
-        "experiment=stid_pems08",
-        "dataset.root=.",
-        "run.dir=run",
-        "resume=never",
-        "logger=none",
-        "run.report=false",
-    ]
-    trainer = (
-        "accelerator=cpu max_epochs=1 limit_val_batches=0 limit_test_batches=0 enable_progress_bar=false"
-    )
-    overrides += [f"trainer.{setting}" for setting in trainer.split()]
-    with initialize_config_dir(str(command_line.CONF), version_base="1.3"):
-        cfg = compose("train", overrides, return_hydra_config=True)
-    own = OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"])
-    return command_line.job_from(train, "train", own, cfg.hydra)
-
-
 def our_epoch() -> int:
-    """The whole run, which also reads the file and writes the trace, the metrics and the checkpoints."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        return launch(_job())["step"]
+    return jobs.run(*SETTINGS)["step"]
 
 
 class Samples(Dataset[tuple[Tensor, Tensor]]):

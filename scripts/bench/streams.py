@@ -1,0 +1,169 @@
+"""Streams of files: speed beside Hugging Face and WebDataset, resuming, bytes read, memory and mixing.
+
+The baselines come with the extra `bench`. All reading is done in one process.
+"""
+
+import gzip
+import io
+import json
+import multiprocessing
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from measure import Row, race
+from torch.utils.data import DataLoader
+
+from samestep import Stream
+from samestep.data.combine import Combination
+from samestep.data.loader import Loader
+from samestep.data.source import Source, Unplanned
+from samestep.streams.lanes import Lane
+
+FILES, RECORDS, CLASSES, BATCH = 16, 200_000, 100, 64  # about 1 kB each, sorted by class
+FORMATS = ("parquet", "jsonl", "jsonl.gz", "tar")
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_corpus(folder)
+        files = {suffix: sorted(map(str, folder.glob(f"*.{suffix}"))) for suffix in FORMATS}
+        for suffix, paths in files.items():
+            yield from speed(suffix, paths[: FILES // 4])
+        for suffix, paths in files.items():
+            yield first_batch(suffix, paths)
+        if hasattr(psutil.Process, "io_counters"):  # macOS has none
+            for suffix, paths in files.items():
+                yield bytes_read(f"{FILES} {suffix} files", paths, 1.2)
+            for suffix, paths in files.items():
+                yield bytes_read(f"one {suffix} file", paths[:1], 1.2)
+        for suffix in ("parquet", "jsonl"):
+            yield memory(suffix, files[suffix])
+        for suffix in ("parquet", "jsonl", "tar"):
+            yield from mixing(suffix, files[suffix])
+
+
+def write_corpus(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    words = np.array([bytes(rng.integers(97, 123, 6, np.uint8)).decode() for _ in range(5000)], object)
+    for number, ids in enumerate(np.array_split(np.arange(RECORDS), FILES)):
+        records = [
+            {"label": index * CLASSES // RECORDS, "text": " ".join(rng.choice(words, rng.integers(40, 240)))}
+            for index in ids.tolist()
+        ]
+        stem, lines = folder / f"{number:02}", "".join(f"{json.dumps(each)}\n" for each in records).encode()
+        Path(f"{stem}.jsonl").write_bytes(lines)
+        Path(f"{stem}.jsonl.gz").write_bytes(gzip.compress(lines, compresslevel=1))
+        pq.write_table(pa.Table.from_pylist(records), f"{stem}.parquet", row_group_size=1000)
+        with tarfile.open(f"{stem}.tar", "w") as archive:
+            for index, record in zip(ids, records, strict=True):
+                for key, value in record.items():
+                    member, content = tarfile.TarInfo(f"{index:06}.{key}"), str(value).encode()
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
+
+
+def text_of(record: dict[str, Any]) -> Any:
+    return {"text": record["text"]}
+
+
+def speed(suffix: str, paths: list[str]) -> Iterator[Row]:
+    """A shuffled epoch in batches, through our loader with its cursors, and through a plain DataLoader."""
+    library, target = ("webdataset", 1) if suffix == "tar" else ("datasets", 1.5)
+    if not find_spec(library):
+        return
+    stream = Stream(paths).shuffle()
+    if library == "datasets":
+        import datasets
+
+        kind = "parquet" if suffix == "parquet" else "json"
+        theirs = datasets.load_dataset(kind, data_files=paths, split="train", streaming=True)
+        theirs = theirs.shuffle(seed=0, buffer_size=10_000)
+    else:
+        import webdataset
+
+        theirs = webdataset.WebDataset(paths, shardshuffle=len(paths)).shuffle(10_000)
+
+    def texts(batches: Iterable[list[dict[str, Any]]]) -> list[Any]:
+        return [record["text"] for batch in batches for record in batch]
+
+    def our_epoch(stream: Stream) -> list[Any]:
+        source = Source("train", stream, Unplanned(0, BATCH), list)
+        return texts(Loader(Combination(source), (0,), num_workers=0))
+
+    def their_epoch(dataset: Any) -> list[Any]:
+        return texts(DataLoader(dataset, BATCH, collate_fn=list))
+
+    pairs = {"": (stream, theirs), " with a map": (stream.map(text_of), theirs.map(text_of))}
+    for name, (own, other) in pairs.items():
+        expected = sorted(their_epoch(other))
+        assert sorted(our_epoch(own)) == expected
+        times = race(partial(our_epoch, own), partial(their_epoch, other), rounds=3)
+        ours, baseline = (1e6 * seconds / len(expected) for seconds in times)
+        yield Row(f"{suffix} records{name}, against {library}", ours, baseline, target, "µs/record")
+
+
+def first_batch(suffix: str, paths: list[str]) -> Row:
+    stream, lane = Stream(paths).shuffle(), Lane(sizes=(BATCH,))
+    late = next(
+        read for number, read in enumerate(stream.read(lane)) if number == int(0.99 * RECORDS / BATCH)
+    )
+    assert next(stream.read(lane, late.cursor)) == late
+    resumed, fresh = race(
+        lambda: next(stream.read(lane, late.cursor)), lambda: next(stream.read(lane)), rounds=3
+    )
+    return Row(f"first batch of {suffix} files, at 99 % against 0 %", resumed, fresh, 2, at_most=True)
+
+
+def bytes_read(name: str, paths: list[str], target: float) -> Row:
+    """As the kernel counts them. A lane reads the same on whichever rank it is."""
+    before = psutil.Process().io_counters().read_chars
+    stream = Stream(paths).shuffle()
+    count = sum(len(read.samples) for lane in range(4) for read in stream.read(Lane(lane, (BATCH,) * 4)))
+    read = psutil.Process().io_counters().read_chars - before
+    assert count == RECORDS * len(paths) // FILES
+    return Row(f"bytes that 4 lanes read of {name}", read / 1e6, stream.bytes / 1e6, target, "MB", True)
+
+
+def _peak_megabytes(paths: list[str]) -> float:
+    me = psutil.Process()
+    before = me.memory_info().rss
+    return max(me.memory_info().rss - before for _ in Stream(paths).shuffle().read(Lane(sizes=(1024,)))) / 1e6
+
+
+def memory(suffix: str, paths: list[str]) -> Row:
+    """What an epoch adds to a fresh process."""
+    tenfold = [f"{path}.{number}.{suffix}" for number in range(10) for path in paths]
+    for path, link in zip(paths * 10, tenfold, strict=True):
+        os.link(path, link)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        large, small = pool.map(_peak_megabytes, [tenfold, paths])
+    return Row(f"memory for 2 GB of text in {suffix} files, against 0.2 GB", large, small, 1.2, "MB", True)
+
+
+def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
+    """How many classes a global batch of 256 holds, on average."""
+
+    def classes(batches: Iterable[Iterable[Any]]) -> float:
+        return float(np.mean([len(set(batch)) for batch in batches]))
+
+    labels = np.random.default_rng(0).permutation(RECORDS) * CLASSES // RECORDS
+    full, stream = classes(np.array_split(labels, RECORDS // 256)), Stream(paths).shuffle()
+    for lanes in (1, 4):
+        reads = zip(
+            *(stream.read(Lane(lane, (256 // lanes,) * lanes)) for lane in range(lanes)), strict=False
+        )
+        ours = classes([each["label"] for read in step for each in read.samples] for step in reads)
+        name = f"classes in a batch of sorted {suffix} files in {lanes} lanes, against a full shuffle"
+        yield Row(name, ours, full, None, "classes", at_most=True)
