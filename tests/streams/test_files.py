@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import os
+import random
 import re
 import tarfile
 import threading
@@ -250,6 +251,18 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_no_bad_record(suffix, f
     Flaky.failures += [True] * 3
     with pytest.raises(RunError, match=rf"Cannot read .*a\.{suffix}: ConnectionResetError"):
         skipping(stream)
+
+
+def test_a_client_that_draws_random_numbers_changes_no_sample(flaky, tmp_path, monkeypatch):
+    def drawn():
+        return [read.samples for read in Stream(flaky).map(lambda _: random.random()).read(Lane(sizes=(64,)))]
+
+    write(tmp_path / "a.jsonl", TEXTS)
+    expected, cat_file = drawn(), Flaky.cat_file
+    monkeypatch.setattr(
+        Flaky, "cat_file", lambda *args, **kwargs: random.random() and cat_file(*args, **kwargs)
+    )
+    assert drawn() == expected
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

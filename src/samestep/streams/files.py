@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import posixpath
+import random
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,11 @@ class File:
                 raise OSError(f"got {len(data)} of {stop - start} bytes")
             return data
 
-        return _retried(once, self.path)
+        state = random.getstate()  # botocore draws from it to time its own retries, and a `map` may draw next
+        try:
+            return _retried(once, self.path)
+        finally:
+            random.setstate(state)
 
     def _require_unchanged(self, system: Any) -> None:
         system.invalidate_cache(self.path)
