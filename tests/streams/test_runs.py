@@ -9,7 +9,7 @@ from harness import Run, assert_identical, evaluate, execute, job
 from toy.streams import write
 
 from samestep.data.combine import MODES
-from samestep.errors import Crash, UserError
+from samestep.errors import Crash, RunError, UserError
 
 FOUR = "virtual_devices=4"
 
@@ -177,6 +177,15 @@ def test_a_stream_that_fails_loses_no_step(options, train, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_worker_that_dies_between_two_rounds_hangs_no_rank(train, tmp_path, monkeypatch):
+    settings = ("dataset=stream", "trainer.devices=2", "+callbacks.own._target_=toy.streams.Interrupted")
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="A loader worker was killed"):
+        patch.setenv("TOY_INTERRUPT", "2")
+        train(*settings, "run.stall_timeout=30", dir=tmp_path / "run")
+    assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
+
+
 def test_the_lanes_are_those_of_the_first_start(train, tmp_path):
     train("dataset=stream", dir=tmp_path / "run", stop_at="train after 2")
     run = train("dataset=stream", "trainer.devices=2", dir=tmp_path / "run")

@@ -14,10 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
+from pytorch_lightning import Callback
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
 import samestep
+from samestep.data.feeds import Feed
 from toy import note
 
 SUFFIXES = ("txt", "jsonl", "jsonl.gz", "jsonl.zst", "parquet", "tar", "tar.gz")
@@ -176,6 +178,17 @@ class Failing(Splitting):
             if number == int(os.environ.get("TOY_FAIL_AT", -1)):
                 raise OSError("the connection broke")
             yield number
+
+
+class Interrupted(Callback):
+    """As when a worker dies, rank zero gets an exception while it is not waiting for a batch."""
+
+    def on_train_batch_end(self, trainer, *_):
+        def position(_):
+            raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+        if trainer.is_global_zero and os.environ.get("TOY_INTERRUPT") == str(trainer.global_step):
+            Feed.position = position
 
 
 def indexed(size, first=0):

@@ -51,6 +51,7 @@ class Feed:
         self.source, self.key, self.devices, self.loading = source, key, devices, loading
         self.pieces: Pieces = loading.dataset  # type: ignore[assignment]
         self.holders = list(range(devices.count))  # the virtual devices that get pieces
+        self.reported: Exception | None = None  # the latest of which it has told the other ranks
         self._said: set[str] = set()
 
     def open(self, epoch: int, position: dict[str, Any] | None = None, lap: int = 0) -> None:
@@ -137,8 +138,9 @@ class Feed:
         ranks = self.devices.ranks
         try:
             own = work()
-        except Exception:
+        except Exception as error:
             ranks.all_gather(None)
+            self.reported = error
             raise
         answers = ranks.all_gather([own])
         if None in answers:

@@ -261,9 +261,11 @@ class Loader:
                 loaded[0].epoch = epoch
                 yield loaded
                 start += 1
-        except Exception:
+        except Exception as error:
             for loading in self._loadings:
                 loading.close(at_once=True)
+            if self._streamed and not self._streamed.is_known_to_all(error):
+                raise
             unknown = [Step(epoch, start, 0, 0, self.devices.own.start, 0, {})]
             if step := next(iter(unknown) if self._streamed else self.steps(epoch, start), None):
                 step.is_missing = True

@@ -13,6 +13,7 @@ from samestep.data.feeds import Feed, Round
 from samestep.data.step import Step, rows_of, steps_of_rank
 from samestep.elastic.seeding import Key, generator
 from samestep.elastic.virtual import VirtualDevices
+from samestep.errors import RunError
 
 
 @dataclass
@@ -59,6 +60,11 @@ class StreamedSteps:
             positions = {name: feed.position() for name, feed in self.feeds.items()}
             step.cursors = {"feeds": positions, "finished": sorted(finished), "cycled": sorted(cycled)}
             yield step, batches
+
+    def is_known_to_all(self, error: Exception) -> bool:
+        """torch raises a worker's death at whatever line this rank is. The others then wait for its next round."""
+        is_reported = any(feed.reported is error for feed in self.feeds.values())
+        return is_reported or isinstance(error, RunError) or self.devices.ranks.world_size == 1
 
     def _step(
         self, epoch: int, batch: int, entry: int, taken: dict[str, Round]
