@@ -134,7 +134,9 @@ class _Life:
         about = f"{moment}, {survived}, {ending}, {code}:\n{command.output}"
         expected = {"SIGKILL": (1, -9), "SIGHUP": (129, -1)}.get(ending, (143, -15))
         assert code in (0, *expected), about
-        assert ending == "SIGKILL" or "Traceback" not in command.output, about
+        # Python and torch may print one of their own as a process is killed, be it one that the run survives.
+        since_a_kill = command.output.rpartition("Restarting (")[2]
+        assert ending == "SIGKILL" or "Traceback" not in since_a_kill, about
         if has_struck and not self.is_finished():
             self.tally[ending] += 1
             self.tally["closed output"] += loses_output and moment != "start-up"
