@@ -125,6 +125,23 @@ def test_restarts_reach_the_same_model(plan, options, train, run, mishap, refere
 
 
 @pytest.mark.parametrize(
+    "plan",
+    [
+        "loss 3 kill-workers-in-a-save first",
+        pytest.param("loss 3 kill-workers", marks=slow),
+        pytest.param("evaluate 5 kill-workers first", marks=slow),
+        pytest.param("batch-end 3 kill-workers", marks=slow),
+    ],
+)
+def test_a_workers_death_cuts_no_step_or_save_short(plan, train, run, mishap, reference):
+    mishap(plan)
+    with pytest.raises(Lost, match="A loader worker was killed"):
+        train(*TWO, WORKERS, dir=run.dir)
+    assert run.checkpoint("last")["global_step"] >= 3 and run.result["status"] == "interrupted"
+    assert_identical(train(*TWO, dir=run.dir), reference)
+
+
+@pytest.mark.parametrize(
     ("plan", "kind", "message", "restarts"),
     [
         ("loss 3 die always", Lost, "Rank 1 was killed by SIGKILL.*\n.*twice at the same step", 1),

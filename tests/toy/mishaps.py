@@ -5,6 +5,7 @@ unless it ends in "always", and on the last rank unless it ends in "first".
 """
 
 import copy
+import multiprocessing
 import os
 import pdb
 import signal
@@ -66,7 +67,26 @@ def _slow_the_disk():
     store._InPieces.write = slowly
 
 
+def _kill_the_workers():
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    time.sleep(0.5)  # in which torch would raise
+
+
+def _kill_them_in_the_next_save():
+    write = store._InPieces.write
+
+    def fatally(file, data):
+        store._InPieces.write = write
+        _kill_the_workers()
+        return write(file, data)
+
+    store._InPieces.write = fatally
+
+
 HAPPENINGS = {
+    "kill-workers": _kill_the_workers,
+    "kill-workers-in-a-save": _kill_them_in_the_next_save,
     "raise": _raise,
     "block": _block,
     "dawdle": lambda: time.sleep(8),

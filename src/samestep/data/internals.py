@@ -4,7 +4,8 @@ import math
 import threading
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -39,18 +40,39 @@ def forget_half_made_iterator(error: BaseException) -> None:
             iterator._shutdown = True
 
 
-def call_while_waiting(iterator: Any, function: Callable[[], None]) -> None:
-    """Once in each second in which the workers of a DataLoader's iterator deliver nothing."""
+def supervise_waits(iterator: Any, while_waiting: Callable[[], None]) -> None:
+    """Call `while_waiting` once in each second in which the workers of a DataLoader's iterator deliver nothing.
+
+    A worker's death then raises only within such a wait. Left alone, torch raises it from a signal handler, in the
+    middle of whatever the rank does: a save, which seems to have failed, or a sample, which seems to be bad.
+    """
     try_get_data = iterator._try_get_data
 
     def _try_get_data(timeout: float = 1) -> Any:
         for _ in range(math.ceil(timeout)):
-            if (answer := try_get_data(min(timeout, 1)))[0]:
+            with _raising_at_a_death(iterator):
+                answer = try_get_data(min(timeout, 1))
+            if answer[0]:
                 break
-            function()
+            while_waiting()
         return answer
 
-    iterator._try_get_data = _try_get_data
+    iterator._try_get_data, iterator._worker_pids_set = _try_get_data, False
+    signal_handling._remove_worker_pids(id(iterator))
+
+
+@contextmanager
+def _raising_at_a_death(iterator: Any) -> Iterator[None]:
+    """A wait needs torch's handler, as the rest of a batch that a killed worker was sending never comes."""
+    signal_handling._set_worker_pids(id(iterator), tuple(worker.pid for worker in iterator._workers))
+    try:
+        signal_handling._error_if_any_worker_fails()  # since the last wait
+        for worker in iterator._workers:
+            if not worker.is_alive():  # torch overlooks one that multiprocessing has reaped
+                raise RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly")
+        yield
+    finally:
+        signal_handling._remove_worker_pids(id(iterator))
 
 
 def show_worker(dataset: Any) -> None:

@@ -136,7 +136,7 @@ class Workers:
                     raise RunError(failures.SHARED_MEMORY_IS_FULL) from error
                 raise
         self._are_running = True
-        internals.call_while_waiting(loaded, self._while_waiting)
+        internals.supervise_waits(loaded, self._while_waiting)
         return loaded
 
     def close(self, at_once: bool = False) -> None:
