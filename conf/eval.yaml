@@ -7,6 +7,7 @@ defaults:
 seed: null
 loader:
   batch_size: null
+  lanes_per_device: null
 trainer:
   precision: null
 

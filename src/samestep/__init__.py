@@ -14,17 +14,8 @@ if TYPE_CHECKING:
     from samestep.task import Task
     from samestep.verification.script import verify
 
-__all__ = [
-    "Data",
-    "Split",
-    "Stream",
-    "Task",
-    "UserError",
-    "gather",
-    "mean",
-    "rand_like",
-    "randn_like",
-]  # for a task
+__all__ = ["Data", "Split", "Stream", "Task", "UserError"]  # for a task
+__all__ += ["gather", "mean", "rand_like", "randn_like"]  # within its loss
 __all__ += ["ConcatLoader", "fit", "verify"]  # for a plain Lightning script
 
 _MODULES = {

@@ -177,7 +177,6 @@ def test_a_stream_that_fails_loses_no_step(options, train, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_worker_that_dies_between_two_rounds_hangs_no_rank(train, tmp_path, monkeypatch):
     settings = ("dataset=stream", "trainer.devices=2", "+callbacks.own._target_=toy.streams.Interrupted")
     with monkeypatch.context() as patch, pytest.raises(RunError, match="A loader worker was killed"):

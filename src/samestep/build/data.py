@@ -23,6 +23,7 @@ from samestep.data.source import (
     KeyPath,
     Source,
     Unplanned,
+    in_order,
     is_stream,
     mapped,
     name_of,
@@ -173,15 +174,13 @@ def training_sources(job: Job, train: Any, factor: int | None = None) -> Combina
 
 def evaluation_sources(job: Job, split: str, sets: Any, factor: int | None = None) -> list[Source]:
     """Each set in its own order. `sets` is a data set, a dict of them or None."""
-    size, sources = job.settings.loader.batch_size * (factor or batch_factor(job)), []
+    loader, sources = job.settings.loader, []
+    size = loader.batch_size * (factor or batch_factor(job))
     for name, dataset in _named(sets, split).items():
         _check(f"The split {name!r}", dataset)
-        sampler: Sampler = SequentialSampler(size_of(dataset), size)
-        if is_stream(dataset):
-            loader = job.settings.loader
-            sampler = Unplanned(
-                0, size, lanes_per_device=loader.lanes_per_device, max_bad_share=loader.max_bad_share
-            )
+        sampler = in_order(
+            dataset, size, lanes_per_device=loader.lanes_per_device, max_bad_share=loader.max_bad_share
+        )
         sources.append(Source(name, dataset, sampler, collate_of(dataset)))
     return sources
 

@@ -27,11 +27,11 @@ from samestep.config.settings import observers
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader
 from samestep.data.module import Sources
-from samestep.data.samplers import SequentialSampler
-from samestep.data.source import Source, Unplanned
+from samestep.data.source import Source, in_order
 from samestep.errors import UserError
 from samestep.hooks import overrides, replaced
 from samestep.lightnings import is_a
+from samestep.streams.lanes import is_live
 from samestep.task import Task
 from samestep.turns.record import DeviceRecord
 
@@ -89,15 +89,11 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
 
 def _check_metric(metric: str, model: Task, source: Source) -> None:
     """Score a few samples, since a wrong name would otherwise cost an epoch."""
-    if getattr(source.dataset, "is_live", False):
+    if is_live(source.dataset):
         return
     dtype = model.dtype
     try:
-        sampler = (
-            Unplanned(0, 8) if source.is_stream else SequentialSampler(len(source.dataset), batch_size=8)
-        )
-        in_order = replace(source, sampler=sampler)
-        batch = first_batch(Combination(in_order), seed=0)
+        batch = first_batch(Combination(replace(source, sampler=in_order(source.dataset, 8))), seed=0)
         batch = apply_to_collection(batch, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
         # A copy, as scoring may change a model.
         trial = copy.deepcopy(model, {id(value): value for value in model.parameters()}).eval()

@@ -30,10 +30,11 @@ def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
             "name one such as clients/0/best.ckpt in the study's folder."
         )
     stored = saved.config or {"seed": 0, "loader": {"batch_size": 64}, "trainer": {"precision": "32-true"}}
-    lanes = {key: value for key, value in stored["loader"].items() if key == "lanes_per_device"}
+    lanes = job.cfg["loader"].get("lanes_per_device") or stored["loader"].get("lanes_per_device", 1)
+    batch_size = given.loader.batch_size or stored["loader"]["batch_size"]
     job = job.changed(
         seed=stored["seed"] if given.seed is None else given.seed,  # a reader may split its data by it
-        loader={"batch_size": given.loader.batch_size or stored["loader"]["batch_size"]} | lanes,
+        loader={"batch_size": batch_size, "lanes_per_device": lanes},
         trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
     )
     devices = TrainingState.of(checkpoint).devices

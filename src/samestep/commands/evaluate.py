@@ -46,6 +46,7 @@ def evaluate(job: Job) -> Result:
     weights, settings = store.weights_sha256(model.state_dict()), job.settings
     scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
     scored += [settings.virtual_devices] if settings.virtual_devices else []
+    scored += [f"{lanes} lanes"] if (lanes := settings.loader.lanes_per_device) > 1 else []
     digest = short_digest([scored, as_released(settings.dataset), settings.model, settings.seed, split])
     folder = path_for(job, f"eval-{digest}")
     if folder == settings.run.dir:

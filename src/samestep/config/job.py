@@ -13,7 +13,7 @@ from samestep.config.settings import Settings
 Result = dict[str, Any]  # the content of result.json
 
 # eval.py and predict.py leave these null until they have read the checkpoint.
-_FROM_CHECKPOINT = ("seed", "loader.batch_size")
+_FROM_CHECKPOINT = ("seed", "loader.batch_size", "loader.lanes_per_device")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from samestep.elastic.rows import Rows
 from samestep.elastic.seeding import reseed
 from samestep.errors import RunError
 from samestep.streams.iterables import Iterable
-from samestep.streams.lanes import Lane, Read
+from samestep.streams.lanes import Lane, Read, is_live
 from samestep.streams.stream import is_plain_stream
 
 
@@ -92,7 +92,7 @@ class Pieces(Dataset[Any]):
         if not read.samples or (request.drop_last and len(read.samples) < lane.size):
             return Piece(cursor=read.cursor if bad else None, bad=bad), None
         reseed(lane.seed, lane.turn, "collate", lane.number, read.checksum or 0)
-        checksum = None if getattr(source.dataset, "is_live", False) else read.checksum
+        checksum = None if is_live(source.dataset) else read.checksum
         piece = Piece(len(read.samples), read.cursor, checksum, origins=read.origins, bad=bad, note=read.note)
         return piece, source.collate(read.samples)
 

@@ -110,6 +110,13 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not is_indexed)
 
 
+def in_order(dataset: Any, batch_size: int, **of_a_stream: Any) -> Sampler:
+    """For an evaluation. `of_a_stream` goes to `Unplanned`."""
+    if is_stream(dataset):
+        return Unplanned(0, batch_size, **of_a_stream)
+    return SequentialSampler(len(dataset), batch_size)
+
+
 def size_of(dataset: Any) -> int:
     """Its length, or 0 if it has none."""
     try:

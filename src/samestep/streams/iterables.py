@@ -21,7 +21,7 @@ from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
 from samestep.streams import copies, internals
 from samestep.streams.copies import Worker, as_only_rank
-from samestep.streams.lanes import Lane, Read
+from samestep.streams.lanes import Lane, Read, is_live
 
 SAMPLES_TRIED = 4  # to find out whether a data set splits itself
 SAMPLES_CHECKED = 16  # at least, after its `state_dict` has been loaded
@@ -39,28 +39,31 @@ class Iterable:
     def name(self) -> str:
         return type(self.dataset).__name__
 
-    @property
-    def is_live(self) -> bool:
-        """Whether its samples cannot be read a second time."""
-        return bool(getattr(self.dataset, "is_live", False))
-
     def try_out(self, lane: Lane) -> tuple[bool, int, str]:
         """Whether it splits itself among so many lanes, a checksum of its first samples, and a note for the user."""
         lanes = len(lane.sizes)
-        if self.is_live or (lanes == 1 and self.workers < 2):
+        if is_live(self.dataset) or (lanes == 1 and self.workers < 2):
             return True, 0, ""
         trial = replace(lane, number=0, sizes=lane.sizes if lanes > 1 else (1, 1), splits=True)
-        # With too few shards, Hugging Face would leave lanes empty. Its `take` and `skip` count in each worker.
-        shards = getattr(copies.copied(self.dataset, must_be_own=True), "num_shards", None)
-        if (not isinstance(shards, int) or shards >= lanes) and not internals.takes_or_skips(self.dataset):
-            (askers, first), last = self._first_samples(trial), None
-            with suppress(ValueError):  # as WebDataset has it for a worker without a shard
-                last = self._first_samples(replace(trial, number=len(trial.sizes) - 1))[1]
+        if self._has_enough_shards(lanes):
+            askers, first = self._first_samples(trial)
             # One that splits a stream which has split itself already would lose samples.
-            if last not in (None, first) and len(askers) <= 1:
+            if self._last_lane_differs(trial, first) and len(askers) <= 1:
                 return True, first, "" if askers else self._by_id(trial, first, lanes)
         note = f"{self.name} does not split itself among {lanes} lanes, so each reads all of it and keeps its share."
         return lanes == 1, self._first_samples(replace(lane, splits=False))[1], note if lanes > 1 else ""
+
+    def _has_enough_shards(self, lanes: int) -> bool:
+        """With too few, Hugging Face would leave lanes empty. Its `take` and `skip` count in each worker."""
+        # A copy has all the shards, where the data set itself may be split by node.
+        shards = getattr(copies.copied(self.dataset, must_be_own=True), "num_shards", None)
+        return not (isinstance(shards, int) and shards < lanes) and not internals.takes_or_skips(self.dataset)
+
+    def _last_lane_differs(self, trial: Lane, first: int) -> bool:
+        try:
+            return self._first_samples(replace(trial, number=len(trial.sizes) - 1))[1] != first
+        except ValueError:  # as WebDataset has it for a worker without a shard
+            return False
 
     def _by_id(self, trial: Lane, first: int, lanes: int) -> str:
         """For one that gives its workers different samples, and never asks how many they are."""
@@ -115,7 +118,7 @@ class Iterable:
     ) -> Iterator[Read]:
         """A lane's batches, from its start or from a cursor at which they had this `checksum`. The last is empty."""
         start, saved = (cursor["batch"], cursor["state"]) if cursor else (0, None)
-        if self.is_live:
+        if is_live(self.dataset):
             yield from self._reads(lane, saved or (start, 0, None))
             return
         reason = self._why_no_state()
@@ -156,7 +159,7 @@ class Iterable:
         start, checksum, state = saved
         worker, samples = self._open(lane, state)
         before, total = (0, lane.size) if lane.splits else (sum(lane.sizes[: lane.number]), sum(lane.sizes))
-        every = 1 if self.is_live else math.ceil(SAMPLES_CHECKED / lane.size)
+        every = 1 if is_live(self.dataset) else math.ceil(SAMPLES_CHECKED / lane.size)
         states = deque([None if state is None else saved], maxlen=min(every, 2))
         for batch in count(start):
             with as_only_rank(worker):
@@ -170,7 +173,7 @@ class Iterable:
                 return
 
     def _open(self, lane: Lane, state: Any = None) -> tuple[Worker, Iterator[Any]]:
-        dataset = copies.copied(self.dataset, must_be_own=len(lane.sizes) > 1 and not self.is_live)
+        dataset = copies.copied(self.dataset, must_be_own=len(lane.sizes) > 1 and not is_live(self.dataset))
         with as_only_rank(worker := Worker(dataset, lane)):
             copies.move_to_epoch(dataset, lane)
             reseed(lane.seed, lane.turn, "worker", worker.id)

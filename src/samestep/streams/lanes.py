@@ -35,3 +35,8 @@ class Read:
     skipped: list[tuple[str, str]] = field(default_factory=list)  # where a bad record is, and its problem
     fatal: tuple[str, str] | None = None  # the same, for one that ends the lane
     note: str = ""  # for the user
+
+
+def is_live(dataset: Any) -> bool:
+    """Whether its samples cannot be read a second time."""
+    return bool(getattr(dataset, "is_live", False))

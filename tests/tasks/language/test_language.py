@@ -60,6 +60,8 @@ def test_a_checkpoint_scores_the_same_on_more_devices(text, train):
     run = train(*text, *BRIEF, "loader.lanes_per_device=2")
     scores = evaluate(f"checkpoint={run.path()}", "split=val", "trainer.devices=2")["metrics"]
     assert scores == run.result["metrics"]
+    # Packing cuts the text in another way for each number of lanes.
+    assert evaluate(f"checkpoint={run.path()}", "split=val", "loader.lanes_per_device=1")["metrics"] != scores
 
 
 def test_the_loss_weighs_tokens_and_the_model_does_not_look_ahead(text):
