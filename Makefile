@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: help setup train test test-all test-slurm test-gpu chaos bench runs lint format
+.PHONY: help setup train test test-all test-slurm test-s3 test-gpu chaos bench runs lint format
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -21,13 +21,18 @@ train: $(READY) ## Run the quick start; add overrides with ARGS="seed=1"
 	$(BIN)/python src/train.py $(ARGS)
 
 test: $(READY) ## Run the tests
-	$(PYTEST) -m 'not slow and not slurm' $(ARGS)
+	$(PYTEST) -m 'not slow and not slurm and not s3' $(ARGS)
 
 test-all: $(READY) ## Run the long tests too
-	$(PYTEST) -m 'not slurm' $(ARGS)
+	$(PYTEST) -m 'not slurm and not s3' $(ARGS)
 
 test-slurm: $(READY) ## Test against a real SLURM on loopback (needs root, slurm-wlm and munge)
 	$(BIN)/pytest -q -m slurm $(ARGS)
+
+test-s3: $(READY) ## Test against a real S3 server on loopback (needs SeaweedFS's `weed`, or micromamba to fetch it)
+	@command -v weed >/dev/null || test -x .venv/seaweedfs/bin/weed \
+		|| micromamba create --quiet --yes --prefix .venv/seaweedfs --channel conda-forge seaweedfs
+	PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" $(PYTEST) -m s3 $(ARGS)
 
 test-gpu: $(READY) ## Test on this machine's GPUs, and print a table to paste into a report
 	$(BIN)/python tests/devices/report.py $(ARGS)

@@ -36,8 +36,8 @@ run:
 
 paths:
   data: ${oc.env:SAMESTEP_DATA,data}
-  outputs: ${oc.env:SAMESTEP_OUTPUTS,outputs}
-  cache: ${oc.env:SAMESTEP_CACHE,${paths.outputs}/.cache}
+  outputs: ${oc.env:SAMESTEP_OUTPUTS,outputs} # or a URL, such as s3://bucket/runs
+  cache: ${oc.env:SAMESTEP_CACHE,${samestep.local:${paths.outputs}}/.cache}
 
 loader:
   batch_size: 64 # of the global batch

@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SAMESTEP_OUTPUTS", str(tmp_path / "outputs"))
+    monkeypatch.setenv("SAMESTEP_LOCAL", str(tmp_path / "disk"))
     for name in ("DATA", "CACHE"):  # shared, so that generated data is made once
         monkeypatch.setenv(f"SAMESTEP_{name}", str(tmp_path_factory.getbasetemp() / name.lower()))
 

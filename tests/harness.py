@@ -30,12 +30,14 @@ from samestep.commands import train as train_command
 from samestep.digests import digest
 from samestep.errors import Crash, Stopped
 from samestep.launch import command_line
+from samestep.remote.urls import local_path
 from samestep.reporting import console
+from samestep.resume import store
 
 ROOT = Path(__file__).parents[1]
 TOY_CONF = ROOT / "tests/toy/conf"
 QUICK = {"logger": "none", "run.report": "false", "loader.num_workers": "0", "trainer.accelerator": "cpu"}
-ENVIRONMENT = ("SAMESTEP_DATA", "SAMESTEP_OUTPUTS", "SAMESTEP_CACHE")
+ENVIRONMENT = ("SAMESTEP_DATA", "SAMESTEP_OUTPUTS", "SAMESTEP_CACHE", "SAMESTEP_LOCAL")
 
 
 @dataclass
@@ -66,7 +68,8 @@ class Run:
         return self.dir / "checkpoints" / f"{name}.ckpt"
 
     def checkpoint(self, name):
-        return torch.load(self.path(name), weights_only=True)
+        checkpoint = torch.load(self.path(name), weights_only=True)
+        return store.read(self.path(name)) if "shards" in checkpoint.get("samestep", {}) else checkpoint
 
 
 def with_defaults(overrides):
@@ -140,12 +143,12 @@ def train(*overrides, dir=None, stop_at=None, how="SIGTERM"):
     if dir:
         training = training.changed(run={"dir": str(dir)})
     if stop_at is None:
-        return Run(Path(execute(training)["folder"]))
+        return Run(local_path(execute(training)["folder"]))
     endings = {"crash": (toy.PlannedCrash, None), "SIGKILL": (Crash, "was killed by SIGKILL")}
     kind, message = endings.get(how, (Stopped, None))
     with pytest.raises(kind, match=message):
         execute(training)
-    return Run(Path(dir))
+    return Run(local_path(dir))
 
 
 def evaluate(*overrides):

@@ -7,7 +7,7 @@ output_subdir: null
 run:
   dir: .
 sweep:
-  dir: ${paths.outputs}/sweep-${oc.env:SAMESTEP_SWEEP,0} # the command sets it to a hash of its overrides
+  dir: ${samestep.local:${paths.outputs}}/sweep-${oc.env:SAMESTEP_SWEEP,0} # the command sets it to a hash of its overrides
   subdir: .
 callbacks:
   summary:

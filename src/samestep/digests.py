@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep import dtensors
+
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -104,7 +106,7 @@ def _bytes_of(values: Any, whole: bool) -> Any:
         return np.ascontiguousarray(values.reshape(-1)[::step]).view(np.uint8).data
     if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
         return None
-    values = values.detach()
+    values = dtensors.local(values).detach()
     values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
     step = 1 if whole else 1 + values.numel() // _MOST_ELEMENTS
     flat = values.reshape(-1)[::step].resolve_conj().cpu()

@@ -95,22 +95,30 @@ class _Seen:
         return None
 
     def holders_state(self) -> str | None:
-        """Of a holder on this machine: "dead", or psutil's status, which is "stopped" after Ctrl-Z."""
-        import psutil
+        return state_of(self.holder.decode(errors="replace"))
 
-        lines = self.holder.decode(errors="replace").splitlines()
-        if len(lines) != 3 or lines[0] != _this_machine() or not lines[1].isdecimal():
-            return None
-        try:
-            return psutil.Process(int(lines[1])).status().replace("zombie", "dead")
-        except psutil.NoSuchProcess:
-            return "dead"
+
+def this_process() -> str:
+    return f"{_this_machine()}\n{os.getpid()}\n"
+
+
+def state_of(process: str) -> str | None:
+    """Of `this_process()` of one on this machine: "dead", or psutil's status, which is "stopped" after Ctrl-Z."""
+    import psutil
+
+    lines = process.split("\n")
+    if len(lines) < 3 or lines[0] != _this_machine() or not lines[1].isdecimal():
+        return None
+    try:
+        return psutil.Process(int(lines[1])).status().replace("zombie", "dead")
+    except psutil.NoSuchProcess:
+        return "dead"
 
 
 class _LeaseFile:
     def __init__(self, path: Path, duration: float) -> None:
         self.path, self.duration = path, duration
-        self.own = f"{_this_machine()}\n{os.getpid()}\n{uuid.uuid4().hex}\n".encode()
+        self.own = f"{this_process()}{uuid.uuid4().hex}\n".encode()
         self.seen: _Seen | None = None
         self.seen_since = 0.0  # by this machine's clock, as the holder's may differ
         self.has_changed = self.had_expired = False

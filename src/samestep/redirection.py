@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,10 +22,11 @@ from samestep.hooks import replaced
 def writing_to(folder: Path) -> Iterator[None]:
     """Within the block, a file that Python, torch or safetensors writes goes below `folder`, and is read from there.
 
-    No other file is deleted or renamed. A library that writes from C, such as h5py, is not covered.
+    No other file is deleted or renamed. Other threads are not covered, nor a library that writes from C, such as h5py.
     """
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    thread = threading.current_thread()  # others may be writing or uploading a checkpoint
 
     def moved(path: Any, writes: bool) -> Any:
         if not isinstance(path, str | os.PathLike):
@@ -54,7 +56,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         original: Callable[..., Any], change: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         # A worker that is forked within the block keeps this function, and so may a module that is imported.
-        if not folder.is_dir():
+        if not folder.is_dir() or threading.current_thread() is not thread:
             return original(*args, **kwargs)
         return change(original, *args, **kwargs)
 

@@ -18,6 +18,8 @@ from samestep.errors import UserError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from samestep.sharding.fsdp import Sharded
+
 log = logging.getLogger(__name__)
 
 Outputs = dict[str, Tensor]
@@ -49,6 +51,12 @@ class Task(LightningModule):
 
     units_per_sample: Mapping[str, int] = {}
     """Such as `{"tokens": 256}`. The progress bar then shows their number per second."""
+
+    block_types: tuple[type, ...] = ()
+    """The classes of the layers that `trainer.fsdp` gathers one at a time. A transformer's are found without it."""
+
+    sharded: "Sharded | None" = None
+    """A run sets it under `trainer.fsdp`. A hook can then use the model on all ranks: `self.sharded.run(work)`."""
 
     optimizers_for: Callable[["Task"], Any]
     """What `configure_optimizers` calls. A run sets it once, from the `optimizer` and `scheduler` groups."""

@@ -99,9 +99,9 @@ def test_an_unwritable_folder_is_an_error(stopped, train, monkeypatch):
 
 def test_a_newer_format_is_refused_by_name(stopped, train):
     checkpoint = stopped.checkpoint("last")
-    checkpoint["samestep"]["format"] = 3
+    checkpoint["samestep"]["format"] = 4
     torch.save(checkpoint, stopped.path("last"))
-    with pytest.raises(UserError, match="format 3, and this samestep reads up to 2"):
+    with pytest.raises(UserError, match="format 4, and this samestep reads up to 3"):
         train(*OFTEN, dir=stopped.dir)
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 import clusters
 import pytest
 import torch.distributed as dist
+from buckets import Folder
 from clusters import HOLD
 from harness import ROOT, Command, Run, assert_identical, job, lines_in
+from toy import large
 
 from samestep.commands import sweep
 from samestep.elastic.ranks import Ranks, cores_per_rank
@@ -443,3 +445,32 @@ def test_the_survivors_go_on_without_rank_zero_and_in_a_store_that_torchrun_keep
     assert victim.wait(linger=20) == -9
     assert [each.wait(linger=10) for each in agents] == [0, 0], agents[0].output
     assert run.result["weights_sha256"] == train(*settings).result["weights_sha256"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["default", "fsdp"])
+def test_nodes_that_share_nothing_but_a_bucket(trainer, network, train, tmp_path, notes):
+    bucket, settings = (
+        Folder(tmp_path / "bucket"),
+        (*large.TASK, HOLD, "virtual_devices=2", "optimizer.fused=false"),
+    )
+
+    def start(disks):
+        return [
+            Command(
+                *settings,
+                f"trainer={trainer}",
+                f"run.dir={bucket.url}/run",
+                "resume.every_n_steps=1",
+                prefix=[*network, sys.executable],
+                env=srun_variables(task, 2, 2) | {"SAMESTEP_LOCAL": str(tmp_path / disk)},
+            )
+            for task, disk in enumerate(disks)
+        ]
+
+    nodes = start("ab")
+    nodes[1].until(lambda: lines_in(tmp_path / "holding")).process.terminate()
+    assert ended(nodes) == ([128 + signal.SIGTERM] * 2, [])
+    assert ended(start("cd")) == ([0, 0], [])
+    assert notes("starts") == ["step 0 on 2", "step 3 on 2"]
+    assert_identical(bucket.run(), train(*(each for each in settings if each != HOLD)))

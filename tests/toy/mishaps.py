@@ -20,7 +20,7 @@ from torch import nn
 
 import toy
 from samestep.elastic.ranks import Ranks
-from samestep.resume import store
+from samestep.resume import archives
 
 TASK = ("dataset=toy", "dataset._target_=toy.mishaps.read", "model._target_=toy.mishaps.Net")
 
@@ -58,13 +58,13 @@ def _debug():
 
 
 def _slow_the_disk():
-    write = store._InPieces.write
+    write = archives._InPieces.write
 
     def slowly(file, data):
         time.sleep(8 / 100)  # a checkpoint has more than a hundred writes
         return write(file, data)
 
-    store._InPieces.write = slowly
+    archives._InPieces.write = slowly
 
 
 def _kill_the_workers():
@@ -74,14 +74,14 @@ def _kill_the_workers():
 
 
 def _kill_them_in_the_next_save():
-    write = store._InPieces.write
+    write = archives._InPieces.write
 
     def fatally(file, data):
-        store._InPieces.write = write
+        archives._InPieces.write = write
         _kill_the_workers()
         return write(file, data)
 
-    store._InPieces.write = fatally
+    archives._InPieces.write = fatally
 
 
 HAPPENINGS = {

@@ -85,3 +85,25 @@ class Bert(samestep.Task):
     def evaluate(self, batch):
         labels = batch.pop("labels")
         return {"loss": F.cross_entropy(self.net(**batch).logits, labels, reduction="none")}
+
+
+class Llama(samestep.Task):
+    """Its input and output share a weight, it keeps a key-value cache, and it is scored on what it generates."""
+
+    def __init__(self, num_classes):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+        self.net = LlamaForCausalLM(
+            LlamaConfig(vocab_size=30, tie_word_embeddings=True, pad_token_id=0, **sizes)
+        )
+
+    def loss(self, batch):
+        return self.net(batch["input_ids"], batch["attention_mask"], labels=batch["input_ids"]).loss
+
+    def evaluate(self, batch):
+        tokens = self.net.generate(
+            batch["input_ids"][:, :2], max_new_tokens=5, eos_token_id=list(range(1, 15))
+        )
+        return {"loss": tokens.sum(1).float()}

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from samestep import pulse
+from samestep.build import sharding
 from samestep.compat.samplers import TorchSampler
 from samestep.config.instantiate import blaming_config, instantiate, target
 from samestep.config.job import Job
@@ -206,7 +207,12 @@ def virtual_devices(
 ) -> VirtualDevices:
     """For a run that has had the `earlier` ones. `obstacle` is why its model cannot take turns, if it cannot."""
     keeps_count = job.settings.loader.per_device or has_lanes
-    return choose(job.settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, keeps_count)
+    devices = choose(job.settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, keeps_count)
+    if sharding.is_sharded(job) and devices.format_1:
+        raise UserError(
+            "This run draws its random numbers as in format 1, which trainer.fsdp cannot. Leave that out."
+        )
+    return replace(devices, sharded=sharding.is_sharded(job))
 
 
 def _sampler(node: Any, dataset: Any, batch_size: int, seed: int) -> Sampler:

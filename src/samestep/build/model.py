@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from samestep.build import sharding
+from samestep.build.activations import recompute_activations
 from samestep.build.optimizer import configure_optimizers
 from samestep.config.instantiate import Instantiate, MissingArgument, blaming_config
 from samestep.config.job import Job
@@ -52,7 +54,7 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     node, instantiate = job.cfg["model"], Instantiate(facts, facts_in_kwargs)
     reseed(job.settings.seed, "model")
     try:
-        with blaming_config("model", node):
+        with blaming_config("model", node), sharding.building(job):
             model = instantiate("model", node)
     except MissingArgument as error:
         raise UserError(
@@ -64,6 +66,8 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     warn_of_near_misses(model, Task)
     if str(job.settings.trainer.precision).startswith("64"):
         model.double()  # ahead of Lightning, so that loaded weights keep their digits
+    if job.trains and job.settings.trainer.activation_checkpointing:
+        recompute_activations(model)
     if job.settings.compile:
         # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
         compiled = partial(torch.compile, options={"fallback_random": True})

@@ -11,6 +11,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from samestep import pulse
+from samestep.build import sharding
 from samestep.build.data import virtual_devices
 from samestep.build.model import learns
 from samestep.build.optimizer import (
@@ -45,6 +46,7 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
     trainer, best = job.settings.trainer, job.settings.best
     callbacks = build_callbacks(job)
     build_trainer(job, callbacks)
+    sharding.check(job, callbacks, obstacle)
     virtual_devices(job, DeviceRecord(), obstacle)
     batches = batches_per_epoch(trainer, sources.train.length)
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
@@ -83,7 +85,10 @@ def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
     # A user's own callbacks and validation hooks may log further metrics.
     hooks = ("validation_step", "on_validation_epoch_end", "on_validation_batch_end")
     own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
-    if validates and not own_callbacks and not any(overrides(model, Task, hook) for hook in hooks):
+    is_too_large = sharding.is_sharded(job)  # to be tried whole
+    if validates and not (
+        own_callbacks or is_too_large or any(overrides(model, Task, hook) for hook in hooks)
+    ):
         _check_metric(str(best.metric), model, sources.val[0])
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from samestep.build import sharding
 from samestep.build.data import read_data
 from samestep.build.model import Description, build_model, load_weights
 from samestep.config.fields import parse
@@ -13,7 +14,7 @@ from samestep.config.nodes import Config, merged, targets
 from samestep.config.settings import LOCATIONS, EvalSettings
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.resume import store
+from samestep.resume.loading import read_model
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.task import Task
 from samestep.turns.record import DeviceRecord
@@ -22,7 +23,7 @@ from samestep.turns.record import DeviceRecord
 def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
     """The job, completed from its checkpoint, with that checkpoint's model, description and devices."""
     path = parse(EvalSettings, job.cfg).checkpoint
-    checkpoint = store.read(path)
+    checkpoint = read_model(Ranks.world(), path, sharding.mesh_of(job))
     saved, given = Description.of(checkpoint), job.settings
     if saved.clients:
         raise UserError(
@@ -37,6 +38,7 @@ def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
         loader={"batch_size": batch_size, "lanes_per_device": lanes},
         trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
     )
+    sharding.check(job, [], "")
     devices = TrainingState.of(checkpoint).devices
     job = _with_virtual_devices(job, stored, devices, given.loader.batch_size)
     if not saved.config:
@@ -49,6 +51,7 @@ def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
             "yours, pass its configs with --config-dir."
         )
     model, _ = build_model(job, saved.facts, saved.facts_in_kwargs)
+    sharding.shard(job, model)
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
@@ -72,6 +75,7 @@ def _from_foreign_weights(job: Job, path: Path, checkpoint: Checkpoint) -> Task:
             f"{path} was not written by a samestep run and names no model. Add dataset= and model=."
         )
     model, _ = build_model(job, read_data(job).facts)
+    sharding.shard(job, model)
     unfilled = load_weights(model, path, checkpoint)
     if needed := [name for name in unfilled if not name.startswith(model.training_only)]:
         raise UserError(

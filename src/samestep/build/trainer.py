@@ -22,7 +22,7 @@ from samestep.resume.internals import loops
 
 # A run has its own version of each of these.
 _OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
-_OURS = ("find_unused_parameters", "tf32")  # no arguments of the Trainer
+_OURS = ("find_unused_parameters", "tf32", "fsdp", "activation_checkpointing")  # no arguments of the Trainer
 
 
 def build_trainer(
@@ -31,6 +31,7 @@ def build_trainer(
     loggers: Sequence[Logger] = (),
     folder: Path | None = None,
     alone: bool = False,  # without the other ranks, as a federated client trains
+    sharded: Any = None,  # a model's `sharded`
 ) -> Trainer:
     settings = job.settings.trainer
     options = job.cfg["trainer"] | dict.fromkeys(_OFF, False) | {"max_time": None, "default_root_dir": folder}
@@ -47,6 +48,10 @@ def build_trainer(
     if distributed and options["accelerator"] == "cuda" and devices.sees_only_its_own():
         ddp["parallel_devices"], options["devices"] = [torch.device("cuda", 0)] * devices.count(settings), 1
     options["strategy"] = DDPStrategy(**ddp) if distributed else "auto"
+    if sharded:
+        from samestep.sharding.strategy import ShardedStrategy
+
+        options["strategy"] = ShardedStrategy(sharded, bool(job.settings.virtual_devices), **ddp)
     for saver in [each for each in callbacks if isinstance(each, Checkpoint)]:
         options["enable_checkpointing"] = True
         if isinstance(saver, ModelCheckpoint) and saver.dirpath is None and folder:

@@ -39,6 +39,7 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
     task.__module__ = __name__  # Hydra looks for it
     try:
         with failures.explained():
+            checks.check_arguments(arguments)
             hydra.main(str(command_line.CONF), config_name, version_base="1.3")(task)()
     except (HydraException, OmegaConfBaseException) as error:
         _exit(UserError(command_line.explained(error)))

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from samestep.errors import UserError
 from samestep.files import write_text
+from samestep.remote.fetching import fetch
+from samestep.remote.urls import shown
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +58,17 @@ def _checksum(path: Path) -> str:
 
 def require_free_for_evaluation(folder: Path) -> None:
     """In a folder that the user has named, an evaluation replaces only the files of an earlier one."""
+    for name in ("run.json", "result.json", "report.html"):
+        fetch(folder / name)
     if (folder / "run.json").exists():
-        raise UserError(f"run.dir={folder} holds a training run, whose result would be lost. Name another.")
+        raise UserError(
+            f"run.dir={shown(folder)} holds a training run, whose result would be lost. Name another."
+        )
     with suppress(OSError, ValueError, TypeError):
         if {"checkpoint", "weights_sha256"} <= set(json.loads((folder / "result.json").read_bytes())):
             return
     for name in ("result.json", "report.html"):
         if (folder / name).exists():
-            raise UserError(f"run.dir={folder} holds a {name} that is not from an evaluation. Name another.")
+            raise UserError(
+                f"run.dir={shown(folder)} holds a {name} that is not from an evaluation. Name another."
+            )

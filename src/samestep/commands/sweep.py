@@ -17,6 +17,9 @@ from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
 from samestep.files import write_json
 from samestep.launch import cluster
+from samestep.remote import urls
+from samestep.remote.bucket import Bucket, put_files
+from samestep.remote.lease import Lease
 from samestep.reporting import console
 from samestep.reporting.summary import retire_records, summarize
 from samestep.runs.identity import NEUTRAL, ONCE_NEUTRAL, neutral, short_digest
@@ -81,18 +84,22 @@ class Summary(Callback):
     folder: Path | None = None
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        Summary.folder = Path(config.hydra.sweep.dir).expanduser()
+        Summary.folder = urls.local_path(config.hydra.sweep.dir)
         atexit.register((cleanup := ExitStack()).close)
         with _exiting_on_errors():
+            urls.check("paths.outputs", config.paths.outputs)
             try:
                 cleanup.enter_context(leases.holding(Summary.folder))
+                if urls.url_of(Summary.folder):
+                    cleanup.enter_context(Lease(Bucket(Summary.folder)).held())
             except leases.Taken:
-                raise UserError(f"This sweep is running already, in {Summary.folder}.") from None
+                raise UserError(f"This sweep is running already, in {urls.shown(Summary.folder)}.") from None
             retire_records(Summary.folder)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         with _exiting_on_errors():
-            rows = summarize(Path(config.hydra.sweep.dir).expanduser(), is_complete=True)
+            rows = summarize(folder := urls.local_path(config.hydra.sweep.dir), is_complete=True)
+            put_files(folder, "summary.*", "seeds.csv")
         if any(row["status"] != "finished" for row in rows):
             raise SystemExit(1)
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from pytorch_lightning.callbacks import EarlyStopping
 
 from samestep import pulse
-from samestep.build import preflight
+from samestep.build import preflight, sharding
 from samestep.build.data import (
     batch_factor,
     build_datamodule,
@@ -23,18 +23,21 @@ from samestep.build.data import (
 from samestep.build.model import Description, build_model, learns, load_weights
 from samestep.build.optimizer import ScheduleWatch, steps_its_schedulers
 from samestep.build.trainer import build_callbacks, build_trainer
-from samestep.commands.evaluate import pictures_of_test
+from samestep.commands.evaluate import for_the_report, pictures_of_test
 from samestep.config.job import Job, Result
 from samestep.data.module import Sources
 from samestep.data.splits import Data
+from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.hooks import overrides
+from samestep.remote.urls import shown
 from samestep.reporting.history import History
 from samestep.reporting.progress import Progress, total_steps
 from samestep.resume import store
 from samestep.resume.best import Best, ValidationNames
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.internals import checkpoints, loops
+from samestep.resume.loading import read_model
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
@@ -61,7 +64,9 @@ def train(job: Job) -> Result:
 
     # Claim the run's folder, which the settings and the data decide.
     sizes = [source.size for source in sources.all()]
-    identify = partial(Identity.of, job.cfg, data.fingerprint, sizes, data.revision)
+    identify = partial(
+        Identity.of, job.cfg, data.fingerprint, sizes, data.revision, reads_weights=Ranks.world().rank == 0
+    )
     if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
         sources = build_sources(job, data, factor)
     identity = identify(factor or batch_factor(job))
@@ -76,7 +81,7 @@ def train(job: Job) -> Result:
         devices = virtual_devices(
             job, resume.state.devices, obstacle, bool(sources.train and sources.train.is_streamed)
         )
-        trainer = _trainer(run, resume, sources)
+        trainer = _trainer(run, resume, sources, model)
         datamodule = build_datamodule(job, sources, resume, devices, reloading(job, data, factor))
         if learns(model):
             _fit(trainer, model, datamodule)
@@ -92,7 +97,8 @@ def train(job: Job) -> Result:
             outcome["metrics"] |= own | model.scores
         pulse.rest()
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
-        return run.ranks.on_rank_zero(lambda: run.finish(outcome, _pictures(job, model, sources)))
+        pictures = for_the_report(job, model, partial(_pictures, job, model, sources))
+        return run.ranks.on_rank_zero(lambda: run.finish(outcome, pictures))
 
 
 def _start_or_continue(
@@ -100,17 +106,24 @@ def _start_or_continue(
 ) -> tuple[Task, ExactResume]:
     """Initialise a new run's model, or load the checkpoint that the callback will restore when the fit starts."""
     settings = run.job.settings
-    start = store.load(run.folder.start) if run.folder.start and learns(model) else None
-    if start and (at := TrainingState.of(start).position):
-        log.info(f"Resuming from {run.folder.start} at step {at.step} (epoch {at.epoch}, batch {at.batch}).")
+    start = run.store.load_start(run.folder.start) if run.folder.start and learns(model) else None
+    if start and run.folder.start and (at := TrainingState.of(start).position):
+        log.info(
+            f"Resuming from {shown(run.folder.start)} at step {at.step} (epoch {at.epoch}, batch {at.batch})."
+        )
         if not Description.of(start).facts_in_kwargs:
             model, description = build_model(run.job, data.facts, facts_in_kwargs=False)
+        sharding.shard(run.job, model)
     else:
-        log.info("Starting %s.", run.folder.path)
-        path = settings.init_from
-        run.ranks.local_rank_zero_first(
-            lambda: load_weights(model, path, store.read(path)) if path else model.initialize(data)
-        )
+        log.info("Starting %s.", shown(run.folder.path))
+        if not (path := settings.init_from):
+            with sharding.building(run.job):
+                run.ranks.local_rank_zero_first(lambda: model.initialize(data))
+        sharding.follow_rank_zero(run.job, model)
+        sharding.shard(run.job, model)
+        if path:
+            weights = read_model(run.ranks, path, run.store.mesh)
+            run.ranks.on_all(lambda: load_weights(model, path, weights))
 
     policy = Policy(
         mid_epoch=settings.resume.policy != "epoch",
@@ -119,6 +132,7 @@ def _start_or_continue(
         max_seconds=settings.trainer.max_time,
         max_bad_share=settings.loader.max_bad_share,
         stop_timeout=settings.resume.stop_timeout,
+        background=settings.resume.background,
     )
     description = run.described(description)
     state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
@@ -130,7 +144,7 @@ def _start_or_continue(
     return model, ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
 
 
-def _trainer(run: Run, resume: ExactResume, sources: Sources) -> pl.Trainer:
+def _trainer(run: Run, resume: ExactResume, sources: Sources, model: Task) -> pl.Trainer:
     best = run.job.settings.best
     callbacks = [ValidationNames(), *build_callbacks(run.job)]
     if run.job.settings.scheduler and sources.train and not sources.train.is_streamed:
@@ -141,7 +155,13 @@ def _trainer(run: Run, resume: ExactResume, sources: Sources) -> pl.Trainer:
     if run.ranks.rank == 0 and run.job.settings.trainer.enable_progress_bar:
         first_step = resume.start["global_step"] if resume.start else 0
         callbacks.append(Progress(resume.history, first_step, best.monitor))
-    return build_trainer(run.job, resume.around(callbacks), [*run.trackers, resume.history], run.folder.path)
+    return build_trainer(
+        run.job,
+        resume.around(callbacks),
+        [*run.trackers, resume.history],
+        run.folder.path,
+        sharded=model.sharded,
+    )
 
 
 def _fit(trainer: pl.Trainer, model: Task, datamodule: pl.LightningDataModule) -> None:
@@ -184,13 +204,14 @@ def _save_untrained(resume: ExactResume, model: Task) -> None:
 def _load_best(run: Run, best: Best | None, model: Task) -> Result:
     """Put the best weights in the model, and return their validation scores."""
     if not _described(run, best):  # there was no validation, so the last weights are the best
-        last = store.load(run.store.newest() or run.store.last)
+        last = run.store.load_start(run.store.newest() or run.store.last)
         state = TrainingState.of(last)
         # `on_train_end` may have put their average in the model.
         state.weights = state.weights or last["state_dict"]
         if store.weights_sha256(last["state_dict"]) != store.weights_sha256(model.state_dict()):
             last = state.added_to(last | {"state_dict": store.plain(model.state_dict())})
         run.store.save_best(last)
+        run.store.flush()
         return {"best": None, "metrics": {}}
     checkpoint = run.store.load_best()
     try:
@@ -207,8 +228,6 @@ def _load_best(run: Run, best: Best | None, model: Task) -> Result:
 
 
 def _pictures(job: Job, model: Task, sources: Sources) -> dict[str, Figure | str]:
-    if not job.settings.run.report:
-        return {}
     pictures = pictures_of_test(model, sources)
     if sources.train and overrides(model, Task, "batch_pictures"):
         return {**model.batch_pictures(preflight.first_batch(sources.train, job.settings.seed)), **pictures}

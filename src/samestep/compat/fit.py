@@ -27,9 +27,11 @@ from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, Stopped, UserError
 from samestep.hooks import wrapped
 from samestep.lightnings import has_hook, is_a
+from samestep.remote import urls
 from samestep.reporting import streams
 from samestep.reporting.history import History
 from samestep.resume import hyperparameters, store
+from samestep.resume.background import Background
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.internals import checkpoints, strategies, trainers
 from samestep.resume.state import TrainingState
@@ -54,12 +56,15 @@ def fit(
     virtual_devices: int | bool | None = None,
     stop_timeout: float | None = STOP_TIMEOUT,
     stall_timeout: float | None = STALL_TIMEOUT,
+    background: Background = "auto",
 ) -> None:
     """Like `trainer.fit`, with checkpoints in `folder` from which running the script again continues exactly.
 
     On SIGTERM, SIGINT, SIGHUP or SIGUSR1 it saves, and exits with 128 + the signal's number. With
     `virtual_devices=N`, it trains as DDP would on N devices, and gives the same bits on any number of real ones.
     A script is ended `stop_timeout` seconds after a signal, and after `stall_timeout` seconds without a batch.
+    `folder` may be a URL. With `background`, training goes on while a checkpoint is written; `auto` means where
+    memory allows.
 
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
     >>> trainer = Trainer(max_steps=3, logger=False, enable_progress_bar=False, enable_model_summary=False)
@@ -72,9 +77,11 @@ def fit(
         datamodule, train_dataloaders = train_dataloaders, None
     given = {"train_dataloader": train_dataloaders, "val_dataloader": val_dataloaders}
     policy = Policy(every_n_steps=every_n_steps, every_n_seconds=every_n_seconds or None)
-    resume = _ScriptResume(Path(folder), policy, virtual_devices)
+    resume = _ScriptResume(urls.local_path(os.fspath(folder)), policy, virtual_devices)
     try:
         refusals.check(trainer, model)
+        urls.check("folder", folder)
+        policy.background = checked("background", Background, background)
         checked("virtual_devices", VirtualCount, virtual_devices)
         checked("every_n_steps", Index | None, every_n_steps)
         policy.stop_timeout = checked("stop_timeout", Seconds | None, stop_timeout)
@@ -159,11 +166,12 @@ class _ScriptResume(ExactResume):
         super().setup(trainer, pl_module, stage)
         refusals.check_callbacks(trainer.callbacks)  # type: ignore[attr-defined]
         self.store = store.Store(self.store.folder, self.ranks)
-        self.ranks.on_rank_zero(lambda: self.cleanup.enter_context(store.locked(self.store.folder)))
+        lock = store.locked(self.store.folder, upload_patience=self.policy.upload_patience)
+        self.ranks.on_rank_zero(lambda: self.cleanup.enter_context(lock))
         self.state.run = hyperparameters.described(pl_module.hparams)
         if not (path := self.store.newest()):
             return
-        self.start = store.load(path)
+        self.start = self.store.load_start(path)
         saved = TrainingState.of(self.start)
         if not saved.position:
             raise UserError(f"{path} was not written by samestep.fit. Give it a folder of its own.")
@@ -179,7 +187,7 @@ class _ScriptResume(ExactResume):
         if saved.devices.finds_unused:
             strategies.ddp_options(trainer)["find_unused_parameters"] = True
         if self.ranks.rank == 0:
-            log.warning("Resuming from %s at step %d.", path, self.start["global_step"])
+            log.warning("Resuming from %s at step %d.", urls.shown(path), self.start["global_step"])
 
     def _training_loader(self) -> Loader:
         pulse.rest()

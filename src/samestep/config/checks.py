@@ -1,9 +1,12 @@
 """Mistakes that no single setting's type rules out, and that can be found without torch or the data."""
 
 import logging
+import re
 
 from samestep.config.job import Job
+from samestep.config.nodes import flattened
 from samestep.errors import UserError
+from samestep.remote import urls
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +21,24 @@ RESERVED = {
     "fast_dev_run": "Use debug=batch.",
 }
 
+_MAY_BE_URLS = ("paths.outputs", "run.dir", "resume.path", "init_from", "checkpoint")
+
+
+def check_arguments(arguments: list[str]) -> None:
+    """Ahead of Hydra, which logs a sweep's overrides before any job could refuse a secret in them."""
+    for key, _, value in (argument.lstrip("+").partition("=") for argument in arguments):
+        for each in re.split(r"""[,'"]""", value) if key in _MAY_BE_URLS else ():
+            urls.check(key, each)
+
 
 def check(job: Job) -> None:
+    for key, value in flattened(job.cfg):
+        if key in _MAY_BE_URLS:
+            urls.check(key, value)
+    if urls.is_url(job.cfg.get("paths", {}).get("cache")):
+        raise UserError(
+            "paths.cache is a URL, and must be a folder on this machine. Set it, or SAMESTEP_CACHE."
+        )
     settings = job.settings  # this checks each value against its field's type
     for key in RESERVED.keys() & job.cfg["trainer"].keys():
         raise UserError(f"trainer.{key} cannot be set. {RESERVED[key]}")

@@ -55,7 +55,7 @@ class PathSettings:
     data: Path = setting(identity="never")
     """Where data sets lie."""
     outputs: Path = setting(identity="never")
-    """Where runs go."""
+    """Where runs go. This may be a URL, and so may `run.dir` and any checkpoint: see docs/remote.md."""
     cache: Path = setting(identity="never")
     """For files that can be made again."""
 
@@ -113,6 +113,8 @@ class ResumeSettings:
     """Also save once the last checkpoint is this old."""
     stop_timeout: Seconds | None = setting(identity="never", default=STOP_TIMEOUT)
     """End the job this long after a stop signal, saved or not. A save that makes progress does not count."""
+    background: bool | Literal["auto"] = setting(identity="never", default="auto")
+    """Whether training goes on while a copy of the state is written. `auto` means where memory allows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +175,10 @@ class TrainerSettings:
     sync_batchnorm: Switch = setting(identity="always", default=False)
     find_unused_parameters: bool = setting(identity="never", default=True)
     """DDP's option. False is faster where every step uses every parameter, and reentrant checkpointing needs it."""
+    fsdp: bool = setting(identity="never", default=False)
+    """Whether the ranks shard the model between them. See docs/large-models.md."""
+    activation_checkpointing: bool = setting(identity="never", default=False)
+    """Whether backward runs each of the model's blocks again, in place of keeping its activations."""
     tf32: bool | None = setting(identity="if changed", default=None)
     """Whether a GPU may multiply float32 with 10 bits of mantissa. Null is torch's default: in convolutions only."""
     reload_dataloaders_every_n_epochs: Index = setting(identity="if changed", default=0)

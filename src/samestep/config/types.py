@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from samestep.errors import UserError
+from samestep.remote.urls import local_path
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _path(value: Any) -> Path | None:
-    return None if value in (None, "") else Path(str(value)).expanduser()
+    return None if value in (None, "") else local_path(value)
 
 
 def _is_devices(value: Any) -> bool:

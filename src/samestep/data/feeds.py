@@ -128,6 +128,7 @@ class Feed:
             return pieces
 
         pieces = {device: piece for own in self._from_all(own_pieces) for device, piece in own.items()}
+        pieces = dict(sorted(pieces.items()))
         self._check(pieces)
         for piece in pieces.values():
             self._say(piece.note)

@@ -58,6 +58,9 @@ def steps_of_rank(
     rows_by_device = {index: size for index, size in enumerate(sizes) if size}
     # A rank for which no row is left still takes a step, since Lightning's ranks go in lockstep.
     own = [index for index in devices.own if index in rows_by_device] or [devices.own.start]
+    if devices.sharded:  # and every turn, since each needs its shards
+        real = devices.ranks.world_size
+        own = [first + devices.ranks.rank for first in range(0, max(rows_by_device) + 1, real)]
     weights = {index: rows_by_device.get(index, 0) * len(sizes) / sum(sizes) for index in own}
     first, *later = (Step(epoch, batch, entry, checksum, *each, rows_by_device) for each in weights.items())
     first.later = later

@@ -105,6 +105,6 @@ class StreamedSteps:
         """That of the first lane with rows. It is also the placeholder of every device without any."""
         holders = [device for device, piece in taken.pieces.items() if piece.rows]
         data, ranks = taken.data.get(holders[0]), self.devices.ranks
-        if len(holders) == max(self.devices.count, ranks.world_size):
+        if len(holders) == self.devices.count and self.devices.deals_evenly:
             return data
         return next((each for each in ranks.all_gather(data) if each is not None), None)

@@ -72,15 +72,24 @@ def all_to_all(ranks: Ranks, messages: list[T], device: torch.device, topic: str
 
 
 def all_gather(ranks: Ranks, entries: dict[Any, T], device: torch.device, topic: str) -> dict[Any, T]:
-    """The entries of all ranks, in the order of the ranks."""
-    everyones = all_to_all(ranks, [entries] * ranks.world_size, device, topic)
-    return {key: value for theirs in everyones for key, value in theirs.items()}
+    """The entries of all ranks, in the order of their keys, which are virtual devices or ranks."""
+    if ranks.world_size == 1:
+        return dict(entries)
+    outline, data = _pack(entries, device)
+    outlines, sizes = zip(*agree_on(ranks, topic, (outline, len(data))), strict=True)
+    received = data.new_empty(sum(sizes))
+    if any(sizes):  # an all-gather would need one size on all ranks
+        dist.all_to_all_single(received, data.repeat(len(sizes)), list(sizes), [len(data)] * len(sizes))
+    everyones: dict[Any, T] = {}
+    for theirs, their_data in zip(outlines, received.split(sizes), strict=True):
+        everyones |= apply_to_collection(theirs, _Slot, _Slot.read, their_data)
+    return {key: everyones[key] for key in sorted(everyones)}
 
 
 def broadcast(ranks: Ranks, message: T, device: torch.device) -> T:
     """Rank zero's message."""
     outline, data = _pack(message if ranks.rank == 0 else None, device)
-    outline, size = ranks.all_gather((outline, len(data)))[0]
+    outline, size = ranks.broadcast((outline, len(data)))
     data = data if ranks.rank == 0 else data.new_empty(size)
     if size:
         dist.broadcast(data, 0)

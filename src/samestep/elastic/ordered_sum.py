@@ -14,7 +14,7 @@ last does not, and leaves out those that were frozen when it was built.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ Spare = dict[tuple[int, str], Tensor]  # memory that an earlier sum has used
 
 
 @dataclass
-class _Subtree:
+class Subtree:
     """The sum over `size` virtual devices, from `first` on."""
 
     first: int
@@ -41,14 +41,14 @@ class _Subtree:
     is_ours: bool = False  # not autograd's, which may give two parameters one and the same gradient
 
 
-def _push(stack: list[_Subtree], subtree: _Subtree) -> None:
+def push(stack: list[Subtree], subtree: Subtree) -> None:
     """Append the subtree, and add up those that are now siblings."""
     stack.append(subtree)
     while len(stack) > 1 and stack[-2].size == stack[-1].size and stack[-2].first % (2 * stack[-2].size) == 0:
         _join_last_two(stack)
 
 
-def _join_last_two(stack: list[_Subtree]) -> None:
+def _join_last_two(stack: list[Subtree]) -> None:
     right, left = stack.pop(), stack[-1]
     add = Tensor.add_ if left.is_ours else Tensor.add
     pairs = zip(left.values, right.values, strict=True)
@@ -56,7 +56,7 @@ def _join_last_two(stack: list[_Subtree]) -> None:
     left.size += right.size
 
 
-def _total(stack: list[_Subtree]) -> Gradients:
+def total_of(stack: list[Subtree]) -> Gradients:
     while len(stack) > 1:  # unless the count is a power of two, the last subtrees have no sibling
         _join_last_two(stack)
     return stack.pop().values
@@ -67,7 +67,7 @@ class _Bucket:
 
     def __init__(self, parameters: list[Tensor], devices: VirtualDevices, spare: Spare) -> None:
         self.parameters, self.devices, self.spare = parameters, devices, spare
-        self.stack: list[_Subtree] = []
+        self.stack: list[Subtree] = []
         self.sizes = [math.ceil(each.numel() / _ALIGNMENT) * _ALIGNMENT for each in parameters]
         self.slice = math.ceil(sum(self.sizes) / devices.ranks.world_size)
         self._pending: list[Any] = []
@@ -75,7 +75,7 @@ class _Bucket:
     def skip_to(self, device: int) -> None:
         """Fill in for the virtual devices before this one that have given nothing, as they had no row."""
         for skipped in range(self.devices.own.start + sum(subtree.size for subtree in self.stack), device):
-            _push(self.stack, _Subtree(skipped, 1, [None] * len(self.parameters)))
+            push(self.stack, Subtree(skipped, 1, [None] * len(self.parameters)))
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         slots = zip(flat[: sum(self.sizes)].split(self.sizes), self.parameters, strict=True)
@@ -100,7 +100,7 @@ class _Bucket:
                 view.copy_(gradient)
         return flat
 
-    def scatter(self, shapes: list[list[_Subtree]]) -> None:
+    def scatter(self, shapes: list[list[Subtree]]) -> None:
         """Step 2. `shapes` has each rank's subtrees. One all-to-all carries the first of each, and so on."""
         self._received = shapes
         for number in range(max(map(len, shapes))):
@@ -118,11 +118,11 @@ class _Bucket:
     def gather(self) -> None:
         """Step 3."""
         self._wait()
-        stack: list[_Subtree] = []
+        stack: list[Subtree] = []
         for theirs in self._received:
             for subtree in theirs:
-                _push(stack, subtree)
-        (own_slice,), self._received = _total(stack), []
+                push(stack, subtree)
+        (own_slice,), self._received = total_of(stack), []
         assert own_slice is not None
         self._whole = self._buffer("whole 0", self.devices.ranks.world_size)
         if self._whole.is_cpu:  # gloo's all-gather would copy everything once more
@@ -137,7 +137,7 @@ class _Bucket:
     def result(self) -> Sequence[Tensor | None]:
         if self.devices.ranks.world_size == 1:
             self.skip_to(self.devices.count)
-            return _total(self.stack)
+            return total_of(self.stack)
         self._wait()
         return self._views(self._whole)
 
@@ -147,7 +147,7 @@ class _Bucket:
 
 
 class OrderedSum:
-    """Call `take` after each of this rank's backward passes, in the virtual devices' order, and then `result`.
+    """Call `add` for each of this rank's turns, in the virtual devices' order, and then `result`.
 
     This overwrites the result of an earlier sum that had the same `spare`.
     """
@@ -160,15 +160,30 @@ class OrderedSum:
         self._buckets = [_Bucket(group, devices, spare) for group in _groups(parameters)]
         self._sent = 0  # buckets
 
-    def take(self, device: int, weight: float) -> None:
-        """Move the parameters' gradients into the sum, as those of this virtual device."""
+    def goes_back(self, is_needed: bool, has_loss: bool) -> bool:
+        """Whether to call `add` in this turn. Each rank decides alone."""
+        return is_needed
+
+    def add(
+        self,
+        backward: Callable[[Tensor], None],
+        loss: Tensor,
+        device: int,
+        weight: float,
+        is_last: bool,
+        may_send: Callable[[], bool],
+    ) -> None:
+        """Run backward, and move the parameters' gradients into the sum as those of this virtual device."""
+        sends = is_last and weight and self.devices.ranks.world_size > 1
+        with self._sending(device, weight, may_send) if sends else nullcontext():
+            backward(loss)
         for bucket in self._buckets[self._sent :]:
             self._take(bucket, device, weight)
         for bucket in self._buckets[: self._sent]:
             self.late |= any(parameter.grad is not None for parameter in bucket.parameters)
 
     @contextmanager
-    def sending(self, device: int, weight: float, may_send: Callable[[], bool]) -> Iterator[None]:
+    def _sending(self, device: int, weight: float, may_send: Callable[[], bool]) -> Iterator[None]:
         """Around the rank's last backward pass: take and send each bucket as soon as its gradients are there.
 
         `may_send` is false while another collective is still to come, as all ranks must keep one order.
@@ -222,16 +237,16 @@ class OrderedSum:
             gradients.append(gradient)
         if device in self.devices.own:
             bucket.skip_to(device)
-            _push(bucket.stack, _Subtree(device, 1, gradients))
+            push(bucket.stack, Subtree(device, 1, gradients))
 
     def _send_next(self) -> None:
         """This waits for no other rank, which may get here only after its backward pass."""
         bucket = self._buckets[self._sent]
         bucket.skip_to(self.devices.own.stop)
-        shapes: list[list[_Subtree]] = [[] for _ in range(self.devices.ranks.world_size)]
+        shapes: list[list[Subtree]] = [[] for _ in range(self.devices.ranks.world_size)]
         for rank, stack in enumerate(shapes):
             for device in self.devices.of_rank(rank):
-                _push(stack, _Subtree(device, 1, []))
+                push(stack, Subtree(device, 1, []))
         bucket.scatter(shapes)
         self._sent += 1
 

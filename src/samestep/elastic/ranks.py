@@ -1,6 +1,8 @@
 """Collectives on Python objects. They run on the CPU, over gloo, so that they never wait for a GPU."""
 
+import io
 import os
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,6 +24,33 @@ TIMEOUT = timedelta(days=1)
 @cache
 def _cpu_group(world: object) -> Any:
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+class _Packer(pickle.Pickler):
+    """It leaves large tensors out, and appends them to `tensors`."""
+
+    def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
+        super().__init__(file)
+        self.tensors = tensors
+
+    def persistent_id(self, value: Any) -> Any:
+        is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
+        if not (is_dense and value.is_cpu and value.is_contiguous() and value.nbytes >= 2**16):
+            return None
+        self.tensors.append(value.detach())
+        return value.shape, value.dtype
+
+
+class _Unpacker(pickle.Unpickler):
+    """It makes those tensors anew, and appends them to `tensors`, to be filled."""
+
+    def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
+        super().__init__(file)
+        self.tensors = tensors
+
+    def persistent_load(self, about: Any) -> torch.Tensor:
+        self.tensors.append(torch.empty(about[0], dtype=about[1]))
+        return self.tensors[-1]
 
 
 @dataclass(frozen=True)
@@ -55,6 +84,21 @@ class Ranks:
             dist.gather_object(value, values or None, group=_cpu_group(dist.group.WORLD))
         return values
 
+    def broadcast(self, value: T) -> T:
+        """Rank zero's value. Large tensors travel beside its pickle, so that no rank holds them twice."""
+        if self.world_size == 1:
+            return value
+        group, outline, tensors = _cpu_group(dist.group.WORLD), io.BytesIO(), list[torch.Tensor]()
+        if self.rank == 0:
+            _Packer(outline, tensors).dump(value)
+        message = [outline.getvalue()]
+        dist.broadcast_object_list(message, 0, group)
+        if self.rank != 0:
+            value = _Unpacker(io.BytesIO(message[0]), tensors).load()
+        for tensor in tensors:
+            dist.broadcast(tensor.view(-1).view(torch.uint8), 0, group)
+        return value
+
     def on_all(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank and wait for the others. If it fails on one, it raises on all."""
         try:
@@ -71,7 +115,7 @@ class Ranks:
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank zero alone, and broadcast its result or its failure."""
         result: Any = self.on_all(work if self.rank == 0 else lambda: None)
-        return self.all_gather(result)[0]
+        return self.broadcast(result)
 
     def local_rank_zero_first(self, work: Callable[[], T]) -> T:
         """Run `work` on one rank per node and then on the rest, which find what the first has downloaded."""

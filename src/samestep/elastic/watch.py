@@ -46,7 +46,7 @@ class Watch(TorchFunctionMode):
         self._statistics.pop(tensor, None)
 
     def is_shared(self, tensor: Tensor) -> bool:
-        return tensor in self._shared
+        return tensor in self._shared or isinstance(tensor, nn.Parameter)
 
     def note(self, what: str) -> None:
         """Name the innermost of the model's modules that is running."""
@@ -78,6 +78,9 @@ class Watch(TorchFunctionMode):
         if drew or kwargs.get("generator") is not None:
             self.note(RANDOM)
         inputs = list(_tensors([args, kwargs]))
+        for each in inputs:
+            if isinstance(each, nn.Parameter):  # FSDP makes others while a block runs
+                self.share(each)
         own = [each for each in inputs if each not in self._shared and each not in self._statistics]
         by_row = [each for each in own if self._has_rows(each)]
         statistics = [each for each in inputs if each in self._statistics]

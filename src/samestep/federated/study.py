@@ -27,6 +27,7 @@ from samestep.federated.partition import client_count, partition
 from samestep.federated.rounds import run_rounds
 from samestep.federated.server import introductions
 from samestep.federated.settings import FederationSettings
+from samestep.remote.urls import url_of
 from samestep.runs.identity import Identity, counted, identifying_settings, short_digest
 from samestep.runs.run import claim_run
 
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 FIXED = {  # settings that a study cannot honour, with the one value that it accepts
     "resume.path": None,
+    "trainer.fsdp": False,
     "loader.on_bad_sample": "error",
     "trainer.val_check_interval": 1,
     "trainer.check_val_every_n_epoch": 1,
@@ -118,6 +120,10 @@ def agreed_settings(job: Job, settings: FederationSettings) -> dict[str, Any]:
 
 def _serve_site(job: Job, settings: FederationSettings, site: int) -> Result:
     home = job.settings.run.dir or job.settings.paths.outputs
+    if url := url_of(home):
+        raise UserError(
+            f"A site keeps its models on its own disk, and not in {url}. Set run.dir to a folder."
+        )
 
     def site_folder(number: int, study_id: str) -> Path:
         # A digest, since the server's text must name no path.

@@ -19,9 +19,15 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from samestep.config.fields import declared_keys
 from samestep.config.job import Job, Result
 from samestep.config.settings import Settings
+from samestep.remote import urls
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+# For what must lie on this machine, where `paths.outputs` is a URL.
+OmegaConf.register_new_resolver(
+    "samestep.local", lambda value: str(urls.local_path(value)) if urls.is_url(value) else value, replace=True
+)
 
 FLAGS_WITH_A_VALUE = ["--cfg", "-c", "--package", "-p", "--experimental-rerun"]
 FLAGS_WITH_A_VALUE += ["--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"]
@@ -130,7 +136,7 @@ def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, h
         choices=dict(hydra.runtime.choices),
         overrides=OmegaConf.to_container(hydra.overrides.task, resolve=False),  # type: ignore[arg-type]
         config_dirs=[source.path for source in hydra.runtime.config_sources if source.schema == "file"],
-        sweep_folder=Path(hydra.sweep.dir).expanduser() if hydra.mode == RunMode.MULTIRUN else None,
+        sweep_folder=urls.local_path(hydra.sweep.dir) if hydra.mode == RunMode.MULTIRUN else None,
         number=int(hydra.job.get("num", 0)),
     )
 

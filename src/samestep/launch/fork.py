@@ -82,6 +82,7 @@ def _ending(answers: dict[int, Any], watchdog: Watchdog) -> BaseException | None
             isinstance(error, PeerFailed),
             isinstance(error, Crash),
             not isinstance(error, Lost),
+            isinstance(error, Stopped),  # rank zero alone knows whether the stop was uploaded
         ),
         default=None,
     )

@@ -22,6 +22,7 @@ from samestep.config.settings import is_location
 from samestep.elastic.ranks import TIMEOUT, Ranks
 from samestep.errors import RunError, Stopped, UserError
 from samestep.launch import cluster, rank
+from samestep.remote.urls import url_of
 from samestep.reporting import console
 
 log = logging.getLogger(__name__)
@@ -149,8 +150,10 @@ def _require_same_settings(job: Job, ranks: Ranks) -> None:
 
 
 def _require_shared_folder(job: Job, ranks: Ranks) -> None:
-    """Every rank reads the checkpoints that rank zero writes. Without this, that would fail after training."""
+    """Ranks write their shards, their errors and their clients there, and a later start may have another rank zero."""
     folder = job.settings.run.dir or job.sweep_folder or job.settings.paths.outputs
+    if url_of(folder) and not job.settings.federation:
+        return
     with ExitStack() as cleanup:
 
         def mark() -> Path | None:
@@ -166,5 +169,5 @@ def _require_shared_folder(job: Job, ranks: Ranks) -> None:
     if not all(sees):
         raise UserError(
             f"Rank {sees.index(False)} does not see what rank 0 writes in {ranks.all_gather(folder)[0]}. Set "
-            "paths.outputs or run.dir to a file system that all nodes share."
+            "paths.outputs or run.dir to a file system that all nodes share, or to a bucket."
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.files import atomic_write, write_csv, write_json
+from samestep.remote import urls
 from samestep.reporting import console
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
         folder / "summary.csv", [*front, *metrics, "weights_sha256", "overrides", "folder", "error"], rows
     )
     cells = ([*(row.get(key) for key in front + main), (row["weights_sha256"] or "")[:8]] for row in rows)
-    console.table(f"Sweep {folder}", [*front, *main, "weights"], cells)
+    console.table(f"Sweep {urls.shown(folder)}", [*front, *main, "weights"], cells)
 
     others = [key for key in swept if key != "seed"]
     groups = _over_seeds(rows, others if "seed" in swept else ["job", *others], metrics)

@@ -45,7 +45,7 @@ class ValidationNames(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics
         new = {name: value.cpu() for name, value in metrics.items() if value is not self._before.get(name)}
-        new = Ranks(trainer.global_rank, trainer.world_size).all_gather(new)[0]
+        new = Ranks(trainer.global_rank, trainer.world_size).broadcast(new)
         metrics.update(
             {f"val/{name}": value for name, value in new.items() if not name.startswith("val/")} | new
         )

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
-from samestep import pulse, signals
+from samestep import dtensors, pulse, signals
 from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
 from samestep.errors import Displaced, PeerFailed, RunError, Stopped, UserError
@@ -20,6 +21,7 @@ from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import bad_samples, cursors, machine
 from samestep.resume.agreement import Agreement, agree
+from samestep.resume.background import Background
 from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
 from samestep.resume.losses import Losses, has_loss_scale
@@ -48,6 +50,12 @@ class Policy:
     max_seconds: float | None = None
     max_bad_share: float = 0.05
     stop_timeout: float | None = STOP_TIMEOUT
+    background: Background = "auto"
+
+    @property
+    def upload_patience(self) -> float:
+        """For how long a stop waits for a bucket that does not answer."""
+        return (self.stop_timeout or STOP_TIMEOUT) / 2
 
 
 class ExactResume(Callback, Supervisor):
@@ -56,7 +64,7 @@ class ExactResume(Callback, Supervisor):
     To use it, make it the loaders' supervisor, put it `around` the other callbacks, and fit within
     `signals.deferred()`. A new fit begins with `state`. One that continues the checkpoint `start` takes its
     state from that, but for `state.devices`, which the caller has needed before. `on_save` is called on rank zero
-    after each checkpoint. `compiled` says that the loss goes through `torch.compile`.
+    once a checkpoint is whole. `compiled` says that the loss goes through `torch.compile`.
     """
 
     def __init__(
@@ -110,7 +118,10 @@ class ExactResume(Callback, Supervisor):
         # A script's ranks may each follow a sampler of their own.
         is_alone = loader.devices.ranks != self.ranks and loader.combination.sources[0].plain
         changed = loader.training and self.rescue.has_own_changes()
-        agreed = agree(self.ranks, step, signal, save_due, diverged, is_alone, urgent, changed)
+        agreed = agree(
+            self.ranks, step, signal, save_due, diverged, is_alone, urgent, changed, self.store.activity
+        )
+        self.store.go_on(agreed.activity)
         if agreed.diverged:
             self._require_finite_losses()
         problem = bad_samples.judge(agreed.bad, loader, self.state.replaced, self.policy.max_bad_share)
@@ -124,6 +135,7 @@ class ExactResume(Callback, Supervisor):
             self._save("batch", agreed.checksum)
         elif self._before_validation:  # the validation or test is abandoned, and done again on resume
             self._save("validation")
+        self.store.flush(self.policy.upload_patience)
         if problem or agreed.signal:
             raise UserError(problem) if problem else Stopped(agreed.signal)
         if not step.is_missing:  # otherwise the loader raises the cause
@@ -148,7 +160,7 @@ class ExactResume(Callback, Supervisor):
                 or self.batch == 0
                 or (every and trainer.global_step // every > saved_step // every)
             ):
-                self._save("batch", agreed.checksum)
+                self._save("batch", agreed.checksum, background=self.policy.background)
             if not loops.skips_backward(trainer):
                 self.rescue.before_step(loops.position(trainer, self.epoch, self.batch, "batch"))
                 self._cursors_before_step = self._cursors
@@ -171,26 +183,33 @@ class ExactResume(Callback, Supervisor):
 
     # Saving.
 
-    def _save(self, phase: Phase, checksum: int | None = None, final: bool = False) -> None:
+    def _save(
+        self, phase: Phase, checksum: int | None = None, final: bool = False, background: Background = False
+    ) -> None:
         if not (final or self.policy.mid_epoch or self.batch == 0):
             return
         with pulse.saving():
-            self._write(self._before_validation or self._snapshot(phase, checksum))
+            self._write(self._before_validation or self._snapshot(phase, checksum), background)
         self._next_save = signals.deadline_in(self.policy.every_n_seconds)
         self._batch_began = time.monotonic()
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self, snapshot: Snapshot, background: Background = False) -> None:
         self._latest_validation = None
         if snapshot.state.position != self.state.position:  # unless this position is saved already
-            self.store.save(checkpoint := self._completed(snapshot))
+            checkpoint = self._completed(snapshot)
+            # Without its tensors, which must not outlive the step.
+            then = partial(self.on_save, replace(snapshot.state, weights={}, by_rank={}), self.trainer)
+            self.store.save(checkpoint, background, then)
             self.state.position = snapshot.state.position
-            if self.ranks.rank == 0:
-                self.on_save(snapshot.state, self.trainer)
             self.rescue.note_checkpoint(TrainingState.of(checkpoint))
+        if not background:
+            self.store.finish()
 
     def _save_last_whole_step(self) -> None:
         """After an exception, before any other callback has reacted to it."""
         if self.ranks.rank != 0 or not self.policy.mid_epoch or not self.state.position or self.start:
+            return
+        if self.store.mesh:  # rank zero has only its own shards
             return
         with suppress(Exception), pulse.saving():  # the device may be unusable by now, or a loss not finite
             if (snapshot := self._last_whole_step()) and self.rescue.stands_for_all_ranks(snapshot.state):
@@ -246,7 +265,7 @@ class ExactResume(Callback, Supervisor):
         """The checkpoint to write. Unlike taking a snapshot, this waits for the device and the other ranks."""
         state = snapshot.state
         self._require_finite_losses()
-        self.ranks.on_rank_zero(self._require_finite_weights)
+        (self.ranks.on_all if self.store.mesh else self.ranks.on_rank_zero)(self._require_finite_weights)
         self.ranks.on_rank_zero(self.history.sync)
         logged = state.logged if self._takes_turns() else self.ranks.all_gather(state.logged[0])
         by_rank, history = self.keeper.gathered(state.by_rank), self.history.unwritten()
@@ -270,7 +289,9 @@ class ExactResume(Callback, Supervisor):
             each for each in model.named_buffers() if each[0].endswith(("running_mean", "running_var"))
         ]
         for name, value in (*model.named_parameters(), *statistics * self.losses.are_scaled):
-            if not (is_lazy(value) or value.isfinite().all()):
+            own = dtensors.local(value)
+            # A sum is quicker, but may overflow.
+            if not (is_lazy(own) or own.detach().sum().isfinite() or own.isfinite().all()):
                 raise RunError(f"{name} is not finite after step {self.trainer.global_step - 1}. {_ADVICE}")
 
     # Continuing.
@@ -286,6 +307,7 @@ class ExactResume(Callback, Supervisor):
         }
         for part, wrapper in parts.items():
             self.keeper.cleanup.enter_context(loops.around(trainer, part, wrapper))
+        self.keeper.cleanup.callback(self.store.finish_alone)
         self.rescue, self.keeper.on_error = Rescue(trainer, self.keeper.cleanup), self._save_last_whole_step
         if self.start:
             self._restart = Restart(trainer, self.keeper, self.start, self._on_arrival)
@@ -398,7 +420,7 @@ class ExactResume(Callback, Supervisor):
             snapshot = self._snapshot("validated")
             snapshot.take_modes(self._before_validation)
             with pulse.saving():
-                self.store.save_best(self._completed(snapshot))
+                self.store.save_best(self._completed(snapshot), self.policy.background)
         self._batch_began = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -413,6 +435,7 @@ class ExactResume(Callback, Supervisor):
             self._save("batch" if self.batch else "epoch", final=True)
         elif self.ranks.rank == 0:  # the checkpoint had nothing left to train
             self.on_save(self.state, self.trainer)
+        self.store.flush()
         pulse.rest()
         run()
 

@@ -15,6 +15,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from samestep import dtensors
 from samestep.data.loader import Loader
 from samestep.data.plan import Plan
 from samestep.data.source import leaves
@@ -32,7 +33,7 @@ from samestep.resume.slots import Slots
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.resume.structure import Structure
-from samestep.resume.values import Decoder, NotPlain, copied, encode
+from samestep.resume.values import Decoder, NotPlain, copied, encode, holds_shards
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,11 @@ class Keeper(Callback):
         """On rank zero, the parts of all ranks. One that is the same on all stands once."""
         if self.ranks.world_size == 1:
             return by_rank
-        digests = self.ranks.all_gather({name: digest(parts, whole=True) for name, parts in by_rank.items()})
+        # A sharded tensor is one and the same on all ranks.
+        own = {
+            name: 0 if holds_shards(parts) else digest(parts, whole=True) for name, parts in by_rank.items()
+        }
+        digests = self.ranks.all_gather(own)
         return {
             name: parts if len({each[name] for each in digests}) == 1 else self.ranks.gather(copied(parts[0]))
             for name, parts in by_rank.items()
@@ -246,7 +251,8 @@ class Keeper(Callback):
         self.attributes.restore(self._own(saved, "attributes", {}))
         gradients = self._own(saved, "gradients", {})
         for name, parameter in self._parameters().items():
-            parameter.grad = gradients[name].to(parameter.device, copy=True) if name in gradients else None
+            gradient = dtensors.like(parameter, gradients.get(name))
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
         self._scalars = self.attributes.scalars()
         self.replay.note_parts()
         self.replay.data_changed = True

@@ -14,6 +14,7 @@ from pytorch_lightning import Trainer
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
+from samestep import dtensors
 from samestep.digests import SCALARS, digest, is_installed
 from samestep.hooks import wrapped
 from samestep.lightnings import acting_callbacks, has_hook
@@ -65,6 +66,7 @@ class Rescue:
             buffers = [each for each in model.buffers() if each.layout == torch.strided]
             self._can_undo = (
                 model.automatic_optimization
+                and not any(map(dtensors.is_sharded, self._weights))
                 and not any(has_hook(model, hook) for hook in ("optimizer_step", "optimizer_zero_grad"))
                 and not any(map(is_lazy, (*self._weights, *buffers)))
                 and sum(each.nbytes for each in buffers) <= MOST_BUFFER_BYTES

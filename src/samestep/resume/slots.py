@@ -73,7 +73,11 @@ class Slots:
         self._depth += 1
         self.owners[path] = owner
         attributes, kind = vars(owner), cast(Any, type(owner))
-        for name in [name for name in attributes if name not in _not_the_users(kind)]:
+        for name in [
+            name
+            for name in attributes
+            if name not in _not_the_users(kind) and not name.startswith(modules.OF_FSDP)
+        ]:
             self._visit(Slot(f"{path}.{name}", attributes, name, owner, of_data))
         if isinstance(owner, nn.Module):
             buffers, unsaved = modules.unsaved_buffers(owner)

@@ -9,6 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Trainer
 from torch import Tensor
 
+from samestep import dtensors
 from samestep.lightnings import acting_callbacks, has_hook
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.values import copied
@@ -53,7 +54,11 @@ class Snapshot:
 
 def sums(tensors: Sequence[Tensor]) -> list[Tensor]:
     """They show a change as well as copies would, and take no memory and no wait for the device."""
-    dense = [each.detach() for each in tensors if each.layout == torch.strided and not each.is_quantized]
+    dense = [
+        dtensors.local(each).detach()
+        for each in tensors
+        if each.layout == torch.strided and not each.is_quantized
+    ]
     as_bits = {
         1: torch.uint8,
         2: torch.int16,

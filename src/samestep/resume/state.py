@@ -13,7 +13,8 @@ from samestep.resume.structure import Structure
 from samestep.turns.record import DeviceRecord
 
 FORMAT = 2
-READABLE = (1, 2)  # format 2 added `devices` and the fields after it, up to `cursors`
+SHARDED_FORMAT = 3  # format 2 with its large tensors in other files: see `shards.py`
+READABLE = (1, 2, 3)  # format 2 added `devices` and the fields after it, up to `cursors`
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]

@@ -1,57 +1,200 @@
-"""The checkpoint store. Files are written atomically and checked when read, and they cannot run code."""
+"""The checkpoint store. A checkpoint is a file or shards, written now or later, here or in a bucket."""
 
 import hashlib
 import logging
-import os
-import pickle
-import zipfile
+import shutil
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping, MutableSequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, MutableSequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
 from pathlib import Path, PurePath
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
 
-from samestep import leases, pulse
+from samestep import dtensors, leases, pulse
 from samestep.data.internals import copy_layer_versions
-from samestep.elastic.ranks import Ranks
-from samestep.errors import RunError, UserError
-from samestep.files import atomic_write
-from samestep.resume.state import FORMAT, KEY, READABLE, Checkpoint
+from samestep.elastic.ranks import Ranks, is_local_rank_zero
+from samestep.errors import UserError
+from samestep.remote.mirror import PATIENCE, mirrored
+from samestep.remote.urls import shown, url_of
+from samestep.resume import shards
+from samestep.resume.archives import Damaged, write
+from samestep.resume.background import Background, Copies, Write
+from samestep.resume.loading import load, load_on, read, read_model, verify
+from samestep.resume.state import FORMAT, KEY, Checkpoint
+from samestep.resume.uploads import Uploads
+
+__all__ = ["FORMAT", "KEY", "Damaged", "Store", "load", "locked", "plain", "read", "verify", "write"]
+__all__ += ["Activity", "weights_in", "weights_sha256"]
 
 log = logging.getLogger(__name__)
 
+_NONE_LEFT = "No good checkpoint is left. Restore one, or start anew with resume=never."
 
-class Damaged(UserError):
-    """A file is not a whole checkpoint."""
+
+class Activity(IntEnum):
+    """What a rank's store is doing in the background. The ranks act on the highest."""
+
+    IDLE = 0
+    UPLOADING = 1
+    WRITING = 2
+
+
+@dataclass
+class _Pending:
+    """A save that has begun."""
+
+    write: Write  # of this rank's part
+    commit: Callable[[list[Any]], None] | None  # of shards: on rank zero, given what each rank has written
+    then: Callable[[], None]
+    is_best: bool
 
 
 class Store:
     """A run's checkpoints: `last.ckpt`, the `previous.ckpt` before it, and `best.ckpt`.
 
-    Call each method on all of `ranks`. Rank zero writes, and if that fails it raises on all.
+    Call each method on all of `ranks`. If one of them fails, it raises on all. With a `mesh`, the model is sharded
+    over it.
     """
 
-    def __init__(self, folder: Path, ranks: Ranks = Ranks()) -> None:
-        self.folder, self.ranks = folder, ranks
+    def __init__(self, folder: Path, ranks: Ranks = Ranks(), mesh: Any = None) -> None:
+        self.folder, self.ranks, self.mesh = folder, ranks, mesh
         self.last, self.previous = folder / "last.ckpt", folder / "previous.ckpt"
         self.best = folder / "best.ckpt"
+        self.uploads = Uploads(folder, has_shards=mesh is not None)
+        self._copies = Copies()
+        self._pending: list[_Pending] = []  # at most two: a best one, and the one after it
+        self._removal: Write | None = None  # of old shards
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        self.ranks.on_rank_zero(lambda: write(self.last, checkpoint, keep_old_as=self.previous))
+    # Saving.
 
-    def save_best(self, checkpoint: Checkpoint) -> None:
-        self.ranks.on_rank_zero(lambda: write(self.best, checkpoint))
+    def save(
+        self, checkpoint: Checkpoint, background: Background = False, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """`then` is called on rank zero once the checkpoint is whole. In the `background`, that is in `finish`."""
+        self._begin(partial(write, self.last, keep_old_as=self.previous), checkpoint, background, then)
+
+    def save_best(self, checkpoint: Checkpoint, background: Background = False) -> None:
+        self._begin(partial(write, self.best), checkpoint, background, lambda: None, is_best=True)
+
+    def _begin(
+        self,
+        write_file: Callable[[Checkpoint], None],
+        checkpoint: Checkpoint,
+        background: Background,
+        then: Callable[[], None],
+        is_best: bool = False,
+    ) -> None:
+        index, tensors = shards.split(checkpoint) if self.mesh else (checkpoint, {})
+        own: Any = [index if self.ranks.rank == 0 else {}, tensors]
+        # An epoch's checkpoint follows the best one at once. With a copy of its own, it need not wait for that.
+        follows_best = background and not is_best and [each.is_best for each in self._pending] == [True]
+        if follows_best and all(self.ranks.all_gather(Copies().has_room_for(own))):
+            copy = Copies().of(own, background=True)
+        else:
+            self.finish()
+            copy = self._copies.of(own, background)
+        index, tensors = copy or own
+        work: Callable[[], Any] = partial(write_file, index) if self.ranks.rank == 0 else dict
+        commit = None
+        if tensors:
+            folder = self.folder / self.ranks.broadcast(shards.new_name(checkpoint))
+            work = partial(shards.write, folder, tensors, self.ranks.rank)
+            commit = partial(shards.commit, folder, index, write_file)
+        after = self._pending[0].write if self._pending else None
+        self._pending.append(_Pending(Write(work, bool(copy), after), commit, then, is_best))
+        if not background:
+            self.finish()
+
+    @property
+    def activity(self) -> Activity:
+        """This rank's alone."""
+        if not all(each.write.is_done for each in self._pending):
+            return Activity.WRITING
+        return Activity.UPLOADING if self.uploads.is_busy else Activity.IDLE
+
+    def go_on(self, highest: int) -> None:
+        """Before each batch, with the highest `activity` of any rank. It never waits for a write or an upload."""
+        if self._pending and highest < Activity.WRITING:
+            self._commit()
+        elif highest == Activity.IDLE:
+            self.uploads.start_if_owed(self.ranks)
+
+    def finish(self) -> None:
+        """Wait for the saves that are under way, and raise if one has failed."""
+        if self._pending:
+            self._commit()
+        self._await_removal()
+
+    def _commit(self) -> None:
+        saves, self._pending = self._pending, []
+        with pulse.saving():
+            for save in saves:
+                written = self.ranks.on_all(save.write.result)
+                if save.commit:
+                    self.ranks.on_rank_zero(partial(save.commit, self.ranks.gather(written)))
+                if self.ranks.rank == 0:
+                    save.then()
+            self._remove_old_shards()
+            self.uploads.offer(self.ranks)
+
+    def flush(self, patience: float = PATIENCE) -> None:
+        """Before the ranks end: `finish`, and send what only other nodes hold. See `Uploads.flush`."""
+        self.finish()
+        self._copies = Copies()
+        self.uploads.flush(self.ranks, patience)
+
+    def finish_alone(self) -> None:
+        """After an exception, when the other ranks may be gone. Shards are lost then, but a single file is not."""
+        saves, self._pending = self._pending, []
+        with suppress(Exception), pulse.saving():
+            for save in saves:
+                save.write.result()
+                if not save.commit and self.ranks.rank == 0:
+                    save.then()
+
+    def _remove_old_shards(self) -> None:
+        if (in_use := self.ranks.on_rank_zero(lambda: shards.in_use(self.folder))) is None:
+            return
+        self._await_removal()
+        has_a_disk = is_local_rank_zero() if url_of(self.folder) else self.ranks.rank == 0
+        if old := self.ranks.on_all(lambda: has_a_disk and shards.discard_others(self.folder, in_use)):
+            self._removal = Write(partial(shutil.rmtree, old, ignore_errors=True), in_a_thread=True)
+
+    def _await_removal(self) -> None:
+        if self._removal:
+            with pulse.saving():
+                self._removal.result()
+            self._removal = None
+
+    # Loading.
+
+    def load_start(self, path: Path) -> Checkpoint:
+        """The one that `newest` has found. Damage in a shard shows only now, to the rank that reads it."""
+        try:
+            return load_on(self.ranks, path, self.mesh)
+        except Damaged as error:
+            if path != self.last or not self.ranks.on_rank_zero(self.previous.exists):
+                raise UserError(f"{error}\n{_NONE_LEFT}") from error
+            log.warning("%s Continuing from %s.", error, self.previous.name)
+        self.ranks.on_rank_zero(lambda: self.last.replace(self.last.with_suffix(".damaged")))
+        return self.load_start(self.previous)
 
     def load_best(self) -> Checkpoint:
-        self.ranks.on_rank_zero(lambda: verify(self.best))
-        return load(self.best)
+        """Without what only training needs."""
+        try:
+            return read_model(self.ranks, self.best, self.mesh)
+        except Damaged as error:
+            raise UserError(f"{error} Restore it, or delete best.ckpt to test the last weights.") from error
 
     def newest(self) -> Path | None:
         """The newest checkpoint that is whole, or None if there has never been one."""
-        return self.ranks.on_rank_zero(self._find_newest)
+        name = self.ranks.on_rank_zero(lambda: (path := self._find_newest()) and path.name)
+        return self.folder / name if name else None
 
     def has_best(self) -> bool:
         """Whether `best.ckpt` is whole. If not, this warns and moves a damaged file aside."""
@@ -82,89 +225,8 @@ class Store:
                 log.warning("%s is gone. Continuing from %s.", self.last, path.name)
             return path
         if problems:
-            way_out = "No good checkpoint is left. Restore one, or start anew with resume=never."
-            raise UserError("\n".join([*problems, way_out]))
+            raise UserError("\n".join([*problems, _NONE_LEFT]))
         return None
-
-
-class _InPieces:
-    """A file that shows the watchdog how a save gets on. Left alone, a slow disk would do all its work at the end."""
-
-    PIECE, SYNC_EVERY = 2**22, 2**26
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.flush, self._unsynced = file, file.flush, 0
-
-    def write(self, data: memoryview) -> int:
-        for start in range(0, len(data), self.PIECE):
-            count = self.file.write(data[start : start + self.PIECE])
-            pulse.own.written += count
-            self._unsynced += count
-            if self._unsynced >= self.SYNC_EVERY:
-                os.fsync(self.file.fileno())
-                self._unsynced = 0
-        return len(data)
-
-
-def write(path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path, keep_old_as=keep_old_as) as file:
-            torch.save(checkpoint, _InPieces(file))  # type: ignore[arg-type]
-            file.flush()
-            if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-                raise UserError(
-                    f"The checkpoint would hold {', '.join(sorted(objects))}, which cannot be loaded without "
-                    "running code. Keep only tensors, numbers, strings, lists and dicts in saved state."
-                )
-    except (OSError, RuntimeError) as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps it
-        raise RunError(
-            f"Cannot write {path}: {cause}. The earlier checkpoints are whole. Free some space or mend the "
-            "folder's permissions, then run the same command again."
-        ) from error
-
-
-def verify(path: Path) -> None:
-    """Check the archive's checksums, which `torch.load` does not: it would take a flipped bit as a weight."""
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                broken = archive.testzip()
-        except Exception as error:  # what a damaged archive raises depends on where the damage is
-            raise Damaged(f"{path} is truncated, damaged or not a checkpoint ({error}).") from error
-    if broken:
-        raise Damaged(f"{path} is damaged: {broken} fails its checksum.")
-
-
-def load(path: Path) -> Checkpoint:
-    """Load a torch file of plain data. For a file that has not been verified yet, use `read`."""
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise UserError(
-            f"{path} holds more than tensors and plain data, and loading it could run code. If you trust it, "
-            "open it yourself and save its tensors alone."
-        ) from error
-    if not isinstance(checkpoint, dict):
-        raise UserError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
-    version = checkpoint.get(KEY, {}).get("format", FORMAT)
-    if version not in READABLE:
-        raise UserError(
-            f"{path} has checkpoint format {version}, and this samestep reads up to {FORMAT}. Upgrade samestep."
-        )
-    return checkpoint
-
-
-def read(path: Path) -> Checkpoint:
-    """Verify and load a file that a user has named."""
-    if not path.is_file():
-        raise UserError(f"There is no checkpoint file at {path}. A run keeps its own in checkpoints/.")
-    with path.open("rb") as file:
-        before_zip = file.read(2) == b"\x80\x02"  # torch before 1.6 wrote no archive, and so no checksums
-    if not before_zip:
-        verify(path)
-    return load(path)
 
 
 def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
@@ -175,11 +237,14 @@ def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 
 def weights_sha256(state_dict: Mapping[str, Any]) -> str:
+    """Of a sharded model, every rank must ask. They gather one tensor at a time."""
     digest = hashlib.sha256()
     for name, value in sorted(state_dict.items()):
         if torch.is_tensor(value):
             digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
-            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(
+                dtensors.whole(value).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+            )
     return digest.hexdigest()
 
 
@@ -202,13 +267,18 @@ def plain(value: Any) -> Any:
 
 
 @contextmanager
-def locked(folder: Path, patience: float = 3) -> Iterator[leases.Lease]:
-    """Keep other processes out of a run's folder. A killed run's ranks take a moment to follow it."""
+def locked(folder: Path, patience: float = 3, upload_patience: float = 30) -> Iterator[leases.Lease]:
+    """Keep other processes out of a run's folder. A killed run's ranks take a moment to follow it.
+
+    A folder that stands for a URL is first brought up to date, and is uploaded when the block ends.
+    """
     with ExitStack() as cleanup:
         try:
             lease = cleanup.enter_context(leases.holding(folder, patience))
+            if url_of(folder):
+                cleanup.enter_context(mirrored(folder, upload_patience))
         except leases.Taken:
             raise UserError(
-                f"Another process is training in {folder}. Wait for it, stop it, or choose another run.dir."
+                f"Another process is training in {shown(folder)}. Wait for it, stop it, or choose another run.dir."
             ) from None
         yield lease

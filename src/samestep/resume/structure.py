@@ -7,6 +7,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
+from samestep import dtensors
 from samestep.resume.internals import modules
 
 
@@ -105,8 +106,9 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
 def shares_memory(one: Any, other: Any) -> bool:
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)) or one.layout != torch.strided:
         return not isinstance(one, Tensor) or one.layout != torch.strided
+    one, other = dtensors.local(one), dtensors.local(other)
     return (one.data_ptr(), one.shape, one.dtype) == (other.data_ptr(), other.shape, other.dtype)
 
 
 def _type_of(layer: nn.Module) -> str:
-    return (getattr(layer, "cls_to_become", None) or type(layer)).__name__
+    return (getattr(layer, "cls_to_become", None) or type(layer)).__name__.removeprefix("FSDP")

@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 from functools import reduce
@@ -14,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep import dtensors
 from samestep.digests import GENERATORS, SCALARS, generator_state, makes_records
+from samestep.errors import UserError
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
 _DEEPEST = 20
@@ -38,6 +41,8 @@ def encode(value: Any, depth: int = 0) -> Any:
 
     kind: Any = type(value)
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):  # a parameter is the model's
+        if dtensors.is_sharded(value):
+            return encode(_unsharded(value))
         tensor = value.detach() if kind is Tensor else value.detach().clone().as_subclass(Tensor)
         return ["tensor", tensor, tensor.is_cpu]
     if kind is np.ndarray or isinstance(value, np.generic):
@@ -69,6 +74,16 @@ def encode(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [next(name for name, base in _COLLECTIONS.items() if isinstance(value, base)), each(value)]
     raise NotPlain
+
+
+def _unsharded(tensor: Any) -> Tensor:
+    """One that all ranks have alike, such as a norm of the gradients."""
+    if not all(placement.is_replicate() for placement in tensor.placements):
+        raise UserError(
+            f"An attribute holds a sharded tensor of the shape {list(tensor.shape)}, which a checkpoint of "
+            "trainer.fsdp cannot keep. Make it a parameter that requires no gradient, or keep its full_tensor()."
+        )
+    return dtensors.local(tensor)
 
 
 def is_plain(value: Any) -> bool:
@@ -196,16 +211,38 @@ def _record(module: str, name: str, content: Any, into: Any) -> Any:
 
 def copied(data: Any, memo: dict[Any, Tensor] | None = None) -> Any:
     """Plain data with a copy on the CPU of each tensor. Those that shared their memory share the copy."""
-    memo = {} if memo is None else memo
+    copies = {} if memo is None else memo
+
+    def copy_of(place: str, tensor: Tensor) -> Tensor:
+        if (key := memory_key(tensor)) not in copies:
+            copies[key] = tensor.detach().to("cpu", copy=True)
+        return copies[key]
+
+    return with_tensors(data, copy_of)
+
+
+def memory_key(tensor: Tensor) -> Any:
+    """It is the same for two tensors that are the same memory."""
+    if tensor.layout != torch.strided or dtensors.is_sharded(tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def with_tensors(data: Any, change: Callable[[str, Any], Any], place: str = "") -> Any:
+    """A copy of plain data with `change(place, tensor)` for each tensor. A place reads like "/state_dict/bias"."""
     if isinstance(data, Tensor):
-        is_dense = data.layout == torch.strided
-        key = (data.data_ptr(), data.shape, data.stride(), data.dtype) if is_dense else id(data)
-        if key not in memo:
-            memo[key] = data.detach().to("cpu", copy=True)
-        return memo[key]
+        return change(place, data)
     if isinstance(data, dict):
         result = copy.copy(data)
         for name, entry in data.items():
-            result[name] = copied(entry, memo)
+            result[name] = with_tensors(entry, change, f"{place}/{name}")
         return result
-    return type(data)(copied(entry, memo) for entry in data) if type(data) in (list, tuple) else data
+    if type(data) in (list, tuple):
+        return type(data)(with_tensors(each, change, f"{place}/{at}") for at, each in enumerate(data))
+    return copy.copy(data) if isinstance(data, set | bytearray) else data
+
+
+def holds_shards(data: Any) -> bool:
+    found: list[bool] = []
+    with_tensors(data, lambda _, tensor: found.append(dtensors.is_sharded(tensor)))
+    return any(found)

@@ -11,7 +11,12 @@ from samestep.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
 from samestep.files import atomic_write, set_aside, write_json
-from samestep.resume import store
+from samestep.remote.fetching import fetch
+from samestep.remote.mirror import PATIENCE, upload
+from samestep.remote.urls import shown
+from samestep.resume import shards, store
+from samestep.resume.callback import Policy
+from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, TrainingState
 from samestep.runs import finding, provenance
 from samestep.runs.finding import store_of
@@ -25,9 +30,10 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     """On rank zero: find or create the run's folder. Unless it is finished, lock it until `cleanup` closes."""
     resume = job.settings.resume
     origin = resume.path and resume.path.resolve()
+    finding.look_in_bucket(job)
     run = None if resume.policy == "never" else finding.find(job, identity, origin)
     if run and not _is_finished(run, identity):  # a finished one may be on a read-only disk
-        _lock(run, cleanup)
+        _lock(job, run, cleanup)
     if run and _is_finished(run, identity):
         if not (changed := identity.changes(run.about)):
             _mend_run_json(run)
@@ -42,11 +48,11 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     if not run:
         finding.mention_unfinished(job, identity)
         run = RunFolder(finding.unused(job, identity), about={"id": uuid.uuid4().hex[:12]})
-        _lock(run, cleanup)
+        _lock(job, run, cleanup)
 
     known = {key: value for key, value in asdict(identity).items() if value is not None}
     run.about = (
-        {"origin": origin and str(origin), "initial_weights": None} | run.about | known | {"format": FORMAT}
+        {"origin": origin and shown(origin), "initial_weights": None} | run.about | known | {"format": FORMAT}
     )
     write_json(run.path / "run.json", run.about)
     if origin and not run.start:
@@ -54,11 +60,16 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     provenance.record(job, run.path, identity.code)
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
+    upload(run.path, PATIENCE)
     return run
 
 
-def _lock(run: RunFolder, cleanup: ExitStack) -> None:
-    lease = cleanup.enter_context(store.locked(run.path))
+def stop_patience(job: Job) -> float:
+    return Policy(stop_timeout=job.settings.resume.stop_timeout).upload_patience
+
+
+def _lock(job: Job, run: RunFolder, cleanup: ExitStack) -> None:
+    lease = cleanup.enter_context(store.locked(run.path, upload_patience=stop_patience(job)))
     run.token = lease.token
     for path in (run.path / "metrics.csv", run.path / "trace.jsonl"):
         if lease.was_taken_over and path.exists():  # the earlier holder may still append to what it has open
@@ -102,35 +113,38 @@ def _reopen(run: RunFolder, identity: Identity) -> None:
 def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: Path) -> None:
     """For a run that has no checkpoint of its own yet."""
     if origin:
-        checkpoint = store.read(origin)
+        checkpoint = read_outline(origin)
         saved = Description.of(checkpoint)
         if not (TrainingState.of(checkpoint).resumable and saved.settings):
             raise UserError(
-                f"resume.path={origin} holds no whole training state. For its weights, use init_from."
+                f"resume.path={shown(origin)} holds no whole training state. For its weights, use init_from."
             )
         if differences := identity.differences(identity.migrated(saved.settings, saved.config)):
-            lines = [f"resume.path={origin} was trained with other settings or data:", *differences]
+            lines = [f"resume.path={shown(origin)} was trained with other settings or data:", *differences]
             raise UserError("\n  ".join(lines) + "\nRestore them, or take its weights alone with init_from.")
     elif job.settings.resume.policy == "must":
         raise UserError(
-            f"resume=must, but there is nothing to continue in {folder}. Use resume=auto to start it."
+            f"resume=must, but there is nothing to continue in {shown(folder)}. Use resume=auto to start it."
         )
     elif job.settings.init_from and not identity.initial_weights:
         raise UserError(
-            f"init_from={job.settings.init_from} is not a file. Name a checkpoint, such as RUN/checkpoints/best.ckpt."
+            f"init_from={shown(job.settings.init_from)} is not a file. Name a checkpoint, such as "
+            "RUN/checkpoints/best.ckpt."
         )
 
 
 def _copy_in(origin: Path, run: RunFolder) -> Path:
     """Copy `resume.path` into the run, with the history and the best checkpoint of the run that it is from."""
-    parent, state, names = RunFolder(origin.parent.parent), TrainingState.of(store.load(origin)), []
+    parent, state, names = RunFolder(origin.parent.parent), TrainingState.of(read_outline(origin)), []
+    for name in ("run.json", "metrics.csv", "trace.jsonl"):
+        fetch(parent.path / name)
     parent_id = (
         parent.read("run.json").get("id") or Description.of(finding.readable_checkpoint(parent.path) or {}).id
     )
     if parent_id == state.run["id"]:
         names = ["metrics.csv", "trace.jsonl"]
         with suppress(UserError):  # a best from after `origin` is not this run's, until it gets there again
-            if TrainingState.of(store.read(store_of(parent.path).best)).best == state.best:
+            if TrainingState.of(read_outline(store_of(parent.path).best)).best == state.best:
                 names.append("checkpoints/best.ckpt")
     store_of(run.path).folder.mkdir(exist_ok=True)
     for old, new in [
@@ -138,5 +152,7 @@ def _copy_in(origin: Path, run: RunFolder) -> Path:
         (origin, store_of(run.path).last),
     ]:
         if old.exists():
+            if new.suffix == ".ckpt":
+                shards.copy(old, read_outline(old), new.parent)
             _copy(old, new)
     return store_of(run.path).last

@@ -1,4 +1,4 @@
-"""Finding the folder of the run that a command means. Nothing is written here."""
+"""Finding the folder of the run that a command means. No run is changed here."""
 
 import logging
 from contextlib import suppress
@@ -12,7 +12,10 @@ import yaml
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.errors import UserError
+from samestep.remote.fetching import look_for_runs
+from samestep.remote.urls import shown
 from samestep.resume import store
+from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
 from samestep.runs import provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
@@ -21,6 +24,12 @@ from samestep.runs.identity import Identity, short_digest
 log = logging.getLogger(__name__)
 
 _RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "trace.jsonl", "report.html", "checkpoints")
+
+
+def look_in_bucket(job: Job) -> None:
+    """If the runs lie in one: fetch enough of those that the command could mean, for the functions below."""
+    first = path_for(job, f"{label_of(job)}-")
+    look_for_runs(first, f"{first.name}~" if job.settings.run.dir and not job.sweep_folder else first.name)
 
 
 def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
@@ -38,13 +47,15 @@ def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
                     log.warning(f"{unknown}, and cannot be continued.")
         elif (version := run.about["format"]) not in READABLE:
             raise UserError(
-                f"{run.path} has format {version}, and this samestep reads up to {FORMAT}. Upgrade it."
+                f"{run.path} has format {version}, and this samestep reads up to {max(READABLE)}. Upgrade it."
             )
         elif differences := identity.differences(run.about["settings"]):
-            refusal = f"{run.path} holds a run with other settings or data:\n  " + "\n  ".join(differences)
+            refusal = f"{shown(run.path)} holds a run with other settings or data:\n  " + "\n  ".join(
+                differences
+            )
         elif (
             origin is None
-            or str(origin) == run.about.get("origin")
+            or shown(origin) == run.about.get("origin")
             or origin == store_of(run.path).last.resolve()
         ):
             return run
@@ -100,7 +111,7 @@ def _from_a_checkpoint(folder: Path, identity: Identity, is_named: bool) -> dict
 def readable_checkpoint(folder: Path) -> Checkpoint | None:
     for path in (store_of(folder).last, store_of(folder).previous):
         with suppress(UserError):
-            return store.read(path)
+            return read_outline(path)
     return None
 
 

@@ -13,6 +13,7 @@ from samestep import leases
 from samestep.config.job import Job, Result
 from samestep.errors import Displaced
 from samestep.files import set_aside, write_json
+from samestep.remote.urls import shown
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class RunFolder:
             self.set_aside_if_damaged("result.json")
             result = self.read("result.json") or {"status": "running", "step": 0, "epoch": 0, "metrics": {}}
             yield result
-            result["folder"] = str(self.path)
+            result["folder"] = shown(self.path)
             write_json(self.path / "result.json", result)
 
 

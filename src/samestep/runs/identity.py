@@ -12,6 +12,7 @@ from typing import Any
 from samestep.config.fields import declared_keys, parse
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import Settings, is_location, observers
+from samestep.remote.fetching import fetch
 from samestep.runs.code import source_files
 
 NEUTRAL = tuple(key for key, each in declared_keys(Settings) if each.metadata["identity"] == "never")
@@ -84,10 +85,18 @@ class Identity:
 
     @classmethod
     def of(
-        cls, cfg: Config, fingerprint: str | None, size: Any, revision: str, batch_factor: int = 1
+        cls,
+        cfg: Config,
+        fingerprint: str | None,
+        size: Any,
+        revision: str,
+        batch_factor: int = 1,
+        reads_weights: bool = True,
     ) -> "Identity":
         settings, weights = identifying_settings(cfg, fingerprint, size, batch_factor), None
-        if (path := parse(Settings, cfg).init_from) and path.is_file():
+        if path := parse(Settings, cfg).init_from if reads_weights else None:
+            fetch(path)
+        if path and path.is_file():
             with path.open("rb") as file:
                 weights = hashlib.file_digest(file, "sha256").hexdigest()
         files = source_files(targets(settings) | ({"samestep.federated"} if cfg.get("federation") else set()))

@@ -9,9 +9,10 @@ from samestep.build.data import batch_factor
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
-from samestep.resume import store
+from samestep.remote.fetching import fetch
+from samestep.resume.loading import read_outline
 from samestep.resume.state import Checkpoint, TrainingState
-from samestep.runs.finding import readable_checkpoint, store_of
+from samestep.runs.finding import look_in_bucket, readable_checkpoint, store_of
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity
 
@@ -28,7 +29,8 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take
         return None
 
     def search() -> int | None:
-        records = [TrainingState.of(store.read(path)).devices for path in _checkpoints(job, identify)]
+        look_in_bucket(job)
+        records = [TrainingState.of(read_outline(path)).devices for path in _checkpoints(job, identify)]
         counts = [record.count for record in records if record.can_move]
         return None if batch_factor(job) in counts else max(counts, default=None)
 
@@ -38,7 +40,7 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take
 def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path]:
     """Of the runs that are this command on their own virtual devices."""
     if origin := job.settings.resume.path:
-        count, settings = _count_and_settings(store.read(origin))
+        count, settings = _count_and_settings(read_outline(origin))
         if count and settings and not identify(count).differences(settings):
             yield origin
         return
@@ -53,6 +55,8 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
             continue
         # A finished run is another experiment, unless it was finished on as many devices as there are now.
         if result.get("status") != "finished" or result["world_size"] == Ranks.world().world_size:
+            for checkpoint_file in (store_of(path).last, store_of(path).previous):
+                fetch(checkpoint_file)
             yield from filter(None, [store_of(path).newest()])
 
 

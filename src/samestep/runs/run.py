@@ -10,13 +10,16 @@ from pytorch_lightning.loggers import Logger
 
 from samestep import failures, pulse, signals
 from samestep.build.model import Description
+from samestep.build.sharding import mesh_of
 from samestep.config.job import Job, Result
 from samestep.elastic.ranks import Ranks
 from samestep.errors import Displaced, Lost, PeerFailed, Stopped, UserError
 from samestep.files import fenced
+from samestep.remote.mirror import PATIENCE, upload
+from samestep.remote.urls import local_path, shown, url_of
 from samestep.reporting import console, report, tracking
 from samestep.resume.store import Store
-from samestep.runs.claim import claim
+from samestep.runs.claim import claim, stop_patience
 from samestep.runs.folder import RunFolder, note_interruption
 from samestep.runs.identity import Identity
 
@@ -52,12 +55,13 @@ class Run:
             tracking.log_pictures(self.trackers, rendered, result["step"])
         tracking.log_result(self.trackers, result)
         result = self.folder.update_result(**result)
+        upload(self.folder.path, PATIENCE)
         if not self.job.quiet:
             console.show(result)
         return result
 
     def earlier_result(self) -> Result:
-        result = self.folder.read("result.json") | {"folder": str(self.folder.path)}
+        result = self.folder.read("result.json") | {"folder": shown(self.folder.path)}
         if self.ranks.rank == 0:
             log.info("This run is finished already. To train it again, add resume=never.")
             console.show(result)
@@ -78,16 +82,23 @@ def claim_run(job: Job, identity: Identity) -> Iterator[Run]:
         )
     with ExitStack() as cleanup:
         folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup))
+        if url := ranks.broadcast(url_of(folder.path)):  # another node has a folder of its own for it
+            folder.start = folder.start and local_path(url) / folder.start.relative_to(folder.path)
+            folder.path = local_path(url)
+        store = Store(folder.path / "checkpoints", ranks, mesh_of(job))
         if not folder.finished:
             pulse.note_folder(folder.path, folder.token)
             cleanup.enter_context(fenced(folder.path, folder.token))  # the other ranks too
         try:
-            yield Run(job, identity, folder, Store(folder.path / "checkpoints", ranks), ranks, cleanup)
+            yield Run(job, identity, folder, store, ranks, cleanup)
         except Stopped:
             if ranks.rank == 0:
                 note_interruption(folder.path)
+                upload(folder.path, stop_patience(job))
             step = folder.read("result.json").get("step")
-            log.info("Stopped. Run the same command to continue from step %s in %s.", step, folder.path)
+            log.info(
+                "Stopped. Run the same command to continue from step %s in %s.", step, shown(folder.path)
+            )
             raise
         except (Exception, SystemExit) as error:
             if not folder.finished:

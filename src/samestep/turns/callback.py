@@ -29,7 +29,7 @@ from samestep.turns.collected import Collected
 from samestep.turns.logs import mean_terms
 from samestep.turns.observer import Observer
 from samestep.turns.obstacles import fetches_its_own
-from samestep.turns.passes import Habits, Passes
+from samestep.turns.passes import Habits, Passes, sharding_of
 from samestep.turns.record import DeviceRecord
 from samestep.turns.step import StepInTurns
 
@@ -177,9 +177,12 @@ class OnVirtualDevices(Callback):
         precision, backward = getattr(trainer.precision_plugin, f"{kind}_step_context"), None
         assert self.loader is not None and self.batches
 
+        sharded = sharding_of(trainer, self.loader)
+
         def models_step(*args: Any) -> Any:
             with precision():
-                return getattr(model, _STEPS[kind])(*args)
+                step = partial(getattr(model, _STEPS[kind]), *args)
+                return sharded.take_turn(kind, step) if sharded else step()
 
         if kind == "train":
             backward = partial(self._lightnings_backward, model=model, optimizer=trainer.optimizers[0])
@@ -188,6 +191,8 @@ class OnVirtualDevices(Callback):
         passes = Passes(trainer, self.loader, self.habits, backward)
         output = StepInTurns(trainer, self.batches, passes, forward, precision).run(batch)
         self._gradients = passes.gradients
+        if sharded:
+            sharded.end_step()
         return output
 
     def _free_old_gradients(self, batch_idx: int) -> None:

@@ -188,8 +188,10 @@ class Observer:
 
     def note_obstacle(self, loader: Loader, obstacle: str) -> None:
         self.record.obstacle = obstacle
+        if loader.devices.sharded:
+            raise refusal("trainer.fsdp", obstacle)
         if loader.devices.fixed:
-            raise refusal(loader.devices.count, obstacle)
+            raise refusal(f"virtual_devices={loader.devices.count}", obstacle)
         if loader.devices.takes_turns:  # the run had not come across this before it moved to fewer devices
             self._require_lockstep(loader)
             self._warn(
@@ -234,7 +236,7 @@ def _deal(devices: VirtualDevices, rows: int) -> str:
     line = f"{_some(count, 'virtual device')} of up to {_some(rows, 'row')} on {_some(real, 'device')}"
     if not devices.takes_turns:
         return f"{line}, with plain DDP." if real > 1 else f"{line}."
-    line += f", in {_some(turns, 'turn')}."
+    line += f", in {_some(turns, 'turn')}{', with FSDP' * devices.sharded}."
     if count > real and count % real:
         even = max(number for number in range(1, real) if count % number == 0)
         line += f" The deal is uneven, which wastes {1 - count / (turns * real):.0%} of the devices' time."

@@ -13,6 +13,7 @@ from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from samestep import dtensors
 from samestep.errors import UserError
 from samestep.hooks import replaced
 from samestep.turns.model_state import teacher_of
@@ -22,6 +23,8 @@ _COLLECTIVES += ["all_to_all_single", "broadcast", "gather", "reduce", "reduce_s
 # Their collectives are ours, or serve `self.log`, or are part of one that has been noted.
 _HARMLESS = (
     "samestep.elastic.",
+    "samestep.sharding.",
+    "torch.distributed.fsdp.",
     "torchmetrics.",
     "lightning_fabric.",
     "lightning.fabric.",
@@ -29,10 +32,10 @@ _HARMLESS = (
 )
 
 
-def refusal(asked: int, obstacle: str) -> UserError:
+def refusal(setting: str, obstacle: str) -> UserError:
     return UserError(
-        f"virtual_devices={asked} needs a model that can take turns, and this one cannot, because {obstacle}. "
-        "Change that, or leave virtual_devices out."
+        f"{setting} needs a model that can take turns, and this one cannot, because {obstacle}. "
+        f"Change that, or leave {setting.partition('=')[0]} out."
     )
 
 
@@ -63,11 +66,13 @@ def obstacle_in(model: LightningModule, sync_batchnorm: bool) -> str:
 @contextmanager
 def noting_collectives(strategy: Strategy, note: Callable[[str], None]) -> Iterator[None]:
     """Call `note(obstacle)` before any collective of the model's own. It would meet other ranks' turns by chance."""
+    # Under FSDP, Hugging Face's `generate` keeps the ranks in step, and all take each turn together.
+    harmless = (*_HARMLESS, "transformers.generation.") if hasattr(strategy, "sharded") else _HARMLESS
 
     def noted(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
         @torch.compiler.disable
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not _caller().startswith(_HARMLESS):
+            if not _caller().startswith(harmless):
                 note(f"its step calls {name}, where it could call samestep.gather or samestep.mean")
             return collective(*args, **kwargs)
 
@@ -83,7 +88,7 @@ def noting_collectives(strategy: Strategy, note: Callable[[str], None]) -> Itera
 @contextmanager
 def noting_changed_parameters(model: nn.Module, note: Callable[[str], None]) -> Iterator[None]:
     """Call `note(name)` for each parameter that the block changes, unless it is put back between turns."""
-    restored = set(teacher_of(model))
+    restored = set() if any(map(dtensors.is_sharded, model.parameters())) else set(teacher_of(model))
     watched = {name: each for name, each in model.named_parameters() if each not in restored}
     before = _sums(watched.values())  # a tensor's version would miss a change through `.data`
     yield
@@ -93,7 +98,7 @@ def noting_changed_parameters(model: nn.Module, note: Callable[[str], None]) -> 
 
 
 def _sums(tensors: Iterable[Tensor]) -> list[float]:
-    return [each.detach().sum().nan_to_num().item() for each in tensors]
+    return [dtensors.local(each).detach().sum().nan_to_num().item() for each in tensors]
 
 
 @contextmanager

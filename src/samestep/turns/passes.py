@@ -5,9 +5,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Trainer
 from torch import Tensor
@@ -17,6 +16,10 @@ from samestep.elastic import messages
 from samestep.elastic.exchange import Exchange
 from samestep.elastic.ordered_sum import OrderedSum, Spare
 from samestep.errors import UserError
+
+if TYPE_CHECKING:
+    from samestep.sharding.fsdp import Sharded
+    from samestep.sharding.sums import ShardedSum
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,7 @@ class Passes:
         shares = {index: own / self.rows for index, own in rows.items()}
         self.exchange = Exchange(self.devices, shares, trainer.strategy.root_device)
         self.scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.sharded = sharding_of(trainer, loader)
         self.parameters = _trained(trainer) if backward else []
         self.gradients: list[tuple[Tensor, Tensor]] = []  # each parameter that was used, with its sum
         self._accumulated = [parameter.grad for parameter in self.parameters]
@@ -65,7 +69,11 @@ class Passes:
         self._number += 1
         # Gradients that are being accumulated may still lie in the spare memory.
         spare = self.habits.spare if all(each is None for each in self._accumulated) else {}
-        self._sum = OrderedSum(self.parameters, self.devices, spare)
+        self._sum: OrderedSum | ShardedSum = (
+            self.sharded.new_sum(self.parameters)
+            if self.sharded
+            else OrderedSum(self.parameters, self.devices, spare)
+        )
         self._report, self.gradients = _Report(), []
         for parameter in self.parameters:
             parameter.grad = None
@@ -91,25 +99,25 @@ class Passes:
         if exchange.live and exchange.calls:
             one_mean = all(messages.agree_on(self.devices.ranks, "the loss", one_mean))
         self._report.one_mean &= one_mean
-        if not isinstance(loss, Tensor) or (exchange.guessed and not one_mean):
+        is_usable = isinstance(loss, Tensor) and not (exchange.guessed and not one_mean)
+        # A placeholder goes back only to take part in the others' exchanges.
+        is_needed = is_usable and bool(weight or (exchange.awaited and not one_mean))
+        if not self._sum.goes_back(is_needed, isinstance(loss, Tensor)):
             return
-        if weight == 0 and (one_mean or not exchange.awaited):
-            return  # a placeholder goes back only to take part in the others' exchanges
         if total is not None and one_mean:
-            loss, weight = total / self.rows, 1
+            loss, weight = total / self.rows, int(weight > 0)
         else:
             # The weight goes on the gradients and not on the loss. So devices that compute the same global loss
             # get the very same gradient for it, and need no third pass.
             loss = loss / self.devices.count
         loss = loss / self.trainer.accumulate_grad_batches
-        overlaps = self.habits.overlap and self.devices.ranks.world_size > 1 and not self._report.guessed
-        with ExitStack() as stack:
-            if overlaps and step is self.last and weight:
-                stack.enter_context(
-                    self._sum.sending(step.device, weight, lambda: one_mean or not exchange.awaited)
-                )
-            backward(self.scaler.scale(loss) if self.scaler else loss)
-        self._sum.take(step.device, weight)
+        loss, weight = self.scaler.scale(loss) if self.scaler else loss, weight if is_needed else 0
+        overlaps = self.habits.overlap and not self._report.guessed
+
+        def may_send() -> bool:
+            return overlaps and (one_mean or not exchange.awaited)
+
+        self._sum.add(backward, loss, step.device, weight, step is self.last, may_send)
 
     def end(self) -> bool:
         """Returns whether this pass is the step's last, which is the same on all ranks. Then `gradients` are set."""
@@ -149,6 +157,10 @@ class Passes:
         self.habits.tolerance = NONDETERMINISM
         log.warning("The model does not quite repeat its results. On a GPU, set deterministic=true for that.")
         return True
+
+
+def sharding_of(trainer: Trainer, loader: Loader) -> "Sharded | None":
+    return trainer.strategy.sharded if loader.devices.sharded else None  # type: ignore[attr-defined]
 
 
 def _state(report: _Report) -> str:

@@ -51,7 +51,7 @@ def choose(
     """The virtual devices for `virtual_devices=asked`. `keeps_count` if the batches depend on their number."""
     if asked:
         if obstacle:
-            raise refusal(asked, obstacle)
+            raise refusal(f"virtual_devices={asked}", obstacle)
         return VirtualDevices(ranks, asked, fixed=True)
     if asked is False or earlier.format_1:
         return VirtualDevices(ranks, ranks.world_size, format_1=True)

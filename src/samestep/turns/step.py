@@ -33,7 +33,7 @@ class StepInTurns:
         self.ranks, self.device = self.loader.devices.ranks, self.trainer.strategy.root_device
         self.first, self.layers = self.loader.step, list(self.model.modules())
         self.training, self.logs = self.passes.backward is not None, Logs(self.layers, self.device)
-        self.teacher = teacher_of(self.model) if self.training else []
+        self.teacher = teacher_of(self.model) if self.training and not self.loader.devices.sharded else []
         # By virtual device: what its turn has logged, returned as its loss, and added to metrics.
         self._notes: dict[int, dict[str, Any]] = {}
 
@@ -44,8 +44,6 @@ class StepInTurns:
             start, collected = ModelState(self.layers, self.teacher), Collected(self.layers)
             while not self._one_pass(first_batch, start):
                 start.restore()
-                collected.restore()
-            if self.first.weight == 0:  # this rank had only a placeholder
                 collected.restore()
             if self.training and self.ranks.world_size > 1:
                 start.follow_rank_zero(self.ranks, self.device)
@@ -80,8 +78,11 @@ class StepInTurns:
         self.loader.scope.exchange = self.passes.begin_turn(step)
         # As Lightning skips a script's step if the collate function returns None. A `Task` sees to that itself.
         is_skipped = self.training and step.emptied and self.loader.combination.is_one_dataloader
+        before = None if step.weight else Collected(self.layers)
         output = None if is_skipped else self.forward(batch)
         self.passes.end_turn(step, output)
+        if before:  # a placeholder counts for nothing
+            before.restore()
         output = apply_to_collection(output, Tensor, lambda each: each.detach(), allow_frozen=True)
         is_scalar = isinstance(output, Tensor) and output.ndim == 0
         terms = terms_of(output) if self.training or is_scalar else {}

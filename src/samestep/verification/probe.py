@@ -17,6 +17,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.modules import module as torch_module
 
+from samestep import dtensors
 from samestep.digests import digest
 from samestep.hooks import wrapped
 from samestep.lightnings import PACKAGES, acting_callbacks, has_hook
@@ -88,6 +89,7 @@ class Probe(Callback):
         self._file.write(json.dumps(event | {"epoch": trainer.current_epoch, "values": values()}) + "\n")
 
     def _summary(self, value: Any) -> list[float]:
+        value = dtensors.whole(value)
         if self.orders.exact:
             return [digest(value, whole=True, other=lambda each: getattr(each, "__dict__", None))]
         flat = torch.as_tensor(value).detach().cpu()

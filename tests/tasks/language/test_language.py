@@ -1,19 +1,25 @@
 """The language task, against plain formulas and Hugging Face's own loss."""
 
 import math
+import os
 import random
+import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Run, assert_identical, evaluate, job, predict
+from harness import Run, assert_equivalent, assert_identical, evaluate, execute, job, predict
+from pytorch_lightning import Callback
 from toy.streams import write
 
 from samestep import UserError
 from samestep.build.data import read_dataset
 from samestep.build.model import build_model
 from samestep.build.optimizer import build_optimizer, build_schedule
+from samestep.errors import Crash
+from samestep.resume import shards
 
 tokenizers = pytest.importorskip("samestep.tasks.language.tokenizers")
 
@@ -229,3 +235,42 @@ def test_distilgpt2_has_its_own_loss_and_fine_tunes(text, train):
     )
     first, last = (float(row["val/loss"]) for row in run.rows if "val/loss" in row)
     assert last < first < float(run.rows[0]["train/loss"])
+
+
+class KilledInASave(Callback):
+    """The last rank dies once it has written its own shards of step 4."""
+
+    def on_train_start(self, trainer, _):
+        write = shards.write
+
+        def fatally(folder, *arguments):
+            written = write(folder, *arguments)
+            if folder.name.startswith("shards-4-") and trainer.global_rank == trainer.world_size - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return written
+
+        shards.write = fatally
+
+
+@pytest.mark.slow
+def test_under_fsdp_it_is_killed_in_training_and_in_a_save(text, train, tmp_path):
+    settings = (*text, *BRIEF, "model.layers=2", "model.dropout=0.1", "resume.every_n_steps=1")
+    settings += ("trainer=fsdp", "trainer.devices=2", "run.report=true")
+    run = train(*settings, dir=tmp_path / "run", stop_at="train after 3", how="SIGKILL")
+    with pytest.raises(Crash, match="SIGKILL"):
+        execute(replace(job(*settings, f"run.dir={run.dir}"), probes=[KilledInASave()]))
+    assert run.result["step"] == run.checkpoint("last")["global_step"] == 3
+    assert list(run.dir.glob("checkpoints/shards-4-*/rank-00001-*"))
+    assert_identical(train(*settings, dir=run.dir), train(*settings))
+    assert (
+        not list(run.dir.glob("checkpoints/shards-4-*")) and "<pre" in (run.dir / "report.html").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_under_fsdp_it_moves_from_two_ranks_to_three_to_one_device(text, train, tmp_path):
+    settings, folder = (*text, *BRIEF, "model.layers=2", "trainer.precision=64"), tmp_path / "run"
+    two, three = (("trainer=fsdp", f"trainer.devices={count}") for count in (2, 3))
+    train(*settings, *two, "resume.every_n_steps=1", dir=folder, stop_at="train after 3", how="SIGKILL")
+    train(*settings, *three, dir=folder, stop_at="train after 4")
+    assert_equivalent(train(*settings, dir=folder), train(*settings, *two))

@@ -8,6 +8,7 @@ from torchmetrics import Metric
 # Attributes that belong to one process: ModelCheckpoint's clock, and what torch and torchmetrics keep for speed.
 NOT_STATE = {"_last_time_checked", "_flat_weight_refs", "_flat_weights", "_device", "_compiled_call_impl"}
 NOT_STATE |= {"_initialize_hook", "_load_hook"}  # of a lazy layer
+OF_FSDP = "__composable_api"  # how the names of its attributes begin
 
 
 def unsaved_buffers(module: nn.Module) -> tuple[dict[str, Any], list[str]]:

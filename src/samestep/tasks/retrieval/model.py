@@ -212,6 +212,8 @@ class Retriever(Task):
         image = torch.zeros_like(text)
         if in_gallery.any():
             image[in_gallery] = self.embed_images(batch["images"][in_gallery])
+        elif self.sharded:  # the other ranks need this one's shards of the image tower
+            self.embed_images(batch["images"][:1])
         return {"text": text, "image": image}
 
     def score(self, outputs: dict[str, Tensor], dataset: EvaluationPairs) -> dict[str, float]:

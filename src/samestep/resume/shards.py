@@ -1,0 +1,231 @@
+"""A sharded checkpoint. Each rank writes its own rows, and reads only the files that hold those which it needs.
+
+    last.ckpt                       the index: a checkpoint with a note in place of each sharded tensor
+    shards-<step>-<word>/
+        rank-<r>-<n>.safetensors    written by torch.distributed.checkpoint, whose usual format is a pickle
+        files.json                  their sizes and checksums
+
+A folder is never written twice, and its index is written last. So a kill leaves the earlier checkpoints whole.
+"""
+
+import json
+import re
+import shutil
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep import checksums, dtensors, pulse
+from samestep.checksums import Entry
+from samestep.errors import UserError
+from samestep.files import require_to_hold, write_json
+from samestep.remote.fetching import fetch, fetch_shard
+from samestep.remote.manifest import LISTING, SHARD_FOLDER
+from samestep.remote.urls import shown, url_of
+from samestep.resume import archives
+from samestep.resume.archives import Damaged
+from samestep.resume.state import KEY, SHARDED_FORMAT, Checkpoint
+from samestep.resume.values import with_tensors
+
+FILE_BYTES = 2**27  # about. The writer holds two more copies of a file's content
+_NOTE = "in shards"
+
+Files = dict[int, dict[str, Tensor]]  # a rank's tensors, by the number of their file and their key
+
+
+# Saving.
+
+
+def split(checkpoint: Checkpoint) -> tuple[Checkpoint, Files]:
+    """On all ranks: the index, and the sharded tensors."""
+    files: Files = defaultdict(dict)
+    total = 0
+
+    def take(key: str, tensor: Any) -> Any:
+        nonlocal total
+        if not dtensors.is_sharded(tensor) or not tensor.placements[0].is_shard(0):
+            return dtensors.whole(tensor)
+        number, total = total // FILE_BYTES, total + tensor.nbytes // tensor.device_mesh.size()
+        files[number][key] = tensor
+        return {_NOTE: key, "file": number, "shape": list(tensor.shape), "dtype": tensor.dtype}
+
+    return with_tensors(checkpoint, take), dict(files)
+
+
+def new_name(checkpoint: Checkpoint) -> str:
+    return f"shards-{checkpoint['global_step']}-{uuid.uuid4().hex[:8]}"
+
+
+def write(folder: Path, files: Files, rank: int) -> dict[str, Entry]:
+    """This rank's part. It needs no other rank, so a thread can do it."""
+    import torch.distributed.checkpoint as dcp
+
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # which it says of `no_dist`
+    entries, own_folder = {}, folder / f".rank-{rank}"  # the writer gives all ranks' files one name
+    try:
+        for number, tensors in files.items():
+            if not (held := _untied(tensors)):
+                continue
+            own_folder.mkdir(parents=True, exist_ok=True)
+            writer = dcp.HuggingFaceStorageWriter(str(own_folder), save_distributed=True)
+            # Or this thread would use the first GPU, whichever is the rank's.
+            writer.per_thread_copy_ahead = 0
+            dcp.save(held, storage_writer=writer, no_dist=True)
+            (written,) = own_folder.iterdir()
+            path = written.rename(folder / _file_name(rank, number))
+            own_folder.rmdir()
+            entries[path.name] = checksums.entry_of(path)
+            pulse.own.written += entries[path.name]["size"]
+    except OSError as error:
+        raise archives.cannot_write(folder, error) from error
+    except dcp.CheckpointException as error:
+        ((cause, _),) = error.failures.values()
+        raise archives.cannot_write(folder, cause) from error
+    return entries
+
+
+def _untied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those of which this rank has rows. safetensors refuses two that are the same memory, as tied weights are."""
+    held, seen = {}, set()
+    for key, each in tensors.items():
+        if len(own := dtensors.local(each)):
+            held[key] = each.clone() if own.data_ptr() in seen else each
+            seen.add(own.data_ptr())
+    return held
+
+
+def commit(
+    folder: Path,
+    index: Checkpoint,
+    write_index: Callable[[Checkpoint], None],
+    by_rank: list[dict[str, Entry]],
+) -> None:
+    """On rank zero, once all have written."""
+    write_json(folder / LISTING, {name: entry for own in by_rank for name, entry in own.items()})
+    about = {"format": SHARDED_FORMAT, "shards": {"folder": folder.name, "ranks": len(by_rank)}}
+    write_index(index | {KEY: index[KEY] | about})
+
+
+def in_use(checkpoints: Path) -> list[str] | None:
+    """The folders that the indexes here name. None if there is nothing to remove, or an index cannot be read."""
+    if not any(checkpoints.glob("shards-*")):
+        return None
+    try:
+        indexes = {path: archives.load(path, mmap=True) for path in checkpoints.glob("*.ckpt")}
+        return [folder.name for path, index in indexes.items() if (folder := folder_of(path, index))]
+    except (UserError, OSError):
+        return None
+
+
+def discard_others(checkpoints: Path, kept: list[str]) -> Path:
+    """Moves them into a hidden folder, which it returns. That is quick, and deleting it may not be."""
+    require_to_hold(checkpoints)
+    old = checkpoints / ".old"
+    for folder in checkpoints.glob("shards-*"):
+        if SHARD_FOLDER.fullmatch(folder.name) and folder.name not in kept:
+            with suppress(OSError):  # the next save tries again
+                old.mkdir(exist_ok=True)
+                folder.rename(old / folder.name)
+    return old
+
+
+def _file_name(rank: int, number: int) -> str:
+    return f"rank-{rank:05}-{number:03}.safetensors"
+
+
+# Loading. `path` is that of an index.
+
+
+def folder_of(path: Path, index: Checkpoint) -> Path | None:
+    """None for a checkpoint that is a single file."""
+    if not (about := index.get(KEY, {}).get("shards")):
+        return None
+    if not SHARD_FOLDER.fullmatch(name := str(about["folder"])):
+        raise Damaged(f"{shown(path)} is damaged: {name!r} is no folder of shards.")
+    return path.parent / name
+
+
+def listing(path: Path, index: Checkpoint) -> dict[str, Entry]:
+    """Its files, if it has any, once it is clear that they are there. Their checksums are left to their readers."""
+    if not (folder := folder_of(path, index)):
+        return {}
+    fetch(folder / LISTING)
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        entries = dict(json.loads((folder / LISTING).read_bytes()))
+        if all(re.fullmatch(r"rank-\d+-\d+\.safetensors", name) for name in entries) and (
+            url_of(folder) or all((folder / name).stat().st_size == entries[name]["size"] for name in entries)
+        ):
+            return entries
+    raise Damaged(
+        f"{shown(path)} is not whole: {folder.name}/ beside it is missing or lacks some of its files."
+    )
+
+
+def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: Any) -> Checkpoint:
+    """The checkpoint with its tensors: sharded over `mesh`, or whole if that is None."""
+    from safetensors import safe_open
+
+    folder, writers = folder_of(path, index), index[KEY]["shards"]["ranks"]
+    assert folder
+    notes = {note[_NOTE]: note for note in _notes_in(index)}
+    tensors, reads = {}, defaultdict(list)
+    for key, note in notes.items():
+        count, *others = note["shape"]
+        own = dtensors.rows_of(count, mesh.get_rank(), mesh.size()) if mesh else range(count)
+        tensors[key] = torch.empty(len(own), *others, dtype=note["dtype"])
+        each = len(dtensors.rows_of(count, 0, writers))
+        for writer in range(own.start // each, (own.stop - 1) // each + 1) if own else ():
+            theirs = dtensors.rows_of(count, writer, writers)
+            start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
+            rows = slice(start - theirs.start, stop - theirs.start)
+            target = tensors[key][start - own.start : stop - own.start]
+            reads[_file_name(writer, note["file"])].append((key, rows, target))
+    for name, wanted in reads.items():
+        with safe_open(_checked(folder / name, entries), "pt") as file:
+            for key, rows, target in wanted:
+                target.copy_(file.get_slice(key)[rows])
+    if mesh:
+        for key, note in notes.items():  # they stay on the CPU, or a GPU would hold its share twice
+            tensors[key] = dtensors.of_rows(tensors[key], note["shape"], mesh).cpu()
+    checkpoint = _filled(index, tensors)
+    del checkpoint[KEY]["shards"]
+    return checkpoint
+
+
+def copy(path: Path, index: Checkpoint, checkpoints: Path) -> None:
+    """Its shards, if it has any, for a copy of the index in another folder."""
+    if (folder := folder_of(path, index)) and folder.parent.resolve() != checkpoints.resolve():
+        entries = listing(path, index)
+        (checkpoints / folder.name).mkdir(exist_ok=True)
+        for name in entries:
+            shutil.copyfile(_checked(folder / name, entries), checkpoints / folder.name / name)
+        write_json(checkpoints / folder.name / LISTING, entries)
+
+
+def _checked(file: Path, entries: dict[str, Entry]) -> Path:
+    entry = entries.get(file.name)
+    if not (entry and (checksums.matches(file, entry) or fetch_shard(file, entry))):
+        raise Damaged(f"{shown(file)} is missing or fails its checksum.")
+    return file
+
+
+def _notes_in(data: Any) -> list[dict[str, Any]]:
+    if isinstance(data, dict):
+        return [data] if _NOTE in data else _notes_in(list(data.values()))
+    return [note for each in data for note in _notes_in(each)] if type(data) in (list, tuple) else []
+
+
+def _filled(data: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(data, dict) and _NOTE in data:
+        return tensors[data[_NOTE]]
+    if isinstance(data, dict):
+        for name, entry in data.items():
+            data[name] = _filled(entry, tensors)
+    return type(data)(_filled(each, tensors) for each in data) if type(data) in (list, tuple) else data
