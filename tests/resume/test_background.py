@@ -8,9 +8,9 @@ import pytest
 import torch
 from harness import Run, assert_identical, execute, job, on_ranks
 from pytorch_lightning import Callback
+from toy import collectives
 
 from samestep import memory
-from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError
 from samestep.redirection import throwing_writes_away
 from samestep.resume import store
@@ -147,17 +147,5 @@ def test_a_hook_whose_writes_are_thrown_away_does_not_take_a_checkpoint_with_it(
     assert store.read(tmp_path / "a.ckpt") == {"a": 1}
 
 
-def _compare_on_each_rank():
-    ranks = Ranks.world()
-    received = ranks.broadcast(_tensors() if ranks.rank == 0 else None)
-    torch.testing.assert_close(received, _tensors(), rtol=0, atol=0, check_stride=True)
-    return ranks.all_gather(ranks.rank)
-
-
-def _tensors():
-    large = torch.arange(2**16).reshape(256, 256)
-    return {"large": large, "odd": [large.T, large.bfloat16(), large > 9, large[0, 0]]}
-
-
 def test_rank_zero_sends_a_checkpoint_to_the_others():
-    assert on_ranks(2, _compare_on_each_rank) == [0, 1]
+    assert on_ranks(2, collectives.compare_a_broadcast) == [0, 1]

@@ -60,14 +60,14 @@ def all_to_all(ranks: Ranks, messages: list[T], device: torch.device, topic: str
     packed_once = {key: _pack(message, device) for key, message in packed.items()}
     outlines, data = zip(*(packed_once[id(message)] for message in messages), strict=True)
     sent = [len(each) for each in data]
-    everyones = agree_on(ranks, topic, (outlines, sent))
-    sizes = [their_sizes[ranks.rank] for _, their_sizes in everyones]
+    has_tensors = any(agree_on(ranks, topic, any(sent)))
+    theirs, sizes = zip(*ranks.all_to_all(list(zip(outlines, sent, strict=True))), strict=True)
     received = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    if any(any(their_sizes) for _, their_sizes in everyones):
-        dist.all_to_all_single(received, torch.cat(data), sizes, sent)
+    if has_tensors:
+        dist.all_to_all_single(received, torch.cat(data), list(sizes), sent)
     return [
-        apply_to_collection(their_outlines[ranks.rank], _Slot, _Slot.read, their_data)
-        for (their_outlines, _), their_data in zip(everyones, received.split(sizes), strict=True)
+        apply_to_collection(outline, _Slot, _Slot.read, their_data)
+        for outline, their_data in zip(theirs, received.split(sizes), strict=True)
     ]
 
 

@@ -48,6 +48,19 @@ def push(stack: list[Subtree], subtree: Subtree) -> None:
         _join_last_two(stack)
 
 
+def push_rows(stack: list[Subtree], first: int, size: int, rows: Tensor) -> None:
+    """As `push` would, for neighbouring subtrees of one size, but with one addition for each level of the tree."""
+    while len(rows):
+        count = 1
+        while 2 * count <= len(rows) and first % (2 * count * size) == 0:
+            count *= 2
+        level, rows = rows[:count], rows[count:]
+        while len(level) > 1:
+            level = level[0::2].add_(level[1::2])
+        push(stack, Subtree(first, count * size, [level[0]], is_ours=True))
+        first += count * size
+
+
 def _join_last_two(stack: list[Subtree]) -> None:
     right, left = stack.pop(), stack[-1]
     add = Tensor.add_ if left.is_ours else Tensor.add
@@ -108,7 +121,7 @@ class _Bucket:
                 self._flattened(self.stack.pop(0).values, number) if self.stack else self._buffer("none", 0)
             )
             sizes = [self.slice if number < len(theirs) else 0 for theirs in shapes]
-            received = self._buffer(f"received {number}", sum(map(bool, sizes)))
+            received = self._latest = self._buffer(f"received {number}", sum(map(bool, sizes)))
             own_sizes = [len(sent) // len(shapes)] * len(shapes)
             self._pending.append(dist.all_to_all_single(received, sent, sizes, own_sizes, async_op=True))
             for theirs, piece in zip(shapes, received.split(sizes), strict=True):
@@ -119,8 +132,11 @@ class _Bucket:
         """Step 3."""
         self._wait()
         stack: list[Subtree] = []
-        for theirs in self._received:
-            for subtree in theirs:
+        subtrees = [subtree for theirs in self._received for subtree in theirs]
+        if all(len(theirs) == 1 and theirs[0].size == subtrees[0].size for theirs in self._received):
+            push_rows(stack, 0, subtrees[0].size, self._latest.view(len(subtrees), self.slice))
+        else:
+            for subtree in subtrees:
                 push(stack, subtree)
         (own_slice,), self._received = total_of(stack), []
         assert own_slice is not None

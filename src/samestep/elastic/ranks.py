@@ -13,12 +13,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from samestep.elastic import doubling
 from samestep.errors import PeerFailed, RunError, Stopped
 
 T = TypeVar("T")
 
 # Of the collectives on the CPU: one rank may prepare data for hours. A dead peer is noticed at once regardless.
 TIMEOUT = timedelta(days=1)
+MOST_IN_A_RING = 8  # gloo's collectives pass from each rank to the next. More ranks use `doubling`
 
 
 @cache
@@ -66,16 +68,29 @@ class Ranks:
 
     def all_reduce_max(self, values: np.ndarray) -> np.ndarray:
         """The element-wise maximum over the ranks, in place."""
-        if self.world_size > 1:
+        if self.world_size > MOST_IN_A_RING:
+            doubling.all_reduce_max(values, _cpu_group(dist.group.WORLD))
+        elif self.world_size > 1:
             dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, _cpu_group(dist.group.WORLD))
         return values
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
+        if self.world_size > MOST_IN_A_RING:
+            return doubling.all_gather(value, _cpu_group(dist.group.WORLD))
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, _cpu_group(dist.group.WORLD))
         return values
+
+    def all_to_all(self, values: list[T]) -> list[T]:
+        """Send `values[r]` to rank r, and return what each rank has sent to this one."""
+        group, packed = _cpu_group(dist.group.WORLD), [doubling.packed(value) for value in values]
+        sent = torch.tensor([len(each) for each in packed])
+        dist.all_to_all_single(sizes := torch.empty_like(sent), sent, group=group)
+        received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+        dist.all_to_all_single(received, torch.cat(packed), sizes.tolist(), sent.tolist(), group=group)
+        return [doubling.unpacked(each) for each in received.split(sizes.tolist())]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank zero, and an empty list on the others."""

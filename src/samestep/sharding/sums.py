@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samestep.elastic.ordered_sum import Subtree, push, total_of
+from samestep.elastic.ordered_sum import Subtree, push, push_rows, total_of
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 
@@ -54,7 +54,7 @@ class ShardedSum:
         self._trees: dict[tuple[int, int], list[Subtree]] = defaultdict(list)
         self._visits: Counter[int] = Counter()
         self._weight, self._first, self._is_last = 0.0, 0, False
-        self._contributors: list[bool] = []
+        self._idle: list[int] = []  # the ranks whose gradients do not count in this turn
 
     def goes_back(self, is_needed: bool, has_loss: bool) -> bool:
         """If any rank does, all must."""
@@ -76,7 +76,8 @@ class ShardedSum:
         _: Any,
     ) -> None:
         self._weight, self._first, self._is_last = weight, device - self.ranks.rank, is_last
-        self._contributors, self._visits = self.ranks.all_gather(weight != 0), Counter()
+        self._idle = [rank for rank, theirs in enumerate(self.ranks.all_gather(weight)) if theirs == 0]
+        self._visits = Counter()
         backward(loss + self.anchor())
         self.require_one_way()
         if scalars := [each for each in self.parameters if each.ndim == 0]:
@@ -97,8 +98,12 @@ class ShardedSum:
         for device in range(summed, self._first):  # turns without a backward pass
             push(tree, Subtree(device, 1, [None], is_ours=True))
         slices = received.view(self.ranks.world_size, -1)
-        for rank, counts in enumerate(self._contributors):
-            push(tree, Subtree(self._first + rank, 1, [slices[rank] if counts else None], is_ours=True))
+        start = 0
+        for idle in self._idle:
+            push_rows(tree, self._first + start, 1, slices[start:idle])
+            push(tree, Subtree(self._first + idle, 1, [None], is_ours=True))
+            start = idle + 1
+        push_rows(tree, self._first + start, 1, slices[start:])
         if self._is_last:
             (total,) = total_of(self._trees.pop((block, self._visits[block])))
             output.zero_() if total is None else output.copy_(total)
