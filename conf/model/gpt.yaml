@@ -1,8 +1,8 @@
 # @package _global_
 # A small GPT, trained for a number of steps.
 defaults:
-  - override /optimizer: adamw
-  - override /scheduler: cosine_in_steps
+  - override /optimizer: gpt
+  - override /scheduler: gpt
 
 model:
   _target_: samestep.tasks.language.gpt.GPT
@@ -13,12 +13,7 @@ model:
 
 optimizer:
   lr: 1.0e-3
-  betas: [0.9, 0.99]
   weight_decay: 0.1
-scheduler:
-  warmup: 100
-  warmup_factor: 0.01
-  final_factor: 0.1
 loader:
   batch_size: 12
 trainer:

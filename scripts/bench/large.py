@@ -25,7 +25,7 @@ MODEL = (
     "dataset=python_docs dataset.context=16 model.layers=24 model.width=1024 model.heads=16 scheduler=none"
 )
 SETTINGS = (*MODEL.split(), "loader.batch_size=4", "loader.num_workers=0", "resume.every_n_seconds=null")
-NEEDED = 23e9  # bytes, for four ranks of DDP
+NEEDED = 16e9  # bytes
 
 
 class Pauses(pl.Callback):
@@ -68,13 +68,16 @@ def run(*overrides: str) -> dict[str, Any]:
 def rows() -> Iterator[Row]:
     if psutil.virtual_memory().available < NEEDED:
         return print(f"The suite `large` is left out, as it needs {NEEDED / 1e9:.0f} GB.", file=sys.stderr)
-    four = ("trainer.devices=4", "trainer.max_steps=3", "resume.every_n_steps=2")
-    plain, sharded = (run(*four, f"trainer.fsdp={each}", "resume.background=false") for each in (False, True))
+    brief = ("trainer.max_steps=3", "resume.every_n_steps=2")
+    four = (*brief, "trainer.devices=4", "trainer.fsdp=true")
+    # A rank of DDP holds as much on any number of ranks, and four of them would not fit in 24 GB.
+    plain = run(*brief, "trainer.devices=2", "loader.lanes_per_device=2", "resume.background=false")
+    sharded = run(*four, "resume.background=false")
     assert all(abs(one - other) < 1e-3 for one, other in zip(plain["losses"], sharded["losses"], strict=True))
     yield Row(
         "a rank's peak memory under FSDP on 4, against DDP", sharded["peak"], plain["peak"], 0.45, "GB", True
     )
-    peak = run(*four, "trainer.fsdp=true", "resume.background=true")["peak"]
+    peak = run(*four, "resume.background=true")["peak"]
     yield Row("the same, with the copy for a background save", peak, plain["peak"], None, "GB", True)
     saving = (
         "trainer.max_steps=9",

@@ -129,7 +129,7 @@ class _Span:
             if unit == "step" and trainer.max_steps >= 0:
                 return cls("step", unit, 1, trainer.max_steps, trainer.max_steps)
             if interval == unit == "epoch" and (
-                not unlimited_epochs or str(node["_target_"]).startswith("torch.")
+                not unlimited_epochs or str(node.get("_target_")).startswith("torch.")
             ):
                 return cls(interval, unit, 1, trainer.max_epochs or -1, trainer.max_epochs or -1)
             raise UserError(

@@ -252,6 +252,13 @@ class KilledInASave(Callback):
         shards.write = fatally
 
 
+def test_the_recipe_gives_way_to_another_optimiser_and_schedule(text, train):
+    run = train(
+        *text, "trainer.max_steps=2", "trainer.val_check_interval=2", "optimizer=sgd", "scheduler=none"
+    )
+    assert {float(row["lr"]) for row in run.rows} == {1e-3}
+
+
 @pytest.mark.slow
 def test_under_fsdp_it_is_killed_in_training_and_in_a_save(text, train, tmp_path):
     settings = (*text, *BRIEF, "model.layers=2", "model.dropout=0.1", "resume.every_n_steps=1")

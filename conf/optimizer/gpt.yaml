@@ -1,0 +1,5 @@
+# nanoGPT's AdamW.
+defaults:
+  - adamw
+
+betas: [0.9, 0.99]
