@@ -21,10 +21,9 @@ from measure import Row
 from samestep.resume.callback import ExactResume
 from samestep.resume.store import Activity
 
-MODEL = (
-    "dataset=python_docs dataset.context=16 model.layers=24 model.width=1024 model.heads=16 scheduler=none"
-)
-SETTINGS = (*MODEL.split(), "loader.batch_size=4", "loader.num_workers=0", "resume.every_n_seconds=null")
+DATA = ("dataset=text_windows", f"dataset.path='{Path(__file__).resolve()}'", "dataset.context=16")
+MODEL = ("model.layers=24", "model.width=1024", "model.heads=16", "scheduler=none")
+SETTINGS = (*DATA, *MODEL, "loader.batch_size=4", "loader.num_workers=0", "resume.every_n_seconds=null")
 NEEDED = 16e9  # bytes
 
 
@@ -71,7 +70,7 @@ def rows() -> Iterator[Row]:
     brief = ("trainer.max_steps=3", "resume.every_n_steps=2")
     four = (*brief, "trainer.devices=4", "trainer.fsdp=true")
     # A rank of DDP holds as much on any number of ranks, and four of them would not fit in 24 GB.
-    plain = run(*brief, "trainer.devices=2", "loader.lanes_per_device=2", "resume.background=false")
+    plain = run(*brief, "trainer.devices=2", "resume.background=false")
     sharded = run(*four, "resume.background=false")
     assert all(abs(one - other) < 1e-3 for one, other in zip(plain["losses"], sharded["losses"], strict=True))
     yield Row(
