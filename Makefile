@@ -43,8 +43,8 @@ chaos: $(READY) ## Harm real runs over 300 times, and compare their weights
 bench: $(READY) ## Measure against the usual recipes; writes outputs/bench.json
 	$(BIN)/python scripts/bench/run.py $(ARGS)
 
-runs: $(READY) ## List the runs in outputs/
-	@$(BIN)/python -m samestep.runs.listing
+runs: $(READY) ## List the runs in outputs/; ARGS="RUN RUN" compares two, ARGS=--help has more
+	@$(BIN)/python -m samestep.runs.listing $(ARGS)
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

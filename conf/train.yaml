@@ -13,6 +13,7 @@ defaults:
   - dataset: pedestrians
   - federation: none
   - callbacks: null
+  - optional project: default # conf/project/default.yaml, which samestep-new writes
   - experiment: null
   - sweep: null
   - optional local: default # conf/local/default.yaml, which git ignores
@@ -53,6 +54,8 @@ best: # how the best checkpoint is chosen
   mode: min
   split: val # test: choose on the test split; null: take the last weights
   patience: null # stop after this many validations without a better score
+  keep: 1 # above 1: also checkpoints/best-<step>.ckpt for so many best validations
+  pruner: null # see sweep=optuna
 
 optimizer:
   lr: 1e-3

@@ -24,8 +24,10 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from samestep.commands import evaluate as evaluate_command
+from samestep.commands import export as export_command
 from samestep.commands import main
 from samestep.commands import predict as predict_command
+from samestep.commands import replay as replay_command
 from samestep.commands import train as train_command
 from samestep.digests import digest
 from samestep.errors import Crash, Stopped
@@ -78,6 +80,7 @@ def with_defaults(overrides):
 
 
 WORK = {"train": train_command.train, "eval": evaluate_command.evaluate, "predict": predict_command.predict}
+WORK |= {"export": export_command.export, "replay": replay_command.replay}
 
 
 @cache
@@ -157,6 +160,14 @@ def evaluate(*overrides):
 
 def predict(*overrides):
     return execute(job(*overrides, script="predict"))
+
+
+def export(*overrides):
+    return local_path(execute(job(*overrides, script="export"))["folder"])
+
+
+def replay(*overrides):
+    return local_path(execute(job(*overrides, script="replay"))["folder"])
 
 
 def on_ranks(count, function, *arguments):

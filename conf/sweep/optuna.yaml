@@ -3,12 +3,18 @@
 defaults:
   - override /hydra/sweeper: optuna
 
+best:
+  pruner: # null lets every trial run to its end
+    _target_: optuna.pruners.MedianPruner
+    n_startup_trials: 5 # these run to their end
+    n_warmup_steps: 1 # counted in validations
+
 hydra:
   mode: MULTIRUN
   sweeper:
     direction: ${best.mode}imize
     n_trials: 20
-    n_jobs: 1
+    n_jobs: 1 # trials that are drawn at once, and that hydra/launcher=local runs side by side
     max_failure_rate: 1.0 # a failed trial does not end the search
     sampler:
       seed: 0 # a rerun asks for the same trials, and finds those that are done

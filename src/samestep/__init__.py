@@ -6,21 +6,26 @@ from typing import TYPE_CHECKING, Any
 from samestep.errors import UserError
 
 if TYPE_CHECKING:
+    from samestep.commands.load import load
     from samestep.compat.fit import fit
     from samestep.compat.loaders import ConcatLoader
+    from samestep.data.folds import fold
     from samestep.data.splits import Data, Split
     from samestep.elastic.rows import gather, mean, rand_like, randn_like
     from samestep.streams.stream import Stream
     from samestep.task import Task
     from samestep.verification.script import verify
 
-__all__ = ["Data", "Split", "Stream", "Task", "UserError"]  # for a task
+__all__ = ["Data", "Split", "Stream", "Task", "UserError", "fold"]  # for a task
 __all__ += ["gather", "mean", "rand_like", "randn_like"]  # within its loss
+__all__ += ["load"]  # for a trained model
 __all__ += ["ConcatLoader", "fit", "verify"]  # for a plain Lightning script
 
 _MODULES = {
     "ConcatLoader": "compat.loaders",
     "fit": "compat.fit",
+    "fold": "data.folds",
+    "load": "commands.load",
     "Stream": "streams.stream",
     "Task": "task",
     "verify": "verification.script",

@@ -28,6 +28,13 @@ class Lost(Crash):
     """A rank or a loader worker has died or stalled. That may be the machine's fault, so a restart may help."""
 
 
+class Diverged(RunError):
+    """A loss or a weight is not finite. The arguments are the message and the step."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Displaced(RunError):
     """Another process holds the run's folder now."""
 

@@ -87,6 +87,23 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             os.close(folder)
 
 
+def copy(old: Path, new: Path) -> None:
+    with old.open("rb") as source, atomic_write(new) as file:
+        shutil.copyfileobj(source, file)
+
+
+def link(old: Path, new: Path) -> None:
+    """A second name for a file that is never changed in place, or a copy where the file system has no links."""
+    partial = new.with_name(f".{new.name}.link.partial")
+    require_to_hold(new)
+    partial.unlink(missing_ok=True)
+    try:
+        os.link(old, partial)
+    except OSError:
+        return copy(old, new)
+    partial.replace(new)
+
+
 def folder_for_sockets() -> str:
     """A socket's path has about 100 bytes, of which temporary names take up to 40."""
     usual = tempfile.gettempdir()

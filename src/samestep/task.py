@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -14,6 +16,9 @@ from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.rows import Rows
 from samestep.errors import UserError
+from samestep.remote.urls import local_path
+from samestep.resume.loading import read_outline
+from samestep.resume.state import TrainingState
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -134,6 +139,21 @@ class Task(LightningModule):
         and `cache`, a folder that belongs to these weights.
         """
 
+    @classmethod
+    def load_from_checkpoint(
+        cls, checkpoint_path: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Self:
+        """For a run's checkpoint, this is `samestep.load`. Lightning would not know the constructor's arguments."""
+        if not (isinstance(checkpoint_path, str | PurePath) and _is_from_a_run(checkpoint_path)):
+            return super().load_from_checkpoint(checkpoint_path, map_location, *args, **kwargs)
+        changes = {name: value for name, value in kwargs.items() if name not in ("strict", "weights_only")}
+        model = import_module("samestep").load(
+            checkpoint_path, **changes
+        )  # by name: it lies in a higher layer
+        if not isinstance(model, cls):
+            raise UserError(f"{checkpoint_path} holds a {type(model).__name__}. Open it with samestep.load.")
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
+
     # What a run calls.
 
     def wrap_loss(self, wrapper: Callable[[LossFunction], LossFunction]) -> None:
@@ -239,6 +259,13 @@ class Task(LightningModule):
         for name, value in self.scores.items():
             self.log(name, torch.tensor(value, dtype=torch.float64), add_dataloader_idx=False)
         return joined
+
+
+def _is_from_a_run(path: str | PurePath) -> bool:
+    try:
+        return "config" in TrainingState.of(read_outline(local_path(path))).run
+    except UserError:
+        return False
 
 
 def _averaged(entries: list[dict[str, Any]]) -> dict[str, Any]:

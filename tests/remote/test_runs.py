@@ -16,6 +16,7 @@ from toy import large
 
 import samestep
 from samestep.errors import UserError
+from samestep.remote.urls import local_path
 from samestep.runs import listing
 
 TOY = ("dataset=toy", "resume.every_n_steps=2")
@@ -51,7 +52,7 @@ def test_the_command_finds_its_run_among_others_and_they_are_listed(bucket, trai
     new_machine()
     assert execute(job(*settings, "resume=never"))["folder"] == first["folder"] + "~2"
     new_machine()
-    assert [row[1] for row in listing.rows(listing.urls.local_path(bucket.url))] == ["finished"] * 2
+    assert [row[1] for row in listing.rows(local_path(bucket.url))] == ["finished"] * 2
 
 
 def test_a_machine_with_an_older_copy_goes_by_the_bucket(bucket, train, tmp_path, caplog, monkeypatch):
@@ -132,7 +133,7 @@ def test_a_sweep_is_done_once(bucket):
     new_machine()
     assert (again := Command(*line)).wait() == 0, again.output
     assert "Starting" not in again.output and bucket.objects()[summary] == objects[summary]
-    assert [row[1] for row in listing.rows(listing.urls.local_path(bucket.url))] == ["finished"] * 2
+    assert [row[1] for row in listing.rows(local_path(bucket.url))] == ["finished"] * 2
 
 
 @pytest.mark.slow

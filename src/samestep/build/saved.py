@@ -1,6 +1,7 @@
-"""A model from a checkpoint alone, for eval.py and predict.py. It may be a stranger's, so it may not run code."""
+"""A model from a checkpoint alone, for eval.py and its like. It may be a stranger's, so it may not run code."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,31 @@ from samestep.config.nodes import Config, merged, targets
 from samestep.config.settings import LOCATIONS, EvalSettings
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
+from samestep.remote.fetching import fetch
+from samestep.remote.urls import shown
 from samestep.resume.loading import read_model
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.task import Task
 from samestep.turns.record import DeviceRecord
 
 
-def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
-    """The job, completed from its checkpoint, with that checkpoint's model, description and devices."""
-    path = parse(EvalSettings, job.cfg).checkpoint
+def checkpoint_in(path: Path, name: str) -> Path:
+    """`path` itself, or if that is a run's folder, its checkpoint of this name."""
+    if path.suffix != ".ckpt":
+        fetch(path / "run.json")
+    return path / "checkpoints" / f"{name}.ckpt" if (path / "run.json").is_file() else path
+
+
+def restore(
+    job: Job, in_a_run: str = "best", with_samplers: bool = False
+) -> tuple[Job, Task, Description, DeviceRecord]:
+    """The job, completed from its checkpoint, with that checkpoint's model, description and devices.
+
+    `in_a_run` names the checkpoint to take from a run's folder.
+    """
+    given_path = parse(EvalSettings, job.cfg).checkpoint
+    if (path := checkpoint_in(given_path, in_a_run)) != given_path:
+        job = job.changed(checkpoint=shown(path))
     checkpoint = read_model(Ranks.world(), path, sharding.mesh_of(job))
     saved, given = Description.of(checkpoint), job.settings
     if saved.clients:
@@ -44,8 +61,10 @@ def restore(job: Job) -> tuple[Job, Task, Description, DeviceRecord]:
     if not saved.config:
         return job, _from_foreign_weights(job, path, checkpoint), saved, devices
 
-    job = _with_stored_config(job, path, saved)
-    for name in targets([job.cfg["model"], job.cfg["dataset"]]) - _trusted_targets(job):
+    job = _with_stored_config(job, path, saved, with_samplers)
+    for name in targets([job.cfg[key] for key in ("model", "dataset", "sampler")]) - trusted_targets(
+        job.config_dirs, job.overrides
+    ):
         raise UserError(
             f"{path} asks to run {name!r}, which no model, data set or experiment config here names. If the code is "
             "yours, pass its configs with --config-dir."
@@ -85,7 +104,7 @@ def _from_foreign_weights(job: Job, path: Path, checkpoint: Checkpoint) -> Task:
     return model
 
 
-def _with_stored_config(job: Job, path: Path, saved: Description) -> Job:
+def _with_stored_config(job: Job, path: Path, saved: Description, with_samplers: bool) -> Job:
     """The stored model and data set, changed by the command line's `model.*` and `dataset.*` overrides."""
     model, dataset = saved.config["model"], job.cfg.get("dataset") or {}
     for override in job.overrides:
@@ -96,11 +115,15 @@ def _with_stored_config(job: Job, path: Path, saved: Description) -> Job:
             model = merged(model, _only(job.cfg["model"], keys))
     choices = job.choices | {"model": saved.choices.get("model")}
     if not job.choices.get("dataset"):
-        stored = _on_this_machine(saved.config["dataset"], saved.config["paths"], job.cfg["paths"])
+        stored = saved.config["dataset"] if with_samplers else _without_samplers(saved.config["dataset"])
+        stored = _on_this_machine(stored, saved.config["paths"], job.cfg["paths"])
         if "sources" in stored:
             stored["sources"] = _following(stored["sources"], stored, dataset)
         dataset, choices["dataset"] = merged(stored, dataset), saved.choices.get("dataset")
-    return replace(job, cfg=job.cfg | {"model": model, "dataset": dataset}, choices=choices)
+    sampler = (saved.config if with_samplers else job.cfg)["sampler"]
+    return replace(
+        job, cfg=job.cfg | {"model": model, "dataset": dataset, "sampler": sampler}, choices=choices
+    )
 
 
 def _only(node: Any, keys: list[str]) -> Any:
@@ -110,20 +133,26 @@ def _only(node: Any, keys: list[str]) -> Any:
     return {keys[0]: _only(node[int(keys[0]) if isinstance(node, list) else keys[0]], keys[1:])}
 
 
-def _trusted_targets(job: Job) -> set[str]:
+def trusted_targets(config_dirs: Sequence[str | Path], overrides: Sequence[str] = ()) -> set[str]:
     """Those that the user's own configs or command line name."""
-    texts = [override.replace("=", ": ", 1) for override in job.overrides]
-    for folder in job.config_dirs:
-        for group in ("model", "dataset", "experiment"):
+    texts = [override.replace("=", ": ", 1) for override in overrides]
+    for folder in config_dirs:
+        for group in ("model", "dataset", "sampler", "experiment", "project"):
             texts += [file.read_text(errors="replace") for file in Path(folder, group).rglob("*.yaml")]
     return {name for text in texts for name in re.findall(r"_target_: *[\"']?([\w.]+)", text)}
 
 
-def _on_this_machine(node: Any, their_paths: Config, paths: Config, key: str = "") -> Any:
-    """A stored data set config with this machine's cache, with its data folder if need be, and no sampler."""
+def _without_samplers(node: Any) -> Any:
     if isinstance(node, dict):
         kept = {name: value for name, value in node.items() if not (name == "sampler" and "_target_" in node)}
-        return {name: _on_this_machine(value, their_paths, paths, name) for name, value in kept.items()}
+        return {name: _without_samplers(value) for name, value in kept.items()}
+    return list(map(_without_samplers, node)) if isinstance(node, list) else node
+
+
+def _on_this_machine(node: Any, their_paths: Config, paths: Config, key: str = "") -> Any:
+    """A stored data set config with this machine's cache, and with its data folder if need be."""
+    if isinstance(node, dict):
+        return {name: _on_this_machine(value, their_paths, paths, name) for name, value in node.items()}
     if isinstance(node, list):
         return [_on_this_machine(value, their_paths, paths, key) for value in node]
     if isinstance(node, str) and key in LOCATIONS:

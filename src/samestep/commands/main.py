@@ -1,5 +1,6 @@
 """From the command line to a launched job. Nothing here imports torch, so `--help` answers at once."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from samestep.launch import cluster, command_line
 from samestep.launch.local import join_cluster, launch
 from samestep.reporting import console, streams
 
+log = logging.getLogger(__name__)
+
 
 def main(work: Callable[[Job], Result], config_name: str) -> None:
     """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
@@ -34,7 +37,7 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
     os.environ["SAMESTEP_SWEEP"] = sweep.identify(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about DDP options that we chose
-    sys.argv[1:] = command_line.flags_last(arguments)
+    sys.argv[1:] = command_line.flags_last(command_line.with_project_conf(arguments))
     task: Any = partial(_hydra_task, work, config_name, command_line.typed_command())
     task.__module__ = __name__  # Hydra looks for it
     try:
@@ -83,6 +86,8 @@ def _hydra_task(work: Callable[[Job], Result], config_name: str, command: list[s
 def start(job: Job) -> Result:
     checks.check(job)
     cluster.check(job)
+    for file in command_line.hidden_configs(job):
+        log.warning(f"{file} is not read, because samestep has a config of that name. Rename yours.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that `_target_: my_task.Model` finds ./my_task.py
     if job.trains and job.settings.verify:

@@ -1,4 +1,4 @@
-"""Keeps predict.py and eval.py from replacing a file that they did not write."""
+"""Keeps the commands from replacing a file that they did not write."""
 
 import hashlib
 import json
@@ -72,3 +72,15 @@ def require_free_for_evaluation(folder: Path) -> None:
             raise UserError(
                 f"run.dir={shown(folder)} holds a {name} that is not from an evaluation. Name another."
             )
+
+
+def require_own_folder(folder: Path, receipt: str, mark: bytes, command: str) -> None:
+    """`folder` must be new or empty, or hold a `receipt` that begins with `mark`, as `command` leaves it."""
+    fetch(folder / receipt)
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"output={shown(folder)} is a file. Name a folder.")
+    is_own = (folder / receipt).is_file() and (folder / receipt).read_bytes().startswith(mark)
+    if not is_own and (other := next(folder.glob("[!.]*"), None)):
+        raise UserError(
+            f"output={shown(folder)} holds {other.name}, and is not from {command}. Name a new or empty folder."
+        )

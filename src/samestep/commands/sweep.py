@@ -35,10 +35,14 @@ def identify(arguments: list[str]) -> str:
         key, _, value = argument.lstrip("+~").partition("=")
         if key in ("-m", "--multirun", "hydra/launcher"):  # where the jobs run
             return False
-        if key in ("run.name", "run.dir") or (per_device and key in ("loader.per_device", "trainer.devices")):
+        if (
+            key in ("run.name", "run.dir")
+            or key.startswith("best.pruner")
+            or (per_device and key in ("loader.per_device", "trainer.devices"))
+        ):
             return True
         is_swept = bool(re.search(r"[,(]", value)) and not value.startswith("[")
-        return is_swept or not neutral(key, (*NEUTRAL, *ONCE_NEUTRAL, "hydra"))
+        return is_swept or not (key == "resume" or neutral(key, (*NEUTRAL, *ONCE_NEUTRAL, "hydra")))
 
     return short_digest(list(filter(counts, arguments)))
 
@@ -46,7 +50,7 @@ def identify(arguments: list[str]) -> str:
 def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | None:
     """Run one job and record it. Returns its best validation score, which is a search's objective.
 
-    A `remote` job runs in a process that a launcher such as submitit has started for it.
+    A `remote` job runs in a process that a launcher such as submitit or the local one has started for it.
     """
     folder = job.sweep_folder
     assert folder
@@ -99,8 +103,8 @@ class Summary(Callback):
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         with _exiting_on_errors():
             rows = summarize(folder := urls.local_path(config.hydra.sweep.dir), is_complete=True)
-            put_files(folder, "summary.*", "seeds.csv")
-        if any(row["status"] != "finished" for row in rows):
+            put_files(folder, "summary.*", "seeds.csv", "folds.csv")
+        if any(row["status"] not in ("finished", "pruned") for row in rows):
             raise SystemExit(1)
 
 

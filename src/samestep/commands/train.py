@@ -24,11 +24,14 @@ from samestep.build.model import Description, build_model, learns, load_weights
 from samestep.build.optimizer import ScheduleWatch, steps_its_schedulers
 from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.commands.evaluate import for_the_report, pictures_of_test
+from samestep.commands.pruning import Pruning
+from samestep.commands.replay import advising_a_replay
 from samestep.config.job import Job, Result
 from samestep.data.module import Sources
 from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
+from samestep.forks.fork import Fork
 from samestep.hooks import overrides
 from samestep.remote.urls import shown
 from samestep.reporting.history import History
@@ -61,6 +64,7 @@ def train(job: Job) -> Result:
     sources = build_sources(job, data)
     obstacle = obstacle_in(model, bool(job.settings.trainer.sync_batchnorm))
     preflight.check(job, model, sources, obstacle)
+    pruning = Pruning(job) if job.settings.best.pruner and job.sweep_folder else None
 
     # Claim the run's folder, which the settings and the data decide.
     sizes = [source.size for source in sources.all()]
@@ -70,10 +74,11 @@ def train(job: Job) -> Result:
     if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
         sources = build_sources(job, data, factor)
     identity = identify(factor or batch_factor(job))
-    with claim_run(job, identity) as run:
+    fork = Fork(job, identity, model, description.facts, sources)
+    with claim_run(job, identity, fork.check) as run:
         if run.folder.finished:
             return run.earlier_result()
-        model, resume = _start_or_continue(run, data, model, description)
+        model, resume = _start_or_continue(run, data, model, description, fork)
         prepare(sources)
         run.begin()  # from here on, a stop signal waits for a checkpoint
 
@@ -81,10 +86,11 @@ def train(job: Job) -> Result:
         devices = virtual_devices(
             job, resume.state.devices, obstacle, bool(sources.train and sources.train.is_streamed)
         )
-        trainer = _trainer(run, resume, sources, model)
+        trainer = _trainer(run, resume, sources, model, pruning)
         datamodule = build_datamodule(job, sources, resume, devices, reloading(job, data, factor))
         if learns(model):
-            _fit(trainer, model, datamodule)
+            with advising_a_replay(job, run.folder.path):
+                _fit(trainer, model, datamodule)
         else:
             _save_untrained(resume, model)
         final_weights = store.weights_sha256(model.state_dict())
@@ -97,12 +103,13 @@ def train(job: Job) -> Result:
             outcome["metrics"] |= own | model.scores
         pulse.rest()
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
+        outcome |= pruning.state_dict() if pruning else {}
         pictures = for_the_report(job, model, partial(_pictures, job, model, sources))
         return run.ranks.on_rank_zero(lambda: run.finish(outcome, pictures))
 
 
 def _start_or_continue(
-    run: Run, data: Data, model: Task, description: Description
+    run: Run, data: Data, model: Task, description: Description, fork: Fork
 ) -> tuple[Task, ExactResume]:
     """Initialise a new run's model, or load the checkpoint that the callback will restore when the fit starts."""
     settings = run.job.settings
@@ -111,6 +118,8 @@ def _start_or_continue(
         log.info(
             f"Resuming from {shown(run.folder.start)} at step {at.step} (epoch {at.epoch}, batch {at.batch})."
         )
+        if (parent := run.folder.about.get("parent")) and Description.of(start).id != run.folder.id:
+            fork.apply(start, parent["has_best"])
         if not Description.of(start).facts_in_kwargs:
             model, description = build_model(run.job, data.facts, facts_in_kwargs=False)
         sharding.shard(run.job, model)
@@ -133,6 +142,9 @@ def _start_or_continue(
         max_bad_share=settings.loader.max_bad_share,
         stop_timeout=settings.resume.stop_timeout,
         background=settings.resume.background,
+        keep_every_n_steps=settings.resume.keep_every_n_steps,
+        keep_best=settings.best.keep,
+        skip_steps=settings.resume.skip_steps or (),
     )
     description = run.described(description)
     state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
@@ -144,7 +156,9 @@ def _start_or_continue(
     return model, ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
 
 
-def _trainer(run: Run, resume: ExactResume, sources: Sources, model: Task) -> pl.Trainer:
+def _trainer(
+    run: Run, resume: ExactResume, sources: Sources, model: Task, pruning: Pruning | None
+) -> pl.Trainer:
     best = run.job.settings.best
     callbacks = [ValidationNames(), *build_callbacks(run.job)]
     if run.job.settings.scheduler and sources.train and not sources.train.is_streamed:
@@ -152,6 +166,7 @@ def _trainer(run: Run, resume: ExactResume, sources: Sources, model: Task) -> pl
     if best.patience:
         stopper = partial(EarlyStopping, strict=False, check_on_train_epoch_end=False)
         callbacks.append(stopper(best.monitor, patience=best.patience, mode=best.mode))
+    callbacks += [pruning] if pruning else []
     if run.ranks.rank == 0 and run.job.settings.trainer.enable_progress_bar:
         first_step = resume.start["global_step"] if resume.start else 0
         callbacks.append(Progress(resume.history, first_step, best.monitor))
@@ -185,6 +200,7 @@ def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> Non
         replaced=state.replaced,
         virtual_devices=state.devices.count,
         device_changes=state.devices.changes,
+        **{"kept_best": state.kept_best} if state.kept_best else {},
     )
 
 

@@ -48,7 +48,8 @@ def _start(
         if getattr(given, f"limit_{split}_batches") != 0
     }
     trainer |= {"enable_progress_bar": False} | ({"accelerator": "cpu"} if on_cpu else {})
-    job = job.changed(logger=None, verify=False, trainer=trainer, resume={"policy": "auto", "path": None})
+    anew = {"policy": "auto", "path": None, "fork": None, "skip_steps": None}
+    job = job.changed(logger=None, verify=False, trainer=trainer, resume=anew)
     savers = {
         name: {"dirpath": None}
         for name, node in (job.settings.callbacks or {}).items()

@@ -21,7 +21,7 @@ RESERVED = {
     "fast_dev_run": "Use debug=batch.",
 }
 
-_MAY_BE_URLS = ("paths.outputs", "run.dir", "resume.path", "init_from", "checkpoint")
+_MAY_BE_URLS = ("paths.outputs", "run.dir", "resume.path", "resume.fork", "init_from", "checkpoint")
 
 
 def check_arguments(arguments: list[str]) -> None:
@@ -51,6 +51,12 @@ def check(job: Job) -> None:
         raise UserError(
             f"best.split={settings.best.split} needs a best.metric. Name one, or set best.split=null."
         )
+    if settings.best.keep > 1 and not settings.best.split:
+        raise UserError(
+            f"best.keep={settings.best.keep} needs validations, and best.split is null. Use resume.keep_every_n_steps."
+        )
+    if settings.best.pruner and job.earlier_trials is None:
+        raise UserError("best.pruner needs other trials to compare with. Add sweep=optuna, or leave it out.")
     changed = {override.partition("=")[0] for override in job.overrides}
     if "best.metric" in changed and "best.mode" not in changed:
         extreme = "lowest" if settings.best.mode == "min" else "highest"

@@ -12,7 +12,7 @@ from samestep.config.settings import Settings
 
 Result = dict[str, Any]  # the content of result.json
 
-# eval.py and predict.py leave these null until they have read the checkpoint.
+# The commands that take a checkpoint leave these null until they have read it.
 _FROM_CHECKPOINT = ("seed", "loader.batch_size", "loader.lanes_per_device")
 
 
@@ -20,13 +20,14 @@ _FROM_CHECKPOINT = ("seed", "loader.batch_size", "loader.lanes_per_device")
 class Job:
     work: Callable[["Job"], Result]  # what every rank runs, such as `train`
     cfg: Config  # the whole config as plain values; `settings` is its checked and typed form
-    trains: bool = True  # false for eval.py and predict.py
+    trains: bool = True  # false for the commands that take a checkpoint
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen from each config group
     overrides: Sequence[str] = ()
     command: Sequence[str] = ()
     config_dirs: Sequence[str] = ()
     sweep_folder: Path | None = None
     number: int = 0  # within its sweep
+    earlier_trials: int | None = None  # in a search, how many jobs had ended before this one was drawn
     quiet: bool = False
     probes: Sequence[Any] = ()  # callbacks that only watch the run, and so are no part of its identity
 

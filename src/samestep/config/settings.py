@@ -20,6 +20,7 @@ from samestep.config.types import (
     Positive,
     Seconds,
     Share,
+    StepRanges,
     VirtualCount,
     WorkerCount,
 )
@@ -92,6 +93,10 @@ class BestSettings:
     """The split that is scored during training. Null takes the last weights."""
     patience: Count | None = setting(identity="always")
     """Stop early after this many validations without a better score."""
+    keep: Count = setting(identity="never", default=1)
+    """Above 1, keep the checkpoints of so many best validations, as `checkpoints/best-<step>.ckpt`."""
+    pruner: Config | None = setting(identity="never", default=None)
+    """Under `sweep=optuna`, one of Optuna's pruners. It ends a trial that validates worse than the earlier ones."""
 
     @property
     def monitor(self) -> str:
@@ -107,10 +112,16 @@ class ResumeSettings:
     """See docs/resume.md."""
     path: OptionalPath = setting(identity="never")
     """A checkpoint to continue, in place of the run's own."""
+    fork: OptionalPath = setting(identity="if changed", default=None)
+    """A checkpoint from which to start a new run, with its optimiser's state and its place in the data."""
+    skip_steps: StepRanges | None = setting(identity="if changed", default=None)
+    """The first and the last of the steps whose batches are passed over, such as those of a loss spike."""
     every_n_steps: Count | None = setting(identity="never")
     """Also save after every so many optimiser steps."""
     every_n_seconds: Positive | None = setting(identity="never")
     """Also save once the last checkpoint is this old."""
+    keep_every_n_steps: Count | None = setting(identity="never", default=None)
+    """Keep a checkpoint for good after every so many steps, as `checkpoints/step-<step>.ckpt`."""
     stop_timeout: Seconds | None = setting(identity="never", default=STOP_TIMEOUT)
     """End the job this long after a stop signal, saved or not. A save that makes progress does not count."""
     background: bool | Literal["auto"] = setting(identity="never", default="auto")
@@ -214,7 +225,7 @@ class Settings:
 
     run: RunSettings = setting(identity="never")
     paths: PathSettings = setting(identity="never")
-    resume: ResumeSettings = setting(identity="never")
+    resume: ResumeSettings = setting(identity="always")
     loader: LoaderSettings = setting(identity="always")
     best: BestSettings = setting(identity="always")
     combine: CombineSettings = setting(identity="always")
@@ -237,7 +248,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
-    """What conf/eval.yaml adds, for eval.py and predict.py."""
+    """What conf/eval.yaml adds, for eval.py and the other commands that take a checkpoint."""
 
     extra_keys: ClassVar[bool] = True
 
@@ -245,6 +256,30 @@ class EvalSettings:
     """The model, and every setting that the command line leaves out, come from this file."""
     split: Literal["val", "test"] = setting(identity="never")
     """The split to score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings:
+    """What conf/replay.yaml adds, for replay.py."""
+
+    extra_keys: ClassVar[bool] = True
+
+    step: Index = setting(identity="never")
+    """The optimiser step whose batch to rebuild, counted from 0 as in metrics.csv."""
+    output: OptionalPath = setting(identity="never")
+    """The folder to write. By default `<paths.outputs>/replay-<run>-<step>`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """What conf/export.yaml adds, for export.py."""
+
+    extra_keys: ClassVar[bool] = True
+
+    output: OptionalPath = setting(identity="never")
+    """The folder to write. By default `<paths.outputs>/export-<hash of the weights>`."""
+    averaged: bool = setting(identity="never")
+    """Whether to take the average of EMA or SWA, if the run has kept one."""
 
 
 LOCATIONS = ("root", "path", "cache")

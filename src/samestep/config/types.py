@@ -50,6 +50,15 @@ def _seconds(value: Any) -> float:
     return value if is_number(value) else 0
 
 
+def _ranges(value: Any) -> tuple[range, ...]:
+    """Of [first, last], or of a list of such pairs. Anything else gives none."""
+    pairs = value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
+    for pair in pairs:
+        if not (isinstance(pair, list) and list(map(type, pair)) == [int, int] and 0 <= pair[0] <= pair[1]):
+            return ()
+    return tuple(range(first, last + 1) for first, last in pairs)
+
+
 Count = Annotated[int, Rule("a whole number from 1", lambda v: type(v) is int and v >= 1)]
 Index = Annotated[int, Rule("a whole number from 0", lambda v: type(v) is int and v >= 0)]
 Positive = Annotated[float, Rule("a number above 0", lambda v: is_number(v) and v > 0)]
@@ -58,6 +67,14 @@ Share = Annotated[float, Rule("a number from 0 to 1", lambda v: is_number(v) and
 Seconds = Annotated[float, Rule("DD:HH:MM:SS or a number of seconds", lambda v: _seconds(v) > 0, _seconds)]
 Devices = Annotated[
     int | list[int] | str, Rule("a count, a list of GPUs such as [0,2], or auto", _is_devices)
+]
+StepRanges = Annotated[
+    tuple[range, ...],
+    Rule(
+        "a first and a last step, as in [700,720], or a list of such pairs",
+        lambda v: bool(_ranges(v)),
+        _ranges,
+    ),
 ]
 MOST_VIRTUAL_DEVICES = 4096
 VirtualCount = Annotated[

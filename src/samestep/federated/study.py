@@ -35,6 +35,10 @@ log = logging.getLogger(__name__)
 
 FIXED = {  # settings that a study cannot honour, with the one value that it accepts
     "resume.path": None,
+    "resume.fork": None,
+    "resume.skip_steps": None,
+    "resume.keep_every_n_steps": None,
+    "best.keep": 1,
     "trainer.fsdp": False,
     "loader.on_bad_sample": "error",
     "trainer.val_check_interval": 1,
@@ -84,7 +88,7 @@ def settings_of(job: Job) -> FederationSettings:
             "Use federation=none, or see docs/federated.md for what a task needs."
         )
     for key, value in flattened(job.cfg):
-        if value != FIXED.get(key, value) or (key, value) == ("best.split", "test"):
+        if value != FIXED.get(key.removesuffix(".0"), value) or (key, value) == ("best.split", "test"):
             raise UserError(f"{key}={value} does not go with {job.chosen('federation')}. Leave it out.")
     if count := job.settings.virtual_devices:
         raise UserError(

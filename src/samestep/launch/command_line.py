@@ -103,7 +103,7 @@ def _split_outside_brackets(value: str) -> list[str] | None:
 
 
 def for_a_checkpoint(arguments: list[str]) -> list[str]:
-    """The arguments of eval.py or predict.py, as Hydra needs them."""
+    """The arguments of a command that takes a checkpoint, as Hydra needs them."""
     chooses_data = any(argument.startswith(("dataset=", "experiment=")) for argument in arguments)
     sweeps = "--multirun" in arguments or "-m" in arguments
     questions = set(map(str, OmegaConf.load(CONF / "predict.yaml"))) - {"defaults"}
@@ -122,6 +122,32 @@ def for_a_checkpoint(arguments: list[str]) -> list[str]:
     return result
 
 
+def project_conf() -> Path | None:
+    """The working directory's `conf/`, unless that is samestep's own."""
+    folder = Path("conf").resolve()
+    return folder if folder.is_dir() and folder != CONF.resolve() else None
+
+
+def with_project_conf(arguments: list[str]) -> list[str]:
+    """Hydra takes one `--config-dir`, so the user's own outranks the one that is found."""
+    flags = {argument.partition("=")[0] for argument in arguments}
+    is_named = flags & {"--config-dir", "-cd", "--config-path", "-cp"}
+    return arguments if is_named or not (folder := project_conf()) else [*arguments, f"--config-dir={folder}"]
+
+
+def hidden_configs(job: Job) -> list[Path]:
+    """The user's files that the job has chosen and Hydra has not read, since samestep has one of the same name."""
+    if not any(Path(folder) == CONF for folder in job.config_dirs):
+        return []
+    names = [f"{group}/{option}.yaml" for group, option in job.choices.items() if option]
+    pairs = [(Path(folder, name), CONF / name) for folder in job.config_dirs for name in names]
+    return [
+        own
+        for own, ours in pairs
+        if own.is_file() and ours.is_file() and own.read_bytes() != ours.read_bytes()
+    ]
+
+
 def typed_command() -> list[str]:
     return [Path(sys.executable).name, *sys.orig_argv[1:]]
 
@@ -129,6 +155,9 @@ def typed_command() -> list[str]:
 def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, hydra: Any) -> Job:
     """`hydra` is Hydra's own part of the config."""
     values: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+    number, is_sweep = int(hydra.job.get("num", 0)), hydra.mode == RunMode.MULTIRUN
+    # Optuna draws `n_jobs` trials at a time, and waits for them all.
+    at_once = hydra.sweeper.n_jobs if is_sweep and "optuna" in hydra.sweeper["_target_"] else None
     return Job(
         work,
         values,
@@ -136,8 +165,9 @@ def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, h
         choices=dict(hydra.runtime.choices),
         overrides=OmegaConf.to_container(hydra.overrides.task, resolve=False),  # type: ignore[arg-type]
         config_dirs=[source.path for source in hydra.runtime.config_sources if source.schema == "file"],
-        sweep_folder=urls.local_path(hydra.sweep.dir) if hydra.mode == RunMode.MULTIRUN else None,
-        number=int(hydra.job.get("num", 0)),
+        sweep_folder=urls.local_path(hydra.sweep.dir) if is_sweep else None,
+        number=number,
+        earlier_trials=number - number % at_once if at_once else None,
     )
 
 

@@ -33,7 +33,7 @@ def launch(job: Job, fork: bool = False) -> Result:
     With `fork` or restarts, one device gets a new process too. A process that has trained must never fork ranks.
     """
     trainer = job.settings.trainer
-    _import_libraries()
+    import_libraries()
     if cluster.under_launcher():
         return join_cluster(job, device_count(trainer) if cluster.one_task_per_node() else 1)
     if trainer.num_nodes > 1:
@@ -106,7 +106,7 @@ def _run_rank(job: Job, world_size: int = 1, rendezvous: str | None = None) -> R
 
 
 @cache
-def _import_libraries() -> None:
+def import_libraries() -> None:
     """Libraries only, so that each job of a sweep reads the tasks' and the user's code afresh."""
     # The garbage collector finds nothing among modules' objects. Walking them takes a quarter of the import,
     # and in a forked rank it would copy all their pages.

@@ -15,7 +15,7 @@ from samestep.files import write_text
 from samestep.remote import fetching, manifest, sender
 from samestep.remote.bucket import Bucket
 from samestep.remote.lease import Lease
-from samestep.remote.manifest import LISTING, MARK, PARTS, RECEIPTS, SHARD_FOLDER, STORE, Manifest
+from samestep.remote.manifest import KEPT, LISTING, MARK, PARTS, RECEIPTS, SHARD_FOLDER, STORE, Manifest
 from samestep.remote.sender import Incomplete, Round, Sender
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Mirror(Sender):
         self.has_given_up = False
         self._published: dict[str, Entry] = {}
         self._copied: dict[str, Entry] = {}
-        self._damaged: dict[str, Entry] = {}  # what is left of these stays in the bucket
+        self._only_there: dict[str, Entry] = {}  # kept checkpoints, and what is left of damaged files
         self._may_remove = True
 
     def take_over(self, found: Manifest | None) -> None:
@@ -46,9 +46,15 @@ class Mirror(Sender):
             for path in list(manifest.files_in(self.folder)):
                 if path.relative_to(self.folder).as_posix() not in self._published:
                     path.unlink()
+        has_shards = any(map(manifest.is_shard, self._published))
         for name in list(self._published):
             # The ranks fetch the shards as they need them. A copy that is current may have been tidied up.
-            if not (manifest.is_shard(name) or (is_current and (self.folder / name).exists())):
+            if manifest.is_shard(name) or (is_current and (self.folder / name).exists()):
+                continue
+            if KEPT.fullmatch(name) and not has_shards:  # an index is small, and says which shards are in use
+                (self.folder / name).unlink(missing_ok=True)
+                self._only_there[name] = self._published[name]
+            else:
                 self._download(name)
         write_text(self.folder / MARK, f"{found.holder if found else ''} {self.lease.token}")
         self._publish(self._published)  # under a new number, so that an earlier holder's no longer counts
@@ -61,7 +67,7 @@ class Mirror(Sender):
                     f"{self.bucket.url}/{name} is damaged in the bucket, and is kept there as {aside}."
                 )
             (self.folder / name).unlink(missing_ok=True)
-            self._damaged[aside] = self._published.pop(name)
+            self._only_there[aside] = self._published.pop(name)
 
     def start(self, name: str = "", helpers: int = 0) -> None:
         if helpers:  # this disk lacks their shards, so a later start must go by the bucket
@@ -116,7 +122,7 @@ class Mirror(Sender):
 
     def _publish(self, files: dict[str, Entry]) -> None:
         self.lease.require()
-        own = Manifest(self.lease.token, time.time(), self._damaged | files)
+        own = Manifest(self.lease.token, time.time(), self._only_there | files)
         self.bucket.put(manifest.name_of("manifest", self.lease.number), own.encoded())
         self.lease.require()  # it may have arrived after another holder has read the one before
         self._published = own.files

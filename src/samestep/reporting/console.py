@@ -23,10 +23,12 @@ _NOISE = (
 
 
 class _Handler(logging.Handler):
+    label = ""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print  # above any progress bar
-        write(prefix + self.format(record), file=sys.stderr)
+        write(self.label + prefix + self.format(record), file=sys.stderr)
 
 
 def configure(verbose: bool) -> None:
@@ -43,6 +45,11 @@ def configure(verbose: bool) -> None:
         warnings.filterwarnings("ignore", message)
 
 
+def label_messages(label: str) -> None:
+    """Begin every message of this process, and of those that it forks, with `label`."""
+    _Handler.label = label
+
+
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     from rich import box
     from rich.console import Console
@@ -54,8 +61,9 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 240
-    console.print(title, soft_wrap=True)
-    console.print(shown)
+    with console:  # in one piece, as other jobs may be printing too
+        console.print(_Handler.label + title, soft_wrap=True)
+        console.print(shown)
 
 
 def cell(value: Any) -> str:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from samestep.files import atomic_write, set_aside, write_csv
 
@@ -120,6 +121,28 @@ def cut_trace(path: Path, position: tuple[int, int]) -> None:
     _warn(path, f"{len(good)} lines")
     with atomic_write(path) as mended:
         mended.writelines(good)
+
+
+def trace_lines(path: Path, step: int | None = None) -> Iterator[dict[str, Any]]:
+    """The whole lines of a trace, or those of one step."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with path.open(encoding="utf-16" if is_utf_16 else "utf-8-sig", errors="replace") as text:
+        for line in text:
+            if step is None or f'"step": {step},' in line:
+                with suppress(ValueError, TypeError):
+                    if {"step", "epoch", "batch", "loss", "samples"} <= (
+                        entry := dict(json.loads(line))
+                    ).keys():
+                        yield entry
+
+
+def metric_rows(path: Path) -> list[dict[str, str]]:
+    """The whole rows of a `metrics.csv`, however it was saved. The file stays as it is."""
+    rows = _salvaged_rows(path, ["step", "epoch"])[1] if path.exists() else {}
+    return [rows[step] for step in sorted(rows)]
 
 
 def _salvaged_lines(path: Path) -> Iterator[tuple[tuple[int, int], bytes]]:

@@ -17,17 +17,20 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
+_REPEATS = {"seed": "seeds", "dataset.fold": "folds"}  # swept keys to average over, and what each counts
+
 
 def retire_records(folder: Path) -> None:
     """When a sweep starts again. Each job writes its own anew, and a finished one's stands in for it until then."""
-    for record in _records(folder, "json").values():
+    for record in records_of(folder).values():
         if record["status"] == "finished":
             write_json(folder / ".jobs" / f"{record['job']}.earlier", record)
     for path in folder.glob(".jobs/*.json"):
         path.unlink()
 
 
-def _records(folder: Path, suffix: str) -> dict[int, Row]:
+def records_of(folder: Path, suffix: str = "json") -> dict[int, Row]:
+    """By job: its result, with its overrides."""
     found = {}
     for path in folder.glob(f".jobs/*.{suffix}"):
         with suppress(ValueError, TypeError):  # a damaged one is made again from its job's folder
@@ -42,10 +45,10 @@ def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
     """Write and print the summary, and return its rows. `is_complete` says that every job has had its turn."""
     for path in folder.glob(".jobs/*.earlier") if is_complete else ():
         path.unlink()
-    by_job = _records(folder, "json")
+    by_job = records_of(folder)
     earlier = {
         job: record
-        for job, record in _records(folder, "earlier").items()
+        for job, record in records_of(folder, "earlier").items()
         if job not in by_job
         or (by_job[job]["status"], by_job[job]["overrides"]) == ("interrupted", record["overrides"])
     }
@@ -58,7 +61,7 @@ def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
     keys = dict.fromkeys(key for own in settings for key in own)
     swept = [key for key in keys if len({own.get(key) for own in settings}) > 1]
     rows = [
-        {"job": each["job"], **{key: own.get(key) for key in swept}, "status": each["status"]}
+        {"job": each["job"], **{key: own.get(key) for key in swept}, "status": _status(each)}
         | {key: each.get(key) for key in ("world_size", "step", "samples_per_second")}
         | each.get("metrics", {})
         | {"weights_sha256": each.get("weights_sha256")}
@@ -75,28 +78,38 @@ def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
     cells = ([*(row.get(key) for key in front + main), (row["weights_sha256"] or "")[:8]] for row in rows)
     console.table(f"Sweep {urls.shown(folder)}", [*front, *main, "weights"], cells)
 
-    others = [key for key in swept if key != "seed"]
-    groups = _over_seeds(rows, others if "seed" in swept else ["job", *others], metrics)
-    if "seed" in swept and groups:
-        write_csv(folder / "seeds.csv", list(dict.fromkeys(key for row in groups for key in row)), groups)
-        shown = [*others, "seeds", *(f"{name} {part}" for name in main for part in ("mean", "std"))]
-        console.table("Over seeds", shown, ([group.get(key) for key in shown] for group in groups))
+    # With both, a fold counts once, with its mean over the seeds.
+    groups, others = [row for row in rows if row["status"] == "finished"], swept
+    names, repeats = [*metrics, "samples_per_second"], [key for key in _REPEATS if key in swept]
+    for key in repeats:
+        others, what = [other for other in others if other != key], _REPEATS[key]
+        if groups := _averaged(groups, others, names, what):
+            write_csv(
+                folder / f"{what}.csv", list(dict.fromkeys(name for row in groups for name in row)), groups
+            )
+            shown = [*others, what, *(f"{name} {part}" for name in main for part in ("mean", "std"))]
+            console.table(f"Over {what}", shown, ([group.get(name) for name in shown] for group in groups))
     if groups:
+        groups = groups if repeats else _averaged(groups, ["job", *others], names, "jobs")
         _plot(folder / "summary.png", groups, others, [*main, "samples_per_second"])
     return rows
 
 
-def _over_seeds(rows: list[Row], keys: list[str], metrics: list[str]) -> list[Row]:
-    """The mean and sample standard deviation of the finished jobs that agree in `keys`."""
+def _status(record: Row) -> str:
+    return "pruned" if record.get("pruned") else record["status"]
+
+
+def _averaged(rows: list[Row], keys: list[str], names: list[str], what: str) -> list[Row]:
+    """The mean and sample standard deviation over the rows that agree in `keys`. A row may hold means itself."""
     members = defaultdict(list)
     for row in rows:
-        if row["status"] == "finished":
-            members[tuple(row[key] for key in keys)].append(row)
+        members[tuple(row[key] for key in keys)].append(row)
     groups = []
     for values, alike in members.items():
-        groups.append({**dict(zip(keys, values, strict=True)), "seeds": len(alike)})
-        for name in (*metrics, "samples_per_second"):
-            if scores := [row[name] for row in alike if row.get(name) is not None]:
+        groups.append({**dict(zip(keys, values, strict=True)), what: len(alike)})
+        for name in names:
+            found = (row.get(f"{name} mean", row.get(name)) for row in alike)
+            if scores := [score for score in found if score is not None]:
                 spread = len(scores) > 1 and all(map(math.isfinite, scores))
                 groups[-1][f"{name} mean"] = sum(scores) / len(scores)
                 groups[-1][f"{name} std"] = statistics.stdev(scores) if spread else None

@@ -3,6 +3,7 @@
 import os
 import pickle
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +11,7 @@ import torch
 
 from samestep import pulse
 from samestep.errors import RunError, UserError
-from samestep.files import atomic_write
+from samestep.files import atomic_write, link
 from samestep.remote.fetching import fetch
 from samestep.remote.urls import shown
 from samestep.resume.state import FORMAT, KEY, READABLE, Checkpoint
@@ -39,7 +40,9 @@ class _InPieces:
         return len(data)
 
 
-def write(path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None) -> None:
+def write(
+    path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None, also_as: Sequence[Path] = ()
+) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path, keep_old_as=keep_old_as) as file:
@@ -50,6 +53,8 @@ def write(path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None) -
                     f"The checkpoint would hold {', '.join(sorted(objects))}, which cannot be loaded without "
                     "running code. Keep only tensors, numbers, strings, lists and dicts in saved state."
                 )
+        for other in also_as:
+            link(path, other)
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps it
         raise cannot_write(path, cause) from error

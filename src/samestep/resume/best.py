@@ -32,6 +32,14 @@ class Best:
         self.score, self.step = score, step
         return True
 
+    def ranking(self, earlier: list[dict[str, Any]], score: float, step: int) -> list[dict[str, Any]]:
+        """The `earlier` validations and this one, the best first. Of several at one step, the best stands for all."""
+        sign, by_step = -1 if self.mode == "max" else 1, dict[int, Any]()
+        entries = earlier if math.isnan(score) else [*earlier, {"step": step, "score": score}]
+        for entry in sorted(entries, key=lambda entry: sign * entry["score"]):
+            by_step.setdefault(entry["step"], entry)
+        return list(by_step.values())
+
 
 class ValidationNames(Callback):
     """What validation passes to `self.log` as `f1` can be chosen on as `val/f1`, like the scores.

@@ -16,12 +16,13 @@ from torch.nn.parameter import is_lazy
 from samestep import dtensors, pulse, signals
 from samestep.data.loader import Loader, Step, Supervisor
 from samestep.elastic.ranks import Ranks
-from samestep.errors import Displaced, PeerFailed, RunError, Stopped, UserError
+from samestep.errors import Displaced, Diverged, PeerFailed, Stopped, UserError
 from samestep.redirection import throwing_writes_away
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import bad_samples, cursors, machine
 from samestep.resume.agreement import Agreement, agree
 from samestep.resume.background import Background
+from samestep.resume.best import Best
 from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
 from samestep.resume.losses import Losses, has_loss_scale
@@ -42,7 +43,7 @@ _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimi
 
 @dataclass
 class Policy:
-    """When to save, beyond the start of every epoch, and when to stop without a signal."""
+    """When to save, beyond the start of every epoch, what to keep or skip, and when to stop without a signal."""
 
     mid_epoch: bool = True
     every_n_steps: int | None = None
@@ -51,6 +52,9 @@ class Policy:
     max_bad_share: float = 0.05
     stop_timeout: float | None = STOP_TIMEOUT
     background: Background = "auto"
+    keep_every_n_steps: int | None = None
+    keep_best: int = 1
+    skip_steps: Sequence[range] = ()
 
     @property
     def upload_patience(self) -> float:
@@ -79,7 +83,7 @@ class ExactResume(Callback, Supervisor):
     ) -> None:
         self.store, self.policy, self.state = store, policy, state
         self.history, self.start, self.on_save = history, start, on_save
-        self.turns = OnVirtualDevices(state.devices, compiled)
+        self.turns = OnVirtualDevices(state.devices, compiled, skip_steps=policy.skip_steps)
         self.keeper, self.losses = Keeper(), Losses(history.record)
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
         self._cursors: dict[str, Any] = {}  # of any streams, likewise
@@ -89,6 +93,7 @@ class ExactResume(Callback, Supervisor):
         self._latest_validation: Snapshot | None = None  # the same, kept for an exception until the next step
         self._logged: dict[str, Any] = {}  # the latest of `logs.logged_by_step`
         self._stopping_since = math.inf
+        self._kept_step = 0
         self._start_clocks()
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
@@ -154,6 +159,7 @@ class ExactResume(Callback, Supervisor):
         pulse.own.step, self._checksum, self._latest_validation = trainer.global_step, agreed.checksum, None
         self.rescue.ranks_may_differ = agreed.changed
         if self._is_between_steps():
+            self._keep_if_due("batch", agreed.checksum)
             saved_step = self.state.position.step if self.state.position else 0
             if (
                 agreed.save
@@ -192,6 +198,14 @@ class ExactResume(Callback, Supervisor):
             self._write(self._before_validation or self._snapshot(phase, checksum), background)
         self._next_save = signals.deadline_in(self.policy.every_n_seconds)
         self._batch_began = time.monotonic()
+
+    def _keep_if_due(self, phase: Phase, checksum: int | None = None) -> None:
+        """Ahead of a save at the same place, so that no resume starts beyond a checkpoint that is not yet kept."""
+        step, every = self.trainer.global_step, self.policy.keep_every_n_steps
+        if every and step % every == 0 and step != self._kept_step:
+            with pulse.saving():
+                self.store.keep_step(self._completed(self._snapshot(phase, checksum)), self.policy.background)
+            self._kept_step, self._batch_began = step, time.monotonic()
 
     def _write(self, snapshot: Snapshot, background: Background = False) -> None:
         self._latest_validation = None
@@ -277,9 +291,9 @@ class ExactResume(Callback, Supervisor):
 
     def _require_finite_losses(self) -> None:
         self.losses.read(wait=True)
-        for message in self.ranks.all_gather(self.losses.diverged):
+        for message, step in self.ranks.all_gather((self.losses.diverged, self.losses.diverged_at)):
             if message:
-                raise RunError(f"{message}\n{_ADVICE}")
+                raise Diverged(f"{message}\n{_ADVICE}", step)
 
     def _require_finite_weights(self) -> None:
         """A gradient can be infinite where the loss is not."""
@@ -292,7 +306,8 @@ class ExactResume(Callback, Supervisor):
             own = dtensors.local(value)
             # A sum is quicker, but may overflow.
             if not (is_lazy(own) or own.detach().sum().isfinite() or own.isfinite().all()):
-                raise RunError(f"{name} is not finite after step {self.trainer.global_step - 1}. {_ADVICE}")
+                step = self.trainer.global_step - 1
+                raise Diverged(f"{name} is not finite after step {step}. {_ADVICE}", step)
 
     # Continuing.
 
@@ -415,13 +430,26 @@ class ExactResume(Callback, Supervisor):
         return {name: value for name, value in self._logged.items() if value is not earlier.get(name)}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        best = self.state.best
-        if self._before_validation and best and best.improves(trainer.callback_metrics, trainer.global_step):
-            snapshot = self._snapshot("validated")
-            snapshot.take_modes(self._before_validation)
-            with pulse.saving():
-                self.store.save_best(self._completed(snapshot), self.policy.background)
+        if self._before_validation and self.state.best:
+            self._save_if_good(self.state.best, self._before_validation)
         self._batch_began = time.monotonic()
+
+    def _save_if_good(self, best: Best, before_validation: Snapshot) -> None:
+        metrics, step, earlier = self.trainer.callback_metrics, self.trainer.global_step, self.state.kept_best
+        is_best, most = best.improves(metrics, step), self.policy.keep_best
+        if most > 1:
+            self.state.kept_best = best.ranking(earlier, float(metrics[best.metric]), step)[:most]
+        is_kept = any(entry not in earlier for entry in self.state.kept_best)
+        if not (is_best or is_kept):
+            return
+        snapshot = self._snapshot("validated")
+        snapshot.take_modes(before_validation)
+        with pulse.saving():
+            checkpoint, steps = self._completed(snapshot), [entry["step"] for entry in self.state.kept_best]
+            if is_kept:
+                self.store.keep_among_best(checkpoint, steps, is_best, self.policy.background)
+            else:
+                self.store.save_best(checkpoint, self.policy.background)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
@@ -432,7 +460,9 @@ class ExactResume(Callback, Supervisor):
         """The last checkpoint comes before `on_train_end`, where averaged weights replace the training ones."""
         pulse.own.deadline = math.inf
         if not self.start:
-            self._save("batch" if self.batch else "epoch", final=True)
+            phase: Phase = "batch" if self.batch else "epoch"
+            self._keep_if_due(phase)
+            self._save(phase, final=True)
         elif self.ranks.rank == 0:  # the checkpoint had nothing left to train
             self.on_save(self.state, self.trainer)
         self.store.flush()

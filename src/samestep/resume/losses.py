@@ -21,6 +21,7 @@ class Losses:
     def __init__(self, listener: Callable[[TrainedBatch], None]) -> None:
         self.listener = listener
         self.diverged = ""  # names the first batch whose loss was not finite
+        self.diverged_at = 0  # its step
         self.are_scaled = False  # then a step that overflows is skipped
         self._overflows: list[int] = []  # the latest steps in a row that did
         self._waiting: deque[tuple[TrainedBatch, list[dict[str, Tensor]], Any]] = deque()
@@ -52,6 +53,7 @@ class Losses:
                 self.listener(trained)
             else:
                 streak = f" So it was in the {MOST_OVERFLOWS} steps before, under fp16." * self.are_scaled
+                self.diverged_at = trained.step
                 self.diverged = (
                     f"The loss is {loss} at step {trained.step} (epoch {trained.epoch}, batch "
                     f"{trained.batch}), on the samples {trained.named_samples()}.{streak}"

@@ -36,6 +36,8 @@ class TrainingState:
     stopping: bool = False
     """Whether early stopping has ended the run."""
     best: Best | None = None
+    kept_best: list[dict[str, Any]] = field(default_factory=list)
+    """Under `best.keep`, the step and the score of each `best-<step>.ckpt`, the best first."""
     replaced: list[dict[str, Any]] = field(default_factory=list)
     """Each bad sample once, with its first substitute."""
     logged: list[dict[str, Any]] = field(default_factory=list)

@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
+import re
 import shutil
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -51,11 +52,11 @@ class _Pending:
     write: Write  # of this rank's part
     commit: Callable[[list[Any]], None] | None  # of shards: on rank zero, given what each rank has written
     then: Callable[[], None]
-    is_best: bool
+    is_last: bool
 
 
 class Store:
-    """A run's checkpoints: `last.ckpt`, the `previous.ckpt` before it, and `best.ckpt`.
+    """A run's checkpoints: `last.ckpt`, the `previous.ckpt` before it, `best.ckpt`, and any that are kept.
 
     Call each method on all of `ranks`. If one of them fails, it raises on all. With a `mesh`, the model is sharded
     over it.
@@ -67,7 +68,7 @@ class Store:
         self.best = folder / "best.ckpt"
         self.uploads = Uploads(folder, has_shards=mesh is not None)
         self._copies = Copies()
-        self._pending: list[_Pending] = []  # at most two: a best one, and the one after it
+        self._pending: list[_Pending] = []  # at most two: a best or kept one, and the `last.ckpt` after it
         self._removal: Write | None = None  # of old shards
 
     # Saving.
@@ -76,24 +77,50 @@ class Store:
         self, checkpoint: Checkpoint, background: Background = False, then: Callable[[], None] = lambda: None
     ) -> None:
         """`then` is called on rank zero once the checkpoint is whole. In the `background`, that is in `finish`."""
-        self._begin(partial(write, self.last, keep_old_as=self.previous), checkpoint, background, then)
+        write_file = partial(write, self.last, keep_old_as=self.previous)
+        self._begin(write_file, checkpoint, background, then, is_last=True)
 
     def save_best(self, checkpoint: Checkpoint, background: Background = False) -> None:
-        self._begin(partial(write, self.best), checkpoint, background, lambda: None, is_best=True)
+        self._begin(partial(write, self.best), checkpoint, background)
+
+    def kept(self, kind: str, step: int) -> Path:
+        """`kind` is "step" or "best"."""
+        return self.folder / f"{kind}-{step:06}.ckpt"
+
+    def keep_step(self, checkpoint: Checkpoint, background: Background = False) -> None:
+        self._begin(partial(write, self.kept("step", checkpoint["global_step"])), checkpoint, background)
+
+    def keep_among_best(
+        self, checkpoint: Checkpoint, steps: Sequence[int], is_best: bool, background: Background = False
+    ) -> None:
+        """`steps` are those of the best checkpoints, this one included. Others are then removed."""
+        path, wanted = (
+            self.kept("best", checkpoint["global_step"]),
+            [self.kept("best", step) for step in steps],
+        )
+
+        def remove_others() -> None:
+            for other in self.folder.glob("best-*.ckpt"):
+                if re.fullmatch(r"best-\d{6,}", other.stem) and other not in wanted:
+                    other.unlink()
+
+        self._begin(
+            partial(write, path, also_as=[self.best] * is_best), checkpoint, background, remove_others
+        )
 
     def _begin(
         self,
         write_file: Callable[[Checkpoint], None],
         checkpoint: Checkpoint,
         background: Background,
-        then: Callable[[], None],
-        is_best: bool = False,
+        then: Callable[[], None] = lambda: None,
+        is_last: bool = False,
     ) -> None:
         index, tensors = shards.split(checkpoint) if self.mesh else (checkpoint, {})
         own: Any = [index if self.ranks.rank == 0 else {}, tensors]
-        # An epoch's checkpoint follows the best one at once. With a copy of its own, it need not wait for that.
-        follows_best = background and not is_best and [each.is_best for each in self._pending] == [True]
-        if follows_best and all(self.ranks.all_gather(Copies().has_room_for(own))):
+        # An epoch's checkpoint follows a best or kept one at once. With a copy of its own, it need not wait for that.
+        follows_another = background and is_last and [each.is_last for each in self._pending] == [False]
+        if follows_another and all(self.ranks.all_gather(Copies().has_room_for(own))):
             copy = Copies().of(own, background=True)
         else:
             self.finish()
@@ -106,7 +133,7 @@ class Store:
             work = partial(shards.write, folder, tensors, self.ranks.rank)
             commit = partial(shards.commit, folder, index, write_file)
         after = self._pending[0].write if self._pending else None
-        self._pending.append(_Pending(Write(work, bool(copy), after), commit, then, is_best))
+        self._pending.append(_Pending(Write(work, bool(copy), after), commit, then, is_last))
         if not background:
             self.finish()
 

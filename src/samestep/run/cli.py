@@ -1,31 +1,31 @@
-"""samestep-train, samestep-eval and samestep-predict: the same as the three scripts in src/."""
+"""The installed commands. `samestep-train` is the same as src/train.py, and so on."""
+
+from functools import partial
+from pkgutil import resolve_name
 
 from samestep.commands.main import main
 from samestep.config.job import Job, Result
 
 
+def _run(name: str, job: Job) -> Result:
+    return resolve_name(f"samestep.commands.{name}:{name}")(job)  # only now: --help should not wait for torch
+
+
 def train() -> None:
-    def run(job: Job) -> Result:
-        from samestep.commands.train import train
-
-        return train(job)
-
-    main(run, config_name="train")
+    main(partial(_run, "train"), config_name="train")
 
 
 def evaluate() -> None:
-    def run(job: Job) -> Result:
-        from samestep.commands.evaluate import evaluate
-
-        return evaluate(job)
-
-    main(run, config_name="eval")
+    main(partial(_run, "evaluate"), config_name="eval")
 
 
 def predict() -> None:
-    def run(job: Job) -> Result:
-        from samestep.commands.predict import predict
+    main(partial(_run, "predict"), config_name="predict")
 
-        return predict(job)
 
-    main(run, config_name="predict")
+def replay() -> None:
+    main(partial(_run, "replay"), config_name="replay")
+
+
+def export() -> None:
+    main(partial(_run, "export"), config_name="export")

@@ -1,8 +1,8 @@
 """Deciding whether a run is finished, continues or starts anew, and making its folder ready for that."""
 
 import logging
-import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -10,14 +10,14 @@ from pathlib import Path
 from samestep.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
-from samestep.files import atomic_write, set_aside, write_json
+from samestep.files import copy, set_aside, write_json
 from samestep.remote.fetching import fetch
 from samestep.remote.mirror import PATIENCE, upload
 from samestep.remote.urls import shown
 from samestep.resume import shards, store
 from samestep.resume.callback import Policy
 from samestep.resume.loading import read_outline
-from samestep.resume.state import FORMAT, TrainingState
+from samestep.resume.state import FORMAT, Checkpoint, TrainingState
 from samestep.runs import finding, provenance
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
@@ -26,7 +26,12 @@ from samestep.runs.identity import Identity, short_digest
 log = logging.getLogger(__name__)
 
 
-def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> RunFolder:
+CheckFork = Callable[[Checkpoint], Result]  # see `Fork.check`
+
+
+def claim(
+    job: Job, identity: Identity, world_size: int, cleanup: ExitStack, check_fork: CheckFork | None = None
+) -> RunFolder:
     """On rank zero: find or create the run's folder. Unless it is finished, lock it until `cleanup` closes."""
     resume = job.settings.resume
     origin = resume.path and resume.path.resolve()
@@ -43,6 +48,9 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
         run = None
     if run:
         _reopen(run, identity)
+    parent = None
+    if resume.fork and check_fork and not origin and not (run and run.start):
+        parent = check_fork(read_outline(resume.fork))
     if not (run and run.start):
         _require_a_start(job, identity, origin, finding.siblings(job, identity.digest)[-1])
     if not run:
@@ -54,11 +62,15 @@ def claim(job: Job, identity: Identity, world_size: int, cleanup: ExitStack) -> 
     run.about = (
         {"origin": origin and shown(origin), "initial_weights": None} | run.about | known | {"format": FORMAT}
     )
+    if parent and resume.fork:
+        origin = resume.fork.resolve()
+        run.about["parent"] = parent | {"has_best": _has_best(origin)}
     write_json(run.path / "run.json", run.about)
     if origin and not run.start:
         run.start = _copy_in(origin, run)
     provenance.record(job, run.path, identity.code)
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}
+    anew |= {"parent": run.about["parent"]} if "parent" in run.about else {}
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
     upload(run.path, PATIENCE)
     return run
@@ -73,12 +85,7 @@ def _lock(job: Job, run: RunFolder, cleanup: ExitStack) -> None:
     run.token = lease.token
     for path in (run.path / "metrics.csv", run.path / "trace.jsonl"):
         if lease.was_taken_over and path.exists():  # the earlier holder may still append to what it has open
-            _copy(path, path)
-
-
-def _copy(old: Path, new: Path) -> None:
-    with old.open("rb") as source, atomic_write(new) as copy:
-        shutil.copyfileobj(source, copy)
+            copy(path, path)
 
 
 def _is_finished(run: RunFolder, identity: Identity) -> bool:
@@ -126,7 +133,7 @@ def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: 
         raise UserError(
             f"resume=must, but there is nothing to continue in {shown(folder)}. Use resume=auto to start it."
         )
-    elif job.settings.init_from and not identity.initial_weights:
+    elif job.settings.init_from and not job.settings.resume.fork and not identity.initial_weights:
         raise UserError(
             f"init_from={shown(job.settings.init_from)} is not a file. Name a checkpoint, such as "
             "RUN/checkpoints/best.ckpt."
@@ -134,25 +141,44 @@ def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: 
 
 
 def _copy_in(origin: Path, run: RunFolder) -> Path:
-    """Copy `resume.path` into the run, with the history and the best checkpoint of the run that it is from."""
-    parent, state, names = RunFolder(origin.parent.parent), TrainingState.of(read_outline(origin)), []
+    """Copy a checkpoint into the run, with the history and the best checkpoint of the run that it is from."""
+    parent, own = RunFolder(origin.parent.parent), store_of(run.path)
     for name in ("run.json", "metrics.csv", "trace.jsonl"):
         fetch(parent.path / name)
     parent_id = (
         parent.read("run.json").get("id") or Description.of(finding.readable_checkpoint(parent.path) or {}).id
     )
-    if parent_id == state.run["id"]:
-        names = ["metrics.csv", "trace.jsonl"]
-        with suppress(UserError):  # a best from after `origin` is not this run's, until it gets there again
-            if TrainingState.of(read_outline(store_of(parent.path).best)).best == state.best:
-                names.append("checkpoints/best.ckpt")
-    store_of(run.path).folder.mkdir(exist_ok=True)
-    for old, new in [
-        *((parent.path / name, run.path / name) for name in names),
-        (origin, store_of(run.path).last),
-    ]:
-        if old.exists():
+    is_in_its_run = parent_id == Description.of(read_outline(origin)).id
+    history = [
+        (parent.path / name, run.path / name) for name in ("metrics.csv", "trace.jsonl") if is_in_its_run
+    ]
+    own.folder.mkdir(exist_ok=True)
+    for old, new in [*history, (_best_of(origin), own.best), (origin, own.last)]:
+        if old and old.exists():
             if new.suffix == ".ckpt":
                 shards.copy(old, read_outline(old), new.parent)
-            _copy(old, new)
-    return store_of(run.path).last
+            copy(old, new)
+    return own.last
+
+
+def _best_of(origin: Path) -> Path | None:
+    """The file of the best validation up to this checkpoint. Its run may have found a better one since."""
+    state, beside = TrainingState.of(read_outline(origin)), store.Store(origin.parent)
+    if state.best and state.best.step is not None:
+        for path in (beside.best, beside.kept("best", state.best.step), origin):
+            with suppress(UserError):
+                found = TrainingState.of(read_outline(path))
+                at = found.position and (found.position.step, found.position.phase)
+                if (found.best, at) == (state.best, (state.best.step, "validated")):
+                    return path
+    return None
+
+
+def _has_best(origin: Path) -> bool:
+    best, path = TrainingState.of(read_outline(origin)).best, _best_of(origin)
+    if best and best.step is not None and not path:
+        log.info(
+            f"The parent no longer has its best checkpoint from before the fork, that of step {best.step}. The "
+            "fork chooses among its own validations."
+        )
+    return path is not None

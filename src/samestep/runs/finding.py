@@ -117,6 +117,8 @@ def readable_checkpoint(folder: Path) -> Checkpoint | None:
 
 def mention_unfinished(job: Job, identity: Identity) -> None:
     """Before a new run starts: those that this command would have continued, but for edited data or YAML files."""
+    if job.settings.resume.fork:
+        return
     pattern = path_for(job, f"{label_of(job)}-")
     for run in map(RunFolder, sorted(pattern.parent.glob(f"{escape(pattern.name)}*"))):
         with suppress(OSError):  # another user's
@@ -129,6 +131,11 @@ def mention_unfinished(job: Job, identity: Identity) -> None:
                 log.warning(
                     f"The data has changed, so this is a new run. {run.path} has the same settings, and "
                     f"{unfinished}. With its data restored, this command continues it."
+                )
+            elif changes and all(change.startswith("resume.skip_steps") for change in changes):
+                log.warning(
+                    f"resume.skip_steps makes this a new run, from step 0. To go on from {run.path}, which "
+                    f"{unfinished}, add resume.fork={shown(store_of(run.path).last)}."
                 )
             elif changes and not job.sweep_folder and provenance.has_started(job, run.path):
                 log.warning(

@@ -18,6 +18,8 @@ from samestep.runs.code import source_files
 NEUTRAL = tuple(key for key, each in declared_keys(Settings) if each.metadata["identity"] == "never")
 """The settings and groups that change the result by rounding at most. config/settings.py declares them."""
 
+UNSET = "unset"
+
 RAISABLE = ("trainer.max_epochs", "trainer.max_steps")
 
 # The first release left any callback with one of these names out of the identity, a user's own too.
@@ -81,7 +83,9 @@ class Identity:
     settings: dict[str, Any]
     code: str  # a digest of the source files
     revision: str  # see `Data.revision`
-    initial_weights: str | None  # a digest of the `init_from` file; None also if that is gone
+    initial_weights: (
+        str | None
+    )  # a digest of the file in `resume.fork` or `init_from`; None also if that is gone
 
     @classmethod
     def of(
@@ -94,7 +98,8 @@ class Identity:
         reads_weights: bool = True,
     ) -> "Identity":
         settings, weights = identifying_settings(cfg, fingerprint, size, batch_factor), None
-        if path := parse(Settings, cfg).init_from if reads_weights else None:
+        given = parse(Settings, cfg)
+        if path := (given.resume.fork or given.init_from) if reads_weights else None:
             fetch(path)
         if path and path.is_file():
             with path.open("rb") as file:
@@ -120,13 +125,11 @@ class Identity:
 
     def differences(self, earlier: dict[str, Any]) -> list[str]:
         """Why a run with the `earlier` settings cannot go on with these. Raising its limits is allowed."""
-        found = []
-        for key in sorted(earlier.keys() | self.settings.keys()):
-            # As text, since to Lightning 1 is one batch and 1.0 is all of them.
-            old, new = str(earlier.get(key, "unset")), str(self.settings.get(key, "unset"))
-            if old != new and not (key in RAISABLE and _limit(new) >= _limit(old)):
-                found.append(f"{key}: {old} -> {new}")
-        return found
+        return [
+            f"{key}: {old} -> {new}"
+            for key, (old, new) in changed_settings(earlier, self.settings).items()
+            if not (key in RAISABLE and _limit(str(new)) >= _limit(str(old)))
+        ]
 
     def changes(self, about: dict[str, Any]) -> str:
         """What has changed, in words, since the run whose run.json is `about` was started."""
@@ -141,8 +144,15 @@ class Identity:
         return " and ".join(changed)
 
 
+def changed_settings(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each that differs, or `UNSET` in its place."""
+    pairs = {key: (old.get(key, UNSET), new.get(key, UNSET)) for key in sorted(old.keys() | new.keys())}
+    # As text, since to Lightning 1 is one batch and 1.0 is all of them.
+    return {key: pair for key, pair in pairs.items() if str(pair[0]) != str(pair[1])}
+
+
 def _limit(value: str) -> float:
-    return math.inf if value in ("unset", "-1") else int(value)
+    return math.inf if value in (UNSET, "-1") else int(value)
 
 
 def short_digest(value: Any) -> str:

@@ -1,71 +1,216 @@
-"""List the runs with their status, progress and best metric: python -m samestep.runs.listing [FOLDER or URL]"""
+"""samestep-runs: lists runs with their scores and the settings in which they differ, and compares them."""
 
+import argparse
+import difflib
+import math
+import operator
 import os
+import re
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from samestep import leases
-from samestep.errors import RunError
-from samestep.remote import lease, manifest, urls
-from samestep.remote.bucket import Bucket
-from samestep.remote.fetching import download
-from samestep.reporting import console
-from samestep.runs.folder import RunFolder
+from samestep import failures
+from samestep.errors import RunError, UserError
+from samestep.files import write_csv
+from samestep.remote import urls
+from samestep.reporting import console, streams
+from samestep.runs.entries import Entry, differing_settings, entries_in
 
-# A run, its result, and whether it is held if that can be told.
-Found = tuple[Path, dict[str, Any], bool | None]
+Row = dict[str, Any]
 
-
-def rows(outputs: Path) -> Iterator[list[Any]]:
-    for folder, result, is_held in (_in_a_bucket if urls.url_of(outputs) else _on_disk)(outputs):
-        status = result.get("status", "unreadable")
-        if is_held:
-            status = "running"
-        elif is_held is False and status == "running":  # it was killed, and could not say so
-            status = "interrupted"
-        progress = "/".join(
-            str(result[key]) for key in ("step", "total_steps") if result.get(key) is not None
-        )
-        best = result.get("best") or {}
-        yield [folder.relative_to(outputs), status, progress, best.get("metric"), best.get("score")]
+_ABOUT = ("run", "date", "status", "steps")
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_EXAMPLES = """examples:
+  samestep-runs --where status=finished --where 'optimizer.lr<0.01' --sort val/loss --top 5
+  samestep-runs outputs/sweep-0123456789 --csv runs.csv
+  samestep-runs outputs/first outputs/second"""
 
 
-def _on_disk(outputs: Path) -> Iterator[Found]:
-    found = [path for pattern in ("*/run.json", "*/*/run.json") for path in outputs.glob(pattern)]
-    for folder in (path.parent for path in sorted(found, key=lambda path: path.stat().st_mtime)):
-        result, is_held = {}, None
-        with suppress(OSError):  # another user's folder
-            result = RunFolder(folder).read("result.json")
-        with suppress(OSError):
-            is_held = leases.is_held(folder)
-        yield folder, result, is_held
-
-
-def _in_a_bucket(outputs: Path, depth: int = 2) -> Iterator[Found]:
-    for bucket in (Bucket(outputs / name) for name in Bucket(outputs).folders()):
-        if found := manifest.newest(bucket):
-            with tempfile.TemporaryDirectory() as scratch:
-                if entry := found.files.get("result.json"):
-                    download(bucket, entry, Path(scratch, "result.json"))
-                yield bucket.folder, RunFolder(Path(scratch)).read("result.json"), lease.is_held(bucket)
-        elif depth > 1:  # a sweep
-            yield from _in_a_bucket(bucket.folder, depth - 1)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "samestep-runs",
+        description="List runs, with the settings in which they differ. Named runs are also compared on a page.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add(
+        "folders",
+        nargs="*",
+        metavar="FOLDER",
+        help="a run or a folder of runs, also as a URL (default: outputs)",
+    )
+    add(
+        "--where",
+        action="append",
+        default=[],
+        metavar="TEST",
+        help="KEY=VALUE, where * is any text; or !=, <, <=, >, >=",
+    )
+    add("--sort", metavar="KEY", help="run, date, status, steps, a score or a setting; the lowest first")
+    add("--reverse", action="store_true", help="the highest first")
+    add("--top", type=int, metavar="N", help="only the first N")
+    add("--csv", type=Path, metavar="FILE", help="write the list, with every score")
+    add("--html", type=Path, metavar="FILE", help="write the page that compares the listed runs")
+    return parser
 
 
 def main() -> None:
-    root = sys.argv[1] if sys.argv[1:] else os.environ.get("SAMESTEP_OUTPUTS", "outputs")
+    streams.forgive()
     try:
-        urls.check("The folder", root)
-        console.table(
-            f"Runs in {root}", ["run", "status", "steps", "best by", "score"], rows(urls.local_path(root))
-        )
+        with failures.explained():
+            _list(_parser().parse_intermixed_args())
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+
+
+def _list(asked: argparse.Namespace) -> None:
+    outputs = os.environ.get("SAMESTEP_OUTPUTS", "outputs")
+    entries = _chosen(_named(asked.folders or [outputs], must_exist=bool(asked.folders)), asked)
+    keys = differing_settings(list(entries.values()))
+    table = [
+        {key: values[key] for key in _ABOUT}
+        | entry.scores
+        | {key: _text(entry.settings.get(key)) for key in keys}
+        for name, entry in entries.items()
+        for values in [_values(name, entry)]
+    ]
+    scores = list(dict.fromkeys(name for entry in entries.values() for name in entry.scores))
+    best_by = {str(entry.best.get("metric")).partition("/")[2] for entry in entries.values()}
+    main = [name for name in scores if name.partition("/")[2] in best_by or name == asked.sort] or scores[:2]
+    console.table(
+        f"Runs in {', '.join(asked.folders or [outputs])}",
+        [*_ABOUT, *main, "settings"],
+        (
+            [*map(row.get, (*_ABOUT, *main)), " ".join(f"{key}={row[key]}" for key in keys if row[key])]
+            for row in table
+        ),
+    )
+    if asked.csv:
+        _require_own_csv(asked.csv)
+        write_csv(asked.csv, [*_ABOUT, *scores, *keys], table)
+        print(f"Table: {asked.csv}")
+    if entries and (asked.html or len(asked.folders) > 1):
+        from samestep.runs import comparison  # only now, as it takes matplotlib
+
+        page = (
+            asked.html or Path("outputs" if urls.is_url(outputs) else outputs, "comparison.html").expanduser()
+        )
+        partings = comparison.write(page, entries, table)
+        for one, other, finding in partings if len(partings) <= 10 else ():
+            print(f"{one} and {other}: {finding}")
+        print(f"Page: {page}")
+
+
+def _named(folders: list[str], must_exist: bool) -> dict[str, Entry]:
+    """By their paths from the folder that holds them all."""
+    found: dict[Path, Entry] = {}
+    for given in folders:
+        urls.check("The folder", given)
+        entries = entries_in(folder := urls.local_path(given))
+        if must_exist and not entries and (len(folders) > 1 or not (folder.is_dir() or urls.is_url(given))):
+            raise UserError(f"There is no run in {given}. A run's folder has a run.json.")
+        found |= {Path(os.path.abspath(entry.folder)): entry for entry in entries}
+    places = [*map(os.path.abspath, map(urls.local_path, folders)), *(str(path.parent) for path in found)]
+    return {str(path.relative_to(os.path.commonpath(places))): entry for path, entry in found.items()}
+
+
+def _values(name: str, entry: Entry) -> Row:
+    date = entry.started and f"{entry.started.astimezone():%Y-%m-%d %H:%M}"
+    return (
+        entry.settings
+        | entry.scores
+        | {"run": name, "date": date, "status": entry.status, "steps": entry.progress}
+    )
+
+
+def _chosen(entries: dict[str, Entry], asked: argparse.Namespace) -> dict[str, Entry]:
+    values = {
+        name: _values(name, entry) | {"steps": entry.result.get("step")} for name, entry in entries.items()
+    }
+    known, names = {key for row in values.values() for key in row}, list(entries)
+
+    def require(key: str) -> str:
+        if entries and key not in known:
+            close = difflib.get_close_matches(key, known) or [
+                *_ABOUT,
+                "a score",
+                "a setting that affects the result",
+            ]
+            raise UserError(f"No run has {key!r}. Try: {', '.join(close)}.")
+        return key
+
+    for text in asked.where:
+        key, holds = _test(text)
+        require(key)
+        names = [name for name in names if holds(values[name].get(key))]
+    if asked.sort:
+        key = require(asked.sort)
+        lacking = [name for name in names if _comparable(values[name].get(key)) is None]
+        having = [name for name in names if name not in lacking]
+        names = (
+            sorted(having, key=lambda name: _comparable(values[name][key]), reverse=asked.reverse) + lacking
+        )
+    elif asked.reverse:
+        names.reverse()
+    if asked.top is not None and asked.top < 1:
+        raise UserError(f"--top {asked.top} must be 1 or more.")
+    return {name: entries[name] for name in names[: asked.top]}
+
+
+def _test(text: str) -> tuple[str, Callable[[Any], bool]]:
+    if not (parts := re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", text)):
+        raise UserError(
+            f"--where {text} must be a key, one of = != < <= > >=, and a value. Quote it: 'seed<3'."
+        )
+    key, sign, wanted = parts.groups()
+
+    def holds(value: Any) -> bool:
+        own, other = _comparable(value), _comparable(wanted)
+        if sign in _ORDERS:
+            return own is not None and own[0] == other[0] and _ORDERS[sign](own, other)
+        shown = _text(value) or "null"
+        return (own == other or shown == wanted or fnmatchcase(shown, wanted)) != (sign == "!=")
+
+    return key, holds
+
+
+def _comparable(value: Any) -> Any:
+    """Numbers come before text, and `1e-3` is the number 0.001. None for no value."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    try:
+        return 0, float(_text(value))
+    except ValueError:
+        return 1, _text(value)
+
+
+def _text(value: Any) -> str:
+    """As on a command line."""
+    if isinstance(value, list):
+        return f"[{','.join(_text(each) or 'null' for each in value)}]"
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _require_own_csv(path: Path) -> None:
+    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(",".join(_ABOUT).encode())):
+        raise UserError(f"{path} exists, and is no table of samestep-runs. Name another with --csv.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def rows(outputs: Path) -> Iterator[list[Any]]:
+    """For scripts: each run's path, status and steps, and the name and the score of its best validation."""
+    for entry in entries_in(outputs):
+        yield [
+            entry.folder.relative_to(outputs),
+            entry.status,
+            entry.progress,
+            *map(entry.best.get, ("metric", "score")),
+        ]
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from samestep.remote.mirror import PATIENCE, upload
 from samestep.remote.urls import local_path, shown, url_of
 from samestep.reporting import console, report, tracking
 from samestep.resume.store import Store
-from samestep.runs.claim import claim, stop_patience
+from samestep.runs.claim import CheckFork, claim, stop_patience
 from samestep.runs.folder import RunFolder, note_interruption
 from samestep.runs.identity import Identity
 
@@ -72,7 +72,7 @@ class Run:
 
 
 @contextmanager
-def claim_run(job: Job, identity: Identity) -> Iterator[Run]:
+def claim_run(job: Job, identity: Identity, check_fork: CheckFork | None = None) -> Iterator[Run]:
     """On all ranks: find or create the run's folder, lock it, and record in it if the block fails."""
     ranks = Ranks.world()
     fingerprints = ranks.all_gather(identity.settings["data"])
@@ -81,7 +81,7 @@ def claim_run(job: Job, identity: Identity) -> Iterator[Run]:
             f"The ranks read different data ({', '.join(fingerprints)}). Give each node the same copy."
         )
     with ExitStack() as cleanup:
-        folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup))
+        folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup, check_fork))
         if url := ranks.broadcast(url_of(folder.path)):  # another node has a folder of its own for it
             folder.start = folder.start and local_path(url) / folder.start.relative_to(folder.path)
             folder.path = local_path(url)

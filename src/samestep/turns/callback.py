@@ -5,7 +5,8 @@ a fit or a test lasts, this wraps the public methods through which the Trainer r
 """
 
 import logging
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -42,7 +43,8 @@ class OnVirtualDevices(Callback):
     """Put it before the user's callbacks.
 
     `compiled` says that the loss goes through `torch.compile`. `say` gets the line on how the work is dealt;
-    without it, nothing is warned of either. `script` is true under `samestep.fit`.
+    without it, nothing is warned of either. `script` is true under `samestep.fit`. The model sees no batch of
+    the `skip_steps`, which count as steps all the same.
     """
 
     def __init__(
@@ -51,9 +53,10 @@ class OnVirtualDevices(Callback):
         compiled: bool = False,
         say: Callable[[str], None] | None = log.info,
         script: bool = False,
+        skip_steps: Sequence[range] = (),
     ) -> None:
         self.observer = Observer(record or DeviceRecord(), compiled, say)
-        self.habits, self.script = Habits(compiled), script
+        self.habits, self.script, self.skip_steps = Habits(compiled), script, skip_steps
         self.loader: Loader | None = None  # of the latest batch
         self._cleanup, self._until_batch_end = ExitStack(), ExitStack()
         self._gradients: list[tuple[Tensor, Tensor]] = []
@@ -65,6 +68,8 @@ class OnVirtualDevices(Callback):
         self._lightnings_backward = precision.backward
         self.batches: Batches | None = None
         if fetches_its_own(pl_module):  # then Lightning calls the hooks before there is a batch
+            if self.skip_steps:
+                raise UserError("resume.skip_steps needs a training_step that takes a batch. Leave it out.")
             return
         self.batches = Batches(trainer, self._cleanup)
         self.habits.overlap &= not has_hook(pl_module, "backward")  # it may look at the gradients
@@ -127,6 +132,12 @@ class OnVirtualDevices(Callback):
         """`kind` is "train", "val" or "test"."""
         loader = self.loader
         assert loader is not None
+        if kind == "train" and any(self.trainer.global_step in steps for steps in self.skip_steps):
+            loader.reseed("after")
+            warnings.filterwarnings("ignore", "`training_step` returned `None`")  # it was not called
+            if self.trainer.lightning_module.automatic_optimization:
+                raise internals.Skipped
+            return None
         # With fixed virtual devices, torch's own dropout is the same on any ranks. Format 1 left scripts alone.
         if not (loader.devices.fixed or (self.script and loader.devices.format_1)):
             self._until_batch_end.enter_context(row_dropout(self.trainer.lightning_module, self.script))

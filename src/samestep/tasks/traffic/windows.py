@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.data.folds import require_a_fold
 from samestep.data.splits import Data, Split
 from samestep.elastic.rows import Rows
 from samestep.errors import UserError
@@ -24,6 +25,8 @@ class Protocol:
     output_steps: int = 12
     mask_zeros: bool = True
     only: Sequence[str | int] | None = None  # these sensors, in this order
+    fold: int | None = None  # see `sizes`
+    folds: int = 5
 
     def __post_init__(self) -> None:
         split = self.split
@@ -38,15 +41,30 @@ class Protocol:
                 raise UserError(f"dataset.{key}={steps} must be a whole number of rows, 1 or more.")
         if not isinstance(self.mask_zeros, bool):
             raise UserError(f"dataset.mask_zeros={self.mask_zeros} must be true or false.")
+        if self.fold is not None:
+            require_a_fold(self.fold, self.folds)
+            if not split[2]:
+                raise UserError(
+                    f"Folds divide the test period, and dataset.split={split} has none. Give it a share."
+                )
 
     @property
     def length(self) -> int:
         return self.input_steps + self.output_steps
 
     def sizes(self, windows: int) -> tuple[int, int, int]:
+        """Of the three splits, which follow each other from the first window on.
+
+        Folds have a rolling origin. Each tests on its own stretch of the test period, validates on the windows just
+        before that, and trains on all earlier ones.
+        """
         train = round(self.split[0] * windows)
         val = min(round(self.split[1] * windows), windows - train) if self.split[2] else windows - train
-        return train, val, windows - train - val
+        test = windows - train - val
+        if self.fold is None:
+            return train, val, test
+        start, stop = (test * each // self.folds for each in (self.fold, self.fold + 1))
+        return train + start, val, stop - start
 
     def valid(self, labels: np.ndarray) -> np.ndarray:
         """The labels that count in losses and metrics."""
@@ -112,7 +130,7 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
             "Add rows, or change dataset.split, dataset.input_steps or dataset.output_steps."
             + (" If its times are irregular, set dataset.resample." if len(gaps) else "")
         )
-    parts = np.split(starts, np.cumsum(sizes[:2]))
+    parts = np.split(starts, np.cumsum(sizes))[:3]
     train, val, test = (Windows(series, part, protocol) if len(part) else None for part in parts)
     assert train is not None
     seen = train.rows(0, protocol.input_steps)
@@ -139,6 +157,8 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
         "windows": dict(zip(("train", "val", "test"), sizes, strict=True)),
         "scaler": {"mean": mean, "std": std},
     }
+    if protocol.fold is not None:
+        notes["fold"] = f"{protocol.fold} of 0 to {protocol.folds - 1}, with a rolling origin"
     return Data(train, val, test, {"network": facts}, series.digest(), notes=notes)
 
 

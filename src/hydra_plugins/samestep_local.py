@@ -1,0 +1,19 @@
+"""`hydra/launcher=local`. Hydra takes a launcher only from this package, which it imports at every start."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.plugins.launcher import Launcher
+
+
+class LocalLauncher(Launcher):
+    def __init__(self, max_jobs: int | None = None) -> None:
+        self.max_jobs = max_jobs
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        from samestep.launch.side_by_side import SideBySide
+
+        self.jobs = SideBySide(hydra_context, task_function, config, self.max_jobs)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
+        return self.jobs.run(job_overrides, initial_job_idx)

@@ -1,0 +1,79 @@
+"""An exported model: a folder with `model.safetensors`, and the `config.yaml` from which the model is built."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from samestep.build.model import Description
+from samestep.errors import UserError
+from samestep.files import atomic_write, write_text
+from samestep.remote.fetching import fetch
+from samestep.remote.urls import shown
+from samestep.resume.store import weights_sha256
+
+CONFIG, WEIGHTS = "config.yaml", "model.safetensors"
+FORMAT = 1
+MARK = b"samestep_export:"  # how the config begins
+
+
+def write(folder: Path, weights: dict[str, Any], saved: Description, about: dict[str, Any]) -> None:
+    for name in (name for name, value in weights.items() if not torch.is_tensor(value)):
+        raise UserError(
+            f"The model's {name} is no tensor, and safetensors holds nothing else. Keep it in a buffer."
+        )
+    config = {"samestep_export": FORMAT, "model": saved.config["model"], "facts": saved.facts}
+    config |= {"facts_in_kwargs": saved.facts_in_kwargs, "weights_sha256": weights_sha256(weights)}
+    try:
+        text = yaml.safe_dump(config | about, sort_keys=False, allow_unicode=True)
+    except yaml.YAMLError as error:
+        raise UserError(f"The data set's facts must be numbers, text, lists and dicts: {error}") from error
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(folder / CONFIG, text)  # first, as it marks the folder as an export's
+    # safetensors refuses two names for the same memory, so tied weights stand twice.
+    tensors = {
+        name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in weights.items()
+    }
+    with atomic_write(folder / WEIGHTS) as file:
+        save_file(tensors, file.name, metadata={"format": "pt"})
+
+
+def is_export(folder: Path) -> bool:
+    if folder.suffix != ".ckpt":
+        fetch(folder / WEIGHTS)
+    return (folder / WEIGHTS).is_file()
+
+
+def read(folder: Path) -> tuple[dict[str, Any], Description]:
+    fetch(folder / CONFIG)
+    config: Any = None
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        config = yaml.safe_load((folder / CONFIG).read_bytes())
+    kinds = {
+        "samestep_export": int,
+        "model": dict,
+        "facts": dict,
+        "facts_in_kwargs": bool,
+        "weights_sha256": str,
+    }
+    if not (
+        isinstance(config, dict) and all(isinstance(config.get(key), kind) for key, kind in kinds.items())
+    ):
+        raise UserError(
+            f"{shown(folder / CONFIG)} is missing, damaged or not from export.py. Export the checkpoint again. A "
+            "Hugging Face folder opens with from_pretrained."
+        )
+    if config["samestep_export"] > FORMAT:
+        raise UserError(f"{shown(folder)} is from a later samestep. Upgrade this one.")
+    with suppress(SafetensorError):
+        if weights_sha256(weights := load_file(folder / WEIGHTS)) == config["weights_sha256"]:
+            return weights, Description(
+                {"model": config["model"]}, {}, config["facts"], config["facts_in_kwargs"]
+            )
+    raise UserError(
+        f"{shown(folder / WEIGHTS)} is damaged, or is not the file that {CONFIG} describes. Export again."
+    )

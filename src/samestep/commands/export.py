@@ -1,0 +1,111 @@
+"""Writing a checkpoint's model in the forms that other programs read."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from samestep.build import exported
+from samestep.build.saved import restore
+from samestep.commands.outputs import require_own_folder
+from samestep.config.fields import parse
+from samestep.config.job import Job, Result
+from samestep.config.settings import EvalSettings, ExportSettings
+from samestep.elastic.ranks import Ranks
+from samestep.errors import UserError
+from samestep.remote.bucket import put_files
+from samestep.remote.urls import shown
+from samestep.resume import averages, store
+from samestep.resume.loading import read_model, read_outline
+from samestep.resume.state import TrainingState
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def export(job: Job) -> Result:
+    """Write safetensors with a config, and a Hugging Face folder for each such model within the task."""
+    settings = parse(ExportSettings, job.cfg)
+    if job.settings.trainer.devices != 1:
+        raise UserError("One process exports a model, also a sharded one. Leave trainer.devices out.")
+    job, model, saved, _ = restore(job)
+    path = parse(EvalSettings, job.cfg).checkpoint
+    if not saved.config:
+        raise UserError(
+            f"{shown(path)} was not written by a samestep run, so it does not say how to build its model."
+        )
+    kind = _choose_weights(model, path, settings.averaged)
+    digest = store.weights_sha256(model.state_dict())
+    folder = settings.output or job.settings.paths.outputs / f"export-{digest[:10]}"
+    require_own_folder(folder, exported.CONFIG, exported.MARK, "export.py")
+
+    about = {"weights": kind, "run": saved.id, "step": read_outline(path).get("global_step")}
+    exported.write(folder, model.state_dict(), replace(saved, config=job.cfg), about)
+    put_files(folder, exported.CONFIG, exported.WEIGHTS)
+    print(f"The {kind} weights are in {shown(folder)}. Open them with samestep.load({shown(folder)!r}).")
+    networks = _pretrained_within(model)
+    for name, network in networks.items():
+        target = folder / ("huggingface" if len(networks) == 1 else f"huggingface-{name}")
+        for part in (network, *_preprocessors(model, network)):
+            part.save_pretrained(str(target))
+        put_files(target, "*.*")
+        print(f"The model's {name} is in {shown(target)}, for from_pretrained.")
+    return {"status": "finished", "metrics": {}, "folder": shown(folder), "weights_sha256": digest}
+
+
+def _choose_weights(model: Task, path: Path, averaged: bool) -> str:
+    """The model has those that eval.py would score. Returns the kind that it has afterwards."""
+    outline = read_outline(path)
+    swa = averages.swa_state(outline)
+    if not (swa or "averaging_state" in outline or TrainingState.of(outline).weights):
+        return "trained"
+    if not averaged:
+        model.load_state_dict(averages.training_weights(read_model(Ranks(), path)), strict=False)
+        return "trained"
+    if swa:  # it puts its average in the model only when the fit ends
+        before = store.weights_sha256(model.state_dict())
+        model.load_state_dict({name: swa[name] for name, _ in model.named_parameters()}, strict=False)
+        normalises = any(hasattr(layer, "running_mean") for layer in model.modules())
+        if normalises and store.weights_sha256(model.state_dict()) != before:
+            raise UserError(
+                f"{shown(path)} is from before SWA has renewed BatchNorm's statistics, so its average would predict "
+                "badly. Finish the run and export its best.ckpt, or add averaged=false."
+            )
+    return "averaged"
+
+
+def _pretrained_within(model: nn.Module) -> dict[str, Any]:
+    """The outermost layers that can save themselves for Hugging Face, by name."""
+    found: dict[str, Any] = {}
+    for name, layer in model.named_modules():
+        if (
+            name
+            and hasattr(layer, "save_pretrained")
+            and not name.startswith(tuple(f"{each}." for each in found))
+        ):
+            found[name] = layer
+    return found
+
+
+def _preprocessors(model: Task, network: Any) -> list[Any]:
+    """The task's own tokenizer or processor, or else those that were published with the network."""
+    owners = [model, *([model.tokenizer] if hasattr(model, "tokenizer") else [])]
+    values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    kinds = ("Tokenizer", "Processor", "FeatureExtractor")
+    own = [
+        each
+        for each in values
+        if hasattr(each, "save_pretrained") and any(k in type(each).__name__ for k in kinds)
+    ]
+    if own or hasattr(model, "tokenizer") or not (name := getattr(network, "name_or_path", "")):
+        return own
+    with suppress(ImportError, OSError, ValueError):
+        from transformers import AutoProcessor
+
+        found = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        log.info(f"The task holds no tokenizer or processor, so the folder gets that of {name}.")
+        return [found]
+    return []

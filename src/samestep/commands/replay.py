@@ -1,0 +1,166 @@
+"""Rebuilding the batch of one step of a run, with its augmentation."""
+
+import json
+import logging
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep import pulse
+from samestep.build.data import read_data
+from samestep.build.past_steps import PastSteps
+from samestep.build.saved import restore
+from samestep.commands.outputs import require_own_folder
+from samestep.config.fields import parse
+from samestep.config.job import Job, Result
+from samestep.config.settings import EvalSettings, ReplaySettings
+from samestep.data.loader import Loader
+from samestep.elastic.ranks import set_threads
+from samestep.errors import Diverged, UserError
+from samestep.files import atomic_write, write_json
+from samestep.launch.command_line import CONF, project_conf
+from samestep.remote.bucket import put_files
+from samestep.remote.fetching import fetch
+from samestep.remote.urls import shown
+from samestep.reporting import report, salvage
+from samestep.resume.loading import read_outline
+from samestep.resume.state import TrainingState
+from samestep.runs.folder import RunFolder
+from samestep.task import Task
+
+log = logging.getLogger(__name__)
+
+_MARK = b'{\n  "replay of":'
+
+
+def replay(job: Job) -> Result:
+    """Write `batches.pt`, `samples.json` and the task's pictures."""
+    settings = parse(ReplaySettings, job.cfg)
+    if job.settings.trainer.devices != 1:
+        raise UserError("One device rebuilds the batches of all. Leave trainer.devices out.")
+    job, model, saved, _ = restore(job, in_a_run="last", with_samplers=True)
+    path = parse(EvalSettings, job.cfg).checkpoint
+    state, run = TrainingState.of(read_outline(path)), RunFolder(path.parent.parent)
+    if not (state.position and saved.settings):
+        raise UserError(
+            f"{shown(path)} is not from a central run, so it does not say which batches it has had."
+        )
+    folder = (
+        settings.output or job.settings.paths.outputs / f"replay-{run.path.resolve().name}-{settings.step}"
+    )
+    require_own_folder(folder, "samples.json", _MARK, "replay.py")
+
+    for name in ("run.json", "result.json", "trace.jsonl"):
+        fetch(run.path / name)
+    is_its_run = saved.id in (
+        run.read("run.json").get("id"),
+        run.read("run.json").get("parent", {}).get("id"),
+    )
+    traced = list(salvage.trace_lines(run.path / "trace.jsonl", settings.step)) if is_its_run else []
+    set_threads(fixed=bool(saved.config.get("virtual_devices")))
+    data = read_data(job)
+    if data.fingerprint not in (None, saved.settings["data"]):
+        raise UserError(
+            "The data has changed since the run. Restore it, or name its place with dataset.root=."
+        )
+    _warn_of_hooks(state)
+
+    past = PastSteps(job, data, model, saved, state, run.read("result.json") if is_its_run else {})
+    batches, about, pictures = list[Any](), list[dict[str, Any]](), dict[str, bytes]()
+    for loader in past.batches_of(settings.step, traced[0] if traced else None):
+        about.append({"epoch": loader.step.epoch, "batch": loader.step.batch, "samples": _samples(loader)})
+        for turn, batch in zip(loader.step.turns, loader.batches, strict=True):
+            if turn.device in turn.rows_by_device:
+                parts = (
+                    loader.combination.take_apart(turn.entry, batch)
+                    if len(turn.emptied) < len(turn.rows)
+                    else {}
+                )
+                pictures |= _pictures(model, len(batches), parts)
+                batches.append(batch)
+    pulse.rest()
+    if any(line[key] != own[key] for line, own in zip(traced, about, strict=False) for key in own):
+        raise UserError(
+            f"Step {settings.step} now has other samples than {shown(run.path / 'trace.jsonl')} says. The data or the "
+            "sampler's code has changed, or a hook has changed them during the run."
+        )
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(
+        folder / "samples.json", {"replay of": shown(run.path), "step": settings.step, "batches": about}
+    )
+    with atomic_write(folder / "batches.pt") as file:
+        torch.save(batches, file)
+    for old in folder.glob("batch-*.png"):
+        old.unlink()
+    for name, picture in pictures.items():
+        with atomic_write(folder / name) as file:
+            file.write(picture)
+    put_files(folder, "samples.json", "batches.pt", "batch-*.png")
+    print(
+        f"Step {settings.step} is in {shown(folder)}: {', '.join(['batches.pt', 'samples.json', *pictures])}"
+    )
+    return {"status": "finished", "metrics": {}, "folder": shown(folder)}
+
+
+def _samples(loader: Loader) -> dict[str, Any]:
+    """As the trace has them."""
+    turns = loader.step.turns
+    by_source = {
+        name: [
+            int(index) for turn in turns if not turn.rows[name].placeholder for index in turn.indices[name]
+        ]
+        for name in loader.step.rows
+    }
+    return json.loads(json.dumps(loader.step.traced or by_source))
+
+
+@torch.no_grad()
+def _pictures(model: Task, number: int, parts: dict[str, Any]) -> dict[str, bytes]:
+    """By file name. `parts` has each source's part of one batch."""
+    pictures = {}
+    for source, part in parts.items():
+        for title, figure in model.eval().batch_pictures(part).items() if part is not None else ():
+            words = f"{source} {title}" if len(parts) > 1 else title
+            name = re.sub(r"\W+", "-", words.lower())[:80].strip("-")
+            pictures[f"batch-{number}-{name}.png"] = report.png(figure)
+    return pictures
+
+
+def _warn_of_hooks(state: TrainingState) -> None:
+    changed = [
+        path for own in state.by_rank.get("attributes", []) for path in own if path.startswith("train")
+    ]
+    if changed:
+        log.warning(
+            f"A hook has changed {changed[0]} during the run. The batch is rebuilt without that change."
+        )
+
+
+@contextmanager
+def advising_a_replay(job: Job, folder: Path) -> Iterator[None]:
+    """Around a fit. If that diverges, its message gets the commands that show the batch and that step over it."""
+    try:
+        yield
+    except Diverged as error:
+        message, step = error.args
+        script = Path(job.command[1]).with_name("replay.py") if job.command[1:] else Path()
+        command = [job.command[0], str(script)] if script.is_file() else ["samestep-replay"]
+        command += [f"checkpoint={shown(folder)}", f"step={step}"]
+        # Only code that the command's own configs or overrides name may be run.
+        command += [
+            each for each in job.overrides if re.match(r"\+*(model|dataset|sampler)\.[^=]*_target_=", each)
+        ]
+        command += [
+            f"--config-dir={each}" for each in job.config_dirs if Path(each) not in (CONF, project_conf())
+        ][:1]
+        ranges = [[each[0], each[-1]] for each in (*(job.settings.resume.skip_steps or ()), [step])]
+        skipped = json.dumps(ranges if ranges[1:] else ranges[0], separators=(",", ":"))
+        skip = [f"resume.fork={shown(folder / 'checkpoints/last.ckpt')}", f"resume.skip_steps={skipped}"]
+        advice = f"To step over it, add to this command: {shlex.join(skip)}\nTo see the batch: {shlex.join(command)}"
+        raise Diverged(f"{message}\n{advice}", step) from None

@@ -1,0 +1,1 @@
+"""`resume.fork`: a new run from another's checkpoint, under changed settings."""

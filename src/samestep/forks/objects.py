@@ -1,0 +1,125 @@
+"""Whether a changed argument of the model, a callback or the reader would last, once the checkpoint is loaded.
+
+To find out, the object is built with the old value too, and the two are compared.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samestep.build.model import Description, build_model
+from samestep.build.trainer import build_callbacks
+from samestep.config.job import Job
+from samestep.data.module import Sources
+from samestep.digests import SCALARS, digest
+from samestep.forks.changes import CannotApply, Change
+from samestep.hooks import overrides
+from samestep.resume import data_check
+from samestep.resume.slots import by_name
+from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.store import plain
+from samestep.runs.identity import UNSET
+from samestep.task import Task
+
+
+def differs(one: Any, other: Any) -> bool:
+    return digest(plain(one), whole=True) != digest(plain(other), whole=True)
+
+
+def _differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**one, **other} if differs(one.get(name), other.get(name))]
+
+
+def check_model(job: Job, model: Task, change: Change, checkpoint: Checkpoint) -> None:
+    saved = Description.of(checkpoint)
+    earlier, _ = build_model(change.undone_in(job), saved.facts, saved.facts_in_kwargs)
+    for name in _differing(earlier.state_dict(), model.state_dict()):
+        raise CannotApply(change, f"it decides the tensor {name}, which comes from the checkpoint")
+    layers = [
+        {f"model.{name}".rstrip("."): layer for name, layer in each.named_modules()}
+        for each in (earlier, model)
+    ]
+    _require_unsaved(change, checkpoint, *layers)
+    if differs(*(_optimizer_setup(job, each, change) for each in (earlier, model))):
+        raise CannotApply(
+            change, "it decides how the optimiser is set up, and that comes from the checkpoint"
+        )
+
+
+def _optimizer_setup(job: Job, model: Task, change: Change) -> Any:
+    """What a resume would overwrite of it."""
+
+    def described(value: Any) -> Any:
+        if hasattr(value, "state_dict"):
+            return value.state_dict()
+        if isinstance(value, dict):
+            return {key: len(each) if key == "params" else described(each) for key, each in value.items()}
+        return list(map(described, value)) if isinstance(value, list | tuple) else value
+
+    if not overrides(model, Task, "configure_optimizers"):
+        groups = model.parameter_groups(job.settings.optimizer.lr, job.settings.optimizer.weight_decay)
+        return described([group | {"params": list(group["params"])} for group in groups])
+    try:
+        return described(model.configure_optimizers())
+    except RuntimeError:  # it asks the Trainer, which does not exist yet
+        raise CannotApply(change, "it may decide what configure_optimizers builds") from None
+
+
+def _require_unsaved(
+    change: Change, checkpoint: Checkpoint, old: dict[str, Any], new: dict[str, Any]
+) -> None:
+    """`old` and `new` hold objects by the paths under which a checkpoint has their attributes."""
+    scalars = [
+        {
+            f"{path}.{name}": value
+            for path in each
+            for name, value in vars(each[path]).items()
+            if type(value) in SCALARS
+        }
+        for each in (old, new)
+    ]
+    saved = {path for own in TrainingState.of(checkpoint).by_rank.get("attributes", []) for path in own}
+    for path in saved.intersection(_differing(*scalars)):
+        raise CannotApply(change, f"it decides {path}, which training has changed since")
+
+
+def retune_callbacks(job: Job, change: Change, checkpoint: Checkpoint) -> None:
+    """A callback's `state_dict` may hold its arguments, as `EarlyStopping`'s holds `patience`."""
+    states = checkpoint["callbacks"]
+    if change.key == "best.patience":
+        best = job.settings.best
+        key = "EarlyStopping" + repr({"monitor": best.monitor, "mode": best.mode})
+        if best.patience and key in states:
+            states[key]["patience"] = best.patience
+        elif not best.patience:
+            states.pop(key, None)
+        return
+    name = change.key.split(".")[1]
+    if not (Description.of(checkpoint).config.get("callbacks") or {}).get(name) and change.old == UNSET:
+        return  # a new callback has no saved state
+    old, new = (by_name(build_callbacks(each)) for each in (change.undone_in(job), job))
+    _require_unsaved(change, checkpoint, old, new)
+    for before, now in zip(old.values(), new.values(), strict=True):
+        if before.state_key != now.state_key:
+            raise CannotApply(change, "the saved state belongs to the earlier callback")
+        saved = states.get(now.state_key, {})
+        for entry in _differing(before.state_dict(), now.state_dict()):
+            if differs(saved.get(entry), before.state_dict().get(entry)):
+                raise CannotApply(
+                    change, f"it decides the callback's {entry}, which training has changed since"
+                )
+            saved[entry] = now.state_dict().get(entry)
+
+
+def has_other_samples(sources: Sources, state: TrainingState) -> bool:
+    assert sources.train
+    now = [
+        data_check.sketch(each, training=False, pristine=True)
+        for each in (*sources.train.sources, *sources.val)
+    ]
+    for saved in state.by_rank.get("data", [{}])[0].values():
+        without_batches = saved | {
+            "size": saved["size"].replace(" samples in ", " samples\n").partition("\n")[0]
+        }
+        if all(data_check.difference(without_batches, each) for each in now):
+            return True
+    return False

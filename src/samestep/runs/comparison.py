@@ -1,0 +1,95 @@
+"""Several runs on one page, and the step at which two of them first part."""
+
+import base64
+import json
+import zlib
+from collections import Counter
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import UserError
+from samestep.files import write_text
+from samestep.remote.fetching import fetch
+from samestep.reporting import console, curves, report, salvage
+from samestep.runs.entries import Entry
+
+MOST_RUNS = 20
+_TITLE = "Runs compared"
+
+# By step and by batch within it: a checksum of the samples, or None if they are not known, and the loss.
+Course = dict[tuple[int, int], tuple[int | None, float | None]]
+
+
+def write(path: Path, entries: dict[str, Entry], table: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+    """`table` has a row for each of the `entries`. Returns each pair of runs with where they part."""
+    if len(entries) > MOST_RUNS:
+        raise UserError(
+            f"A page takes {MOST_RUNS} runs, and these are {len(entries)}. Choose with --where or --top."
+        )
+    if path.is_dir() or (
+        path.exists() and f"<title>{_TITLE}</title>".encode() not in path.read_bytes()[:1000]
+    ):
+        raise UserError(f"{path} exists, and is no page of samestep-runs. Name another with --html.")
+    for entry in entries.values():
+        for name in ("metrics.csv", "trace.jsonl"):
+            fetch(entry.folder / name)
+    series = {name: curves.read(entry.folder / "metrics.csv") for name, entry in entries.items()}
+    traces = {name: _traced(entry.folder / "trace.jsonl") for name, entry in entries.items()}
+    partings = []
+    for pair in combinations(entries, 2):
+        ours, theirs = (
+            traces[name] if all(map(traces.get, pair)) else _logged(series[name]) for name in pair
+        )
+        partings.append((*pair, _parting(entries[pair[0]], entries[pair[1]], ours, theirs)))
+    figure = curves.drawn(series, next(iter(entries.values())).best.get("metric", ""))
+    keys = dict.fromkeys(key for row in table for key in row if key != "run")
+    page = report.template("comparison.html").render(
+        name=_TITLE,
+        runs=list(entries),
+        rows={key: [console.cell(row.get(key)) for row in table] for key in keys},
+        partings=partings,
+        curves=figure and base64.b64encode(report.png(figure)).decode(),
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, page)
+    return partings
+
+
+def _traced(path: Path) -> Course:
+    course, batches = Course(), Counter[int]()
+    for line in salvage.trace_lines(path):
+        course[line["step"], batches[line["step"]]] = (
+            zlib.crc32(json.dumps(line["samples"]).encode()),
+            line["loss"],
+        )
+        batches[line["step"]] += 1
+    return course
+
+
+def _logged(series: curves.Curves) -> Course:
+    return {(int(step), 0): (None, float(loss)) for step, loss in series.get("train/loss", ())}
+
+
+def _parting(one: Entry, other: Entry, ours: Course, theirs: Course) -> str:
+    if not (shared := sorted(ours.keys() & theirs.keys())):
+        return "They have no step in common."
+    if one.settings and other.settings and one.settings.get("data") != other.settings.get("data"):
+        return f"They part at step {shared[0][0]}, in data: their data sets differ."
+    for key in shared:
+        (samples, loss), (other_samples, other_loss) = ours[key], theirs[key]
+        if samples != other_samples:
+            return f"They part at step {key[0]}, in data: the batches hold other samples."
+        if repr(loss) != repr(other_loss):
+            batch = "without a trace, the samples are not known" if samples is None else "on the same samples"
+            first, second = ("none" if each is None else f"{each:.9g}" for each in (loss, other_loss))
+            if first == second:
+                first, second = repr(loss), repr(other_loss)
+            return f"They part at step {key[0]}, in loss: {first} against {second}, {batch}."
+    weights = {entry.result.get("weights_sha256") for entry in (one, other)}
+    same = f"They agree up to step {shared[-1][0]}"
+    if ours.keys() != theirs.keys() or None in weights:
+        return f"{same}, the last that both have taken."
+    return (
+        f"{same}, and end at the same weights." if len(weights) == 1 else f"{same}, but end at other weights."
+    )

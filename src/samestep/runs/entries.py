@@ -1,0 +1,101 @@
+"""What a list of runs knows of each, from a disk or from a bucket. It needs no torch."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from samestep import leases
+from samestep.remote import lease, manifest, urls
+from samestep.remote.bucket import Bucket
+from samestep.remote.fetching import fetch
+from samestep.runs.folder import RunFolder
+
+_COMMANDS = "provenance/commands.txt"
+
+
+@dataclass
+class Entry:
+    folder: Path
+    result: dict[str, Any]
+    settings: dict[str, Any]  # its identity
+    started: datetime | None
+    is_held: bool | None  # None if that cannot be told
+
+    @property
+    def status(self) -> str:
+        status = "pruned" if self.result.get("pruned") else self.result.get("status", "unreadable")
+        if self.is_held is False and status == "running":  # it was killed, and could not say so
+            return "interrupted"
+        return "running" if self.is_held else status
+
+    @property
+    def progress(self) -> str:
+        return "/".join(
+            str(self.result[key]) for key in ("step", "total_steps") if self.result.get(key) is not None
+        )
+
+    @property
+    def best(self) -> dict[str, Any]:
+        return self.result.get("best") or {}
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """An unfinished run has only its best validation so far."""
+        so_far = {self.best["metric"]: self.best.get("score")} if "metric" in self.best else {}
+        return so_far | self.result.get("metrics", {})
+
+
+def entries_in(folder: Path) -> list[Entry]:
+    """The run in this folder, or else those in it and in its sweeps, the oldest first."""
+    found = list(_in_a_bucket(Bucket(folder)) if urls.url_of(folder) else _on_disk(folder))
+    return sorted(found, key=lambda entry: entry.started or datetime.min.replace(tzinfo=UTC))
+
+
+def _on_disk(folder: Path) -> Iterator[Entry]:
+    found = [*folder.glob("run.json")] or [*folder.glob("*/run.json"), *folder.glob("*/*/run.json")]
+    for path in sorted(found, key=lambda path: path.stat().st_mtime):
+        is_held = None
+        with suppress(OSError):
+            is_held = leases.is_held(path.parent)
+        yield _entry(path.parent, is_held)
+
+
+def _in_a_bucket(bucket: Bucket, depth: int = 2) -> Iterator[Entry]:
+    if manifest.newest(bucket):
+        for name in ("run.json", "result.json", _COMMANDS):
+            fetch(bucket.folder / name)
+        yield _entry(bucket.folder, lease.is_held(bucket))
+    elif depth:
+        for name in bucket.folders():
+            yield from _in_a_bucket(Bucket(bucket.folder / name), depth - 1)
+
+
+def _entry(folder: Path, is_held: bool | None) -> Entry:
+    run, entry = RunFolder(folder), Entry(folder, {}, {}, None, is_held)
+    with suppress(OSError):  # another user's folder
+        entry.result, entry.settings = run.read("result.json"), run.read("run.json").get("settings", {})
+    with suppress(OSError, ValueError):
+        if first := re.search(rb"# (\d{4}-[\d :-]+) UTC", (folder / _COMMANDS).read_bytes()):
+            entry.started = datetime.fromisoformat(first[1].decode()).replace(tzinfo=UTC)
+    return entry
+
+
+def differing_settings(entries: list[Entry]) -> list[str]:
+    """Two runs with other models differ in `model._target_`. Their models' other keys then say nothing more."""
+    known = [entry.settings for entry in entries if entry.settings]
+    keys = dict.fromkeys(key for settings in known for key in settings)
+    found = []
+    for key in keys:
+        kinds = [f"{key[: dot.start()]}._target_" for dot in re.finditer(r"\.", key)]
+        kinds += ["dataset._target_"] if key in ("data", "order of sources") else []
+        values: dict[str, set[str]] = {}
+        for settings in known:
+            kind = str([settings.get(each) for each in kinds if each != key])
+            values.setdefault(kind, set()).add(repr(settings.get(key)))
+        if any(len(alike) > 1 for alike in values.values()):
+            found.append(key)
+    return found

@@ -1,0 +1,37 @@
+"""samestep-new. tests/test_docs.py runs such a project from a wheel and from git."""
+
+import pytest
+from harness import job
+
+from samestep.commands.new import write_project
+from samestep.errors import UserError
+from samestep.launch import command_line
+
+
+def test_a_bare_command_trains_the_projects_task(train, tmp_path, monkeypatch):
+    write_project(project := tmp_path / "Bird-Songs")
+    monkeypatch.syspath_prepend(project)
+    run = train(f"hydra.searchpath=[{project}/conf]", "trainer.max_epochs=4")
+    assert run.result["name"] == "bird_songs-bird_songs" and run.result["metrics"]["val/accuracy"] > 90
+
+
+def test_commands_find_the_working_directorys_conf_unless_another_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(command_line.CONF.parent)
+    assert command_line.with_project_conf(["a=1"]) == ["a=1"]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conf/sampler").mkdir(parents=True)
+    assert command_line.with_project_conf(["a=1"]) == ["a=1", f"--config-dir={tmp_path}/conf"]
+    assert command_line.with_project_conf(["-cd", "other"]) == ["-cd", "other"]
+    (mine := tmp_path / "conf/sampler/random.yaml").write_text("_target_: mine.Sampler")
+    assert command_line.hidden_configs(job(f"hydra.searchpath=[{tmp_path}/conf]")) == [mine]
+
+
+@pytest.mark.parametrize(
+    "name", ["2cool", "my project", "class", "torch", "json", "roads", "tests", "no", "taken"]
+)
+def test_a_name_that_would_not_work_is_refused(name, tmp_path):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/README.md").write_text("mine")
+    with pytest.raises(UserError, match=name):
+        write_project(tmp_path / name)
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
