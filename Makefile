@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: help setup train test test-all test-slurm test-s3 test-gpu chaos bench runs lint format
+.PHONY: help setup train test test-all test-slurm test-s3 test-gpu chaos bench runs docs lint format
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +45,10 @@ bench: $(READY) ## Measure against the usual recipes; writes outputs/bench.json
 
 runs: $(READY) ## List the runs in outputs/; ARGS="RUN RUN" compares two, ARGS=--help has more
 	@$(BIN)/python -m samestep.runs.listing $(ARGS)
+
+docs: $(READY) ## Write docs/reference.md from the code, and build the manual in site/; a broken link fails
+	$(BIN)/python scripts/docs/reference.py
+	$(BIN)/mkdocs build --strict
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

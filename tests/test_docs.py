@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -79,22 +78,9 @@ def test_the_new_task_page(project, train):
 
 
 def test_the_concat_loader_example():
-    (code,) = blocks("docs/combining-data.md", "python")
+    *_, code = blocks("docs/combining-data.md", "python")
     assert "assert" in code
     exec(code, {})
-
-
-def test_the_reader_of_tar_shards(tmp_path):
-    with tarfile.open(tmp_path / "0.tar", "w") as archive:
-        for number in range(20):
-            Image.new("L", (9, 9), number).save(tmp_path / "image.jpg")
-            (tmp_path / "image.cls").write_text(str(number))
-            for extension in ("jpg", "cls"):
-                archive.add(tmp_path / f"image.{extension}", f"{number}.{extension}")
-    exec(*blocks("docs/streams.md", "python"), names := {})
-    data = names["read"](tmp_path / "*.tar")
-    found = sorted((label, image.shape) for image, label in [*data.train, *data.val])
-    assert found == [(number, (32, 32, 3)) for number in range(20)]
 
 
 PUBLIC = [getattr(samestep, name) for name in samestep.__all__]
@@ -112,7 +98,7 @@ def test_every_public_name_has_an_example_that_runs(public, tmp_path, monkeypatc
 
 
 def commands_in(text):
-    """Each call of one of the three scripts, from its name on, as a shell would split it."""
+    """Each call of one of the scripts, from its name on, as a shell would split it."""
     text = text.replace("\\\n", " ")
     for template in re.findall(r".* SETTINGS$", text, re.MULTILINE):  # it stands for each row of a table
         rows = re.findall(r"^\| `(model=[^`]+)`", text, re.MULTILINE)
@@ -120,13 +106,15 @@ def commands_in(text):
     for name, value in re.findall(r'^(\w+)="([^"]*)"', text, re.MULTILINE):
         text = text.replace(f"${name}", " ".join(value.split()))
     for script, rest in re.findall(
-        r"(src/(?:train|eval|predict)\.py|scripts/slurm\.sbatch)( [^`\n]*|$)", text, re.M
+        r"(src/(?:train|eval|predict|replay|export)\.py|scripts/slurm\.sbatch)( [^`\n]*|$)", text, re.M
     ):
         yield ["src/train.py" if "slurm" in script else script, *shlex.split(rest, comments=True)]
 
 
 def documented_commands():
-    found = [command for page in PAGES for command in commands_in(page.read_text())]
+    found = [
+        command for page in PAGES for command in commands_in(re.sub(r"(?m)^\$ .*", "", page.read_text()))
+    ]
     for script in (ROOT / "src").glob("*.py"):
         found += commands_in(ast.get_docstring(ast.parse(script.read_text())))
     examples = re.findall(r"python src/.*?(?=  |$)", (ROOT / "conf/hydra/default.yaml").read_text(), re.M)
@@ -211,6 +199,30 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
         assert command.wait() == 0, f"{line}\n{command.output}"
 
 
+def typed(page, cwd, env):
+    """Run a page's `bash` blocks in a shell, all but the first, which installs. Returns what they print."""
+    script = "".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)[1:])
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True, timeout=2400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_ALL_TASKS, reason="it trains on traffic")
+def test_the_tutorial(tmp_path):
+    (tmp_path / "src").symlink_to(ROOT / "src")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    said = typed(ROOT / "docs/tutorial.md", tmp_path, os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""})
+    assert "first and second: They agree up to step 351, and end at the same weights." in said
+    assert (
+        "first and slower: They part at step 201, in loss" in said
+        and "Over seeds" in said
+        and "STID(" in said
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, project, tmp_path_factory):
@@ -250,7 +262,20 @@ def test_installed_outside_the_checkout(source, project, tmp_path_factory):
     brief = ("trainer.max_steps=2", "scheduler=none")  # a schedule would not fit two steps, and warn of that
     said = run(train, *brief, f"trainer.devices={2 if source == 'wheel' else 1}")
     assert "warning" not in said.lower() and len(list(project.glob("outputs/*/report.html"))) == 1
-    run(train, "--config-dir", "conf", "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
+    run(train, "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
     assert "accuracy" in run(
         place / "env/bin/samestep-eval", "--config-dir", "conf", "checkpoint=mine/checkpoints/best.ckpt"
     )
+
+    run(place / "env/bin/samestep-new", birds := tmp_path_factory.mktemp("empty") / "birds")
+    assert ("git+file://" if source == "git" else ".whl") in (birds / "pyproject.toml").read_text()
+    first = [train, "run.dir=outputs/first", "resume.keep_every_n_steps=200", "trainer.max_time=0.5"]
+    assert subprocess.run(first, env=env, cwd=birds).returncode == 143
+    said = typed(birds / "README.md", birds, env | {"PATH": f"{place}/env/bin:{env['PATH']}"})
+    assert "Resuming" in said and "They part at step 401, in loss" in said and "Classifier(" in said
+    assert "warning" not in said.lower()
+    os.chdir(birds)
+    if source == "wheel":
+        assert "1 passed" in run(place / "env/bin/python", "-m", "pytest")
+    else:
+        assert "Over folds" in run(train, "sweep=folds", "hydra/launcher=local", "trainer.max_epochs=1")

@@ -77,7 +77,7 @@ class Task(LightningModule):
     # The two methods that every task writes.
 
     def loss(self, batch: Any) -> Tensor | Outputs | None:
-        """The mean loss of one source's batch, or of as much of it as one virtual device holds.
+        """The mean loss of a training batch. With several devices, that is one device's share of the batch.
 
         Of a dict, the entry "loss" is minimised and the others are logged. None skips the batch.
         """

@@ -36,7 +36,7 @@ class RunSettings:
     dir: OptionalPath = setting(identity="never")
     """The run's folder. By default `<paths.outputs>/<name>-<hash of the settings>`."""
     name: str | None = setting(identity="never")
-    """By default the experiment, or the data set and the model."""
+    """Its label, in folders and trackers. By default the experiment, or the data set and the model."""
     trace: bool = setting(identity="never")
     """Whether to write trace.jsonl."""
     report: bool = setting(identity="never")
@@ -66,13 +66,13 @@ class LoaderSettings:
     """`loader.*`, in conf/train.yaml."""
 
     batch_size: Count = setting(identity="always")
-    """The samples in a global batch."""
+    """The samples in a batch, over all devices together."""
     per_device: bool = setting(identity="never")
     """Whether `batch_size` counts per virtual device. The identity holds the global size either way."""
     num_workers: WorkerCount | None = setting(identity="never")
-    """Loader processes per rank. By default it follows the number of cores."""
+    """Loader processes per device. By default one less than its share of the cores, at most 8, or 0 if in memory."""
     lanes_per_device: Count = setting(identity="if changed", default=1)
-    """Of a stream. They take turns to fill a virtual device's batch, and each can keep one worker busy."""
+    """The parts of a stream that fill one virtual device's batch. Each can keep one worker busy."""
     pin_memory: bool = setting(identity="never", default=True)
     """Whether batches for a CUDA GPU go to page-locked memory, from which they are copied without a wait."""
     on_bad_sample: Literal["error", "replace"] = setting(identity="never")
@@ -90,7 +90,7 @@ class BestSettings:
     mode: Literal["min", "max"] = setting(identity="always")
     """Whether a lower or a higher score is better."""
     split: Literal["val", "test"] | None = setting(identity="always")
-    """The split that is scored during training. Null takes the last weights."""
+    """The split that is scored during training. Null validates nothing, and takes the last weights."""
     patience: Count | None = setting(identity="always")
     """Stop early after this many validations without a better score."""
     keep: Count = setting(identity="never", default=1)
@@ -109,7 +109,7 @@ class ResumeSettings:
     """`resume.*`, in conf/resume/auto.yaml."""
 
     policy: Literal["auto", "epoch", "must", "never"] = setting(identity="never")
-    """See docs/resume.md."""
+    """Whether to continue a run or to start anew. Choose it as `resume=never`; see docs/resume.md."""
     path: OptionalPath = setting(identity="never")
     """A checkpoint to continue, in place of the run's own."""
     fork: OptionalPath = setting(identity="if changed", default=None)
@@ -133,7 +133,7 @@ class CombineSettings:
     """`combine.*`, in conf/combine/: how several sources make one epoch."""
 
     mode: str = setting(identity="always")
-    """See docs/combining-data.md."""
+    """Which sources a step takes its batch from. Choose it as `combine=mix`; see docs/combining-data.md."""
     inner: str = setting(identity="always", default="min_size")
     """Under `concat` and `mix`, the mode for sources that are nested in one entry."""
 
@@ -147,7 +147,7 @@ class OptimizerSettings:
     lr: float = setting(identity="always", default=0)
     """The learning rate, which `Task.parameter_groups` receives too."""
     weight_decay: Any = setting(identity="always", default=0)
-    """Likewise."""
+    """The weight decay, which `Task.parameter_groups` receives too."""
     fused: bool | Literal["auto"] | None = setting(identity="never", default=None)
     """Whether one kernel does the whole update. `auto` means wherever that is possible."""
 
@@ -164,7 +164,7 @@ class TrainerSettings:
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = setting(identity="never")
     """`auto` is CUDA if there is such a GPU, and else the CPU."""
     devices: Devices = setting(identity="never")
-    """On the CPU, the number of ranks."""
+    """The GPUs on each machine. With no GPU, the number of training processes."""
     num_nodes: Count = setting(identity="never")
     precision: int | str | None = setting(identity="always")
     """May also be `mixed`: the best mixed precision on a GPU, and 32 on the CPU."""
@@ -195,7 +195,7 @@ class TrainerSettings:
     reload_dataloaders_every_n_epochs: Index = setting(identity="if changed", default=0)
     """How often the samplers are built anew. A reader that names `epoch` as a parameter is then run again too."""
     log_every_n_steps: Count = setting(identity="never")
-    """For the trackers. metrics.csv has every step."""
+    """How often trackers such as wandb get the loss. metrics.csv has every step."""
     enable_progress_bar: Switch = setting(identity="never")
     num_sanity_val_steps: int | None = setting(identity="never", default=None)
     deterministic: Switch | Literal["warn"] = setting(identity="never", default=None)
@@ -213,7 +213,7 @@ class Settings:
     seed: Index = setting(identity="always")
     """Every random choice follows from it."""
     virtual_devices: VirtualCount = setting(identity="if changed", default=None)
-    """The number of devices whose mathematics the run has, whatever it runs on. See docs/virtual-devices.md."""
+    """Compute what this many devices would, on any number of real ones. See docs/virtual-devices.md."""
     init_from: OptionalPath = setting(identity="always")
     """A file of weights to start from. A run's own checkpoint takes precedence."""
     compile: bool = setting(identity="never")
@@ -221,7 +221,7 @@ class Settings:
     verify: Switch = setting(identity="never")
     """Test whether this config keeps the promise, instead of training it."""
     tags: list[Any] = setting(identity="never")
-    """For the trackers."""
+    """Labels for wandb."""
 
     run: RunSettings = setting(identity="never")
     paths: PathSettings = setting(identity="never")
@@ -243,7 +243,7 @@ class Settings:
     logger: Config | None = setting(identity="never", default=None)
 
     federation: Config | None = setting(identity="always", default=None)
-    """Declared in federated/settings.py."""
+    """See docs/federated.md. Its keys are declared in federated/settings.py."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,7 +253,7 @@ class EvalSettings:
     extra_keys: ClassVar[bool] = True
 
     checkpoint: Path = setting(identity="never")
-    """The model, and every setting that the command line leaves out, come from this file."""
+    """A checkpoint, or a run's folder. The model and all settings that the command leaves out come from it."""
     split: Literal["val", "test"] = setting(identity="never")
     """The split to score."""
 

@@ -113,10 +113,14 @@ def _rules(hint: Any) -> list[Rule]:
     return [arguments[1] if origin is Annotated else _PLAIN_TYPES[origin or hint]]
 
 
+def described(hint: Any) -> str:
+    """The values that a type takes, in words."""
+    return ", or ".join(rule.description for rule in _rules(hint))
+
+
 def checked(key: str, hint: Any, value: Any) -> Any:
     """`value` as the type `hint`, or a `UserError` that names `key`."""
-    rules = _rules(hint)
-    for rule in rules:
+    for rule in _rules(hint):
         if rule.accepts(value):
             return rule.convert(value)
-    raise UserError(f"{key}={value!r} must be {', or '.join(rule.description for rule in rules)}.")
+    raise UserError(f"{key}={value!r} must be {described(hint)}.")

@@ -33,7 +33,7 @@ class Data:
     fingerprint: str | None = None
     """A digest of the samples. With one, the data may move to another folder and the run stays the same."""
     revision: str = ""
-    """A digest of what may be mended during a run. A change is treated like a change of code."""
+    """A digest of files that may be mended during a run. If it changes, a finished run is trained anew."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Recorded in `result.json`."""
 

@@ -1,0 +1,133 @@
+"""The recipes in examples/. Each is stopped and moved, and must end as its uninterrupted run does."""
+
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import time
+
+import numpy as np
+import pytest
+import torch
+from harness import ROOT, assert_identical, export
+from PIL import Image
+
+from samestep.errors import UserError
+
+EXAMPLES = f"hydra.searchpath=[{ROOT}/examples/conf]"
+
+
+@pytest.fixture(autouse=True)
+def _in_examples(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples"), prepend=":")
+
+
+@pytest.fixture
+def images(tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(120):
+        pixels = rng.integers(120, size=(40, 40, 3), dtype=np.uint8)
+        pixels[..., index % 3] += 120
+        (folder := tmp_path / f"images/{index % 3}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg")
+    return tmp_path / "images"
+
+
+@pytest.fixture
+def texts(tmp_path):
+    """The settings for a tiny BERT, and for texts whose first word is their label."""
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", ","]
+    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(
+        tmp_path / "bert"
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        tmp_path / "bert"
+    )
+    lines = [f'"{label},{" film" * (n % 4)}",{label}\r\n' for n in range(50) for label in ("good", "bad")]
+    (tmp_path / "texts.csv").write_text("\ufefftext,label\r\n" + "".join(lines))
+    return (
+        EXAMPLES,
+        "dataset=hf_classifier",
+        f"dataset.path={tmp_path}/texts.csv",
+        f"model.name={tmp_path}/bert",
+    )
+
+
+def moved(train, folder, *settings, devices=2):
+    train(*settings, f"trainer.devices={devices}", dir=folder / "moved", stop_at="train after 3")
+    assert_identical(run := train(*settings, dir=folder / "moved"), train(*settings))
+    return run
+
+
+@pytest.mark.slow
+def test_the_hugging_face_classifier(texts, train, tmp_path):
+    from transformers import pipeline
+
+    run = moved(train, tmp_path, *texts, "optimizer.lr=1e-2", "loader.batch_size=8")
+    classify = pipeline("text-classification", str(export(EXAMPLES, f"checkpoint={run.dir}") / "huggingface"))
+    assert [each["label"] for each in classify(["good, film", "bad, film"])] == ["good", "bad"]
+    with pytest.raises(UserError, match=r"dataset\.label=stars"):
+        train(*texts, "dataset.label=stars")
+
+
+@pytest.mark.slow
+def test_the_timm_classifier(images, train, tmp_path):
+    pytest.importorskip("timm")
+    settings = (EXAMPLES, "dataset=timm_classifier", f"dataset.root={images}", "dataset.size=32")
+    run = moved(
+        train, tmp_path, *settings, "model.pretrained=false", "loader.batch_size=32", "trainer.max_epochs=2"
+    )
+    assert "averaging_state" in run.checkpoint("best")
+
+
+@pytest.mark.slow
+def test_the_gan(train, tmp_path):
+    run = moved(train, tmp_path, EXAMPLES, "dataset=gan", "run.report=true", devices=1)
+    assert (
+        run.result["metrics"]["test/off_the_ring"] < 0.15
+        and "Drawn points" in (run.dir / "report.html").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_the_tar_shards(images, train, tmp_path):
+    files = sorted(images.glob("*/*.jpg"), key=lambda path: int(path.stem))
+    for shard in range(4):
+        with tarfile.open(tmp_path / f"{shard}.tar", "w") as archive:
+            for file in files[shard::4]:
+                file.with_suffix(".cls").write_text(file.parent.name)
+                for each in (file, file.with_suffix(".cls")):
+                    archive.add(each, each.name)
+    settings = (EXAMPLES, "dataset=tar_shards", f"dataset.path={tmp_path}/*.tar", "dataset.size=32")
+    brief = (
+        "loader.batch_size=16",
+        "trainer.max_steps=9",
+        "trainer.val_check_interval=4",
+        "scheduler.warmup=1",
+    )
+    assert moved(train, tmp_path, *settings, *brief).result["epoch"] == 1
+
+
+@pytest.mark.slow
+def test_the_lightning_script(tmp_path):
+    def start(name, devices):
+        line = [
+            sys.executable,
+            ROOT / "examples/lightning_script.py",
+            f"--folder={name}",
+            f"--devices={devices}",
+        ]
+        return subprocess.Popen(line, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+
+    stopped = start("moved", devices=2)
+    while stopped.poll() is None and not (tmp_path / "moved/previous.ckpt").exists():
+        time.sleep(0.01)
+    stopped.send_signal(signal.SIGTERM)
+    assert [stopped.wait(), start("moved", devices=1).wait(), start("whole", devices=1).wait()] == [143, 0, 0]
+    ours, theirs = (torch.load(tmp_path / name / "last.ckpt")["state_dict"] for name in ("moved", "whole"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
