@@ -146,7 +146,7 @@ class Task(LightningModule):
         """For a run's checkpoint, this is `samestep.load`. Lightning would not know the constructor's arguments."""
         if not (isinstance(checkpoint_path, str | PurePath) and _is_from_a_run(checkpoint_path)):
             return super().load_from_checkpoint(checkpoint_path, map_location, *args, **kwargs)
-        changes = {name: value for name, value in kwargs.items() if name not in ("strict", "weights_only")}
+        changes = {name: value for name, value in kwargs.items() if name != "weights_only"}
         model = import_module("samestep").load(
             checkpoint_path, **changes
         )  # by name: it lies in a higher layer

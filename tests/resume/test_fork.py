@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from harness import assert_identical
 from toy import tunable
 
-from samestep.errors import UserError
+import samestep
+from samestep.errors import RunError, UserError
 
 TUNABLE = ("dataset=tunable", "optimizer.fused=false", "resume.keep_every_n_steps=2")
 STEP_LR = ("+scheduler._target_=torch.optim.lr_scheduler.StepLR", "+scheduler.step_size=1")
@@ -145,7 +147,7 @@ def test_it_records_its_parent_and_outlives_it(train, tmp_path):
     )
     train(*forked, "trainer.max_time=0.000001", dir=tmp_path / "fork", stop_at="never")
     shutil.rmtree(parent.dir)
-    for moment in ("validating after 5", "train after 9"):
+    for moment in ("validating after 5", "train after 11"):
         train(*forked, dir=tmp_path / "fork", stop_at=moment)
     assert_identical(train(*forked, dir=tmp_path / "fork"), reference)
 
@@ -157,6 +159,8 @@ def test_a_fork_of_a_fork_keeps_what_was_skipped(train):
     torch.testing.assert_close(second.weights, by_hand(parent, 2, skipped=[3, 4, 9]), rtol=0, atol=0)
 
 
+OWN_COSINE, HYPER = (f"model._target_=toy.tunable.{name}" for name in ("OwnCosine", "WithHyperparameters"))
+LOUDER = "+callbacks.louder._target_=toy.tunable.Louder"
 OWN = "model._target_=toy.tunable.OwnOptimizer"
 ONE_CYCLE = (
     "+scheduler._target_=torch.optim.lr_scheduler.OneCycleLR",
@@ -184,6 +188,12 @@ ONE_CYCLE = (
         ((), "trainer.max_steps=6", "nothing is left to train"),
         ((OWN,), "optimizer.lr=0.3", "own configure_optimizers"),
         ((OWN,), "+model.lr=0.3", "how the optimiser is set up"),
+        ((OWN_COSINE,), "trainer.max_epochs=6", "T_max would keep to the parent's length"),
+        (("callbacks=swa",), "trainer.max_epochs=6", "StochasticWeightAveraging would keep"),
+        ((HYPER,), "+model.smoothing=0.5", "model._hparams, which training has changed"),
+        ((HYPER,), "+model.aux=0.5", "model.weights, which training has changed"),
+        ((HYPER,), "+model.freeze=true", "whether net.weight is frozen"),
+        ((LOUDER,), "+dataset.noise=0.5", "a hook has changed train.dataset.dataset.noise"),
         (ONE_CYCLE, "optimizer.lr=0.3", "rates of its own"),
     ],
 )
@@ -202,6 +212,38 @@ def test_a_forgotten_part_of_the_parents_command_is_named(train, caplog):
     assert "add optimizer.weight_decay=0.1" in warning
     with pytest.raises(UserError, match=r"Repeat the parent's command \(dataset=tunable"):
         train("dataset=toy", at(parent, 6))
+
+
+def test_what_may_keep_the_parents_value_is_named(train, caplog):
+    train(*TUNABLE, HYPER, at(train(*TUNABLE, HYPER), 6), "+model.alpha=0.5")
+    assert re.search(r"The fork takes .*model\.derived.* computed them from model\.alpha", caplog.text)
+    train(*TUNABLE, at(train(*TUNABLE, "resume.skip_steps=[8,9]"), 4))
+    assert "add resume.skip_steps=[8, 9]" in caplog.text
+    train(*TUNABLE, OWN_COSINE, "trainer.max_epochs=4", dir=train(*TUNABLE, OWN_COSINE).dir)
+    assert "the scheduler's T_max keeps to the earlier one" in caplog.text
+
+
+def test_the_parents_best_counts_only_if_the_model_scores_alike(train):
+    parent = train(*TUNABLE)
+    assert parent.result["best"]["step"] == 4
+    alike = train(*TUNABLE, at(parent, 6), "optimizer.lr=0.06", "best.keep=3")
+    assert alike.result["best"] == parent.result["best"] and alike.path("best-000004").exists()
+    assert [entry["step"] for entry in alike.result["kept_best"]] == [4, 8, 12]
+    other = train(*TUNABLE, at(parent, 6), "+model.smoothing=0.1")
+    assert other.result["best"]["step"] > 6 and samestep.load(other.dir).smoothing == 0.1
+
+
+def test_the_advice_of_a_diverged_run_leads_past_an_infinite_gradient(train, tmp_path):
+    settings = (
+        "dataset=tunable",
+        "model._target_=toy.tunable.InfiniteGradient",
+        LOUDER,
+        f"run.dir={tmp_path}/run",
+    )
+    with pytest.raises(RunError, match="at step 6") as failure:
+        train(*settings)
+    advice = shlex.split(str(failure.value).partition("add to this command: ")[2].splitlines()[0])
+    assert [row["step"] for row in train(*settings, *advice).rows if "train/loss" not in row] == ["5", "6"]
 
 
 def test_a_checkpoint_cannot_choose_code(train, tmp_path):

@@ -66,7 +66,7 @@ def test_the_list_has_only_the_settings_that_differ_and_is_filtered_and_sorted(t
 
 def test_another_models_own_keys_are_not_listed(train, listed):
     train("dataset=toy"), train("dataset=tunable")
-    assert {"model._target_", "loader.batch_size"} <= set(
+    assert {"model._target_", "dataset._target_", "loader.batch_size"} <= set(
         columns := listed()[0][0]
     ) and "model.width" not in columns
 

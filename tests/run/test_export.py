@@ -8,6 +8,7 @@ import toy
 import yaml
 from harness import TOY_CONF, export
 from safetensors.torch import load_file
+from toy import tunable
 
 import samestep
 from samestep.errors import UserError
@@ -39,6 +40,20 @@ def test_loading_leaves_the_callers_random_numbers_alone(train):
     before = torch.get_rng_state()
     samestep.load(run.dir)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_on_load_checkpoint_is_called_as_by_lightning(train, caplog):
+    own = "model._target_=toy.tunable.WithAThreshold"
+    run = train("dataset=tunable", own)
+    assert tunable.WithAThreshold.load_from_checkpoint(run.path()).threshold == 0.125
+    export(f"checkpoint={run.dir}", own)
+    assert "not what on_load_checkpoint reads" in caplog.text
+
+
+def test_an_average_that_has_not_begun_is_not_exported(train):
+    run = train("dataset=toy", "callbacks=ema", "+callbacks.ema.update_starting_at_step=99")
+    weights = samestep.load(export(f"checkpoint={run.path('last')}")).state_dict()
+    assert_same(weights, train("dataset=toy").weights)
 
 
 def test_the_moving_average_is_that_of_the_formula(train):

@@ -90,6 +90,24 @@ def test_other_samples_than_the_traces_are_an_error(train):
         replay(f"checkpoint={run.dir}", "step=2", "dataset.seed=1")
 
 
+def test_a_fork_replays_its_own_steps_from_its_first_on(train, seen, tmp_path):
+    settings = ("dataset=tunable", *WATCHED, "best.split=null", "resume.keep_every_n_steps=5")
+    settings += (f"resume.fork={train(*settings).path('step-000005')}", "+dataset.noise=5")
+    fork = train(*settings, "resume=epoch", dir=tmp_path / "fork", stop_at="train after 6")
+    assert_replayed(fork.dir, 5, seen(5))
+    with pytest.raises(UserError, match="The fork began at step 5"):
+        replay(f"checkpoint={fork.dir}", "step=4", WATCHED[0])
+
+
+@pytest.mark.parametrize("hook", ["Louder", "Swapping"])
+def test_a_hooks_change_to_the_data_is_warned_of(hook, train, caplog):
+    run = train("dataset=tunable", f"+callbacks.own._target_=toy.tunable.{hook}")
+    (caveat,) = json.loads((replay(f"checkpoint={run.dir}", "step=9") / "samples.json").read_text())[
+        "caveats"
+    ]
+    assert "A hook has changed train.dataset.dataset." in caveat and caveat in caplog.text
+
+
 def test_the_tasks_picture_is_drawn_and_no_other_folder_is_taken(train, seen, tmp_path):
     run = train("dataset=toy", *WATCHED, "best.split=null", "trainer.limit_test_batches=0")
     for step in (2, 6):

@@ -5,6 +5,7 @@ import os
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from pytorch_lightning import Callback
 from torch import nn
 
 import samestep
@@ -31,12 +32,13 @@ def in_folds(fold, folds):
 class Noisy:
     def __init__(self, inputs, labels, noise):
         self.inputs, self.labels, self.noise = inputs, labels, noise
+        self.transform = torch.clone
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
-        return self.inputs[index] + self.noise * torch.randn(4), self.labels[index]
+        return self.transform(self.inputs[index]) + self.noise * torch.randn(4), self.labels[index]
 
 
 class Linear(samestep.Task):
@@ -96,3 +98,57 @@ class Watched(samestep.Task):
     def batch_pictures(self, batch):
         figure = Figure(figsize=(1, 1))
         return {"The batch": figure} if isinstance(batch, dict) else {}
+
+
+class WithHyperparameters(Linear):
+    def __init__(self, classes, smoothing=0.0, tau=1.0, aux=0.0, freeze=False, alpha=0.0):
+        super().__init__(classes)
+        self.save_hyperparameters("smoothing", "tau")
+        self.weights, self.alpha = {"main": 1.0, "aux": aux}, alpha
+        self.net.weight.requires_grad_(not freeze)
+
+    def on_train_start(self):
+        self.derived = 2 * self.alpha
+
+    def on_train_epoch_end(self):
+        self.hparams.tau *= 0.9
+        self.weights["main"] *= 0.9
+
+
+class OwnCosine(Linear):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
+
+
+class WithAThreshold(Linear):
+    threshold = 0.5
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["threshold"] = 0.125
+
+    def on_load_checkpoint(self, checkpoint):
+        self.threshold = checkpoint["threshold"]
+
+
+class InfiniteGradient(Linear):
+    def loss(self, batch):
+        return super().loss(batch) + ((self.net.bias.sum() * 0).sqrt() if self.global_step == 5 else 0)
+
+
+class Louder(Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.train_dataloader.dataset.dataset.noise += 0.1
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.loss = float(outputs["loss"])
+
+
+def doubled(inputs):
+    return 2 * inputs
+
+
+class Swapping(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            trainer.train_dataloader.dataset.dataset.transform = doubled

@@ -2,7 +2,6 @@
 defaults:
   - override /optimizer: adamw
   - override /scheduler: cosine_by_step
-  - override /callbacks: ema
 
 dataset:
   _target_: timm_classifier.read
@@ -23,6 +22,7 @@ sampler:
   drop_last: true
 callbacks:
   ema:
+    _target_: pytorch_lightning.callbacks.EMAWeightAveraging
     decay: 0.99
 optimizer:
   lr: 5e-4

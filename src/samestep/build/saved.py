@@ -1,5 +1,6 @@
 """A model from a checkpoint alone, for eval.py and its like. It may be a stranger's, so it may not run code."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,9 +19,11 @@ from samestep.errors import UserError
 from samestep.remote.fetching import fetch
 from samestep.remote.urls import shown
 from samestep.resume.loading import read_model
-from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.task import Task
 from samestep.turns.record import DeviceRecord
+
+log = logging.getLogger(__name__)
 
 
 def checkpoint_in(path: Path, name: str) -> Path:
@@ -71,11 +74,31 @@ def restore(
         )
     model, _ = build_model(job, saved.facts, saved.facts_in_kwargs)
     sharding.shard(job, model)
+    fill(model, checkpoint, path)
+    return job, model, saved, devices
+
+
+def fill(model: Task, checkpoint: Checkpoint, path: Path | str, strict: bool | None = None) -> None:
+    """Load the weights as Lightning does, with the model's `on_load_checkpoint` and its `strict_loading`."""
+    if KEY in checkpoint:  # an export has only the weights
+        try:
+            model.on_load_checkpoint(checkpoint)
+        except (KeyError, RuntimeError) as error:
+            if not re.search("not attached to a `Trainer`|optimizer_states|callbacks", str(error)):
+                raise
+            log.warning(
+                f"on_load_checkpoint needs a fit, and there is none here, so it has ended early: {error}"
+            )
     try:
-        model.load_state_dict(checkpoint["state_dict"])
+        result = model.load_state_dict(
+            checkpoint["state_dict"], model.strict_loading if strict is None else strict
+        )
     except RuntimeError as error:
         raise UserError(f"{path} does not fit the model as the code now builds it: {error}") from error
-    return job, model, saved, devices
+    if missing := result and result.missing_keys:
+        log.warning(
+            f"{path} lacks {len(missing)} tensors, such as {missing[0]}. They are as the constructor made them."
+        )
 
 
 def _with_virtual_devices(job: Job, stored: Config, devices: DeviceRecord, batch_size: int | None) -> Job:

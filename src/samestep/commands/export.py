@@ -1,11 +1,13 @@
 """Writing a checkpoint's model in the forms that other programs read."""
 
 import logging
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from samestep.build import exported
@@ -16,6 +18,7 @@ from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ExportSettings
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
+from samestep.lightnings import has_hook
 from samestep.remote.bucket import put_files
 from samestep.remote.urls import shown
 from samestep.resume import averages, store
@@ -41,14 +44,19 @@ def export(job: Job) -> Result:
     digest = store.weights_sha256(model.state_dict())
     folder = settings.output or job.settings.paths.outputs / f"export-{digest[:10]}"
     require_own_folder(folder, exported.CONFIG, exported.MARK, "export.py")
+    networks = _pretrained_within(model)
+    targets = [folder / ("huggingface" if len(networks) == 1 else f"huggingface-{name}") for name in networks]
+    for other in set(folder.glob("huggingface*")) - set(targets):
+        raise UserError(f"{shown(other)} is another model's. Delete it, or name another output.")
 
     about = {"weights": kind, "run": saved.id, "step": read_outline(path).get("global_step")}
     exported.write(folder, model.state_dict(), replace(saved, config=job.cfg), about)
     put_files(folder, exported.CONFIG, exported.WEIGHTS)
     print(f"The {kind} weights are in {shown(folder)}. Open them with samestep.load({shown(folder)!r}).")
-    networks = _pretrained_within(model)
-    for name, network in networks.items():
-        target = folder / ("huggingface" if len(networks) == 1 else f"huggingface-{name}")
+    if has_hook(model, "on_load_checkpoint"):
+        log.warning("An export has only the state_dict, and not what on_load_checkpoint reads beside it.")
+    for (name, network), target in zip(networks.items(), targets, strict=True):
+        shutil.rmtree(target, ignore_errors=True)  # or another model's tokenizer might stay
         for part in (network, *_preprocessors(model, network)):
             part.save_pretrained(str(target))
         put_files(target, "*.*")
@@ -62,8 +70,17 @@ def _choose_weights(model: Task, path: Path, averaged: bool) -> str:
     swa = averages.swa_state(outline)
     if not (swa or "averaging_state" in outline or TrainingState.of(outline).weights):
         return "trained"
+    if averaged and outline.get("averaging_state", {}).get("n_averaged") == 0:
+        log.warning(
+            f"{shown(path)} is from before the average has begun, so the training weights are exported."
+        )
+        averaged = False
     if not averaged:
         model.load_state_dict(averages.training_weights(read_model(Ranks(), path)), strict=False)
+        if swa and all(torch.equal(swa[name], each) for name, each in model.named_parameters()):
+            raise UserError(
+                f"In {shown(path)}, SWA's average has replaced the training weights. Drop averaged=false."
+            )
         return "trained"
     if swa:  # it puts its average in the model only when the fit ends
         before = store.weights_sha256(model.state_dict())

@@ -8,7 +8,7 @@ import torch
 
 from samestep.build import exported
 from samestep.build.model import Description
-from samestep.build.saved import checkpoint_in, trusted_targets
+from samestep.build.saved import checkpoint_in, fill, trusted_targets
 from samestep.config.instantiate import Instantiate, blaming_config
 from samestep.config.nodes import targets
 from samestep.elastic.ranks import Ranks
@@ -19,10 +19,13 @@ from samestep.resume.loading import read_model
 from samestep.task import Task
 
 
-def load(path: str | Path, config_dir: str | Path = "conf", **changes: Any) -> Task:
+def load(
+    path: str | Path, config_dir: str | Path = "conf", strict: bool | None = None, **changes: Any
+) -> Task:
     """The model of a checkpoint, of a run's folder or of an export, on the CPU and in eval mode.
 
-    A run's folder stands for its `best.ckpt`. `changes` replace arguments of the model's constructor.
+    A run's folder stands for its `best.ckpt`. `changes` replace arguments of the model's constructor, and
+    `strict` is that of `load_state_dict`.
 
     The file may be a stranger's, so it cannot choose what is run. Its model must be a `Task` that you have imported,
     or be named by a config of samestep's or in `config_dir`.
@@ -32,7 +35,8 @@ def load(path: str | Path, config_dir: str | Path = "conf", **changes: Any) -> T
     samestep.errors.UserError: There is no checkpoint file at outputs/my-run. A run keeps its own in checkpoints/.
     """
     urls.check("The path", path)
-    weights, saved = _read(urls.local_path(path))
+    checkpoint, saved = _read(urls.local_path(path))
+    weights = checkpoint["state_dict"]
     node = saved.config["model"] | changes
     trusted = trusted_targets([CONF, config_dir]) | targets(changes)
     for name in targets(node) - trusted:
@@ -48,16 +52,14 @@ def load(path: str | Path, config_dir: str | Path = "conf", **changes: Any) -> T
     for name, tensor in model.state_dict(keep_vars=True).items():
         if torch.is_tensor(tensor) and name in weights and not torch.nn.parameter.is_lazy(tensor):
             tensor.data = tensor.data.to(weights[name].dtype)  # as after training at precision 64
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(f"{path} does not fit the model as the code now builds it: {error}") from error
+    fill(model, checkpoint, path, strict)
     return model.eval()
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Description]:
     if exported.is_export(folder := path.parent if path.name == exported.WEIGHTS else path):
-        return exported.read(folder)
+        weights, saved = exported.read(folder)
+        return {"state_dict": weights}, saved
     checkpoint = read_model(Ranks(), checkpoint_in(path, "best"))
     saved = Description.of(checkpoint)
     if saved.clients or not saved.config:
@@ -65,7 +67,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Description]:
             f"{urls.shown(path)} does not say how to build a whole model. Of a federated study, name a client's, such "
             "as clients/0/best.ckpt. Any other file goes to load_state_dict."
         )
-    return checkpoint["state_dict"], saved
+    return checkpoint, saved
 
 
 def _is_an_imported_task(name: str) -> bool:

@@ -29,6 +29,7 @@ from samestep.remote.fetching import fetch
 from samestep.remote.urls import shown
 from samestep.reporting import report, salvage
 from samestep.resume.loading import read_outline
+from samestep.resume.replay import hooks_on_data
 from samestep.resume.state import TrainingState
 from samestep.runs.folder import RunFolder
 from samestep.task import Task
@@ -57,10 +58,15 @@ def replay(job: Job) -> Result:
 
     for name in ("run.json", "result.json", "trace.jsonl"):
         fetch(run.path / name)
-    is_its_run = saved.id in (
-        run.read("run.json").get("id"),
-        run.read("run.json").get("parent", {}).get("id"),
-    )
+    is_its_run, parent = saved.id == run.read("run.json").get("id"), run.read("run.json").get("parent")
+    if parent and settings.step < parent["step"]:
+        raise UserError(
+            f"The fork began at step {parent['step']}. For an earlier one, name {parent['checkpoint']}."
+        )
+    if parent and saved.id == parent["id"]:
+        raise UserError(
+            f"{shown(path)} is a copy of the parent's. Name a checkpoint that the fork has saved."
+        )
     traced = list(salvage.trace_lines(run.path / "trace.jsonl", settings.step)) if is_its_run else []
     set_threads(fixed=bool(saved.config.get("virtual_devices")))
     data = read_data(job)
@@ -68,7 +74,11 @@ def replay(job: Job) -> Result:
         raise UserError(
             "The data has changed since the run. Restore it, or name its place with dataset.root=."
         )
-    _warn_of_hooks(state)
+    if caveats := [
+        f"A hook has changed {name} during the run. The batch is rebuilt without that."
+        for name in hooks_on_data(state)
+    ]:
+        log.warning(caveats[0])
 
     past = PastSteps(job, data, model, saved, state, run.read("result.json") if is_its_run else {})
     batches, about, pictures = list[Any](), list[dict[str, Any]](), dict[str, bytes]()
@@ -92,7 +102,8 @@ def replay(job: Job) -> Result:
 
     folder.mkdir(parents=True, exist_ok=True)
     write_json(
-        folder / "samples.json", {"replay of": shown(run.path), "step": settings.step, "batches": about}
+        folder / "samples.json",
+        {"replay of": shown(run.path), "step": settings.step, "batches": about, "caveats": caveats},
     )
     with atomic_write(folder / "batches.pt") as file:
         torch.save(batches, file)
@@ -132,16 +143,6 @@ def _pictures(model: Task, number: int, parts: dict[str, Any]) -> dict[str, byte
     return pictures
 
 
-def _warn_of_hooks(state: TrainingState) -> None:
-    changed = [
-        path for own in state.by_rank.get("attributes", []) for path in own if path.startswith("train")
-    ]
-    if changed:
-        log.warning(
-            f"A hook has changed {changed[0]} during the run. The batch is rebuilt without that change."
-        )
-
-
 @contextmanager
 def advising_a_replay(job: Job, folder: Path) -> Iterator[None]:
     """Around a fit. If that diverges, its message gets the commands that show the batch and that step over it."""
@@ -159,8 +160,15 @@ def advising_a_replay(job: Job, folder: Path) -> Iterator[None]:
         command += [
             f"--config-dir={each}" for each in job.config_dirs if Path(each) not in (CONF, project_conf())
         ][:1]
-        ranges = [[each[0], each[-1]] for each in (*(job.settings.resume.skip_steps or ()), [step])]
-        skipped = json.dumps(ranges if ranges[1:] else ranges[0], separators=(",", ":"))
-        skip = [f"resume.fork={shown(folder / 'checkpoints/last.ckpt')}", f"resume.skip_steps={skipped}"]
-        advice = f"To step over it, add to this command: {shlex.join(skip)}\nTo see the batch: {shlex.join(command)}"
-        raise Diverged(f"{message}\n{advice}", step) from None
+        advice = f"To step over it, add to this command: {_skipping(job, folder, step)}"
+        raise Diverged(f"{message}\n{advice}\nTo see the batch: {shlex.join(command)}", step) from None
+
+
+def _skipping(job: Job, folder: Path, step: int) -> str:
+    """It takes the step before too. If that one's gradient was not finite, this one's batch is not to blame."""
+    settings, first = job.settings, max(step - 1, RunFolder(folder).read("result.json").get("step", 0))
+    ranges = [*([each[0], each[-1]] for each in settings.resume.skip_steps or ()), [min(first, step), step]]
+    skipped = json.dumps(ranges if ranges[1:] else ranges[0], separators=(",", ":"))
+    more = [f"resume.fork={shown(folder / 'checkpoints/last.ckpt')}", f"resume.skip_steps={skipped}"]
+    more += [f"run.dir={shown(folder)}-skip-{step}"] if settings.run.dir else []
+    return shlex.join(more + ["resume.path=null"] * bool(settings.resume.path))

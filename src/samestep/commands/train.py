@@ -114,12 +114,13 @@ def _start_or_continue(
     """Initialise a new run's model, or load the checkpoint that the callback will restore when the fit starts."""
     settings = run.job.settings
     start = run.store.load_start(run.folder.start) if run.folder.start and learns(model) else None
+    is_parents = bool(start and "parent" in run.folder.about and Description.of(start).id != run.folder.id)
     if start and run.folder.start and (at := TrainingState.of(start).position):
         log.info(
             f"Resuming from {shown(run.folder.start)} at step {at.step} (epoch {at.epoch}, batch {at.batch})."
         )
-        if (parent := run.folder.about.get("parent")) and Description.of(start).id != run.folder.id:
-            fork.apply(start, parent["has_best"])
+        if is_parents:
+            fork.apply(start, run.folder.about["parent"]["has_best"])
         if not Description.of(start).facts_in_kwargs:
             model, description = build_model(run.job, data.facts, facts_in_kwargs=False)
         sharding.shard(run.job, model)
@@ -153,7 +154,9 @@ def _start_or_continue(
     folder = run.folder.path if run.ranks.rank == 0 else None
     history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
     on_save = partial(_record_progress, run)
-    return model, ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
+    resume = ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
+    resume.saves_at_once = is_parents
+    return model, resume
 
 
 def _trainer(

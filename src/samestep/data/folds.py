@@ -22,7 +22,7 @@ def fold(
 
     >>> train, val = samestep.fold("abcdef", 0, folds=3, groups=[1, 1, 2, 2, 3, 3])
     >>> "".join(train), "".join(val)
-    ('abef', 'cd')
+    ('abcd', 'ef')
     """
     require_a_fold(fold, folds)
     size = len(dataset)

@@ -11,12 +11,16 @@ from functools import partial
 from typing import Any
 
 from samestep.build.model import Description
+from samestep.build.trainer import build_callbacks
+from samestep.callbacks import Finetuning
 from samestep.config.job import Job
 from samestep.data.module import Sources
 from samestep.errors import UserError
 from samestep.forks import objects, rates
 from samestep.forks.changes import CannotApply, Change, changes_since
+from samestep.lightnings import PACKAGES, has_hook
 from samestep.remote.urls import shown
+from samestep.resume.replay import hooks_on_data
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.runs.identity import UNSET, Identity, neutral
 from samestep.task import Task
@@ -41,6 +45,10 @@ _FIXED = {
     "best.split": _OTHER_BEST,
     "init_from": "the weights come from the checkpoint",
 }
+
+
+# After a change of these, the parent's best checkpoint and its score are not the fork's.
+_SCORED_DIFFERENTLY = ("model", "dataset", "trainer.limit_val_batches", "trainer.precision")
 
 
 @dataclass
@@ -78,9 +86,15 @@ class Fork:
             )
         said = ", ".join(map(str, changes)) or "no change"
         log.info(f"Forking {path} at step {state.position.step}, with {said}.")
-        _warn_of_unasked(self.job, changes)
-        differences = {change.key: [change.old, change.new] for change in changes}
-        return {"checkpoint": path, "id": saved.id, "step": state.position.step, "differences": differences}
+        _warn_of_unasked(self.job, changes, _skipped_by(self.job, saved), state.position.step)
+        _warn_of_hooks(self.job, changes, state)
+        return {
+            "checkpoint": path,
+            "id": saved.id,
+            "step": state.position.step,
+            "differences": {change.key: [change.old, change.new] for change in changes},
+            "has_best": not any(neutral(change.key, _SCORED_DIFFERENTLY) for change in changes),
+        }
 
     def apply(self, parent: Checkpoint, has_best: bool) -> None:
         """Write the changes into the loaded checkpoint. `has_best` says that its best one was copied too."""
@@ -90,6 +104,8 @@ class Fork:
             parent[KEY]["best"] = None
 
     def _write_into(self, parent: Checkpoint, changes: list[Change]) -> None:
+        if parent["callbacks"].pop("Pruning", {}).get("pruned"):  # the fork is no trial of that search
+            parent[KEY]["stopping"] = False
         rates.retune(self.job, self.model, self.sources, changes, parent)
         for change in changes:
             if change.group == "callbacks" or change.key == "best.patience":
@@ -105,6 +121,8 @@ class Fork:
         is_new_callback = change.group == "callbacks" and change.old == UNSET
         if change.key.endswith("_target_") and change.group != "scheduler" and not is_new_callback:
             raise CannotApply(change, "the saved state belongs to the earlier one")
+        if change.key == "callbacks.finetune.frozen" and not is_new_callback:
+            raise CannotApply(change, "the layers that are frozen would stay so")
         if change.key == "virtual_devices" and self.sources.train and self.sources.train.is_streamed:
             raise CannotApply(change, "a stream keeps its number of lanes")
         if change.key == "resume.skip_steps":
@@ -122,6 +140,8 @@ class Fork:
             raise CannotApply(change, _OTHER_BATCHES)
         if objects.has_other_samples(self.sources, state):
             raise CannotApply(change, "the splits hold other samples")
+        for path in hooks_on_data(state):
+            raise CannotApply(change, f"a hook has changed {path}, and would overwrite it")
         if objects.differs(self.facts, saved.facts):
             raise CannotApply(change, "the model is built from other facts of the data")
 
@@ -134,14 +154,16 @@ def _refusal(check: Callable[[], None]) -> list[str]:
     return []
 
 
+def _skipped_by(job: Job, parent: Description) -> tuple[range, ...]:
+    earlier = job.changed(resume={"skip_steps": parent.config["resume"].get("skip_steps")})
+    return earlier.settings.resume.skip_steps or ()
+
+
 def _check_skipped(job: Job, change: Change, saved: Description, state: TrainingState) -> None:
     assert state.position
-    earlier = job.changed(resume={"skip_steps": saved.config["resume"].get("skip_steps")})
     for steps in job.settings.resume.skip_steps or ():
         done = range(steps.start, min(steps.stop, state.position.step))
-        if done and not any(
-            done[0] in old and done[-1] in old for old in earlier.settings.resume.skip_steps or ()
-        ):
+        if done and not any(done[0] in old and done[-1] in old for old in _skipped_by(job, saved)):
             raise CannotApply(change, f"the checkpoint has been trained up to step {state.position.step - 1}")
 
 
@@ -156,10 +178,37 @@ def _has_ended(job: Job, state: TrainingState) -> str:
     return "The parent has stopped early: raise best.patience" if state.stopping else ""
 
 
-def _warn_of_unasked(job: Job, changes: list[Change]) -> None:
+def _warn_of_unasked(job: Job, changes: list[Change], skipped: tuple[range, ...], step: int) -> None:
     """A fork has this command's settings, so one that only the parent's command gave is back at its default."""
     typed = [override.lstrip("+~").partition("=")[0] for override in job.overrides]
     for change in changes:
-        if not neutral(change.key, typed) and change.key != "resume.skip_steps":
+        is_past = change.key == "resume.skip_steps" and all(each.stop <= step for each in skipped)
+        if not (neutral(change.key, typed) or is_past):
             way_out = "" if change.old == UNSET else f" To keep it, add {change.key}={change.old}."
             log.warning(f"The fork also changes {change}, which the command does not name.{way_out}")
+
+
+def _warn_of_hooks(job: Job, changes: list[Change], state: TrainingState) -> None:
+    """Nothing shows whether a hook has computed a value from a changed setting."""
+    if not (keys := [change.key for change in changes if change.group in ("model", "callbacks")]):
+        return
+    assert state.position
+    callbacks = build_callbacks(job)
+    users = {type(each).__name__ for each in callbacks if not type(each).__module__.startswith(PACKAGES)}
+    if kept := [
+        path for path in objects.saved_attributes(state) if path.partition(".")[0] in ("model", *users)
+    ]:
+        log.warning(
+            f"The fork takes {', '.join(kept[:5])}{' and others' * (len(kept) > 5)} from the checkpoint. If your code "
+            f"has computed them from {' or '.join(keys)}, they keep the parent's value until it sets them again."
+        )
+    if any(key.startswith("callbacks") for key in keys) and state.position.phase != "epoch":
+        for each in (
+            each
+            for each in callbacks
+            if isinstance(each, Finetuning) or has_hook(each, "on_train_epoch_start")
+        ):
+            log.warning(
+                f"Epoch {state.position.epoch} has begun already, so what {type(each).__name__} does at an epoch's "
+                "start changes only from the next one."
+            )

@@ -6,11 +6,13 @@ To find out, the object is built with the old value too, and the two are compare
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from samestep.build.model import Description, build_model
 from samestep.build.trainer import build_callbacks
 from samestep.config.job import Job
 from samestep.data.module import Sources
-from samestep.digests import SCALARS, digest
+from samestep.digests import digest
 from samestep.forks.changes import CannotApply, Change
 from samestep.hooks import overrides
 from samestep.resume import data_check
@@ -20,9 +22,15 @@ from samestep.resume.store import plain
 from samestep.runs.identity import UNSET
 from samestep.task import Task
 
+_OF_TORCH = vars(nn.Module()).keys()
+
 
 def differs(one: Any, other: Any) -> bool:
-    return digest(plain(one), whole=True) != digest(plain(other), whole=True)
+    """Objects that are no data count by their type alone."""
+    first, second = (
+        digest(plain(each), whole=True, other=lambda value: type(value).__name__) for each in (one, other)
+    )
+    return first != second
 
 
 def _differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
@@ -34,6 +42,11 @@ def check_model(job: Job, model: Task, change: Change, checkpoint: Checkpoint) -
     earlier, _ = build_model(change.undone_in(job), saved.facts, saved.facts_in_kwargs)
     for name in _differing(earlier.state_dict(), model.state_dict()):
         raise CannotApply(change, f"it decides the tensor {name}, which comes from the checkpoint")
+    frozen = [
+        {name: not each.requires_grad for name, each in own.named_parameters()} for own in (earlier, model)
+    ]
+    for name in _differing(*frozen):
+        raise CannotApply(change, f"it decides whether {name} is frozen, which comes from the checkpoint")
     layers = [
         {f"model.{name}".rstrip("."): layer for name, layer in each.named_modules()}
         for each in (earlier, model)
@@ -68,18 +81,33 @@ def _require_unsaved(
     change: Change, checkpoint: Checkpoint, old: dict[str, Any], new: dict[str, Any]
 ) -> None:
     """`old` and `new` hold objects by the paths under which a checkpoint has their attributes."""
-    scalars = [
-        {
-            f"{path}.{name}": value
-            for path in each
-            for name, value in vars(each[path]).items()
-            if type(value) in SCALARS
-        }
+    values = [
+        {f"{path}.{name}": value for path in each for name, value in _attributes(each[path]).items()}
         for each in (old, new)
     ]
-    saved = {path for own in TrainingState.of(checkpoint).by_rank.get("attributes", []) for path in own}
-    for path in saved.intersection(_differing(*scalars)):
-        raise CannotApply(change, f"it decides {path}, which training has changed since")
+    saved = saved_attributes(TrainingState.of(checkpoint))
+    for name in _differing(*values):
+        for path in (path for path in saved if path == name or path.startswith((f"{name}.", f"{name}["))):
+            raise CannotApply(change, f"it decides {path}, which training has changed since")
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    if not isinstance(owner, nn.Module):
+        return vars(owner)
+    own = {name: value for name, value in vars(owner).items() if name not in _OF_TORCH}
+    return own | dict(owner.named_buffers(recurse=False))
+
+
+def saved_attributes(state: TrainingState) -> list[str]:
+    """The paths of those that a resume puts back, but for what every model or metric has."""
+    entries = {path: entry for own in state.by_rank.get("attributes", []) for path, entry in own.items()}
+    usual = {f"model.{name}" for name in vars(Task())} - {"model._hparams"}
+    metrics = tuple({path.rpartition(".")[0] + "." for path in entries if "reduced by" in entries[path]})
+    return [
+        path
+        for path in entries
+        if not (path in usual or path.endswith(".training") or path.startswith(metrics))
+    ]
 
 
 def retune_callbacks(job: Job, change: Change, checkpoint: Checkpoint) -> None:

@@ -22,6 +22,7 @@ from samestep.data.module import Sources
 from samestep.forks.changes import CannotApply, Change
 from samestep.hooks import overrides
 from samestep.resume.averages import swa_state
+from samestep.resume.restart import planned_by_length
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.runs.identity import RAISABLE
@@ -36,7 +37,11 @@ def retune(job: Job, model: Task, sources: Sources, changes: list[Change], check
     of_options = [change for change in changes if change.group in ("optimizer", "optimizers")]
     of_schedule = [change for change in changes if change.group == "scheduler"]
     of_length = [change for change in changes if change.key in RAISABLE and job.settings.scheduler]
-    if overrides(model, Task, "configure_optimizers"):
+    has_own = overrides(model, Task, "configure_optimizers")
+    for change in (change for change in changes if change.key in RAISABLE):
+        if planner := planned_by_length(checkpoint, schedules=has_own):
+            raise CannotApply(change, f"{planner} would keep to the parent's length")
+    if has_own:
         for change in of_options + of_schedule:
             raise CannotApply(change, f"{type(model).__name__} has its own configure_optimizers")
         return

@@ -89,7 +89,8 @@ def headline(result: Result) -> str:
     chosen = f"which had the {'lowest' if best['mode'] == 'min' else 'highest'} {best['metric']}"
     if best["split"] == "test":
         chosen += " (chosen on the TEST split)"
-    return f"Finished at step {result['step']}. These are the weights after step {best['step']}, {chosen}."
+    ended = "Pruned" if result.get("pruned") else "Finished"
+    return f"{ended} at step {result['step']}. These are the weights after step {best['step']}, {chosen}."
 
 
 def show(result: Result) -> None:

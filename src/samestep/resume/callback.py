@@ -94,6 +94,7 @@ class ExactResume(Callback, Supervisor):
         self._logged: dict[str, Any] = {}  # the latest of `logs.logged_by_step`
         self._stopping_since = math.inf
         self._kept_step = 0
+        self.saves_at_once = False  # for a fork, whose `start` describes another run
         self._start_clocks()
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
@@ -158,6 +159,9 @@ class ExactResume(Callback, Supervisor):
         trainer, every = self.trainer, self.policy.every_n_steps
         pulse.own.step, self._checksum, self._latest_validation = trainer.global_step, agreed.checksum, None
         self.rescue.ranks_may_differ = agreed.changed
+        if self.saves_at_once:
+            self.saves_at_once, self.state.position = False, None
+            self._save("batch", agreed.checksum, final=True)
         if self._is_between_steps():
             self._keep_if_due("batch", agreed.checksum)
             saved_step = self.state.position.step if self.state.position else 0
@@ -339,9 +343,18 @@ class ExactResume(Callback, Supervisor):
                 self.state.devices,
             )
             self.state = replace(saved, best=best, run=run, devices=devices, by_rank={}, weights={})
+            if has_best and self.policy.keep_best > 1:
+                self._rank_the_best()
             self._restart.on_fit_start()
         self.losses.are_scaled = has_loss_scale(trainer)
         self.history.open(self.epoch, self.batch, self.state.history)
+
+    def _rank_the_best(self) -> None:
+        """`best.keep` may have been set only after the best validation so far."""
+        best, kept = self.state.best, self.state.kept_best
+        assert best and best.score is not None and best.step is not None
+        if all(entry["step"] != best.step for entry in kept) and self.store.keep_best_as(best.step):
+            self.state.kept_best = best.ranking(kept, best.score, best.step)
 
     def _around_validation_end(self, run: Callable[[], Any]) -> Any:
         """A resumed fit's sanity check does not know the best score yet. A hook might overwrite its best model."""

@@ -25,6 +25,7 @@ from samestep.resume import earlier_weights, structure
 from samestep.resume.attributes import Attributes, Saved
 from samestep.resume.internals import logs, loops
 from samestep.resume.slots import Slots, by_name
+from samestep.resume.state import TrainingState
 from samestep.resume.values import Decoder, copied, encode, size_of
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ class Replay:
         slots = Slots(self.trainer)
         self.note_parts()
         self.data_changed |= self.attributes.note_hook(slots, data)
-        if structure.differences(before, self._behaviours(slots)):
+        if changed := structure.differences(before, self._behaviours(slots)):
             # Large values would make every call cost as much, and do not decide what a hook builds.
             small = {
                 path: each
@@ -99,7 +100,9 @@ class Replay:
                 if size_of(each.get("value")) < _SMALL
             }
             small = {path: each for path, each in small.items() if each.get("same as", path) in small}
-            self.calls.append(copied(noted | {"attributes": small}))
+            self.calls.append(
+                copied(noted | {"attributes": small, "of data": list(filter(_is_of_data, changed))})
+            )
         return result
 
     def _around_batch_hook(
@@ -220,6 +223,19 @@ class Replay:
             logs.without_logging(self.trainer, owner),
         ):
             getattr(owner, hook)(*arguments)
+
+
+def hooks_on_data(state: TrainingState) -> list[str]:
+    """The paths of what hooks have changed in the training sets: values, and functions such as a transform."""
+    paths = [path for own in state.by_rank.get("attributes", []) for path in own if _is_of_data(path)]
+    paths += [
+        path for own in state.by_rank.get("calls", []) for call in own for path in call.get("of data", ())
+    ]
+    return list(dict.fromkeys(paths))
+
+
+def _is_of_data(path: str) -> bool:
+    return path.startswith(("train.", "train[")) and (".dataset" in path or ".collate_fn" in path)
 
 
 def of_all_ranks(by_rank: list[list[Call]], rank: int) -> list[Call]:

@@ -1,5 +1,6 @@
 """Takes a fit that has just begun to a checkpoint's position, in the order in which Lightning lets it."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +14,20 @@ from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
 from samestep.resume.logged import dealt_anew
 from samestep.resume.state import Checkpoint, TrainingState
+
+log = logging.getLogger(__name__)
+
+_LENGTHS = ("T_max", "total_steps")  # in the states of torch's schedulers
+
+
+def planned_by_length(checkpoint: Checkpoint, schedules: bool) -> str:
+    """What has the run's length in its saved state, if anything has. Schedulers count only with `schedules`."""
+    if any(
+        isinstance(each, dict) and "average_model_state" in each for each in checkpoint["callbacks"].values()
+    ):
+        return "StochasticWeightAveraging"
+    keys = [key for state in checkpoint["lr_schedulers"] for key in _LENGTHS if key in state and schedules]
+    return f"the scheduler's {keys[0]}" if keys else ""
 
 
 class Restart:
@@ -28,6 +43,7 @@ class Restart:
         self.is_within_epoch = self.at.phase != "epoch"
 
     def on_fit_start(self) -> None:
+        self._warn_of_fixed_plans()
         self.keeper.counters = asdict(self.at)
         self.keeper.restore_early(self.checkpoint, self.saved)
 
@@ -44,6 +60,16 @@ class Restart:
         """If the position is within the epoch, its start hooks have now run twice. Undo what they did."""
         self._restore()
         self.keeper.replay.epoch_began = {}
+
+    def _warn_of_fixed_plans(self) -> None:
+        if self.saved.limits and self.saved.limits != [self.trainer.max_epochs, self.trainer.max_steps]:
+            own = [config.scheduler.state_dict() for config in self.trainer.lr_scheduler_configs]
+            saved = self.checkpoint.get("lr_schedulers", [])
+            differ = any(
+                new.get(key) != old.get(key) for new, old in zip(own, saved, strict=False) for key in _LENGTHS
+            )
+            if planner := planned_by_length(self.checkpoint, schedules=differ):
+                log.warning(f"The run's length has changed, but {planner} keeps to the earlier one.")
 
     def _restore(self) -> None:
         trainer = self.trainer

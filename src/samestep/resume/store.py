@@ -20,12 +20,13 @@ from samestep import dtensors, leases, pulse
 from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.errors import UserError
+from samestep.files import link
 from samestep.remote.mirror import PATIENCE, mirrored
 from samestep.remote.urls import shown, url_of
 from samestep.resume import shards
 from samestep.resume.archives import Damaged, write
 from samestep.resume.background import Background, Copies, Write
-from samestep.resume.loading import load, load_on, read, read_model, verify
+from samestep.resume.loading import load, load_on, read, read_model, read_outline, verify
 from samestep.resume.state import FORMAT, KEY, Checkpoint
 from samestep.resume.uploads import Uploads
 
@@ -89,6 +90,16 @@ class Store:
 
     def keep_step(self, checkpoint: Checkpoint, background: Background = False) -> None:
         self._begin(partial(write, self.kept("step", checkpoint["global_step"])), checkpoint, background)
+
+    def keep_best_as(self, step: int) -> bool:
+        """Give `best.ckpt` the name of a kept one too. False if it is from another step, as it may be after a kill."""
+
+        def on_rank_zero() -> bool:
+            if is_from_there := read_outline(self.best)["global_step"] == step:
+                link(self.best, self.kept("best", step))
+            return is_from_there
+
+        return self.ranks.on_rank_zero(on_rank_zero)
 
     def keep_among_best(
         self, checkpoint: Checkpoint, steps: Sequence[int], is_best: bool, background: Background = False

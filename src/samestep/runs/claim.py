@@ -64,7 +64,7 @@ def claim(
     )
     if parent and resume.fork:
         origin = resume.fork.resolve()
-        run.about["parent"] = parent | {"has_best": _has_best(origin)}
+        run.about["parent"] = parent | {"has_best": _inherits_best(origin, parent["has_best"])}
     write_json(run.path / "run.json", run.about)
     if origin and not run.start:
         run.start = _copy_in(origin, run)
@@ -148,12 +148,17 @@ def _copy_in(origin: Path, run: RunFolder) -> Path:
     parent_id = (
         parent.read("run.json").get("id") or Description.of(finding.readable_checkpoint(parent.path) or {}).id
     )
-    is_in_its_run = parent_id == Description.of(read_outline(origin)).id
+    ids = (
+        parent_id,
+        parent.read("run.json").get("parent", {}).get("id"),
+    )  # a fork holds copies of its parent's
+    is_in_its_run = Description.of(read_outline(origin)).id in ids
+    best = _best_of(origin) if run.about.get("parent", {}).get("has_best", True) else None
     history = [
         (parent.path / name, run.path / name) for name in ("metrics.csv", "trace.jsonl") if is_in_its_run
     ]
     own.folder.mkdir(exist_ok=True)
-    for old, new in [*history, (_best_of(origin), own.best), (origin, own.last)]:
+    for old, new in [*history, (best, own.best), (origin, own.last)]:
         if old and old.exists():
             if new.suffix == ".ckpt":
                 shards.copy(old, read_outline(old), new.parent)
@@ -174,11 +179,11 @@ def _best_of(origin: Path) -> Path | None:
     return None
 
 
-def _has_best(origin: Path) -> bool:
-    best, path = TrainingState.of(read_outline(origin)).best, _best_of(origin)
+def _inherits_best(origin: Path, is_comparable: bool) -> bool:
+    best, path = TrainingState.of(read_outline(origin)).best, is_comparable and _best_of(origin)
     if best and best.step is not None and not path:
+        why = "is no longer there" if is_comparable else "was scored under other settings"
         log.info(
-            f"The parent no longer has its best checkpoint from before the fork, that of step {best.step}. The "
-            "fork chooses among its own validations."
+            f"The best checkpoint so far, of step {best.step}, {why}. The fork chooses among its own validations."
         )
-    return path is not None
+    return bool(path)

@@ -85,7 +85,7 @@ def _entry(folder: Path, is_held: bool | None) -> Entry:
 
 
 def differing_settings(entries: list[Entry]) -> list[str]:
-    """Two runs with other models differ in `model._target_`. Their models' other keys then say nothing more."""
+    """Two runs with other models differ in `model._target_`. A key that only one model has then says nothing more."""
     known = [entry.settings for entry in entries if entry.settings]
     keys = dict.fromkeys(key for settings in known for key in settings)
     found = []
@@ -96,6 +96,7 @@ def differing_settings(entries: list[Entry]) -> list[str]:
         for settings in known:
             kind = str([settings.get(each) for each in kinds if each != key])
             values.setdefault(kind, set()).add(repr(settings.get(key)))
-        if any(len(alike) > 1 for alike in values.values()):
+        shared = {repr(settings[key]) for settings in known if key in settings and "." in key}
+        if any(len(alike) > 1 for alike in (shared, *values.values())):
             found.append(key)
     return found

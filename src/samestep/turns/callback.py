@@ -22,8 +22,8 @@ from samestep.elastic.dropout import row_dropout
 from samestep.elastic.exchange import weighted_mean
 from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
-from samestep.hooks import replaced
-from samestep.lightnings import has_hook
+from samestep.hooks import replaced, wrapped
+from samestep.lightnings import acting_callbacks, has_hook
 from samestep.turns import internals
 from samestep.turns.batches import Batches
 from samestep.turns.collected import Collected
@@ -36,6 +36,7 @@ from samestep.turns.step import StepInTurns
 
 log = logging.getLogger(__name__)
 
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
 
 
@@ -43,7 +44,7 @@ class OnVirtualDevices(Callback):
     """Put it before the user's callbacks.
 
     `compiled` says that the loss goes through `torch.compile`. `say` gets the line on how the work is dealt;
-    without it, nothing is warned of either. `script` is true under `samestep.fit`. The model sees no batch of
+    without it, nothing is warned of either. `script` is true under `samestep.fit`. No model or hook sees a batch of
     the `skip_steps`, which count as steps all the same.
     """
 
@@ -59,6 +60,7 @@ class OnVirtualDevices(Callback):
         self.habits, self.script, self.skip_steps = Habits(compiled), script, skip_steps
         self.loader: Loader | None = None  # of the latest batch
         self._cleanup, self._until_batch_end = ExitStack(), ExitStack()
+        self._skips = False  # whether the latest training batch is one of `skip_steps`
         self._gradients: list[tuple[Tensor, Tensor]] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -79,8 +81,15 @@ class OnVirtualDevices(Callback):
         wrap(replaced(strategy, "reduce", self._exact(strategy.reduce)))
         wrap(replaced(precision, "backward", self._backward))
         wrap(internals.skipping(trainer))
+        for owner in (pl_module, *acting_callbacks(trainer)) if self.skip_steps else ():
+            for name in (name for name in _BATCH_HOOKS if has_hook(owner, name)):
+                wrap(wrapped(owner, name, self._unless_skipped))
         # A tensor made in inference mode does not tell whether a hook has changed it.
         wrap(replaced(trainer.test_loop, "inference_mode", False))
+
+    def _unless_skipped(self, hook: Callable[..., Any], *args: Any) -> Any:
+        """A hook expects a loss, and a skipped step has none."""
+        return None if self._skips else hook(*args)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._until_batch_end.close()
@@ -98,6 +107,7 @@ class OnVirtualDevices(Callback):
     # Before a step. Whatever runs once per step draws the same random numbers on all ranks.
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._skips = any(trainer.global_step in steps for steps in self.skip_steps)
         self._begin(trainer.train_dataloader, 0)
         if self.loader is not None:
             self.observer.note_devices(self.loader.devices, trainer.global_step)
@@ -132,7 +142,7 @@ class OnVirtualDevices(Callback):
         """`kind` is "train", "val" or "test"."""
         loader = self.loader
         assert loader is not None
-        if kind == "train" and any(self.trainer.global_step in steps for steps in self.skip_steps):
+        if kind == "train" and self._skips:
             loader.reseed("after")
             warnings.filterwarnings("ignore", "`training_step` returned `None`")  # it was not called
             if self.trainer.lightning_module.automatic_optimization:
