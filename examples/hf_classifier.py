@@ -1,6 +1,7 @@
 """Fine-tune a Hugging Face model on a CSV of labelled texts: samestep-train dataset=hf_classifier dataset.path=FILE"""
 
 import hashlib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -34,23 +35,36 @@ class Texts(samestep.Split):
         return dict(tokens), torch.tensor(labels)
 
 
-def read(
-    path: str, text: str, label: str, name: str, max_length: int, fold: int, folds: int
-) -> samestep.Data:
+def read_columns(path: str, separator: str, text: str, label: str) -> tuple[list[str], list[str]]:
     try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False, usecols=[text, label], index_col=False)
+        # With no header, pandas refuses a row of too many cells rather than cut it short.
+        table = pd.read_csv(path, sep=separator, header=None, dtype=str, keep_default_na=False)
     except (OSError, ValueError) as error:
         raise samestep.UserError(
-            f"dataset.path={path} must be a CSV in UTF-8, with commas and the columns dataset.text={text} and "
-            f"dataset.label={label}. {error}"
+            f"dataset.path={path} must be a CSV in UTF-8, with {separator!r} (dataset.separator) between its cells, "
+            f"and quotes around a text that has one. {error}"
         ) from error
-    names = table[label].str.strip()
-    if (names == "").any():
+    header, *rows = [[cell.strip() for cell in row] for row in table.to_numpy() if "".join(row).strip()] or [
+        []
+    ]
+    if header.count(text) != 1 or header.count(label) != 1:
         raise samestep.UserError(
-            f"Record {(names == '').argmax() + 1} of {path} has no {label}. Give it one."
+            f"The first row of {path} must name dataset.text={text} and dataset.label={label} once each, but it is "
+            f"{header}. Set those two, or the separator, as in \"dataset.separator=';'\"."
         )
+    return [row[header.index(text)] for row in rows], [row[header.index(label)] for row in rows]
+
+
+def read(
+    path: str, separator: str, text: str, label: str, name: str, max_length: int, fold: int, folds: int
+) -> samestep.Data:
+    sentences, names = read_columns(path, separator, text, label)
+    if "" in names:
+        raise samestep.UserError(f"Record {names.index('') + 1} of {path} has no {label}. Give it one.")
     classes = sorted(set(names))
-    texts = Texts(table[text].tolist(), [classes.index(each) for each in names], name, max_length)
+    if len({unicodedata.normalize("NFKC", each).casefold() for each in classes}) < len(classes):
+        raise samestep.UserError(f"{path} spells a {label} in two ways: {classes}. Choose one.")
+    texts = Texts(sentences, [classes.index(each) for each in names], name, max_length)
     train, val = samestep.fold(texts, fold, folds, labels=texts.labels)
     fingerprint = hashlib.sha256(Path(path).expanduser().read_bytes()).hexdigest()
     return samestep.Data(train, val, facts={"classes": classes}, fingerprint=fingerprint)
@@ -63,10 +77,8 @@ class Classifier(samestep.Task):
         config = AutoConfig.from_pretrained(
             name, id2label=names, label2id={each: n for n, each in names.items()}
         )
-        self.name, self.net = (
-            name,
-            AutoModelForSequenceClassification.from_config(config, dtype=torch.float32),
-        )
+        self.name = name
+        self.net = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
         self.tokenizer = AutoTokenizer.from_pretrained(name)  # an export takes it along
 
     def initialize(self, data: samestep.Data) -> None:

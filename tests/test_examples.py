@@ -1,5 +1,6 @@
 """The recipes in examples/. Each is stopped and moved, and must end as its uninterrupted run does."""
 
+import importlib
 import os
 import signal
 import subprocess
@@ -73,6 +74,36 @@ def test_the_hugging_face_classifier(texts, train, tmp_path):
     assert [each["label"] for each in classify(["good, film", "bad, film"])] == ["good", "bad"]
     with pytest.raises(UserError, match=r"dataset\.label=stars"):
         train(*texts, "dataset.label=stars")
+
+
+@pytest.fixture
+def read_csv(texts, tmp_path):
+    def read(content, separator=","):
+        (path := tmp_path / "mine.csv").write_text(content)
+        reader = importlib.import_module("hf_classifier").read
+        data = reader(str(path), separator, "text", "label", str(tmp_path / "bert"), 8, 0, 2)
+        return sorted(split[index] for split in (data.train, data.val) for index in range(len(split)))
+
+    return read
+
+
+def test_the_classifier_reads_a_spreadsheets_csv(read_csv):
+    content = "\ufeffid; text ;label\r\n1;a, b;yes\r\n;;\r\n2;NA; no\r\n3;c;yes\r\n4;d;no\r\n"
+    assert read_csv(content, ";") == [("NA", 0), ("a, b", 1), ("c", 1), ("d", 0)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label\ngood, film,yes\n", "quotes around a text"),
+        ("text;label\na;yes\n", "dataset.separator=';'"),
+        ("text,label\na,yes\nb\n", "Record 2 .* has no label"),
+        ("text,label\na,yes\nb,Yes\n", r"in two ways: \['Yes', 'yes'\]"),
+    ],
+)
+def test_the_classifier_does_not_guess(content, message, read_csv):
+    with pytest.raises(UserError, match=message):
+        read_csv(content)
 
 
 @pytest.mark.slow
