@@ -262,7 +262,8 @@ def test_installed_outside_the_checkout(source, project, tmp_path_factory):
     train = place / "env/bin/samestep-train"
     brief = ("trainer.max_steps=2", "scheduler=none")  # a schedule would not fit two steps, and warn of that
     said = run(train, *brief, f"trainer.devices={2 if source == 'wheel' else 1}")
-    assert "warning" not in said.lower() and len(list(project.glob("outputs/*/report.html"))) == 1
+    assert "warning" not in said.lower() and "site-packages" not in said  # as a library's own warnings begin
+    assert len(list(project.glob("outputs/*/report.html"))) == 1
     run(train, "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
     assert "accuracy" in run(
         place / "env/bin/samestep-eval", "--config-dir", "conf", "checkpoint=mine/checkpoints/best.ckpt"

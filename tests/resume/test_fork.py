@@ -102,6 +102,13 @@ def test_a_plateau_keeps_its_reductions(train):
     assert rates(fork)[14:] == pytest.approx([rate / 2 for rate in rates(parent)[14:]], rel=1e-12)
 
 
+def test_its_report_names_the_parent(train):
+    parent = train(*TUNABLE, "optimizer.lr=0.05")
+    fork = train(*TUNABLE, at(parent, 6), "optimizer.lr=0.025", "run.report=true")
+    page = (fork.dir / "report.html").read_text()
+    assert "step-000006.ckpt at step 6." in page and "optimizer.lr was 0.05 and is 0.025." in page
+
+
 def test_more_patience_goes_on_where_the_parent_has_stopped(train):
     settings = (*TUNABLE, "optimizer.lr=0", "trainer.max_epochs=9")
     parent = train(*settings, "best.patience=1")

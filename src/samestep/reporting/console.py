@@ -18,6 +18,7 @@ _NOISE = (
     "You defined a `validation_step` but have no",
     "Total length of `list` across ranks is zero",
     "Experiment logs directory",
+    r"You have overridden `\w+` in `LightningModule` but have passed in",  # our data module has no such hooks
     r".*isinstance\(treespec, LeafSpec\)",
 )
 
