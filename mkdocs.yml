@@ -15,6 +15,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
+extra_css: [site.css]
 nav:
   - index.md
   - Start:
