@@ -1,7 +1,9 @@
 """Fine-tune a Hugging Face model on a CSV of labelled texts: samestep-train dataset=hf_classifier dataset.path=FILE"""
 
 import hashlib
+import logging
 import unicodedata
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -64,22 +66,27 @@ def read(
     classes = sorted(set(names))
     if len({unicodedata.normalize("NFKC", each).casefold() for each in classes}) < len(classes):
         raise samestep.UserError(f"{path} spells a {label} in two ways: {classes}. Choose one.")
+    if rare := {each: count for each, count in Counter(names).items() if count < folds}:
+        logging.warning(f"These classes of {path} have hardly any rows. Are they typing errors? {rare}")
     texts = Texts(sentences, [classes.index(each) for each in names], name, max_length)
     train, val = samestep.fold(texts, fold, folds, labels=texts.labels)
     fingerprint = hashlib.sha256(Path(path).expanduser().read_bytes()).hexdigest()
-    return samestep.Data(train, val, facts={"classes": classes}, fingerprint=fingerprint)
+    facts = {"classes": classes, "max_length": max_length}  # for the model's constructor
+    return samestep.Data(train, val, facts=facts, fingerprint=fingerprint, notes=dict(Counter(names)))
 
 
 class Classifier(samestep.Task):
-    def __init__(self, name: str, classes: list[str]) -> None:
+    def __init__(self, name: str, classes: list[str], max_length: int) -> None:
         super().__init__()
         names = dict(enumerate(classes))
         config = AutoConfig.from_pretrained(
             name, id2label=names, label2id={each: n for n, each in names.items()}
         )
-        self.name = name
+        self.name, self.classes = name, classes
         self.net = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
-        self.tokenizer = AutoTokenizer.from_pretrained(name)  # an export takes it along
+        self.tokenizer = AutoTokenizer.from_pretrained(
+            name, model_max_length=max_length
+        )  # it is exported too
 
     def initialize(self, data: samestep.Data) -> None:
         """Only a new run calls this, so a resume does not read the published weights again."""
@@ -98,3 +105,12 @@ class Classifier(samestep.Task):
             "loss": F.cross_entropy(logits, labels, reduction="none"),
             "accuracy": 100.0 * (logits.argmax(dim=1) == labels),
         }
+
+    def forward(self, texts: list[str]) -> list[str]:
+        """The class of each text."""
+        tokens = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(self.device)
+        return [self.classes[index] for index in self.net(**tokens).logits.argmax(dim=1)]
+
+    def answer(self, query: str) -> None:
+        """For samestep-predict."""
+        print(*self([query]))

@@ -216,7 +216,7 @@ def test_the_tutorial(tmp_path):
     (tmp_path / "src").symlink_to(ROOT / "src")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     said = typed(ROOT / "docs/tutorial.md", tmp_path, os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""})
-    assert "first and second: They agree up to step 351, and end at the same weights." in said
+    assert "first and second: They agree at all 352 steps, and end at the same weights." in said
     assert (
         "first and slower: They part at step 201, in loss" in said
         and "Over seeds" in said

@@ -11,9 +11,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, assert_identical, export
+from harness import ROOT, assert_identical, export, predict
 from PIL import Image
 
+import samestep
 from samestep.errors import UserError
 
 EXAMPLES = f"hydra.searchpath=[{ROOT}/examples/conf]"
@@ -66,11 +67,20 @@ def moved(train, folder, *settings, devices=2):
 
 
 @pytest.mark.slow
-def test_the_hugging_face_classifier(texts, train, tmp_path):
+def test_the_hugging_face_classifier(texts, train, tmp_path, capsys):
     from transformers import pipeline
 
     run = moved(train, tmp_path, *texts, "optimizer.lr=1e-2", "loader.batch_size=8")
-    classify = pipeline("text-classification", str(export(EXAMPLES, f"checkpoint={run.dir}") / "huggingface"))
+    folder = export(EXAMPLES, f"checkpoint={run.dir}")
+    classify = pipeline("text-classification", str(folder / "huggingface"))
+    assert classify.tokenizer.model_max_length == 128
+    assert len({path.stat().st_mode for path in folder.rglob("*.*")}) == 1
+    capsys.readouterr()
+    predict(EXAMPLES, f"checkpoint={run.dir}", "query=bad film")
+    assert capsys.readouterr().out == "bad\n"
+    (tmp_path / "bert").rename(tmp_path / "gone")
+    model = samestep.load(folder, name=str(folder / "huggingface"))
+    assert model(["good, film", "bad, film"]) == ["good", "bad"]
     assert [each["label"] for each in classify(["good, film", "bad, film"])] == ["good", "bad"]
     with pytest.raises(UserError, match=r"dataset\.label=stars"):
         train(*texts, "dataset.label=stars")
@@ -90,6 +100,11 @@ def read_csv(texts, tmp_path):
 def test_the_classifier_reads_a_spreadsheets_csv(read_csv):
     content = "\ufeffid; text ;label\r\n1;a, b;yes\r\n;;\r\n2;NA; no\r\n3;c;yes\r\n4;d;no\r\n"
     assert read_csv(content, ";") == [("NA", 0), ("a, b", 1), ("c", 1), ("d", 0)]
+
+
+def test_the_classifier_points_at_a_rare_class(read_csv, caplog):
+    read_csv("text,label\na,yes\nb,yes\nc,yse\n")
+    assert "{'yse': 1}" in caplog.text
 
 
 @pytest.mark.parametrize(

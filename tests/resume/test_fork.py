@@ -13,6 +13,7 @@ from toy import tunable
 
 import samestep
 from samestep.errors import RunError, UserError
+from samestep.reporting.console import headline
 
 TUNABLE = ("dataset=tunable", "optimizer.fused=false", "resume.keep_every_n_steps=2")
 STEP_LR = ("+scheduler._target_=torch.optim.lr_scheduler.StepLR", "+scheduler.step_size=1")
@@ -107,6 +108,13 @@ def test_its_report_names_the_parent(train):
     fork = train(*TUNABLE, at(parent, 6), "optimizer.lr=0.025", "run.report=true")
     page = (fork.dir / "report.html").read_text()
     assert "step-000006.ckpt at step 6." in page and "optimizer.lr was 0.05 and is 0.025." in page
+
+
+def test_it_says_when_its_best_weights_are_the_parents(train):
+    parent = train(*TUNABLE)
+    late, early = (train(*TUNABLE, at(parent, step)).result for step in (6, 2))
+    assert late["best"]["step"] == early["best"]["step"] == 4
+    assert "They are the PARENT's" in headline(late) and "PARENT" not in headline(early)
 
 
 def test_more_patience_goes_on_where_the_parent_has_stopped(train):

@@ -74,7 +74,7 @@ def test_another_models_own_keys_are_not_listed(train, listed):
 @pytest.mark.parametrize(
     ("settings", "finding"),
     [
-        ("resume=never", "They agree up to step 9, and end at the same weights"),
+        ("resume=never", "They agree at all 10 steps, and end at the same weights"),
         ("trainer.max_steps=4", "They agree up to step 3, the last that both have taken"),
         ("seed=1", "They part at step 0, in data"),
         ("dataset.seed=1", "They part at step 0, in data: their data sets differ"),

@@ -8,7 +8,7 @@ import toy
 import yaml
 from harness import TOY_CONF, export
 from safetensors.torch import load_file
-from toy import tunable
+from toy import large, tunable
 
 import samestep
 from samestep.errors import UserError
@@ -33,6 +33,20 @@ def test_every_form_gives_the_model_that_was_tested(precision, train):
         assert_same(model.state_dict(), expected)
         losses = model.evaluate(batch | {"image": batch["image"].to(model.head.bias.dtype)})["loss"]
         assert losses.mean().item() == pytest.approx(run.result["metrics"]["test/loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "trainer", ["trainer.devices=1", pytest.param("trainer=fsdp trainer.devices=2", marks=pytest.mark.slow)]
+)
+def test_an_export_starts_a_run_as_its_checkpoint_does(trainer, train, tmp_path):
+    settings = (*large.TASK, "virtual_devices=2", "optimizer.fused=false")
+    path = train(*settings).path()
+    weights = export(f"checkpoint={path}", "+model._target_=toy.large.Deep") / "model.safetensors"
+    started = train(*settings, *trainer.split(), f"init_from={weights}")
+    assert started.result["weights_sha256"] == train(*settings, f"init_from={path}").result["weights_sha256"]
+    (cut := tmp_path / "cut.safetensors").write_bytes(weights.read_bytes()[:-5])
+    with pytest.raises(UserError, match="is truncated"):
+        train(*settings, f"init_from={cut}")
 
 
 def test_loading_leaves_the_callers_random_numbers_alone(train):

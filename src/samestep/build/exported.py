@@ -1,5 +1,6 @@
 """An exported model: a folder with `model.safetensors`, and the `config.yaml` from which the model is built."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,13 @@ def write(folder: Path, weights: dict[str, Any], saved: Description, about: dict
     }
     with atomic_write(folder / WEIGHTS) as file:
         save_file(tensors, file.name, metadata={"format": "pt"})
+    make_readable(folder / WEIGHTS, folder)
+
+
+def make_readable(file: Path, folder: Path) -> None:
+    """safetensors writes a file for its owner alone. Give it the permissions of the export's config."""
+    with suppress(OSError):  # some file systems have no permissions
+        shutil.copymode(folder / CONFIG, file)
 
 
 def is_export(folder: Path) -> bool:

@@ -40,9 +40,8 @@ def evaluate(job: Job) -> Result:
     set_threads(fixed=bool(job.settings.virtual_devices))  # the checkpoint may have named them
     data, ranks = read_data(job), Ranks.world()
     if getattr(data, split) is None:
-        raise UserError(
-            f"split={split}, but {job.chosen('dataset')} has no such split. Choose the other one."
-        )
+        other = "val" if split == "test" else "test"
+        raise UserError(f"split={split}, but {job.chosen('dataset')} has no such split. Try split={other}.")
     model.check(data)
     if own_data and saved.settings and data.fingerprint not in (None, saved.settings["data"]):
         data.notes["warning"] = f"The data has changed since training: {split} may hold training samples."

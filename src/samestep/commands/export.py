@@ -49,16 +49,20 @@ def export(job: Job) -> Result:
     for other in set(folder.glob("huggingface*")) - set(targets):
         raise UserError(f"{shown(other)} is another model's. Delete it, or name another output.")
 
-    about = {"weights": kind, "run": saved.id, "step": read_outline(path).get("global_step")}
+    step = read_outline(path).get("global_step")
+    about = {"weights": kind, "run": saved.id, "step": step}
     exported.write(folder, model.state_dict(), replace(saved, config=job.cfg), about)
     put_files(folder, exported.CONFIG, exported.WEIGHTS)
-    print(f"The {kind} weights are in {shown(folder)}. Open them with samestep.load({shown(folder)!r}).")
+    print(f"Exported the {kind} weights of {shown(path)}, after step {step}.")
+    print(f"Open them with samestep.load({shown(folder)!r}).")
     if has_hook(model, "on_load_checkpoint"):
         log.warning("An export has only the state_dict, and not what on_load_checkpoint reads beside it.")
     for (name, network), target in zip(networks.items(), targets, strict=True):
         shutil.rmtree(target, ignore_errors=True)  # or another model's tokenizer might stay
         for part in (network, *_preprocessors(model, network)):
             part.save_pretrained(str(target))
+        for file in target.glob("*.safetensors"):
+            exported.make_readable(file, folder)
         put_files(target, "*.*")
         print(f"The model's {name} is in {shown(target)}, for from_pretrained.")
     return {"status": "finished", "metrics": {}, "folder": shown(folder), "weights_sha256": digest}

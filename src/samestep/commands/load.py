@@ -42,8 +42,8 @@ def load(
     for name in targets(node) - trusted:
         if not _is_an_imported_task(name):
             raise UserError(
-                f"{path} asks to run {name!r}, which no config in {config_dir} names. If the code is yours, pass the "
-                "folder of its configs as config_dir, or import the Task first."
+                f"{path} asks to run {name!r}, which no config in {config_dir} names. If the code is yours, import "
+                "the Task first. Or put its module on the path, and pass the folder of its configs as config_dir."
             )
     with torch.random.fork_rng(devices=[]), blaming_config("model", node):  # the caller's random numbers stay
         model = Instantiate(saved.facts, saved.facts_in_kwargs)("model", node)

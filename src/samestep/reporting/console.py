@@ -91,11 +91,17 @@ def headline(result: Result) -> str:
     if best["split"] == "test":
         chosen += " (chosen on the TEST split)"
     ended = "Pruned" if result.get("pruned") else "Finished"
-    return f"{ended} at step {result['step']}. These are the weights after step {best['step']}, {chosen}."
+    said = f"{ended} at step {result['step']}. These are the weights after step {best['step']}, {chosen}."
+    if (parent := result.get("parent")) and best["step"] <= parent["step"] < result["step"]:
+        said += " They are the PARENT's, as no validation of the fork was better. Its own are in last.ckpt."
+    return said
 
 
 def show(result: Result) -> None:
-    table(headline(result), *by_split(result["metrics"]))
+    if result["metrics"]:
+        table(headline(result), *by_split(result["metrics"]))
+    else:
+        print(_Handler.label + headline(result))
     if result.get("replaced"):
         print(f"{len(result['replaced'])} bad training samples were replaced; result.json lists them.")
     print(f"Run folder: {result['folder']}", flush=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from samestep import pulse
 from samestep.errors import RunError, UserError
@@ -81,6 +83,11 @@ def verify(path: Path) -> None:
 
 def load(path: Path, mmap: bool = False) -> Checkpoint:
     """Load a verified file of plain data. With `mmap`, a tensor is read only where it is used."""
+    if path.suffix == ".safetensors":  # weights alone, as of an export
+        try:
+            return {"state_dict": load_file(path)}
+        except SafetensorError as error:
+            raise Damaged(f"{path} is truncated, damaged or not a safetensors file ({error}).") from error
     try:
         checkpoint = torch.load(
             path, map_location="cpu", weights_only=True, mmap=mmap and _is_an_archive(path)
@@ -105,7 +112,7 @@ def read(path: Path, mmap: bool = False) -> Checkpoint:
     fetch(path)
     if not path.is_file():
         raise UserError(f"There is no checkpoint file at {shown(path)}. A run keeps its own in checkpoints/.")
-    if _is_an_archive(path):
+    if path.suffix != ".safetensors" and _is_an_archive(path):
         verify(path)
     return load(path, mmap)
 

@@ -136,7 +136,7 @@ def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: 
     elif job.settings.init_from and not job.settings.resume.fork and not identity.initial_weights:
         raise UserError(
             f"init_from={shown(job.settings.init_from)} is not a file. Name a checkpoint, such as "
-            "RUN/checkpoints/best.ckpt."
+            "RUN/checkpoints/best.ckpt, or an export's model.safetensors."
         )
 
 

@@ -87,9 +87,7 @@ def _parting(one: Entry, other: Entry, ours: Course, theirs: Course) -> str:
                 first, second = repr(loss), repr(other_loss)
             return f"They part at step {key[0]}, in loss: {first} against {second}, {batch}."
     weights = {entry.result.get("weights_sha256") for entry in (one, other)}
-    same = f"They agree up to step {shared[-1][0]}"
     if ours.keys() != theirs.keys() or None in weights:
-        return f"{same}, the last that both have taken."
-    return (
-        f"{same}, and end at the same weights." if len(weights) == 1 else f"{same}, but end at other weights."
-    )
+        return f"They agree up to step {shared[-1][0]}, the last that both have taken."
+    end = "and end at the same weights" if len(weights) == 1 else "but end at other weights"
+    return f"They agree at all {shared[-1][0] + 1} steps, {end}."

@@ -86,7 +86,10 @@ def _list(asked: argparse.Namespace) -> None:
         f"Runs in {', '.join(asked.folders or [outputs])}",
         [*_ABOUT, *main, "settings"],
         (
-            [*map(row.get, (*_ABOUT, *main)), " ".join(f"{key}={row[key]}" for key in keys if row[key])]
+            [
+                *map(row.get, (*_ABOUT, *main)),
+                " ".join(_briefly(key, str(row[key])) for key in keys if row[key]),
+            ]
             for row in table
         ),
     )
@@ -194,6 +197,11 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(_text(each) or 'null' for each in value)}]"
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _briefly(key: str, text: str) -> str:
+    """`data` is a fingerprint, of which the start tells two apart."""
+    return f"{key}={text[:12] if key == 'data' and text.isalnum() else text}"
 
 
 def _require_own_csv(path: Path) -> None:
