@@ -21,10 +21,10 @@ def run(case, *arguments):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, []) for name in ("toy", "retrieval", "stid", "agcrn", "ddgcrn", "gpt")),
+        *((name, []) for name in ("toy", "retrieval", "stid", "agcrn", "gpt")),
         ("stid", [TURNS]),
         *(slow(name, [TURNS]) for name in ("toy", "retrieval", "gpt", "timm", "bert")),
-        *(slow(name, []) for name in ("timm", "bert")),
+        *(slow(name, []) for name in ("ddgcrn", "timm", "bert")),
     ],
     ids=str,
 )

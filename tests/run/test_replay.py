@@ -42,13 +42,21 @@ def tensors_in(value):
 @pytest.mark.parametrize(
     "settings",
     [
-        "dataset=toy",
+        pytest.param("dataset=toy", marks=pytest.mark.slow),
         "dataset=toy virtual_devices=3 trainer.accumulate_grad_batches=2 run.trace=false seed=4",
-        "dataset=toy virtual_devices=2 loader.per_device=true sampler=weighted",
-        "dataset=toy dataset._target_=toy.curriculum trainer.limit_train_batches=3",
-        "dataset=toys combine=mix",
+        pytest.param(
+            "dataset=toy virtual_devices=2 loader.per_device=true sampler=weighted", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "dataset=toy dataset._target_=toy.curriculum trainer.limit_train_batches=3",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("dataset=toys combine=mix", marks=pytest.mark.slow),
         "dataset=stream virtual_devices=2",
-        "dataset=streams combine=mix trainer.accumulate_grad_batches=2 run.trace=false trainer.max_steps=7",
+        pytest.param(
+            "dataset=streams combine=mix trainer.accumulate_grad_batches=2 run.trace=false trainer.max_steps=7",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_every_step_is_rebuilt(settings, train, seen):

@@ -36,6 +36,7 @@ def swept(folder, *arguments, code=0):
     return command
 
 
+@pytest.mark.slow
 def test_folds_side_by_side_are_the_single_runs_and_are_averaged(train, tmp_path):
     data = ("dataset=tunable", "dataset._target_=toy.tunable.in_folds", "trainer.max_epochs=1")
     swept(tmp_path, *data, *LOCAL, "sweep=folds", "dataset.folds=3", "seed=0,1")
