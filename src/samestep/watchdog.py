@@ -41,6 +41,7 @@ class Watchdog:
         self.signal = 0  # the first stop signal that any has received
         self.has_failed = False  # whether one has
         self.stall: Lost | None = None
+        self._is_paused = False  # whether the last survey found a debugger
         self._quiet = self._ending = 0.0  # seconds without progress, and since the job was to end
         self._checked, self._beats, self._written = time.monotonic(), 0, 0
 
@@ -56,7 +57,7 @@ class Watchdog:
         """Call this many times a second. Once it is true, the ranks must be killed."""
         pulses = [self.pulses[rank] for rank in self.pids]
         passed, self._checked = min(time.monotonic() - self._checked, 1), time.monotonic()
-        beats, written = sum(each.beats for each in pulses), sum(each.written for each in pulses)
+        beats, written = self._progress()
         self._quiet = self._quiet + passed if (beats, written) == (self._beats, self._written) else 0
         is_saving_elsewhere = 0 not in self.pulses and all(each.is_saving for each in pulses)
         if written != self._written or (is_saving_elsewhere and not self.stall):
@@ -87,10 +88,20 @@ class Watchdog:
             with fenced(folder := Path(os.fsdecode(name)), token.decode()):
                 _within_a_second(self.on_end, folder, "" if isinstance(ending, Stopped) else str(ending))
 
+    def _progress(self) -> tuple[int, int]:
+        pulses = [self.pulses[rank] for rank in self.pids]
+        return sum(each.beats for each in pulses), sum(each.written for each in pulses)
+
     def _look_into_stall(self, asking: stacks.Stacks) -> None:
         survey, self._quiet = asking.survey(self.pids), 0
         is_resting = not any(self.pulses[rank].is_watched for rank in self.pids)
-        if any(each.is_in_a_debugger for each in survey):
+        was_paused, self._is_paused = self._is_paused, any(each.is_in_a_debugger for each in survey)
+        if was_paused or self._is_paused:  # the debugger may have let go only a moment ago
+            return
+        if self._progress() != (
+            self._beats,
+            self._written,
+        ):  # a survey takes time, and the ranks have gone on
             return
         if is_resting and not any(each.is_frozen for each in survey):
             return

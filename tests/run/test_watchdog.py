@@ -1,12 +1,15 @@
 """No hang: ranks and loader workers that block, freeze or die."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 from harness import Command, Run, assert_identical
 from toy.mishaps import TASK
 
+from samestep import pulse, watchdog
 from samestep.errors import Crash, Lost, Stopped
+from samestep.stacks import Whereabouts
 
 TWO = (*TASK, "trainer.devices=2")
 WORKERS = "loader.num_workers=1"
@@ -208,3 +211,45 @@ def test_a_script_ends_with_its_frozen_rank(tmp_path):
     command = Command(prefix=prefix, env={"TOY_MISHAP": "loss 3 freeze"})
     assert command.wait(linger=10) == 1, command.output
     assert "No progress for 5 s, at step 3" in command.output and "is frozen" in command.output
+
+
+class Looks:
+    """A watchdog of one rank, with a clock and a survey that the test controls."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.stack, self.meanwhile = 0, "in work", lambda: None
+        monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(pulse, "own", pulse.shared())
+        self.dog = watchdog.Watchdog(stall_timeout=4)
+        self.dog.pulses[0], self.dog.pids[0] = pulse.own, None
+        monkeypatch.setattr(self.dog, "_send", lambda number: None)
+
+    def survey(self, pids):
+        self.meanwhile()
+        return [Whereabouts("Rank 0", "running", self.stack)]
+
+    def stalls_within(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            self.dog.is_overdue(self)
+        return self.dog.stall is not None
+
+
+@pytest.mark.parametrize("before", [pulse.rest, pulse.beat])
+def test_a_batch_that_comes_while_the_watchdog_looks_is_progress(before, monkeypatch):
+    looks = Looks(monkeypatch)
+    before()
+    looks.meanwhile = pulse.beat
+    assert not looks.stalls_within(6)
+    looks.meanwhile = lambda: None
+    assert looks.stalls_within(6)
+
+
+def test_a_step_may_end_after_the_debugger_has_let_go(monkeypatch):
+    looks = Looks(monkeypatch)
+    pulse.beat()
+    looks.stack = "in interaction"
+    assert not looks.stalls_within(10)
+    looks.stack = "in work"  # a second before the next look
+    assert not looks.stalls_within(4)
+    assert looks.stalls_within(4)
