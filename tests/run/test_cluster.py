@@ -332,7 +332,10 @@ def test_nodes_whose_accelerators_differ_are_refused(network):
     ("task", "is_launched"), [(["bash"], False), (["bash", "-l"], False), (["sh", "-c", "cat; :"], True)]
 )
 def test_a_command_in_an_interactive_shell_is_alone(task, is_launched, environment):
-    with subprocess.Popen(task, stdin=subprocess.PIPE) as process:
+    with subprocess.Popen(task, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(b"echo\n")
+        process.stdin.flush()
+        process.stdout.readline()  # until it runs, the kernel may show an empty command line
         environment(srun_variables(0, 8, 1) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(process.pid)})
         assert cluster.under_launcher() == is_launched
 
