@@ -88,6 +88,7 @@ def test_one_client_that_keeps_its_optimiser_equals_central_training(recipe, tra
     )
 
 
+@pytest.mark.slow
 def test_fedprox_at_mu_0_is_fedavg(train):
     fedavg = train(*STUDY)
     assert_same_study(train(*STUDY, "federation=fedprox", "federation.mu=0", "resume=never"), fedavg)
@@ -234,6 +235,7 @@ def test_a_stop_after_any_message_changes_nothing(train, messages, tmp_path):
         assert_same_study(train(*settings, dir=tmp_path / str(cut)), reference)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_and_rounds_may_be_raised(train, tmp_path):
     run = train(*STUDY, "federation.rounds=4", dir=tmp_path / "run")
     run.path("last").write_bytes(b"damaged")
@@ -253,6 +255,7 @@ def test_a_killed_study_resumes_by_the_same_command(train, tmp_path):
     assert_same_study(train(*settings, dir=run.dir), train(*settings))
 
 
+@pytest.mark.slow
 def test_a_failed_client_fails_the_round_unless_a_quorum_is_set(train, tmp_path, monkeypatch, messages):
     reference, run = train(*STUDY), train(*STUDY, "federation.rounds=1", dir=tmp_path / "run")
     with monkeypatch.context() as broken:
@@ -333,6 +336,7 @@ def test_sites_must_agree_on(change):
     assert terms(*STUDY, change) != terms(*STUDY) == terms(*STUDY, "++dataset.decimal=comma")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
 @pytest.mark.parametrize("side_file", ["run.json", "result.json"])
 def test_a_clients_damaged_file_costs_one_round(damage, side_file, train, tmp_path, caplog):

@@ -122,6 +122,7 @@ def test_a_copy_of_its_conf_trains_and_sweeps(tmp_path):
     assert Run(result.parent).result["step"] == 10 and (result.parents[1] / "summary.csv").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", FOLDERS["runs"])
 def test_a_runs_folder_keeps_its_name(command):
     for conf in (KEPT / "conf", ROOT / "conf"):

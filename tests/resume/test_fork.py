@@ -77,6 +77,7 @@ def test_a_change_takes_effect(change, expected, train):
     assert [line["samples"] for line in fork.trace] == [line["samples"] for line in parent.trace]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [

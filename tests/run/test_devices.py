@@ -27,6 +27,7 @@ def test_any_device_count_gives_the_same_model(settings, train, tmp_path):
     assert_equivalent(run, train(*EXACT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_so_does_every_combination(mode, train, tmp_path):
     settings = (

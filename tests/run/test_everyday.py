@@ -30,6 +30,7 @@ def of(case):
     return TOY, *CASES[case].split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_each_resumes_exactly(case, train, notes, tmp_path):
     reference = train(*of(case))

@@ -70,6 +70,7 @@ def test_a_generator_is_no_data_set(train, monkeypatch):
         train("dataset=toy")
 
 
+@pytest.mark.slow
 def test_on_several_ranks_it_is_told_once():
     command = Command("dataset=toy", "sampler=identity", "trainer.devices=3")
     assert command.wait() == 2

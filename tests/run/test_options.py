@@ -72,6 +72,7 @@ def test_every_option_composes_and_names_real_code(option):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [option for option in OPTIONS if not option.startswith(ELSEWHERE)])
 def test_every_general_option_trains(option, train, tmp_path):
     settings = ["dataset=toy", "loader.batch_size=8", option]
@@ -88,6 +89,7 @@ def test_every_general_option_trains(option, train, tmp_path):
     assert run.result["status"] == "finished" and run.result["step"] == len(run.rows) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith("dataset=")])
 def test_every_data_set_trains_or_says_what_it_lacks(option):
     """A data set whose name is not here must train without a download. Each task's tests read files for these."""

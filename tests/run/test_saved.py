@@ -20,6 +20,7 @@ def scores(result, split="test"):
     return {name: value for name, value in result["metrics"].items() if name.startswith(split)}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_needs_nothing_else(run, tmp_path):
     expected, path = run.result, shutil.copy(run.path("best"), tmp_path)
     shutil.rmtree(run.dir)

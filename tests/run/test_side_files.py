@@ -226,6 +226,7 @@ class Net(toy.Net):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

@@ -65,6 +65,7 @@ def test_a_killed_sweep_skips_what_is_done_and_continues_the_rest(tmp_path, note
     assert_identical(third, first)
 
 
+@pytest.mark.slow
 def test_a_failed_job_fails_the_sweep_but_not_the_others(tmp_path):
     command = Command("sweep=seeds", "dataset=toy", "loader.batch_size=0,5")
     assert command.wait() == 1, command.output

@@ -117,6 +117,7 @@ def test_a_server_that_does_not_answer_does_not_hang_the_run(train, caplog, monk
     assert "wandb is offline, since it could not connect" in caplog.text and uploads(run.dir)[0]["exit"] == 0
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_still_saves(tmp_path):
     run = Run(tmp_path / "run")
     settings = ("dataset=toy", "dataset.size=100", "logger=wandb", "trainer.log_every_n_steps=1")

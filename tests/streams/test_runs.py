@@ -123,6 +123,7 @@ def test_the_modes_mean_what_they_do_for_indexed_sources(mode, steps, counts, tr
     assert len(set(numbers)) == sum(map(min, counts, (9, 7, 17)))
 
 
+@pytest.mark.slow
 def test_mix_follows_the_weights_and_ends_an_epoch_once_every_source_is_through(train, notes):
     run = train("dataset=streams", "combine=mix", "trainer.max_epochs=25", "best.split=null")
     assert all(set(numbers) == {*A, *B, *C} for numbers in by_epoch(notes("trained")))
