@@ -10,9 +10,11 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO, TypeVar
 
 from samestep.errors import Displaced
+
+File = TypeVar("File", bound=IO[Any])
 
 _fences: list[tuple[Path, str]] = []
 
@@ -62,8 +64,7 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
     """Yield a file that replaces `path` once it is whole and on disk. One writer at a time."""
     # Beside the target, as a rename is atomic only within one file system. A holder clears away what kills have
     # left behind, and elsewhere the fixed name bounds that.
-    tokens = [token[:8] for _, token in _fence_around(path)]
-    partial = path.with_name(".".join(["", path.name, *tokens, "partial"]))
+    partial = _partial_for(path)
     try:
         with partial.open("w+b") as file:
             require_to_hold(path)
@@ -87,6 +88,32 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             os.close(folder)
 
 
+def _partial_for(path: Path, *marks: str) -> Path:
+    tokens = [token[:8] for _, token in _fence_around(path)]
+    return path.with_name(".".join(["", path.name, *tokens, *marks, "partial"]))
+
+
+def held(file: File) -> File:
+    """Checks a file that was just opened to be changed in place, and returns it.
+
+    A new holder puts a copy in such a file's place. So one that was opened before this check is never the new
+    holder's, however long this process is paused in between.
+    """
+    try:
+        require_to_hold(Path(file.name))
+    except Displaced:
+        file.close()
+        raise
+    return file
+
+
+def delete(paths: Iterable[Path]) -> None:
+    """They are listed before the check, so that a new holder's files are never among them."""
+    for path in list(paths):
+        require_to_hold(path)
+        path.unlink(missing_ok=True)
+
+
 def copy(old: Path, new: Path) -> None:
     with old.open("rb") as source, atomic_write(new) as file:
         shutil.copyfileobj(source, file)
@@ -94,14 +121,20 @@ def copy(old: Path, new: Path) -> None:
 
 def link(old: Path, new: Path) -> None:
     """A second name for a file that is never changed in place, or a copy where the file system has no links."""
-    partial = new.with_name(f".{new.name}.link.partial")
-    require_to_hold(new)
-    partial.unlink(missing_ok=True)
+    partial = _partial_for(new, "link")
+    delete([partial])
     try:
         os.link(old, partial)
     except OSError:
         return copy(old, new)
-    partial.replace(new)
+    try:
+        require_to_hold(new)
+        partial.replace(new)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        require_to_hold(new)  # which may be the cause
+        raise
 
 
 def folder_for_sockets() -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import signal
 import subprocess
@@ -9,12 +10,15 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pytest
 from harness import Command, Run, assert_identical, lines_in
 
 from samestep import files, leases
 from samestep.errors import Displaced, UserError
+from samestep.reporting.history import History, TrainedBatch
+from samestep.resume import shards
 from samestep.runs import listing
 
 # It holds the lease as a process on another machine would, whose death cannot be seen from here.
@@ -136,6 +140,64 @@ def test_a_holder_that_has_lost_the_folder_completes_no_write(moment, tmp_path, 
         if moment == "while writing":
             take_over()
     assert (tmp_path / "file").read_text() == "the new holder's"
+
+
+def write_history(folder):
+    with closing(History(folder)) as history:
+        history.open(epoch=0, batch=1, unwritten={"rows": [], "step": 1})
+        for step in (1, 2):
+            history.record(TrainedBatch(step, 0, step, {}, lr=0.1, terms={"loss": 1.0}))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # a displaced process ends with its files open
+@pytest.mark.parametrize(
+    "work",
+    [
+        write_history,
+        lambda folder: files.link(folder / "metrics.csv", folder / "best-new.ckpt"),
+        lambda folder: files.delete(folder.glob("best-*.ckpt")),
+        lambda folder: shards.discard_others(folder, kept=[]),
+    ],
+    ids=["history", "link", "delete", "shards"],
+)
+def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(work, tmp_path, monkeypatch):
+    def contents():
+        visible = (path for path in folder.glob("[!.]*") if path.name != "best-old.ckpt")
+        return {path.name: path.is_file() and path.read_bytes() for path in visible}
+
+    def take_over_at_the_line(frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith("samestep."):
+            return None
+        if event == "line" and next(lines) == paused_at:
+            with files.fenced(folder, "new"):
+                files.raise_fence(folder, "new")
+                for name in ("metrics.csv", "trace.jsonl", "best-new.ckpt"):
+                    files.write_text(folder / name, trace + "the new holder's\n")
+                (folder / "shards-000009-0123abcd").mkdir()
+            left.update(contents())
+        return take_over_at_the_line
+
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    trace = "".join(
+        f'{{"step": {n}, "epoch": 0, "batch": {n}, "loss": 1, "samples": {{}}}}\n' for n in range(2)
+    )
+    for paused_at in itertools.count():
+        (folder := tmp_path / str(paused_at)).mkdir()
+        (folder / "metrics.csv").write_text("step,epoch\n0,0\n")
+        (folder / "trace.jsonl").write_text(trace)
+        (folder / "best-old.ckpt").touch()
+        lines, left, earlier = itertools.count(), {}, sys.gettrace()
+        files.raise_fence(folder, "old")
+        with files.fenced(folder, "old"), suppress(Displaced):
+            sys.settrace(take_over_at_the_line)
+            try:
+                work(folder)
+            finally:
+                sys.settrace(earlier)
+        if not left:  # the work has no more lines than that
+            break
+        assert contents() == left, paused_at
+    assert paused_at > 0
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Tensors
 from samestep.federated.settings import FederationSettings
-from samestep.files import set_aside, write_json
+from samestep.files import delete, set_aside, write_json
 from samestep.reporting.history import History
 from samestep.resume import store
 from samestep.resume.losses import has_loss_scale
@@ -158,8 +158,7 @@ class Client:
         )
         store.write(self._path(request, number), vars(after))
         needed = {self._path(request, kept) for kept in (number, *request.info["needed"])}
-        for old in set(self._path(request, number).parent.glob("round-*.ckpt")) - needed:
-            old.unlink()
+        delete(set(self._path(request, number).parent.glob("round-*.ckpt")) - needed)
 
         info: dict[str, Any] = {"samples": self.samples, "lr": this_round.lr, "train_loss": loss}
         info["done"] = 0 < max_steps <= after.steps

@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import numpy as np
 from pytorch_lightning.loggers import Logger
 
-from samestep.files import atomic_write, require_to_hold, set_aside
+from samestep.files import atomic_write, held, require_to_hold, set_aside
 from samestep.reporting import salvage
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class History(Logger):
         self._rewrite(first, unwritten.get("columns", self._columns))
         salvage.cut_trace(trace_path, (epoch, batch))
         if self.tracing:
-            self._trace = trace_path.open("a+", buffering=1)
+            self._trace = held(trace_path.open("a+", buffering=1))
 
     def record(self, trained: TrainedBatch) -> None:
         if not self._metrics:
@@ -160,9 +160,9 @@ class History(Logger):
             writer.writeheader()
             writer.writerows(takewhile(lambda row: int(row["step"]) < before, read_rows(path)))
             text.detach()
-        if self._metrics:
-            self._metrics.close()
-        self._metrics = path.open("a+", newline="", encoding="utf-8")
+        replaced, self._metrics = self._metrics, held(path.open("a+", newline="", encoding="utf-8"))
+        if replaced:
+            replaced.close()
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -185,7 +185,9 @@ def _synced(file: TextIO) -> TextIO:
             return file
         kept = f", and the other file is kept as {set_aside(path).name}"
     log.warning(f"{path} was deleted or replaced during the run. It is written again{kept}.")
-    with file, atomic_write(path) as copy:
+    with atomic_write(path) as copy:
         file.seek(0)
         shutil.copyfileobj(file.buffer, copy)
-    return path.open("a+", buffering=1, newline="", encoding="utf-8")
+    reopened = held(path.open("a+", buffering=1, newline="", encoding="utf-8"))
+    file.close()
+    return reopened

@@ -4,14 +4,13 @@ import codecs
 import csv
 import json
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samestep.files import atomic_write, set_aside, write_csv
+from samestep.files import atomic_write, held, set_aside, write_csv
 
 log = logging.getLogger(__name__)
 
@@ -110,17 +109,22 @@ def cut_trace(path: Path, position: tuple[int, int]) -> None:
             if not (found := _TRACE_LINE.fullmatch(line)):
                 break
             if (int(found[1]), int(found[2])) >= position:
-                return os.truncate(path, length)
+                return _truncate(path, length)
             length += len(line)
         else:
             return
     good = [line for at, line in _salvaged_lines(path) if at < position]
     is_cut_short = not line.endswith(b"\n") and b'{"step": '.startswith(line.rstrip(b"\0")[:9])  # by a kill
     if is_cut_short and sum(map(len, good)) == length:
-        return os.truncate(path, length)
+        return _truncate(path, length)
     _warn(path, f"{len(good)} lines")
     with atomic_write(path) as mended:
         mended.writelines(good)
+
+
+def _truncate(path: Path, length: int) -> None:
+    with held(path.open("r+b")) as file:
+        file.truncate(length)
 
 
 def trace_lines(path: Path, step: int | None = None) -> Iterator[dict[str, Any]]:

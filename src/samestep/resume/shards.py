@@ -126,9 +126,9 @@ def in_use(checkpoints: Path) -> list[str] | None:
 
 def discard_others(checkpoints: Path, kept: list[str]) -> Path:
     """Moves them into a hidden folder, which it returns. That is quick, and deleting it may not be."""
-    require_to_hold(checkpoints)
-    old = checkpoints / ".old"
-    for folder in checkpoints.glob("shards-*"):
+    old, folders = checkpoints / ".old", list(checkpoints.glob("shards-*"))
+    require_to_hold(checkpoints)  # only now, so that none of them is a new holder's
+    for folder in folders:
         if SHARD_FOLDER.fullmatch(folder.name) and folder.name not in kept:
             with suppress(OSError):  # the next save tries again
                 old.mkdir(exist_ok=True)

@@ -20,7 +20,7 @@ from samestep import dtensors, leases, pulse
 from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.errors import UserError
-from samestep.files import link
+from samestep.files import delete, link
 from samestep.remote.mirror import PATIENCE, mirrored
 from samestep.remote.urls import shown, url_of
 from samestep.resume import shards
@@ -111,9 +111,8 @@ class Store:
         )
 
         def remove_others() -> None:
-            for other in self.folder.glob("best-*.ckpt"):
-                if re.fullmatch(r"best-\d{6,}", other.stem) and other not in wanted:
-                    other.unlink()
+            others = set(self.folder.glob("best-*.ckpt")) - set(wanted)
+            delete(other for other in others if re.fullmatch(r"best-\d{6,}", other.stem))
 
         self._begin(
             partial(write, path, also_as=[self.best] * is_best), checkpoint, background, remove_others
