@@ -31,13 +31,7 @@ def overrides(case):
     return CASES[case].split() + ([] if "dataset=" in CASES[case] else ["dataset=toy"])
 
 
-QUICK = (
-    "epoch schedule",
-    "validation within an accumulation",
-    "max_steps mid-epoch",
-    "epoch boundaries only",
-)
-QUICK += ("torch sampler", "mix", "max_size_cycle")
+QUICK = ("epoch schedule", "validation within an accumulation", "max_steps mid-epoch", "torch sampler", "mix")
 
 
 @pytest.mark.parametrize(

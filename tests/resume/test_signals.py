@@ -12,7 +12,7 @@ from samestep.errors import RunError, Stopped
 from samestep.runs import listing
 
 LONG = ("dataset=toy", "dataset.size=100", "trainer.devices=2", "loader.num_workers=1")
-QUICK = {(SIGTERM, "group"), (SIGINT, "parent"), (SIGUSR1, "rank")}
+QUICK = [(SIGTERM, "group")]
 CASES = [
     pytest.param(
         number,

@@ -25,8 +25,8 @@ def assert_saved(run):
 @pytest.mark.parametrize(
     ("output", "devices"),
     [
-        ("2>&1 | head -c 1", 2),
-        pytest.param("2>&1 | head -c 1", 1, marks=slow),
+        ("2>&1 | head -c 1", 1),
+        pytest.param("2>&1 | head -c 1", 2, marks=slow),
         *(
             pytest.param(output, devices, marks=slow)
             for output in (">/dev/full", ">/dev/full 2>&1", ">&- 2>&- <&-")

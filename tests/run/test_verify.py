@@ -74,7 +74,7 @@ FAULTS = {
         "global generators",
     ),
 }
-QUICK = ("an iterator", "a transform's generator")
+QUICK = ("a transform's generator",)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", [case if number < 2 else slow(case) for number, case in enumerate(CASES)])
+@pytest.mark.parametrize("case", [case if case == "in steps" else slow(case) for case in CASES])
 def test_resuming_from_any_moment_changes_nothing(case, train, notes, tmp_path):
     settings = CASES[case].split() + ([] if "dataset=" in CASES[case] else ["dataset=stream"])
     reference = train(*settings)
