@@ -38,7 +38,7 @@ test-gpu: $(READY) ## Test on this machine's GPUs, and print a table to paste in
 	$(BIN)/python tests/devices/report.py $(ARGS)
 
 chaos: $(READY) ## Harm real runs over 300 times, and compare their weights
-	$(PYTEST) -rP -m slow tests -k chaos
+	$(PYTEST) -rP -m 'slow and not s3' tests -k chaos
 
 bench: $(READY) ## Measure against the usual recipes; writes outputs/bench.json
 	$(BIN)/python scripts/bench/run.py $(ARGS)
