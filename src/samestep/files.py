@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TypeVar
@@ -62,10 +62,7 @@ def require_to_hold(path: Path) -> None:
 @contextmanager
 def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is whole and on disk. One writer at a time."""
-    # Beside the target, as a rename is atomic only within one file system. A holder clears away what kills have
-    # left behind, and elsewhere the fixed name bounds that.
-    partial = _partial_for(path)
-    try:
+    with _partial_for(path) as partial:
         with partial.open("w+b") as file:
             require_to_hold(path)
             yield file
@@ -73,13 +70,8 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             os.fsync(file.fileno())
         require_to_hold(path)
         if keep_old_as and path.exists():
-            path.replace(keep_old_as)
+            link(path, keep_old_as, otherwise=move)  # the fence can stop a link, however late it is raised
         partial.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            partial.unlink()
-        require_to_hold(path)  # which may be the cause
-        raise
     with suppress(OSError):  # some network file systems cannot sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -88,9 +80,20 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             os.close(folder)
 
 
-def _partial_for(path: Path, *marks: str) -> Path:
+@contextmanager
+def _partial_for(path: Path, *marks: str) -> Iterator[Path]:
+    """Yield a name for the file that is to replace `path`, and delete that file if the block fails."""
+    # Beside the target, as a rename is atomic only within one file system. A holder clears away what kills have
+    # left behind, and elsewhere the fixed name bounds that.
     tokens = [token[:8] for _, token in _fence_around(path)]
-    return path.with_name(".".join(["", path.name, *tokens, *marks, "partial"]))
+    partial = path.with_name(".".join(["", path.name, *tokens, *marks, "partial"]))
+    try:
+        yield partial
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        require_to_hold(path)  # which may be the cause
+        raise
 
 
 def held(file: File) -> File:
@@ -119,22 +122,23 @@ def copy(old: Path, new: Path) -> None:
         shutil.copyfileobj(source, file)
 
 
-def link(old: Path, new: Path) -> None:
-    """A second name for a file that is never changed in place, or a copy where the file system has no links."""
-    partial = _partial_for(new, "link")
-    delete([partial])
-    try:
-        os.link(old, partial)
-    except OSError:
-        return copy(old, new)
-    try:
+def move(old: Path, new: Path) -> None:
+    """Unlike the writes here, this is not stopped by a fence that is raised between the check and the rename."""
+    require_to_hold(old)
+    old.replace(new)
+
+
+def link(old: Path, new: Path, otherwise: Callable[[Path, Path], None] = copy) -> None:
+    """A second name for a file that is never changed in place. `otherwise` serves where there are no hard links."""
+    with _partial_for(new, "link") as partial:
+        delete([partial])
+        try:
+            os.link(old, partial)
+        except OSError:
+            return otherwise(old, new)
         require_to_hold(new)
         partial.replace(new)
-    except BaseException:
-        with suppress(OSError):
-            partial.unlink()
-        require_to_hold(new)  # which may be the cause
-        raise
+        partial.unlink(missing_ok=True)  # a rename does nothing if `new` is that file already
 
 
 def folder_for_sockets() -> str:

@@ -19,6 +19,7 @@ from samestep import files, leases
 from samestep.errors import Displaced, UserError
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import shards
+from samestep.resume.store import Store
 from samestep.runs import listing
 
 # It holds the lease as a process on another machine would, whose death cannot be seen from here.
@@ -149,16 +150,22 @@ def write_history(folder):
             history.record(TrainedBatch(step, 0, step, {}, lr=0.1, terms={"loss": 1.0}))
 
 
+def write_checkpoint(folder):
+    with files.atomic_write(folder / "last.ckpt", keep_old_as=folder / "previous.ckpt") as file:
+        file.write(b"the old holder's")
+
+
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # a displaced process ends with its files open
 @pytest.mark.parametrize(
     "work",
     [
         write_history,
+        write_checkpoint,
         lambda folder: files.link(folder / "metrics.csv", folder / "best-new.ckpt"),
         lambda folder: files.delete(folder.glob("best-*.ckpt")),
         lambda folder: shards.discard_others(folder, kept=[]),
     ],
-    ids=["history", "link", "delete", "shards"],
+    ids=["history", "checkpoint", "link", "delete", "shards"],
 )
 def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(work, tmp_path, monkeypatch):
     def contents():
@@ -171,7 +178,7 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
         if event == "line" and next(lines) == paused_at:
             with files.fenced(folder, "new"):
                 files.raise_fence(folder, "new")
-                for name in ("metrics.csv", "trace.jsonl", "best-new.ckpt"):
+                for name in ("metrics.csv", "trace.jsonl", "best-new.ckpt", "last.ckpt"):
                     files.write_text(folder / name, trace + "the new holder's\n")
                 (folder / "shards-000009-0123abcd").mkdir()
             left.update(contents())
@@ -186,6 +193,7 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
         (folder / "metrics.csv").write_text("step,epoch\n0,0\n")
         (folder / "trace.jsonl").write_text(trace)
         (folder / "best-old.ckpt").touch()
+        (folder / "last.ckpt").touch()
         lines, left, earlier = itertools.count(), {}, sys.gettrace()
         files.raise_fence(folder, "old")
         with files.fenced(folder, "old"), suppress(Displaced):
@@ -198,6 +206,30 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
             break
         assert contents() == left, paused_at
     assert paused_at > 0
+
+
+def test_a_holder_that_has_lost_the_folder_sets_no_checkpoint_aside(tmp_path):
+    store = Store(tmp_path)
+    store.best.write_text("damaged")
+    files.raise_fence(tmp_path, "new")
+    with files.fenced(tmp_path, "old"), pytest.raises(Displaced):
+        store.has_best()
+    assert store.best.read_text() == "damaged"
+
+
+@pytest.mark.parametrize("state", ["usual", "without hard links", "killed between the link and the rename"])
+def test_the_last_checkpoint_becomes_the_previous_one(state, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    (tmp_path / "last.ckpt").write_text("earlier")
+    if state == "without hard links":
+        monkeypatch.setattr(os, "link", refuse)
+    elif state != "usual":
+        os.link(tmp_path / "last.ckpt", tmp_path / "previous.ckpt")
+    write_checkpoint(tmp_path)
+    contents = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert contents == {"last.ckpt": "the old holder's", "previous.ckpt": "earlier"}
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from samestep import dtensors, leases, pulse
 from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.errors import UserError
-from samestep.files import delete, link
+from samestep.files import delete, link, move
 from samestep.remote.mirror import PATIENCE, mirrored
 from samestep.remote.urls import shown, url_of
 from samestep.resume import shards
@@ -218,7 +218,7 @@ class Store:
             if path != self.last or not self.ranks.on_rank_zero(self.previous.exists):
                 raise UserError(f"{error}\n{_NONE_LEFT}") from error
             log.warning("%s Continuing from %s.", error, self.previous.name)
-        self.ranks.on_rank_zero(lambda: self.last.replace(self.last.with_suffix(".damaged")))
+        self.ranks.on_rank_zero(lambda: move(self.last, self.last.with_suffix(".damaged")))
         return self.load_start(self.previous)
 
     def load_best(self) -> Checkpoint:
@@ -243,7 +243,7 @@ class Store:
         except (Damaged, FileNotFoundError):
             log.warning("%s is missing or damaged. The best is chosen among later validations.", self.best)
             if self.best.exists():
-                self.best.replace(self.best.with_suffix(".damaged"))
+                move(self.best, self.best.with_suffix(".damaged"))
             return False
         return True
 
@@ -257,7 +257,7 @@ class Store:
                 continue
             if problems:  # move it aside, or the next save would make it the previous one
                 log.warning("%s Continuing from %s.", problems[0], path.name)
-                self.last.replace(self.last.with_suffix(".damaged"))
+                move(self.last, self.last.with_suffix(".damaged"))
             elif path == self.previous:
                 log.warning("%s is gone. Continuing from %s.", self.last, path.name)
             return path
