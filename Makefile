@@ -1,21 +1,29 @@
 PYTHON ?= python3
+CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
 READY := .venv/.ready
-PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+# Tests also wait, so three workers fill two cores.
+PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
+# Another index has its own versions of what torch needs, so there only these two are held.
+TORCH := $(if $(CONSTRAINTS),$(shell grep -E '^torch(vision)?==' $(CONSTRAINTS)),'torch<2.17' torchvision)
 
-.PHONY: help setup train test test-all test-slurm test-s3 test-gpu chaos bench runs docs lint format
+.PHONY: help setup constraints train test test-all test-slurm test-s3 test-gpu chaos bench runs docs lint format
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(READY) ## Build .venv; TORCH_INDEX=URL names another build of torch, such as the CPU's
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("samestep needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(BIN)/pip install --quiet --index-url '$(TORCH_INDEX)' torch torchvision)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(if $(TORCH_INDEX),$(BIN)/pip install --quiet --index-url '$(TORCH_INDEX)' $(TORCH))
+	$(BIN)/pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) --editable '.[dev]'
 	@touch $@
+
+constraints: ## Record the versions in .venv as the tested ones; CUDA's follow from torch's
+	echo '# The tested versions, which `make setup` installs. `make constraints` writes this file.' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed 's/+.*//' >> constraints.txt
 
 train: $(READY) ## Run the quick start; add overrides with ARGS="seed=1"
 	$(BIN)/python src/train.py $(ARGS)
