@@ -8,9 +8,10 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
-from harness import Command, Run, in_bash, lines_in, train
+from harness import COLD, Command, Run, lines_in, piped_into, train
 
 MOMENTS = ("start-up", "training", "validation", "checkpoint write", "training", "final test")
 ENDINGS = (
@@ -42,7 +43,7 @@ def torment(overrides, devices, faults, folder, seed=0):
         Counter(),
         itertools.cycle(MOMENTS[-faults:]),
     )
-    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events", "resume.stop_timeout=20"]
+    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events", "resume.stop_timeout=40"]
     for number in itertools.count(1):
         life = _Life(
             [*settings, f"run.dir={folder}/life-{number}"],
@@ -108,12 +109,16 @@ class _Life:
             survived == "frozen rank"
         )
         loses_output = rng.random() < 0.4
-        # After so many bytes, the pipe is closed. What came before is in the log.
-        line = f'exec "$@" > >(exec head -c {rng.randint(1, 300)}) 2>&1' if loses_output else 'exec "$@"'
         self.events, self.starts = self.run.dir.with_name("events"), self.run.dir / "provenance/commands.txt"
         self.events.unlink(missing_ok=True)
+        # Only a new interpreter can be struck within its imports.
+        self.is_cold = moment == "start-up" and not loses_output and rng.random() < 0.3
         self.command = command = Command(
-            *self.next_settings(), *options, prefix=in_bash(line), env={"TOY_NOTES": str(self.events.parent)}
+            *self.next_settings(),
+            *options,
+            env={"TOY_NOTES": str(self.events.parent)},
+            prefix=COLD if self.is_cold else None,
+            before=[partial(piped_into, "head", f"-c{rng.randint(1, 300)}")] if loses_output else [],
         )
         self.is_forked = self.count > 1 or bool(survived)
         if survived and self._reach("training"):
@@ -144,7 +149,10 @@ class _Life:
     def _reach(self, moment):
         """Whether the command is still there at that moment."""
         events, folder, process = self.events, self.run.dir, self.command.process
-        steps, start_up = self.rng.randint(1, 3), time.monotonic() + self.rng.uniform(0.1, 8)
+        steps, start_up = (
+            self.rng.randint(1, 3),
+            time.monotonic() + self.rng.uniform(0, 6 if self.is_cold else 0.5),
+        )
         starts = lines_in(self.starts)
 
         def seen(word):
@@ -157,7 +165,7 @@ class _Life:
             "checkpoint write": lambda: events.exists() and any((folder / "checkpoints").glob(".*.partial")),
             "final test": lambda: seen("test"),
         }[moment]
-        self.command.until(lambda: reached() or process.poll() is not None, pause=0.0005)
+        self.command.until(lambda: reached() or process.poll() is not None, pause=0.005)
         return process.poll() is None
 
     def _strike(self, fault, to_a_rank=False):

@@ -1,17 +1,23 @@
 """Several nodes on one host: a network with nothing but loopback, and a real SLURM in it."""
 
+import ctypes
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import forking
 import psutil
 import pytest
 from pytorch_lightning import Callback
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from toy import note
 
 from samestep import signals
@@ -37,6 +43,9 @@ class Hold(Callback):
 class Sizes(Hold):
     """TOY_HOLD_AT=3:7 makes a job of 3 ranks wait after step 7, until a signal comes or a rank is gone."""
 
+    def on_fit_start(self, trainer, module):
+        note("ranks", f"{trainer.global_rank} {os.environ.get('TEST_COMMAND')}")
+
     def on_train_batch_end(self, trainer, *_):
         if f"{trainer.world_size}:{trainer.global_step}" in os.environ.get("TOY_HOLD_AT", "").split(","):
             if trainer.is_global_zero:
@@ -48,9 +57,21 @@ class Sizes(Hold):
 _LOOPBACK = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo up && exec cat"
 
 
+class Network(NamedTuple):
+    prefix: list  # runs a program in it
+    enter: Callable  # takes this process into it
+
+
+def _enter(pid, kinds):
+    for kind in kinds:
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
 @contextmanager
 def loopback_only(refuse=pytest.skip):
-    """Gives the prefix that runs a command in a new network namespace.
+    """Gives a new network namespace.
 
     torch's store and SLURM's daemons listen on every interface, and here there is no other.
     """
@@ -64,7 +85,8 @@ def loopback_only(refuse=pytest.skip):
             refuse(f"needs a network namespace: {holder.stderr.read()}")
         as_user = [] if root else ["--user", "--preserve-credentials"]
         try:
-            yield ["nsenter", f"--target={holder.pid}", "--net", *as_user, "env", "GLOO_SOCKET_IFNAME=lo"]
+            prefix = ["nsenter", f"--target={holder.pid}", "--net", *as_user, "env", "GLOO_SOCKET_IFNAME=lo"]
+            yield Network(prefix, partial(_enter, holder.pid, ["net"] if root else ["user", "net"]))
         finally:
             ours = os.readlink(f"/proc/{holder.pid}/ns/net")
             for process in psutil.process_iter():
@@ -73,11 +95,21 @@ def loopback_only(refuse=pytest.skip):
                         process.kill()
 
 
+def fork_workers():
+    """For `before`: a torchrun agent forks its workers, where it would start an interpreter for each."""
+
+    def start(handler, line, env):
+        work = partial(forking.as_python, line[line.index("-u") + 1 :])
+        return forking.Forked(work, env, os.environ["TEST_COMMAND"], method="fork")
+
+    SubprocessHandler._popen = start
+
+
 def until(condition, explain=str, timeout=600):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, f"timed out:\n{explain()}"
-        time.sleep(0.5)
+        time.sleep(0.05)
 
 
 _CONF = """
@@ -146,7 +178,7 @@ def slurm():
         # Not pytest's folder: munged wants its socket where everyone can reach it.
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         folder.chmod(0o755)
-        prefix = held.enter_context(loopback_only(pytest.fail))
+        prefix = held.enter_context(loopback_only(pytest.fail)).prefix
         prefix += [f"SLURM_CONF={folder}/slurm.conf", f"PATH={folder}{os.pathsep}{os.environ['PATH']}"]
         (folder / "slurm.conf").write_text(
             _CONF.format(folder=folder, host=socket.gethostname().split(".")[0])

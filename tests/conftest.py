@@ -1,20 +1,34 @@
+import gc
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 # One thread everywhere, so that runs in this process and in others round alike.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("src", "tests"))
 os.environ["WANDB_MODE"] = "offline"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or it starts an interpreter to try each instruction set
+
+# Where ranks share cores, gloo's thread would interrupt the one whose lock it needs, and then spin. That doubles
+# their time. Under this policy, which child processes inherit, a thread that wakes up waits for its turn.
+with suppress(AttributeError, OSError):  # only Linux has it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
+import clock  # noqa: E402
 import harness  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all that has been imported
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +42,19 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def train():
     return harness.train
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory):
+    """Like `train`, but once for all tests. Change nothing in the run, and call it before the test sets a trap."""
+    return cache(lambda *overrides: harness.train(*overrides, dir=tmp_path_factory.mktemp("whole") / "run"))
+
+
+@pytest.fixture
+def quick_clock(tmp_path, monkeypatch):
+    """Timeouts pass quickly, here and in forked commands. Each timeout has one test without this."""
+    with clock.skipping_waits(tmp_path / "clock", monkeypatch):
+        yield
 
 
 @pytest.fixture

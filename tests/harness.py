@@ -1,6 +1,5 @@
 """Runs for tests, and the comparisons that any task should pass."""
 
-import copy
 import csv
 import json
 import multiprocessing
@@ -16,11 +15,13 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+import forking
 import psutil
 import pytest
 import torch
 import toy
 from hydra import compose, initialize_config_dir
+from lightning_fabric.utilities import registry
 from omegaconf import OmegaConf
 
 from samestep.commands import evaluate as evaluate_command
@@ -39,7 +40,12 @@ from samestep.resume import store
 ROOT = Path(__file__).parents[1]
 TOY_CONF = ROOT / "tests/toy/conf"
 QUICK = {"logger": "none", "run.report": "false", "loader.num_workers": "0", "trainer.accelerator": "cpu"}
-ENVIRONMENT = ("SAMESTEP_DATA", "SAMESTEP_OUTPUTS", "SAMESTEP_CACHE", "SAMESTEP_LOCAL")
+COLD = (sys.executable,)
+
+# No test pulls the plug, and a short run waits for the disk 40 times. This call refuses a closed file too.
+os.fsync = os.fstat
+# Each Trainer would look for plugins in every installed package.
+registry.entry_points = cache(registry.entry_points)
 
 
 @dataclass
@@ -84,19 +90,18 @@ WORK |= {"export": export_command.export, "replay": replay_command.replay}
 
 
 @cache
-def _composed(script, overrides, conf, environment):
+def _composed(script, overrides, conf):
     search = (
         [] if any(o.startswith("hydra.searchpath") for o in overrides) else [f"hydra.searchpath=[{TOY_CONF}]"]
     )
     with initialize_config_dir(str(conf), version_base="1.3"):
         arguments = command_line.for_hydra(with_defaults(overrides), script)
         cfg = compose(script, [*search, *arguments], return_hydra_config=True)
-    own = OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"])
-    return command_line.job_from(WORK[script], script, own, cfg.hydra)
+    return OmegaConf.masked_copy(cfg, [key for key in cfg if key != "hydra"]), cfg.hydra
 
 
 def job(*overrides, script="train", conf=command_line.CONF):
-    return copy.deepcopy(_composed(script, overrides, conf, tuple(map(os.environ.get, ENVIRONMENT))))
+    return command_line.job_from(WORK[script], script, *_composed(script, overrides, conf))
 
 
 def execute(job):
@@ -107,37 +112,29 @@ def execute(job):
 
 
 def in_a_fresh_process(function, *arguments):
-    # This process has trained, and so may not fork ranks. A server that has only imported forks the command.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["harness"])
-    ours, theirs = context.Pipe(duplex=False)
+    """This process has trained, and so may not fork ranks."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
     with tempfile.NamedTemporaryFile("r") as output:
-        process = context.Process(
-            target=_as_a_command, args=(partial(function, *arguments), dict(os.environ), output.name, theirs)
-        )
-        process.start()
+        work = partial(_answer, partial(function, *arguments), theirs)
+        process = forking.Forked(work, dict(os.environ), output.name)
         theirs.close()
         try:
             answer = ours.recv()
         finally:
             process.kill()
-            process.join()
+            process.wait()
             print(output.read(), end="")
     if isinstance(answer, BaseException):
         raise answer
     return answer
 
 
-def _as_a_command(work, environment, output, pipe):
-    os.environ.clear()
-    os.environ.update(environment)
-    with open(output, "a", buffering=1) as sys.stdout:
-        sys.stderr = sys.stdout
-        console.configure(True)
-        try:
-            pipe.send(work())
-        except (Exception, Stopped) as error:
-            pipe.send(error)
+def _answer(work, pipe):
+    console.configure(True)
+    try:
+        pipe.send(work())
+    except (Exception, Stopped) as error:
+        pipe.send(error)
 
 
 def train(*overrides, dir=None, stop_at=None, how="SIGTERM"):
@@ -207,18 +204,26 @@ def assert_equivalent(run, reference):
     assert run.result["metrics"] == pytest.approx(reference.result["metrics"], abs=1e-8)
 
 
-class Command:
-    """A real `python src/train.py ...` in a process group of its own."""
+class Python:
+    """A real `python ARGUMENTS` in a session of its own.
 
-    def __init__(self, *arguments, script="train", env=None, prefix=(sys.executable,), quick=True):
-        arguments = list(map(str, arguments))
-        line = [*prefix, ROOT / f"src/{script}.py", f"--config-dir={TOY_CONF}"]
-        self.mark = f"{os.getpid()}-{time.monotonic_ns()}"
-        self.log = Path(os.environ["SAMESTEP_OUTPUTS"]).with_name(f"command-{self.mark}.log")
+    It is forked from a server that has done the imports, and first calls the functions `before`. A `prefix` such as
+    `COLD` starts a new interpreter instead, which takes seconds.
+    """
+
+    def __init__(self, *arguments, env=None, prefix=None, before=()):
+        self.arguments = list(map(str, arguments))
+        self.log = Path(os.environ["SAMESTEP_OUTPUTS"]).with_name(f"command-{time.monotonic_ns()}.log")
+        self.sessions = Path(f"{self.log}.sessions")  # of the forks among its processes
+        self.sessions.touch()
+        env = {**os.environ, "TEST_COMMAND": str(self.log), **(env or {})}
+        if prefix is None:
+            self.process = forking.Forked(partial(forking.as_python, self.arguments, before), env, self.log)
+            return
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*line, *(with_defaults(arguments) if quick else arguments)],
-                env={**os.environ, "TEST_COMMAND": self.mark, **(env or {})},
+                [*prefix, *self.arguments],
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -232,20 +237,19 @@ class Command:
 
     def processes(self):
         """Every live process that the command started, orphans included."""
-        found = []
+        found, sessions = [], set(map(int, self.sessions.read_text().split()))
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if (
-                    process.environ().get("TEST_COMMAND") == self.mark
-                    and process.status() != psutil.STATUS_ZOMBIE
-                ):
+            with suppress(psutil.Error, OSError):
+                is_forked = os.getsid(process.pid) in sessions
+                is_its_own = is_forked or process.environ().get("TEST_COMMAND") == str(self.log)
+                if is_its_own and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
     def ranks(self):
         """On one device the command is its own rank. On several, its children are."""
         command = psutil.Process(self.process.pid)
-        if not any(re.fullmatch(r"trainer\.devices=[2-9]", str(word)) for word in self.process.args):
+        if not any(re.fullmatch(r"trainer\.devices=[2-9]", word) for word in self.arguments):
             return [command]
         return sorted(command.children(), key=lambda process: process.pid)
 
@@ -272,6 +276,15 @@ class Command:
                     process.kill()
 
 
+class Command(Python):
+    """`python src/train.py ...`. `launcher` has any of Python's arguments that come before the script."""
+
+    def __init__(self, *arguments, script="train", quick=True, launcher=(), **options):
+        arguments = list(map(str, arguments))
+        line = [*launcher, ROOT / f"src/{script}.py", f"--config-dir={TOY_CONF}"]
+        super().__init__(*line, *(with_defaults(arguments) if quick else arguments), **options)
+
+
 def _as_in_a_terminal():
     """The tests themselves may run under nohup or in the background, which a command would inherit."""
     for number in (signal.SIGHUP, signal.SIGINT):
@@ -281,6 +294,14 @@ def _as_in_a_terminal():
 def in_bash(line):
     """A `prefix` for a command, which is "$@" in this line."""
     return ("bash", "-o", "pipefail", "-c", line, "bash", sys.executable)
+
+
+def piped_into(*program):
+    """For `before`: as `2>&1 | PROGRAM`."""
+    reader, writer = os.pipe()
+    os.posix_spawnp(program[0], program, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)])
+    os.close(reader)
+    forking.redirect(writer, 1, 2)
 
 
 def lines_in(path):

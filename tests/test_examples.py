@@ -1,17 +1,12 @@
 """The recipes in examples/. Each is stopped and moved, and must end as its uninterrupted run does."""
 
 import importlib
-import os
-import signal
-import subprocess
-import sys
 import tarfile
-import time
 
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, assert_identical, export, predict
+from harness import ROOT, Python, assert_identical, export, predict
 from PIL import Image
 
 import samestep
@@ -160,20 +155,15 @@ def test_the_tar_shards(images, train, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_lightning_script(tmp_path):
+def test_the_lightning_script(tmp_path, monkeypatch):
     def start(name, devices):
-        line = [
-            sys.executable,
-            ROOT / "examples/lightning_script.py",
-            f"--folder={name}",
-            f"--devices={devices}",
-        ]
-        return subprocess.Popen(line, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        script, options = ROOT / "examples/lightning_script.py", (f"--folder={name}", f"--devices={devices}")
+        return Python(script, *options, env={"CUDA_VISIBLE_DEVICES": ""})
 
-    stopped = start("moved", devices=2)
-    while stopped.poll() is None and not (tmp_path / "moved/previous.ckpt").exists():
-        time.sleep(0.01)
-    stopped.send_signal(signal.SIGTERM)
-    assert [stopped.wait(), start("moved", devices=1).wait(), start("whole", devices=1).wait()] == [143, 0, 0]
+    monkeypatch.chdir(tmp_path)
+    stopped = start("moved", devices=2).until((tmp_path / "moved/previous.ckpt").exists, pause=0.01)
+    stopped.process.terminate()
+    assert stopped.wait(linger=10) == 143, stopped.output
+    assert [start("moved", devices=1).wait(), start("whole", devices=1).wait()] == [0, 0]
     ours, theirs = (torch.load(tmp_path / name / "last.ckpt")["state_dict"] for name in ("moved", "whole"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

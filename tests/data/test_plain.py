@@ -1,11 +1,10 @@
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 import pytorch_lightning as pl
 import torch
+from harness import Python
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from samestep import ConcatLoader
@@ -111,9 +110,9 @@ CASES = [(1, True, False), (3, True, False), (3, True, True), (3, False, False),
 
 @pytest.mark.slow
 def test_under_ddp_with_real_processes():
-    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, timeout=600)
-    results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]
-    assert len(results) == len(CASES), done.stderr
+    (script := Python(__file__)).wait()
+    results = [json.loads(line) for line in script.output.splitlines() if line.startswith("[")]
+    assert len(results) == len(CASES), script.output
     for (devices, replaced, _), (batches, steps, seen) in zip(CASES, results, strict=True):
         assert batches == steps == (math.ceil(9 / devices) + math.ceil(6 / devices) if replaced else 15)
         if devices == 3:

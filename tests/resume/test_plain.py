@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import toy
+from harness import Python
 from pytorch_lightning.callbacks import EarlyStopping
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
@@ -128,7 +128,7 @@ def test_max_time_is_a_stop_and_not_the_end(tmp_path):
 @pytest.mark.slow
 def test_under_lightnings_own_ddp_launcher(tmp_path):
     def script(name, *stop_at):
-        return subprocess.run([sys.executable, __file__, tmp_path / name, *stop_at], timeout=600).returncode
+        return Python(__file__, tmp_path / name, *stop_at).wait(linger=10)
 
     assert script("stopped", "train after 3") == 128 + signal.SIGTERM
     assert script("stopped") == script("reference") == 0

@@ -1,15 +1,13 @@
 """What `samestep.fit` says and refuses, and scripts that are not written as ours are."""
 
 import enum
-import subprocess
-import sys
 from datetime import timedelta
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
-from harness import on_ranks
+from harness import COLD, Python, on_ranks
 from torch.utils import data
 from toy import habits, scripts
 
@@ -54,23 +52,23 @@ assert resumed == fit(sys.argv[1] + "-whole", Data(), virtual_devices=int(sys.ar
 
 
 @pytest.mark.slow
-def test_a_script_that_imports_lightning_stops_with_a_line_and_fails_without_a_traceback(tmp_path):
+def test_a_script_that_imports_lightning_stops_with_a_line_and_fails_without_a_traceback(
+    tmp_path, monkeypatch
+):
     pytest.importorskip("lightning")
     (tmp_path / "script.py").write_text(SCRIPT)
 
-    def run(stop, virtual_devices):
-        command = [sys.executable, "script.py", "run", str(stop), str(virtual_devices)]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    monkeypatch.chdir(tmp_path)
 
-    stopped = run(4, 2)
-    assert stopped.returncode == 143 and "Stopped at step 4, which is saved in run." in stopped.stderr
-    mistaken = run(0, 3)
-    assert mistaken.returncode == 2 and "Traceback" not in mistaken.stderr
-    assert mistaken.stderr.splitlines()[-1].startswith(
+    stopped = Python("script.py", "run", 4, 2)
+    assert stopped.wait() == 143 and "Stopped at step 4, which is saved in run." in stopped.output
+    mistaken = Python("script.py", "run", 0, 3, prefix=COLD)  # where the interpreter itself reports the error
+    assert mistaken.wait() == 2 and "Traceback" not in mistaken.output
+    assert mistaken.output.splitlines()[-1].startswith(
         "error: run/last.ckpt was trained with virtual_devices=2"
     )
-    resumed = run(0, 2)
-    assert resumed.returncode == 0, resumed.stderr
+    resumed = Python("script.py", "run", 0, 2)
+    assert resumed.wait() == 0, resumed.output
 
 
 def _by_subset():

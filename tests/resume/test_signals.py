@@ -25,7 +25,7 @@ CASES = [
 ]
 
 
-def training(run, *overrides, pause="0.1"):
+def training(run, *overrides, pause="0.05"):
     command = Command(*LONG, f"run.dir={run.dir}", *overrides, env={"TOY_SLEEP_TRAIN": pause})
     return command.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
 
@@ -38,7 +38,7 @@ def send(command, number, target):
 
 
 @pytest.mark.parametrize(("number", "target"), CASES)
-def test_a_signal_saves_once_and_leaves_nothing(number, target, train, tmp_path):
+def test_a_signal_saves_once_and_leaves_nothing(number, target, train, uninterrupted, tmp_path):
     run = Run(tmp_path / "run")
     command = training(run)
     assert run.result["status"] == "running"
@@ -48,7 +48,7 @@ def test_a_signal_saves_once_and_leaves_nothing(number, target, train, tmp_path)
     assert run.result["status"] == "interrupted"
     assert run.result["step"] == run.checkpoint("last")["global_step"] == len(run.trace)
     assert run.checkpoint("previous")["global_step"] == 0
-    assert_identical(train(*LONG, dir=run.dir), train(*LONG))
+    assert_identical(train(*LONG, dir=run.dir), uninterrupted(*LONG))
 
 
 def test_a_second_ctrl_c_exits_at_once(tmp_path, notes):
@@ -63,7 +63,7 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path, notes):
 
 
 @pytest.mark.slow
-def test_a_live_run_is_locked_until_its_parent_is_killed(train, tmp_path):
+def test_a_live_run_is_locked_until_its_parent_is_killed(train, uninterrupted, tmp_path):
     run = Run(tmp_path / "run")
     command = training(run, pause="0.3")
     with pytest.raises(RunError, match="Another process is training"):
@@ -71,7 +71,7 @@ def test_a_live_run_is_locked_until_its_parent_is_killed(train, tmp_path):
     send(command, SIGKILL, "parent")
     assert command.wait(linger=10) == -9
     assert [row[1] for row in listing.rows(tmp_path)] == ["interrupted"]
-    assert_identical(train(*LONG, dir=run.dir), train(*LONG))
+    assert_identical(train(*LONG, dir=run.dir), uninterrupted(*LONG))
 
 
 def test_when_a_rank_is_killed_the_others_release_the_run(train, tmp_path):

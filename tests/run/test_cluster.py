@@ -24,18 +24,25 @@ from samestep.launch import cluster, rendezvous
 
 @pytest.fixture
 def network():
-    with clusters.loopback_only() as prefix:
-        yield prefix
+    with clusters.loopback_only() as network:
+        yield network
 
 
 @pytest.fixture
 def agents(network):
-    def start(*overrides, second=(), each=1, options=()):
+    def start(*overrides, second=(), each=1, options=(), cold=False):
         """Two nodes. The `second` has these overrides as well."""
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--nproc-per-node={each}"]
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--nproc-per-node={each}"]
         torchrun += ["--master-addr=127.0.0.1", *options]
+        before = [network.enter] if cold else [network.enter, clusters.fork_workers]
         return [
-            Command("dataset=toy", *overrides, *own, prefix=[*network, *torchrun, f"--node-rank={node}"])
+            Command(
+                "dataset=toy",
+                *overrides,
+                *own,
+                launcher=[*torchrun, f"--node-rank={node}"],
+                before=before,
+            )
             for node, own in enumerate([(), second])
         ]
 
@@ -58,7 +65,7 @@ def tasks(network):
                 "dataset=toy",
                 *overrides,
                 *own,
-                prefix=[*network, "env", f"--chdir={folders[task]}", sys.executable],
+                before=[network.enter, partial(os.chdir, folders[task])],
                 env=srun_variables(task, 2, 2),
             )
             for task, own in enumerate([(), second])
@@ -76,7 +83,7 @@ def ended(commands):
 
 @pytest.mark.slow
 def test_two_torchrun_agents_train_as_two_local_ranks(agents, train, tmp_path):
-    nodes = agents(f"run.dir={tmp_path}/run")
+    nodes = agents(f"run.dir={tmp_path}/run", cold=True)
     assert ended(nodes) == ([0, 0], [])
     assert [node.output.count("Finished at step") for node in nodes] == [1, 0]
     assert Run(tmp_path / "run").result["world_size"] == 2
@@ -159,7 +166,7 @@ def test_a_mistake_under_srun_is_told_once(tasks, tmp_path, both, second, messag
 @pytest.mark.slow
 def test_evaluation_under_srun_prints_the_runs_scores_once(network, train):
     run = train("dataset=toy")
-    options = {"script": "eval", "prefix": [*network, sys.executable], "quick": False}
+    options = {"script": "eval", "before": [network.enter], "quick": False}
     started = [Command(f"checkpoint={run.path()}", env=srun_variables(i, 2, 2), **options) for i in range(2)]
     assert ended(started) == ([0, 0], [])
     score = f"{run.result['metrics']['test/loss']:.4f}"
@@ -169,7 +176,14 @@ def test_evaluation_under_srun_prints_the_runs_scores_once(network, train):
 @pytest.mark.slow
 def test_a_rank_that_waits_in_vain_says_where(network):
     code = "from samestep.launch import rendezvous as r; r.START_TIMEOUT /= 300; r._rendezvous(r.Ranks(0, 2), '')"
-    line = [*network, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "RANK=0", "WORLD_SIZE=2", sys.executable]
+    line = [
+        *network.prefix,
+        "MASTER_ADDR=127.0.0.1",
+        "MASTER_PORT=29500",
+        "RANK=0",
+        "WORLD_SIZE=2",
+        sys.executable,
+    ]
     output = subprocess.run([*line, "-c", code], capture_output=True, text=True, timeout=300).stderr
     assert "RunError: The 2 ranks did not meet at 127.0.0.1:29500" in output
 
@@ -272,7 +286,7 @@ def test_a_job_outlives_a_node_and_takes_a_new_one(network, train, tmp_path, not
         "trainer.max_epochs=6",
     )
     settings += ("resume.every_n_steps=2", "+callbacks.sizes._target_=clusters.Sizes")
-    run, torchrun = Run(tmp_path / "run"), [sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"]
+    run, torchrun = Run(tmp_path / "run"), ["-m", "torch.distributed.run", "--nnodes=2:3"]
     torchrun += [
         "--max-restarts=9",
         "--rdzv-backend=c10d",
@@ -283,7 +297,13 @@ def test_a_job_outlives_a_node_and_takes_a_new_one(network, train, tmp_path, not
     def agent(is_host=False):
         options = ["--local-addr=127.0.0.1", f"--rdzv-conf=is_host={is_host},last_call_timeout=10"]
         variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "TOY_HOLD_AT": "3:7,2:25"}
-        return Command(*settings, f"run.dir={run.dir}", prefix=[*network, *torchrun, *options], env=variables)
+        return Command(
+            *settings,
+            f"run.dir={run.dir}",
+            launcher=[*torchrun, *options],
+            before=[network.enter, clusters.fork_workers],
+            env=variables,
+        )
 
     host, second, third = agent(is_host=True), agent(), agent()
     host.until(lambda: lines_in(tmp_path / "holding") == 1)
@@ -318,7 +338,7 @@ def test_nodes_whose_accelerators_differ_are_refused(network):
         "store, mistakes = r._rendezvous(r.Ranks(rank, 2), '', ['cuda', 'cpu'][rank]); print(mistakes[0]); "
     )
     code += "r._exit_barrier(store, r.Ranks(rank, 2), None)"
-    line = [*network, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"]
+    line = [*network.prefix, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"]
     started = [
         subprocess.Popen(
             [*line, f"RANK={rank}", sys.executable, "-c", code], stdout=subprocess.PIPE, text=True
@@ -421,7 +441,7 @@ def test_the_survivors_go_on_without_rank_zero_and_in_a_store_that_torchrun_keep
     lost, keeps_store, network, train, tmp_path, notes
 ):
     settings = ("dataset=toy", "dataset.size=120", "loader.batch_size=12", "virtual_devices=6")
-    run, torchrun = Run(tmp_path / "run"), [sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"]
+    run, torchrun = Run(tmp_path / "run"), ["-m", "torch.distributed.run", "--nnodes=2:3"]
     torchrun += [
         "--max-restarts=9",
         "--rdzv-backend=c10d",
@@ -437,13 +457,17 @@ def test_the_survivors_go_on_without_rank_zero_and_in_a_store_that_torchrun_keep
         arguments = (*settings, "resume.every_n_steps=2", "+callbacks.sizes._target_=clusters.Sizes")
         variables = {"TOY_HOLD_AT": "3:7", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(not keeps_store))}
         return Command(
-            *arguments, f"run.dir={run.dir}", prefix=[*network, *torchrun, *options], env=variables
+            *arguments,
+            f"run.dir={run.dir}",
+            launcher=[*torchrun, *options],
+            before=[network.enter, clusters.fork_workers],
+            env=variables,
         )
 
     agents = [agent(rank) for rank in range(3)]
     agents[1].until(lambda: lines_in(tmp_path / "holding") == 1)
     victim = agents.pop(lost)
-    assert any(each.environ().get("RANK") == str(lost) for each in victim.processes())
+    assert f"{lost} {victim.log}" in notes("ranks")
     victim.process.kill()
     assert victim.wait(linger=20) == -9
     assert [each.wait(linger=10) for each in agents] == [0, 0], agents[0].output
@@ -465,7 +489,7 @@ def test_nodes_that_share_nothing_but_a_bucket(trainer, network, train, tmp_path
                 f"trainer={trainer}",
                 f"run.dir={bucket.url}/run",
                 "resume.every_n_steps=1",
-                prefix=[*network, sys.executable],
+                before=[network.enter],
                 env=srun_variables(task, 2, 2) | {"SAMESTEP_LOCAL": str(tmp_path / disk)},
             )
             for task, disk in enumerate(disks)

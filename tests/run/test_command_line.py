@@ -89,7 +89,7 @@ def test_hydra_has_no_other_flag_that_needs_a_value():
 
 @pytest.mark.slow
 def test_a_profiler_sees_the_training_steps(tmp_path):
-    command = Command("dataset=toy", prefix=[sys.executable, "-m", "cProfile", "-o", tmp_path / "profile"])
+    command = Command("dataset=toy", launcher=["-m", "cProfile", "-o", tmp_path / "profile"])
     assert command.wait() == 0, command.output
     calls = {
         name: counts[0] for (_, _, name), counts in pstats.Stats(str(tmp_path / "profile")).stats.items()
@@ -99,7 +99,7 @@ def test_a_profiler_sees_the_training_steps(tmp_path):
 
 @pytest.mark.slow
 def test_a_debugger_stops_in_the_loss_and_after_a_crash():
-    line = [sys.executable, "-m", "pdb", ROOT / "src/train.py", f"--config-dir={TOY_CONF}"]
+    line = [sys.executable, "-m", "pdb", ROOT / "src/train.py", f"hydra.searchpath=[{TOY_CONF}]"]
     crash = (
         "+callbacks.crash._target_=toy.Events",
         "+callbacks.crash.at=train after 1",

@@ -3,18 +3,32 @@
 import os
 import pty
 import signal
+from functools import partial
 
+import forking
 import pytest
-from harness import Command, Run, assert_identical, in_bash, lines_in
+from harness import COLD, Command, Run, assert_identical, in_bash, lines_in, piped_into
 
 LONG = ("dataset=toy", "dataset.size=100")
 slow = pytest.mark.slow
 
 
-def training(line, run, devices):
+def training(run, devices, **options):
     settings = (*LONG, f"trainer.devices={devices}", f"run.dir={run.dir}")
-    command = Command(*settings, prefix=in_bash(line), env={"TOY_SLEEP_TRAIN": "0.03"})
+    command = Command(*settings, env={"TOY_SLEEP_TRAIN": "0.03"}, **options)
     return command.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
+
+
+def open_as(path, *descriptors):
+    forking.redirect(os.open(path, os.O_RDWR), *descriptors)
+
+
+LOST = {
+    "2>&1 | head -c 1": {"before": [partial(piped_into, "head", "-c1")]},
+    ">/dev/full": {"before": [partial(open_as, "/dev/full", 1)]},
+    ">/dev/full 2>&1": {"before": [partial(open_as, "/dev/full", 1, 2)]},
+    ">&- 2>&- <&-": {"prefix": in_bash('"$@" >&- 2>&- <&-')},  # Python sees to that as it starts
+}
 
 
 def assert_saved(run):
@@ -34,20 +48,20 @@ def assert_saved(run):
         ),
     ],
 )
-def test_a_lost_output_changes_nothing(output, devices, train, tmp_path):
+def test_a_lost_output_changes_nothing(output, devices, uninterrupted, tmp_path):
     if "/dev/full" in output and not os.path.exists("/dev/full"):
         pytest.skip("there is no /dev/full")
     settings, run = ("dataset=toy", f"trainer.devices={devices}"), Run(tmp_path / "run")
-    command = Command(*settings, f"run.dir={run.dir}", prefix=in_bash(f'"$@" {output}'))
-    assert command.wait() == 0, command.output
-    assert_identical(run, train(*settings))
+    command = Command(*settings, f"run.dir={run.dir}", **LOST[output])
+    assert command.wait(linger=1) == 0, command.output
+    assert_identical(run, uninterrupted(*settings))
 
 
 @slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_ctrl_c_ends_tee_too(devices, tmp_path):
     run = Run(tmp_path / "run")
-    command = training('trap : INT; "$@" 2>&1 | tee /dev/null; exit ${PIPESTATUS[0]}', run, devices)
+    command = training(run, devices, before=[partial(piped_into, "tee", os.devnull)])
     os.killpg(command.process.pid, signal.SIGINT)
     assert command.wait() == 130, command.output
     assert_saved(run)
@@ -57,7 +71,7 @@ def test_ctrl_c_ends_tee_too(devices, tmp_path):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_closing_the_terminal_saves(devices, tmp_path):
     run, (terminal, device) = Run(tmp_path / "run"), pty.openpty()
-    command = training(f'exec "$@" <>{os.ttyname(device)} >&0 2>&0', run, devices)
+    command = training(run, devices, before=[partial(open_as, os.ttyname(device), 0, 1, 2)])
     os.close(device)
     os.close(terminal)
     assert command.wait() == 128 + signal.SIGHUP
@@ -68,7 +82,7 @@ def test_closing_the_terminal_saves(devices, tmp_path):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_under_nohup_a_hangup_changes_nothing(devices, tmp_path):
     run = Run(tmp_path / "run")
-    command = training('exec nohup "$@"', run, devices)
+    command = training(run, devices, prefix=("nohup", *COLD))
     os.killpg(command.process.pid, signal.SIGHUP)
     assert command.wait() == 0, command.output
     assert run.result["status"] == "finished"

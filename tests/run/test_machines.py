@@ -1,9 +1,13 @@
 """Full and read-only disks, odd folders and absurd sizes."""
 
+import ctypes
+import os
 import subprocess
+from functools import partial
+from pathlib import Path
 
 import pytest
-from harness import Command, Run, assert_identical, in_bash
+from harness import Command, Run, assert_identical
 
 from samestep import failures
 from samestep.errors import RunError, UserError
@@ -13,14 +17,23 @@ UNSHARE = ("unshare", "--map-root-user", "--mount")
 
 @pytest.fixture(scope="module")
 def with_mount():
-    """A `prefix` that mounts something for the command alone."""
+    """A `before` that mounts something for the command alone."""
     try:
         subprocess.run(
             [*UNSHARE, "mount", "-t", "tmpfs", "none", "/dev/shm"], check=True, capture_output=True
         )
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("this user cannot have mounts of its own")
-    return lambda line: (*UNSHARE, *in_bash(f'{line} && exec "$@"'))
+    return lambda line: [partial(_mount, line)]
+
+
+def _mount(line):
+    """As under `UNSHARE`."""
+    user, group, new_user_and_mounts = os.geteuid(), os.getegid(), 0x10020000  # from sched.h
+    assert ctypes.CDLL(None).unshare(new_user_and_mounts) == 0
+    for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
+        Path("/proc/self", name).write_text(text)
+    subprocess.run(line, shell=True, check=True)
 
 
 def assert_short_message(command, code, message):
@@ -44,28 +57,28 @@ def test_a_long_tmpdir(devices, train, tmp_path):
 @pytest.mark.slow
 def test_a_read_only_disk_shows_a_finished_run_and_refuses_another(with_mount, train, tmp_path):
     run, outputs = train("dataset=toy"), tmp_path / "outputs"
-    prefix = with_mount(f"mount --bind -o ro {outputs} {outputs}")
+    before = with_mount(f"mount --bind -o ro {outputs} {outputs}")
     assert_short_message(
-        Command("dataset=toy", prefix=prefix), 0, f"{run.result['metrics']['test/loss']:.4f}"
+        Command("dataset=toy", before=before), 0, f"{run.result['metrics']['test/loss']:.4f}"
     )
-    assert_short_message(Command("dataset=toy", "seed=1", prefix=prefix), 1, "Read-only file system")
+    assert_short_message(Command("dataset=toy", "seed=1", before=before), 1, "Read-only file system")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", ["4k", "40k", "200k"])
 def test_a_full_disk_in_a_sweep(size, with_mount, tmp_path):
     (outputs := tmp_path / "outputs").mkdir()
-    prefix = with_mount(f"mount -t tmpfs -o size={size} none {outputs}")
-    command = Command("-m", "dataset=toy", "seed=0,1,2", prefix=prefix)
+    before = with_mount(f"mount -t tmpfs -o size={size} none {outputs}")
+    command = Command("-m", "dataset=toy", "seed=0,1,2", before=before)
     assert_short_message(command, 1, "No space left on device")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", ["4k", "64k"])
 def test_full_shared_memory(size, with_mount):
-    prefix = with_mount(f"mount -t tmpfs -o size={size} none /dev/shm")
+    before = with_mount(f"mount -t tmpfs -o size={size} none /dev/shm")
     settings = ("dataset=toy", "dataset.size=4000", "loader.batch_size=2000", "loader.num_workers=1")
-    assert_short_message(Command(*settings, prefix=prefix), 1, "/dev/shm, and that is full")
+    assert_short_message(Command(*settings, before=before), 1, "/dev/shm, and that is full")
 
 
 @pytest.mark.parametrize(

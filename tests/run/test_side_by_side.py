@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import Command, Run, assert_identical, lines_in
+from harness import COLD, Command, Run, assert_identical, lines_in
 from omegaconf import OmegaConf
 
 from samestep.errors import UserError
@@ -30,8 +30,8 @@ def has_trained(folder, job, steps):
     return any(lines_in(path) >= steps for path in folder.glob(f"{job}-*/trace.jsonl"))
 
 
-def swept(folder, *arguments, code=0):
-    command = Command(*arguments, f"hydra.sweep.dir={folder}")
+def swept(folder, *arguments, code=0, prefix=None):
+    command = Command(*arguments, f"hydra.sweep.dir={folder}", prefix=prefix)
     assert command.wait() == code, command.output
     return command
 
@@ -80,8 +80,8 @@ def test_it_stops_and_resumes_as_a_whole(how, tmp_path):
 def test_a_job_keeps_its_threads_and_a_failed_one_spares_the_others(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     settings = ("dataset=toy", "model.width=4096", "loader.batch_size=0,11", "trainer.devices=1,2")
-    swept(tmp_path / "local", *LOCAL, *settings, code=1)
-    swept(tmp_path / "in turn", "--multirun", *settings, code=1)
+    swept(tmp_path / "local", *LOCAL, *settings, code=1, prefix=COLD)
+    swept(tmp_path / "in turn", "--multirun", *settings, code=1, prefix=COLD)
     ours, theirs = (
         [row["weights_sha256"] for row in table(tmp_path / name)] for name in ("local", "in turn")
     )

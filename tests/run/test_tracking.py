@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import toy
-from harness import Command, Run, lines_in
+from harness import COLD, Command, Run, lines_in
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
@@ -132,7 +132,7 @@ def test_a_signal_to_every_process_still_saves(tmp_path):
 
 @pytest.mark.slow
 def test_each_job_of_a_sweep_is_a_run_in_its_group(tmp_path):
-    command = Command("--multirun", "dataset=toy", "logger=wandb", "trainer.devices=1,2")
+    command = Command("--multirun", "dataset=toy", "logger=wandb", "trainer.devices=1,2", prefix=COLD)
     assert command.wait() == 0, command.output
     (sweep,) = (tmp_path / "outputs").iterdir()
     (one,), (two,) = map(uploads, sorted(sweep.glob("[01]-*")))

@@ -1,10 +1,9 @@
 """No hang: ranks and loader workers that block, freeze or die."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
-from harness import Command, Run, assert_identical
+from harness import Command, Python, Run, assert_identical
 from toy.mishaps import TASK
 
 from samestep import pulse, watchdog
@@ -14,7 +13,18 @@ from samestep.stacks import Whereabouts
 TWO = (*TASK, "trainer.devices=2")
 WORKERS = "loader.num_workers=1"
 STALL, STOP = "run.stall_timeout=5", "resume.stop_timeout=6"
-slow = pytest.mark.slow
+slow, real_time = pytest.mark.slow, pytest.mark.real_time
+
+
+@pytest.fixture(autouse=True)
+def _by_the_quick_clock(request):
+    if "real_time" not in request.keywords:
+        request.getfixturevalue("quick_clock")
+
+
+def stop_timeout(saved):
+    """A rank that waits for its workers looks at the clock once in each real second."""
+    return "resume.stop_timeout=40" if saved else STOP
 
 
 @pytest.fixture
@@ -28,8 +38,8 @@ def mishap(monkeypatch):
 
 
 @pytest.fixture
-def reference(train):
-    return train(*TWO)
+def reference(uninterrupted):
+    return uninterrupted(*TWO)
 
 
 @pytest.fixture
@@ -43,7 +53,9 @@ def sample(reference):
     [
         pytest.param("loss 3 freeze", "Rank 1 is frozen", 4, marks=slow),  # it is woken, and ends its step
         pytest.param("loss 3 freeze first", "Rank 0 is frozen", 4, marks=slow),
-        pytest.param("loss 3 block", r"Rank 1 is stuck at .*mishaps.py.* in _block", 0, marks=slow),
+        pytest.param(
+            "loss 3 block", r"Rank 1 is stuck at .*mishaps.py.* in _block", 0, marks=[slow, real_time]
+        ),
         pytest.param("evaluate 5 block", r"Rank 1 is stuck at .*mishaps.py.* in _block", 0, marks=slow),
         (
             "sample {} block",
@@ -57,7 +69,7 @@ def test_a_stall_names_the_process_at_fault(
 ):
     mishap(plan.format(sample))
     with pytest.raises(Lost, match=f"No progress for 5 s, at step .. {blame}") as stall:
-        train(*TWO, WORKERS, STALL, STOP, dir=run.dir)
+        train(*TWO, WORKERS, STALL, stop_timeout(saved), dir=run.dir)
     waiting = 1 if "first" in plan else 0
     assert f"Rank {waiting} is here:" in capsys.readouterr().out and f"Rank {waiting} is stuck" not in str(
         stall.value
@@ -74,20 +86,20 @@ def test_a_stall_names_the_process_at_fault(
         ("loss 3 signal first; loss 3 freeze", 4),
         pytest.param("batch-end 3 signal first; sample {} block", 3, marks=slow),
         pytest.param("loss 3 signal first; loss 3 block", 0, marks=slow),
-        pytest.param("loss 3 signal+block", 0, marks=slow),
+        pytest.param("loss 3 signal+block", 0, marks=[slow, real_time]),
     ],
 )
 def test_a_stop_ends_the_job_and_saves_if_it_can(plan, saved, train, run, mishap, reference, sample, capsys):
     mishap(plan.format(sample))
     with pytest.raises(Stopped) as stop:
-        train(*TWO, WORKERS, STOP, dir=run.dir)
-    assert ("has not stopped within resume.stop_timeout=6 s" in capsys.readouterr().out) == (saved == 0)
+        train(*TWO, WORKERS, stop_timeout(saved), dir=run.dir)
+    assert (f"has not stopped within {stop_timeout(saved)} s" in capsys.readouterr().out) == (saved == 0)
     assert (stop.value.exit_code, run.result["status"], run.result["step"]) == (143, "interrupted", saved)
     assert_identical(train(*TWO, dir=run.dir), reference)
 
 
 @slow
-@pytest.mark.parametrize("plan", ["sample {} block", "loss 3 block"])
+@pytest.mark.parametrize("plan", ["sample {} block", pytest.param("loss 3 block", marks=real_time)])
 def test_max_time_holds_whatever_blocks(plan, train, run, mishap, sample):
     mishap(plan.format(sample))
     with pytest.raises(Stopped):
@@ -205,10 +217,10 @@ samestep.fit(trainer, Model(), loader, folder=sys.argv[1], stall_timeout=5, stop
 
 
 @slow
+@real_time  # Lightning starts a new interpreter, which has no other clock
 def test_a_script_ends_with_its_frozen_rank(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    prefix = (sys.executable, tmp_path / "script.py", tmp_path / "run")
-    command = Command(prefix=prefix, env={"TOY_MISHAP": "loss 3 freeze"})
+    command = Python(tmp_path / "script.py", tmp_path / "run", env={"TOY_MISHAP": "loss 3 freeze"})
     assert command.wait(linger=10) == 1, command.output
     assert "No progress for 5 s, at step 3" in command.output and "is frozen" in command.output
 

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def source_files(targets: set[str]) -> set[Path]:
         seen.add(package)
         for module, file in _modules(package):
             files.add(file)
-            pending |= set(map(_package_of, _imports(module, file)))
+            pending |= set(map(_package_of, _imports(module, file.read_bytes())))
     return files
 
 
@@ -46,12 +47,15 @@ def _modules(package: str) -> Iterator[tuple[str, Path]]:
                 yield ".".join([package, *file.relative_to(root).with_suffix("").parts]), file
 
 
-def _imports(module: str, file: Path) -> Iterator[str]:
+@cache
+def _imports(module: str, code: bytes) -> list[str]:
+    names: list[str] = []
     with suppress(SyntaxError, ValueError):  # a file that does not parse cannot be in use
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(code)):
             if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
+                names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 with suppress(ImportError):  # a relative import that leads outside the package
                     source = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
-                    yield from (f"{source}.{alias.name}" for alias in node.names)
+                    names += [f"{source}.{alias.name}" for alias in node.names]
+    return names

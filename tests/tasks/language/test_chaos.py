@@ -8,5 +8,5 @@ STEPS = "trainer.max_steps=300 trainer.val_check_interval=60 trainer.limit_val_b
 
 
 @pytest.mark.slow
-def test_chaos(tmp_path):
+def test_chaos(tmp_path, quick_clock):
     torment(f"{SMALL} {STEPS}".split(), [1, 2, 3, 4], faults=25, folder=tmp_path)

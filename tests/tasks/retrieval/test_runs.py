@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import harness
 import numpy as np
@@ -133,9 +131,9 @@ def test_a_checkpoint_in_irras_layout(cuhk, train, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_script_draws_a_set_and_overwrites_none(tmp_path, train):
-    script = [sys.executable, harness.ROOT / "scripts/draw_pedestrians.py", tmp_path, "--layout=rstpreid"]
-    assert subprocess.run([*script, "--identities", "5", "2", "2"]).returncode == 0
-    assert subprocess.run(script, capture_output=True).returncode == 2
+    script = [harness.ROOT / "scripts/draw_pedestrians.py", tmp_path, "--layout=rstpreid"]
+    assert harness.Python(*script, "--identities", "5", "2", "2").wait() == 0
+    assert harness.Python(*script).wait() == 2
     assert train("dataset=rstpreid", f"dataset.root={tmp_path}", *SHORT).result["status"] == "finished"
 
 
