@@ -152,7 +152,7 @@ def set_aside(path: Path, copy: bool = False) -> Path:
     require_to_hold(path)
     names = (f"{path.name}.damaged{number if number > 1 else ''}" for number in itertools.count(1))
     aside = next(each for each in map(path.with_name, names) if not each.exists())
-    (shutil.copyfile if copy else os.replace)(path, aside)
+    (shutil.copyfile if copy else move)(path, aside)
     return aside
 
 

@@ -7,8 +7,6 @@ then refuses its writes.
 It asks only that a file can be created exclusively. filelock's leases need a kind of rename that NFS lacks.
 """
 
-import errno
-import fcntl
 import logging
 import os
 import signal
@@ -53,8 +51,6 @@ def turn(path: Path, duration: float = DURATION) -> Iterator[None]:
 def holding(folder: Path, patience: float = 3) -> Iterator[Lease]:
     """Raises `Taken` once `patience` seconds have passed and the holder is seen to be alive."""
     folder.mkdir(parents=True, exist_ok=True)
-    if _is_locked_by_an_earlier_release(folder, patience):
-        raise Taken
     file, deadline, has_warned = _LeaseFile(folder / ".lease", DURATION), time.monotonic() + patience, False
     while not file.take():
         if time.monotonic() >= deadline:
@@ -77,8 +73,7 @@ def holding(folder: Path, patience: float = 3) -> Iterator[Lease]:
 def is_held(folder: Path) -> bool:
     """For a listing, which cannot wait. It trusts the machines' clocks."""
     seen = _Seen.at(folder / ".lease")
-    is_alive = seen and time.time() - seen.touched < DURATION and seen.holders_state() != "dead"
-    return bool(is_alive) or _is_locked_by_an_earlier_release(folder, 0)
+    return seen is not None and time.time() - seen.touched < DURATION and seen.holders_state() != "dead"
 
 
 @dataclass(frozen=True)
@@ -200,16 +195,3 @@ def _this_machine() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
-
-
-def _is_locked_by_an_earlier_release(folder: Path, patience: float) -> bool:
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            with (folder / ".lock").open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return False
-        except OSError as error:
-            if error.errno != errno.EWOULDBLOCK or time.monotonic() >= deadline:
-                return error.errno == errno.EWOULDBLOCK
-        time.sleep(0.1)

@@ -171,7 +171,7 @@ class Task(LightningModule):
         for result, weight in zip(results, map(loader.step.weight_of, loader.step.rows), strict=True):
             if result is not None:
                 named.append(terms := result if isinstance(result, dict) else {"loss": result})
-                if weight != 1 and not loader.devices.format_1:
+                if weight != 1:
                     terms.update({name: weight * value for name, value in terms.items()})
         if not named:
             return self._skipped(loader)

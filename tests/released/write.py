@@ -1,16 +1,15 @@
-"""Records what a release does, for test_released.py to hold later commits to.
+"""Records what a release does, for the tests here to hold later commits to.
 
-In an empty folder, with the release's `src` and `tests` first on PYTHONPATH and then this checkout's `tests`:
+With the release checked out, and in an empty folder whose path may stand in the files:
 
-    python CHECKOUT/tests/released/write.py CHECKOUT/tests/released/format-N
+    PYTHONPATH=CHECKOUT/tests OMP_NUM_THREADS=1 python -m released.write CHECKOUT/tests/released/format-N
 
-It calls the release's own code, and is written for format 1, commit 0c30133. For a later one, adapt its imports.
+`format-2` is from commit 2e9a1bc, and `format-1` from 0c30133.
 """
 
-import contextlib
-import io
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -18,57 +17,61 @@ from pathlib import Path
 from unittest import mock
 
 import harness
-import torch
 from omegaconf import MissingMandatoryValue
 from released import cases
 
-from samestep.errors import Stopped
-from samestep.resume import signals
-from samestep.run.identity import Identity
-from samestep.run.sweep import identify
+from samestep import leases
+from samestep.commands.sweep import identify
+from samestep.federated import rounds
+from samestep.runs import provenance
+from samestep.runs.identity import Identity
 
-# A run stops once it has looked for a signal this often. By then each federated client must have trained, since
-# initial weights are rounded differently on other processors.
-STOPS = {"retrieval": 6, "traffic": 8, "sources": 13, "federated": 55, "probe": 10, "factory": 10}
 SETTINGS = [
-    "dataset=toy seed=3 compile=true tags=[a] trainer.devices=2 trainer.max_time=60 loader.num_workers=2",
-    "dataset=toy +mine=1 +trainer.min_epochs=2 +trainer.benchmark=true trainer.sync_batchnorm=true",
-    "dataset=toy trainer.limit_train_batches=1.0 init_from=a.ckpt best.patience=2 +optimizer.foreach=null",
-    "dataset=toys combine=max_size loader.per_device=true callbacks=[throughput,learning_rate]",
+    "dataset=toy virtual_devices=4 trainer.tf32=true loader.lanes_per_device=2 resume.skip_steps=[1,2]",
+    "dataset=toy virtual_devices=false resume.keep_every_n_steps=2 best.keep=2 trainer.fsdp=false",
+    "dataset=toy +callbacks.probe._target_=toy.Noise callbacks=[throughput,learning_rate]",
+    "dataset=traffic_file dataset.resample=1h dataset.time_columns=[a,b]",
 ]
 SWEEPS = [
-    "--multirun seed=0,1",
-    "sweep=seeds dataset=roads trainer.devices=4 logger=[csv,wandb] optimizer.fused=false",
-    "-m trainer.devices=1,2 run.name=a hydra/launcher=slurm hydra.launcher.nodes=2 paths.outputs=there",
-    "seed=0,1 +callbacks.probe._target_=a.B callbacks=throughput --config-dir mine --multirun",
-    "--multirun loader.per_device=true trainer.devices=2 resume=epoch federation=fedavg federation.rounds=2,3",
+    "--multirun seed=0,1 virtual_devices=false",
+    "sweep=folds hydra/launcher=local +callbacks.probe._target_=a.B",
+    "sweep=optuna best.pruner.n_startup_trials=2 resume.stop_timeout=9 trainer=fsdp",
 ]
+
+
+def keep(target):
+    """Copy `outputs` without what only says where and when it was made. A bucket's files are in its manifest."""
+    leave_out = shutil.ignore_patterns(".*", "provenance", "previous.ckpt", "multirun.yaml", "*.png")
+    shutil.copytree("outputs", target, ignore=leave_out)
+
+
+def stopping_after(function):
+    return lambda *arguments: (function(*arguments), signal.raise_signal(signal.SIGTERM))
 
 
 def record_run(name, home):
-    overrides = (*cases.RUNS[name].split(), cases.EXACT)
-    calls = iter(range(10**6))
-    stopping = mock.patch.object(signals, "requested", lambda: signal.SIGTERM * (next(calls) >= STOPS[name]))
-    with stopping, contextlib.suppress(Stopped):
-        harness.execute(harness.job(*overrides))
-    (folder,) = Path("outputs").glob("[!.]*")
-    run = harness.Run(folder)
-    assert run.result["status"] == "interrupted" and run.result["step"] > 1
-    leave_out = shutil.ignore_patterns("provenance", ".lock", "previous.ckpt")
-    shutil.copytree(folder, home / "stopped" / folder.name, ignore=leave_out)
-    expected = {"stopped at": run.result["step"]}
+    overrides = (*cases.FORMAT_2[name].split(), cases.EXACT)
+    with mock.patch.object(rounds, "_save", stopping_after(rounds._save)):
+        harness.train(*overrides, dir="", stop_at="never" if "study" in name else cases.STOP)
+    keep(home / "stopped")
+    harness.train(*overrides)
+    keep(home / "finished")
+    shutil.rmtree("outputs")
 
-    harness.execute(harness.job(*overrides))
-    expected |= {"result": run.result, "trace": run.trace, "rows": run.rows}
-    torch.save(run.weights, home / "weights.pt")
-    checkpoint = home / "stopped" / folder.name / "checkpoints/best.ckpt"
-    if name == "federated":
-        checkpoint = shutil.copy(folder / "clients/1/best.ckpt", home / "client.ckpt")
-    expected["scores"] = harness.evaluate(f"checkpoint={checkpoint}", *cases.TRUSTED.get(name, ()))["metrics"]
-    if name in cases.QUESTIONS:
-        with contextlib.redirect_stdout(io.StringIO()) as answer:
-            harness.predict(f"checkpoint={checkpoint}", *cases.QUESTIONS[name])
-        expected["answer"] = answer.getvalue().replace(f"{os.getcwd()}/", "")
+
+def record_sweep(home):
+    for state, code in (("stopped", 143), ("finished", 0)):
+        command = cases.sweep(env={"TOY_MISHAP": "loss 6 signal"})
+        assert command.wait() == code, command.output
+        keep(home / state)
+    shutil.rmtree("outputs")
+
+
+def record_script(name, home):
+    harness.on_ranks(2, cases.script_on_ranks, "outputs", *cases.SCRIPTS[name], cases.STOP)
+    keep(home / "stopped")
+    expected = harness.on_ranks(2, cases.script_on_ranks, "outputs", *cases.SCRIPTS[name])
+    keep(home / "finished")
     (home / "expected.json").write_text(json.dumps(expected) + "\n")
     shutil.rmtree("outputs")
 
@@ -81,30 +84,39 @@ def folder_name(overrides):
     return overrides, f"{job.name}-{Identity.of(job.cfg, 'fingerprint', None, '').digest}"
 
 
-def main(target):
-    shutil.copytree(harness.ROOT / "conf", target / "conf", ignore=shutil.ignore_patterns("local"))
-    cases.write_flow(Path("flow.csv"))
-    for name in cases.RUNS:
-        record_run(name, target / name)
-    # Another Pillow would draw other pixels.
-    shutil.copytree("data", target / "data", ignore=shutil.ignore_patterns("*.lock"))
-    with contextlib.suppress(SystemExit):
-        cases.plain_script(target / "fit/stopped", "train after 5")
-    for name in (".lock", "previous.ckpt"):
-        (target / "fit/stopped" / name).unlink(missing_ok=True)
-    torch.save(cases.plain_script("whole").state_dict(), target / "fit/weights.pt")
-
-    options = [f"{path.parent.name}={path.stem}" for path in sorted(target.glob("conf/*/*.yaml"))]
+def record_names(target):
+    options = [f"{path.parent.name}={path.stem}" for path in sorted(harness.ROOT.glob("conf/*/*.yaml"))]
     commands = [
         option if option.startswith(("dataset=", "experiment=")) else f"dataset=toy {option}"
         for option in options
-        if not option.startswith(("hydra=", "sweep=", "federation="))
+        if not option.startswith(("hydra=", "sweep=", "federation=", "project="))
     ]
+    configs = "".join(path.read_text() for path in harness.ROOT.glob("conf/**/*.yaml"))
     names = {
         "runs": dict(map(folder_name, commands + SETTINGS)),
         "sweeps": {line: identify(line.split()) for line in SWEEPS},
+        "targets": sorted(set(re.findall(r"_target_: (samestep[\w.]+)", configs))),
     }
     (target / "folders.json").write_text(json.dumps(names, indent=1) + "\n")
+
+
+def main(target):
+    os.environ.update(SAMESTEP_OUTPUTS="outputs", SAMESTEP_LOCAL="disk")
+    provenance._packages = leases._this_machine = str  # a bucket would keep both
+    sys.orig_argv[1:] = []
+    cases.write_inputs(Path())
+    harness.train("dataset=toy", cases.EXACT, dir="parent", stop_at="train after 3")
+    target.mkdir()
+    for folder in (target, "."):
+        shutil.copy("parent/checkpoints/last.ckpt", Path(folder, "parent.ckpt"))
+    for name in cases.FORMAT_2:
+        record_run(name, target / name)
+    record_sweep(target / "sweep")
+    for name in cases.SCRIPTS:
+        record_script(name, target / name)
+    (finished,) = (target / "default/finished").iterdir()
+    harness.export(f"checkpoint={finished}", f"output={target}/export")
+    record_names(target)
 
 
 if __name__ == "__main__":

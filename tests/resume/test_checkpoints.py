@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toy
-from harness import Run, assert_equivalent, assert_identical
+from harness import Run, assert_identical
 from omegaconf import OmegaConf
 
 from samestep.errors import RunError, UserError
@@ -132,9 +132,16 @@ def test_a_run_of_format_1_is_found_and_continues_on_the_same_batches(train, tmp
     """`formats/1` was stopped within its second epoch's validation, and `finished` is where it led. Keep both."""
     kept = Path(__file__).with_name("formats") / "1"
     shutil.copytree(kept / "stopped", tmp_path / "outputs")
-    run = train(*FORMAT_1, "trainer.max_epochs=3")
+    (config,) = tmp_path.glob("outputs/*/config.yaml")
+    config.write_text(
+        config.read_text().replace("at: validating after 4", "at: null")
+    )  # which has stopped it
+    probe = ("+callbacks.probe._target_=toy.Events", "+callbacks.probe.at=null")
+    run = train(*FORMAT_1, "trainer.max_epochs=3", *probe)
     assert [run.dir] == list((tmp_path / "outputs").iterdir()) and "Resuming from" in caplog.text
-    assert_equivalent(run, Run(kept / "finished"))
+    finished = Run(kept / "finished").trace
+    assert [line | {"loss": 0} for line in run.trace] == [line | {"loss": 0} for line in finished]
+    assert run.trace[:4] == finished[:4] and "other random numbers" in caplog.text
 
 
 def test_a_damaged_best_checkpoint_is_set_aside(stopped, train, caplog):

@@ -1,12 +1,12 @@
-"""An exception saves the last whole step where that is beyond doubt. Either way, the run ends as it would have."""
+"""After an exception, a run goes on from its last checkpoint, and ends as it would have."""
 
 import errno
-from pathlib import Path
 
+import harness
 import pytest
 import torch
 import toy
-from harness import Run, assert_identical, execute, job
+from harness import Run, assert_identical
 from pytorch_lightning import Trainer
 from pytorch_lightning.demos.boring_classes import BoringModel
 from toy.mishaps import TASK
@@ -29,41 +29,24 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("plan", "options", "saved"),
     [
-        ("loss 8 raise", [], 8),
-        ("backward 8 raise", [], 8),
-        ("evaluate 10 raise", [], 10),
-        ("epoch-end 10 raise", [], 10),
-        ("loss 8 raise", [TURNS], 8),
-        ("loss 8 raise", ["callbacks=ema"], 8),
-        ("loss 8 raise", [model("Counting")], 8),
-        ("loss 8 raise", [model("LoggingLater")], 8),
-        ("loss 4 raise", ["trainer.accumulate_grad_batches=2"], 4),
-        ("loss 8 raise", [TWO], 8),
-        slow("loss 8 raise first", [TWO], 8),
-        slow("backward 8 raise", [TWO, TURNS, model("LoggingLater")], 8),
-        slow("evaluate 10 raise", [TWO, "callbacks=ema"], 10),
-        # In these, the step has left a mark that cannot be undone, or another rank has a state of its own.
+        ("loss 8 raise", [], 5),
+        ("backward 8 raise", [], 5),
         ("batch-end 8 raise", [], 5),
-        ("loss 8 raise", [model("Listing")], 5),
-        ("loss 8 raise", [model("Logging")], 5),
+        ("evaluate 10 raise", [], 5),
+        ("epoch-end 10 raise", [], 5),
+        ("loss 8 raise", ["resume.every_n_steps=1"], 8),
+        ("loss 8 raise", [TURNS, "callbacks=ema"], 5),
         ("loss 8 raise", [model("Teaching")], 5),
-        ("loss 8 raise", ["+callbacks.own._target_=toy.mishaps.Shrinking"], 5),
-        ("epoch-end 10 raise", ["+callbacks.own._target_=toy.Noise"], 5),
-        ("loss 8 raise", ["resume=epoch"], 5),
-        ("loss 8 raise", [model("Averaging")], 5),
-        ("loss 8 raise", [model("Decaying")], 5),
-        ("loss 8 raise", [model("Clearing")], 5),
-        ("loss 8 raise", ["+callbacks.own._target_=toy.mishaps.Tapping"], 5),
-        ("batch-end 4 raise", ["trainer.accumulate_grad_batches=2"], 3),
-        slow("loss 8 raise", [TWO, model("Rare")], 5),
-        slow("evaluate 10 raise", [TWO, model("Rare")], 5),
-        slow("loss 8 raise", [TWO, model("Counting")], 5),
-        slow("loss 8 raise", [TWO, model("LoggingLater")], 5),
+        ("loss 4 raise", ["trainer.accumulate_grad_batches=2"], 3),
+        ("loss 8 raise", [TWO], 5),
+        slow("loss 8 raise first", [TWO], 5),
+        slow("backward 8 raise", [TWO, TURNS], 5),
+        slow("evaluate 10 raise", [TWO, "callbacks=ema"], 5),
     ],
 )
-def test_an_exception_is_recorded_and_costs_little(plan, options, saved, tmp_path, monkeypatch):
-    def train(dir):  # without the harness's callback, whose hooks would make a difference here
-        return Run(Path(execute(job(*TASK, *options, f"run.dir={dir}"))["folder"]))
+def test_an_exception_is_recorded_and_the_run_goes_on(plan, options, saved, tmp_path, monkeypatch):
+    def train(dir):
+        return harness.train(*TASK, *options, dir=dir)
 
     reference, run = train(tmp_path / "reference"), Run(tmp_path / "run")
     monkeypatch.setenv("TOY_MISHAP", plan)
@@ -95,5 +78,5 @@ def test_a_script_gets_its_own_exception_and_model_back(tmp_path):
     trainer = Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
     with pytest.raises(PermissionError):
         samestep.fit(trainer, failing := Failing(), folder=tmp_path)
-    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 3
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 0
     assert not [name for name, value in vars(failing).items() if isinstance(value, Wrapped)]

@@ -1,5 +1,6 @@
 """Which run a command means, and what each resume policy does with it."""
 
+import pickle
 import shutil
 import sys
 
@@ -14,7 +15,7 @@ from samestep.runs import listing
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_folder_holds_what_the_docs_say(train):
@@ -250,13 +251,26 @@ def test_a_finished_checkpoint_gives_a_whole_result(train, tmp_path):
 
 def test_a_finished_run_outlives_its_init_from_file_but_not_a_change_of_it(train, tmp_path):
     weights = train("dataset=toy").weights
-    torch.save(weights, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    torch.save(weights, tmp_path / "old.pth")
     settings = ("dataset=toy", f"init_from={tmp_path}/old.pth")
     run = train(*settings)
     (tmp_path / "old.pth").unlink()
     assert train(*settings) == run
     torch.save({name: -value for name, value in weights.items()}, tmp_path / "old.pth")
     assert train(*settings) != run
+
+
+def test_weights_from_before_the_zip_format_load_where_torch_can_do_that_safely(train, tmp_path):
+    weights, path = train("dataset=toy").weights, tmp_path / "old.pth"
+    torch.save(weights, path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(UserError, match=r"old\.pth is not in the zip format.*save its tensors"):
+            train("dataset=toy", f"init_from={path}")
+    else:
+        started = train("dataset=toy", f"init_from={path}", dir=tmp_path / "run", stop_at="train after 1")
+        torch.testing.assert_close(started.checkpoint("previous")["state_dict"], weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["probe", "learning_rate", "model_summary", "throughput"])

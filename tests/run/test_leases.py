@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -105,16 +106,8 @@ def test_a_file_system_without_locks(number, train, tmp_path, monkeypatch):
     for name in ("flock", "lockf"):
         monkeypatch.setattr(fcntl, name, refuse)
     train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
-    (tmp_path / "run/.lock").touch()  # as the first release left it
     assert train("dataset=toy", dir=tmp_path / "run").result["status"] == "finished"
     assert [row[1] for row in listing.rows(tmp_path)] == ["finished"]
-
-
-def test_a_live_run_of_the_first_release_keeps_its_folder(tmp_path):
-    with (tmp_path / ".lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        with pytest.raises(leases.Taken), leases.holding(tmp_path, patience=0):
-            pass
 
 
 @pytest.mark.parametrize("moment", ["before", "while writing", "before the rename"])
@@ -184,7 +177,6 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
             left.update(contents())
         return take_over_at_the_line
 
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     trace = "".join(
         f'{{"step": {n}, "epoch": 0, "batch": {n}, "loss": 1, "samples": {{}}}}\n' for n in range(2)
     )
@@ -232,13 +224,15 @@ def test_the_last_checkpoint_becomes_the_previous_one(state, tmp_path, monkeypat
     assert contents == {"last.ckpt": "the old holder's", "previous.ckpt": "earlier"}
 
 
+def rename_host():
+    socket.gethostname = lambda: "localhost"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
-def test_a_run_that_wakes_after_a_takeover_changes_nothing(devices, train, tmp_path):
+def test_a_run_that_wakes_after_a_takeover_changes_nothing(devices, train, tmp_path, quick_clock):
     run, settings = Run(tmp_path / "run"), ("dataset=toy", "dataset.size=100", f"trainer.devices={devices}")
-    renamed = "import runpy, socket, sys; socket.gethostname = lambda: 'localhost'; sys.argv.pop(0); "
-    prefix = (sys.executable, "-c", renamed + "runpy.run_path(sys.argv[0], run_name='__main__')")
-    sleeper = Command(*settings, f"run.dir={run.dir}", prefix=prefix, env={"TOY_SLEEP_TRAIN": "0.1"})
+    sleeper = Command(*settings, f"run.dir={run.dir}", before=[rename_host], env={"TOY_SLEEP_TRAIN": "0.1"})
     sleeper.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
     os.killpg(sleeper.process.pid, signal.SIGSTOP)
     try:

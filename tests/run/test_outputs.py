@@ -31,9 +31,8 @@ def test_any_tasks_answer_replaces_only_its_own_output(checkpoint, tmp_path, mon
         assert Path(name).read_text() == "mine"
 
 
-@pytest.mark.parametrize("content", [b"", b"\x89PNG Title samestep search"], ids=["empty", "marked"])
-def test_an_empty_file_and_a_marked_picture_need_no_receipt(content, tmp_path):
-    (path := tmp_path / "found.png").write_bytes(content)
+def test_an_empty_file_needs_no_receipt(tmp_path):
+    (path := tmp_path / "found.png").touch()
     with own_output(path):
         path.write_bytes(b"new")
     assert path.read_bytes() == b"new"

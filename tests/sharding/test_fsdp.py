@@ -164,7 +164,7 @@ def test_a_damaged_shard_falls_back_to_the_previous_checkpoint(damage, train, tm
         ("model._target_=toy.large.Scoring", UserError, r"score\(\) cannot call them"),
         ("callbacks=ema", UserError, "needs the whole model"),
         ("trainer.precision=16-mixed", UserError, "Use bf16-mixed"),
-        ("virtual_devices=false", UserError, "does not go with virtual_devices=false"),
+        ("trainer.use_distributed_sampler=false", UserError, "does not go with trainer.use_distributed"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused(change, kind, message, train):

@@ -196,8 +196,8 @@ def test_the_lanes_are_those_of_the_first_start(train, tmp_path):
 
 
 @pytest.mark.slow
-def test_without_virtual_devices_a_stream_cannot_move(train, tmp_path):
-    settings = ("dataset=stream", "virtual_devices=false")
+def test_a_stream_whose_model_cannot_take_turns_cannot_move(train, tmp_path):
+    settings = ("dataset=stream", "model._target_=toy.streams.Talking")
     train(*settings, dir=tmp_path / "run", stop_at="train after 2")
     with pytest.raises(UserError, match="in 1 lanes, and cannot go on with 2"):
         train(*settings, "trainer.devices=2", dir=tmp_path / "run")

@@ -4,7 +4,6 @@ TOY_MISHAP="loss 7 freeze; sample 3 block" has a place, a step or sample, and wh
 unless it ends in "always", and on the last rank unless it ends in "first".
 """
 
-import copy
 import multiprocessing
 import os
 import pdb
@@ -13,9 +12,9 @@ import sys
 import time
 from pathlib import Path
 
+import clock
 import torch
 import torch.nn.functional as F
-from pytorch_lightning import Callback
 from torch import nn
 
 import toy
@@ -47,7 +46,7 @@ def _block():
 
 class _SlowTyping:
     def readline(self):
-        time.sleep(8)
+        clock.sleep(8)
         return "continue\n"
 
 
@@ -61,7 +60,7 @@ def _slow_the_disk():
     write = archives._InPieces.write
 
     def slowly(file, data):
-        time.sleep(8 / 100)  # a checkpoint has more than a hundred writes
+        clock.sleep(8 / 100)  # a checkpoint has more than a hundred writes
         return write(file, data)
 
     archives._InPieces.write = slowly
@@ -89,7 +88,7 @@ HAPPENINGS = {
     "kill-workers-in-a-save": _kill_them_in_the_next_save,
     "raise": _raise,
     "block": _block,
-    "dawdle": lambda: time.sleep(8),
+    "dawdle": lambda: clock.sleep(8),
     "debug": _debug,
     "slow": _slow_the_disk,
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -144,98 +143,17 @@ class Net(toy.Net):
         reach("epoch-end", self.global_step)
 
 
-class Counting(Net):
-    count = 0
-
-    def _remember(self, logits):
-        self.count += 1
-        logits.div_(self.count)
-
-
-class Listing(Net):
-    def __init__(self, num_classes, width):
-        super().__init__(num_classes, width)
-        self.seen = []
-
-    def _remember(self, logits):
-        self.seen.append(len(logits))
-        logits.div_(len(self.seen))
-
-
-class Logging(Net):
-    def _remember(self, logits):
-        self.log("size", logits.detach().abs().mean(), on_step=False, on_epoch=True, sync_dist=True)
-
-
-class LoggingLater(Net):
-    def loss(self, batch):
-        self.log("size", loss := super().loss(batch), on_step=False, on_epoch=True, sync_dist=True)
-        return loss
-
-
 class Teaching(Net):
+    """Only some of its steps write to a weight, and through `.data`, which leaves no mark."""
+
     def __init__(self, num_classes, width):
         super().__init__(num_classes, width)
         self.teacher = nn.Parameter(torch.ones(num_classes), requires_grad=False)
 
     def _remember(self, logits):
-        self.teacher.data.mul_(0.9)
+        if self.global_step % 4 == 0:
+            self.teacher.data.mul_(0.9)
         logits.add_(self.teacher)
-
-
-class Shrinking(Callback):
-    def on_train_batch_start(self, trainer, module, *_):
-        module.head.bias.data *= 0.9
-
-
-class Averaging(Net):
-    """Its teacher is a plain copy, which still requires gradients, and is brought up to date now and then."""
-
-    def __init__(self, num_classes, width):
-        super().__init__(num_classes, width)
-        self.teacher = copy.deepcopy(self.head)
-
-    def _remember(self, logits):
-        with torch.no_grad():
-            if self.global_step % 4 == 0:
-                self.teacher.bias.lerp_(self.head.bias, 0.5)
-        logits.add_(self.teacher.bias.detach())
-
-
-class Decaying(Net):
-    def _remember(self, logits):
-        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.95
-
-
-class Clearing(Listing):
-    """At step 8, its list is as empty as at the epoch's start."""
-
-    def _remember(self, logits):
-        super()._remember(logits)
-        if self.global_step in (4, 8):
-            self.seen.clear()
-
-
-class Rare(Net):
-    def __init__(self, num_classes, width):
-        super().__init__(num_classes, width)
-        self.events = 0
-
-    def _remember(self, logits):
-        self.events += self.global_step == 6 and self.global_rank == 1
-        logits.div_(1 + self.events)
-
-
-class Tapping(Callback):
-    def __init__(self):
-        self.seen = 0
-
-    def on_fit_start(self, trainer, module):
-        module.head.register_forward_hook(self._tap)
-
-    def _tap(self, layer, inputs, output):
-        self.seen += layer.training
-        return output / max(1, self.seen)
 
 
 class Exiting(Net):

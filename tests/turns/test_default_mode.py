@@ -63,14 +63,6 @@ def test_only_a_model_that_depends_on_them_is_warned_of(model, causes, train, tm
 
 
 @pytest.mark.slow
-def test_false_follows_the_real_count_and_says_so(train, tmp_path, caplog):
-    settings = ("dataset=timm", "virtual_devices=false")
-    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 2")
-    (change,) = train("dataset=timm", dir=tmp_path / "run").result["device_changes"]
-    assert change["virtual_devices"] == [2, 1] and "uses batch statistics" in caplog.text
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("folder", [True, False], ids=["run.dir", "by its hash"])
 def test_a_batch_size_per_device_counts_per_virtual_device(folder, train, tmp_path, capsys):
     settings = ("dataset=toy", EXACT, "loader.per_device=true", "loader.batch_size=2")
@@ -130,7 +122,7 @@ def test_a_sequence_as_long_as_the_rows_are_many_keeps_its_dropout(tmp_path, cap
 def test_a_collective_that_first_shows_after_a_move_does_not_hang(tmp_path, capsys):
     case = (scripts.TalkingInValidation, None, {"num_sanity_val_steps": 0, "limit_val_batches": 1})
     assert on_ranks(4, scripts.fit_until, tmp_path, "train after 1", *case) == 143
-    with pytest.raises(UserError, match="Go on with 4 devices, or add virtual_devices=false"):
+    with pytest.raises(UserError, match="Go on with 4 devices, or with one"):
         on_ranks(3, scripts.fit_until, tmp_path, None, *case)
     assert on_ranks(2, scripts.fit_until, tmp_path, None, *case)["metrics"][-1]["devices"] == "2.0"
     assert "covers one turn of each device" in capsys.readouterr().out
@@ -230,8 +222,17 @@ def test_a_count_that_is_none_is_refused(value, train):
         train("dataset=toy", f"virtual_devices={value}")
 
 
-def test_a_number_is_part_of_the_identity_and_false_is_not(train, tmp_path):
-    assert train("dataset=toy") == train("dataset=toy", "virtual_devices=false")
+def test_nothing_new_starts_under_false(train, tmp_path):
+    with pytest.raises(UserError, match="virtual_devices=false only continues a run"):
+        train("dataset=toy", "virtual_devices=false")
+    assert not (tmp_path / "outputs").exists()
+    with pytest.raises(UserError, match="virtual_devices=false only continues a run"):
+        scripts.fit(scripts.Quiet, False)
+    with pytest.raises(UserError, match="virtual_devices=false only continues a run"):
+        evaluate(f"checkpoint={train('dataset=toy').path()}", "virtual_devices=false")
+
+
+def test_a_number_is_part_of_the_identity(train, tmp_path):
     assert train("dataset=toy") != train("dataset=toy", "virtual_devices=1")
     assert scripts.fit_until(tmp_path / "script", "train after 2") == 143
     for other in (None, 2):

@@ -208,10 +208,6 @@ def virtual_devices(
     """For a run that has had the `earlier` ones. `obstacle` is why its model cannot take turns, if it cannot."""
     keeps_count = job.settings.loader.per_device or has_lanes
     devices = choose(job.settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, keeps_count)
-    if sharding.is_sharded(job) and devices.format_1:
-        raise UserError(
-            "This run draws its random numbers as in format 1, which trainer.fsdp cannot. Leave that out."
-        )
     return replace(devices, sharded=sharding.is_sharded(job))
 
 

@@ -35,7 +35,7 @@ class Description:
     config: Config = field(default_factory=dict)
     choices: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # those that the model took
-    facts_in_kwargs: bool = False  # the first release passed none in `**kwargs`, and its runs stay so
+    facts_in_kwargs: bool = True  # whether a target that takes `**kwargs` gets them
     id: str | None = None  # of the run
     settings: dict[str, Any] | None = None  # its identity
     inputs: dict[str, Any] | None = None  # the rest of its run.json, from which that can be written again

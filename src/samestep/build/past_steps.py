@@ -106,20 +106,20 @@ class PastSteps:
         loader = Loader(
             sources.train,
             (settings.seed, "train"),
-            devices := self._devices(step),
+            self._devices(step),
             place,
             num_workers=0,
             replace_bad=settings.loader.on_bad_sample == "replace",
             repeat_first_epoch=bool(settings.trainer.overfit_batches),
         )
-        loader.needs_pairs = self.normalises and not devices.format_1
+        loader.needs_pairs = self.normalises
         loader.catch_up(range(made_in, place.epoch))
         return loader
 
     def _devices(self, step: int) -> VirtualDevices:
         """Each collates its rows on its own, so their number at that step matters."""
         record, asked = self.state.devices, self.stored.get("virtual_devices")
-        devices = VirtualDevices(fixed=bool(asked), format_1=record.format_1 or asked is False)
+        devices = VirtualDevices(fixed=bool(asked))
         for change in self.result.get("device_changes", record.changes):
             if step < change["step"]:
                 return replace(devices, count=change["virtual_devices"][0])

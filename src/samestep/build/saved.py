@@ -18,6 +18,7 @@ from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.remote.fetching import fetch
 from samestep.remote.urls import shown
+from samestep.resume import migrations
 from samestep.resume.loading import read_model
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.task import Task
@@ -43,6 +44,7 @@ def restore(
     given_path = parse(EvalSettings, job.cfg).checkpoint
     if (path := checkpoint_in(given_path, in_a_run)) != given_path:
         job = job.changed(checkpoint=shown(path))
+    migrations.refuse_false(job.cfg.get("virtual_devices"))
     checkpoint = read_model(Ranks.world(), path, sharding.mesh_of(job))
     saved, given = Description.of(checkpoint), job.settings
     if saved.clients:

@@ -45,12 +45,10 @@ def check(job: Job, callbacks: list[Any], obstacle: str) -> None:
         raise refusal("trainer.fsdp", obstacle)
     if str(precision := devices.precision(settings.trainer)) in ("16", "16-mixed", "16-true", "bf16-true"):
         raise UserError(f"trainer.fsdp does not go with the precision {precision}. Use bf16-mixed, 32 or 64.")
-    for key, value in (
-        ("virtual_devices", settings.virtual_devices),
-        ("trainer.use_distributed_sampler", settings.trainer.use_distributed_sampler),
-    ):
-        if value is False:
-            raise UserError(f"trainer.fsdp does not go with {key}=false. Leave one of them out.")
+    if not settings.trainer.use_distributed_sampler:
+        raise UserError(
+            "trainer.fsdp does not go with trainer.use_distributed_sampler=false. Leave one of them out."
+        )
     for callback in callbacks:
         if is_a(callback, *(f"callbacks.{name}" for name in _NEED_THE_WHOLE)):
             raise UserError(

@@ -24,9 +24,10 @@ from samestep.remote.bucket import put_files
 from samestep.remote.urls import shown
 from samestep.reporting import console, report
 from samestep.resume import store
+from samestep.resume.migrations import without_added_arguments
 from samestep.resume.prologue import Prologue
 from samestep.runs.folder import path_for
-from samestep.runs.identity import as_released, short_digest
+from samestep.runs.identity import short_digest
 from samestep.task import Task
 from samestep.turns.callback import OnVirtualDevices
 
@@ -51,7 +52,9 @@ def evaluate(job: Job) -> Result:
     scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
     scored += [settings.virtual_devices] if settings.virtual_devices else []
     scored += [f"{lanes} lanes"] if (lanes := settings.loader.lanes_per_device) > 1 else []
-    digest = short_digest([scored, as_released(settings.dataset), settings.model, settings.seed, split])
+    digest = short_digest(
+        [scored, without_added_arguments(settings.dataset), settings.model, settings.seed, split]
+    )
     folder = path_for(job, f"eval-{digest}")
     if folder == settings.run.dir:
         ranks.on_rank_zero(lambda: require_free_for_evaluation(folder))

@@ -14,9 +14,6 @@ from samestep.remote.urls import shown
 
 log = logging.getLogger(__name__)
 
-# The first release kept no receipts, and put this into the metadata of its pictures.
-_PICTURE_MARK = b"samestep search"
-
 
 @contextmanager
 def own_output(path: Path) -> Iterator[None]:
@@ -45,10 +42,7 @@ def own_output(path: Path) -> Iterator[None]:
 
 
 def _is_own(path: Path, receipt: Path) -> bool:
-    if receipt.is_file():
-        return receipt.read_text(errors="replace") == _checksum(path)
-    is_picture = path.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf", ".svg")
-    return is_picture and _PICTURE_MARK in path.read_bytes()
+    return receipt.is_file() and receipt.read_text(errors="replace") == _checksum(path)
 
 
 def _checksum(path: Path) -> str:

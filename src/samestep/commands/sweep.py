@@ -22,7 +22,8 @@ from samestep.remote.bucket import Bucket, put_files
 from samestep.remote.lease import Lease
 from samestep.reporting import console
 from samestep.reporting.summary import retire_records, summarize
-from samestep.runs.identity import NEUTRAL, ONCE_NEUTRAL, neutral, short_digest
+from samestep.resume.migrations import UNCOUNTED_CALLBACKS
+from samestep.runs.identity import NEUTRAL, neutral, short_digest
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def identify(arguments: list[str]) -> str:
         ):
             return True
         is_swept = bool(re.search(r"[,(]", value)) and not value.startswith("[")
-        return is_swept or not (key == "resume" or neutral(key, (*NEUTRAL, *ONCE_NEUTRAL, "hydra")))
+        return is_swept or not (key == "resume" or neutral(key, (*NEUTRAL, *UNCOUNTED_CALLBACKS, "hydra")))
 
     return short_digest(list(filter(counts, arguments)))
 

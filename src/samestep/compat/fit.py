@@ -30,10 +30,10 @@ from samestep.lightnings import has_hook, is_a
 from samestep.remote import urls
 from samestep.reporting import streams
 from samestep.reporting.history import History
-from samestep.resume import hyperparameters, store
+from samestep.resume import hyperparameters, migrations, store
 from samestep.resume.background import Background
 from samestep.resume.callback import ExactResume, Policy
-from samestep.resume.internals import checkpoints, strategies, trainers
+from samestep.resume.internals import checkpoints, trainers
 from samestep.resume.state import TrainingState
 from samestep.turns.internals import synchronises_batchnorm
 from samestep.turns.obstacles import obstacle_in
@@ -53,7 +53,7 @@ def fit(
     folder: str | PathLike[str],
     every_n_steps: int | None = None,
     every_n_seconds: float | None = 600,
-    virtual_devices: int | bool | None = None,
+    virtual_devices: int | None = None,
     stop_timeout: float | None = STOP_TIMEOUT,
     stall_timeout: float | None = STALL_TIMEOUT,
     background: Background = "auto",
@@ -114,7 +114,7 @@ def fit(
 class _ScriptResume(ExactResume):
     """Finds its own checkpoint, which it can do only once Lightning has started the ranks."""
 
-    def __init__(self, folder: Path, policy: Policy, asked: int | bool | None) -> None:
+    def __init__(self, folder: Path, policy: Policy, asked: int | None) -> None:
         super().__init__(store.Store(folder), policy, TrainingState(), History())
         self.cleanup, self.asked = ExitStack(), asked
         self.turns.script, self.turns.observer.say = True, rank_zero_info
@@ -170,6 +170,7 @@ class _ScriptResume(ExactResume):
         self.ranks.on_rank_zero(lambda: self.cleanup.enter_context(lock))
         self.state.run = hyperparameters.described(pl_module.hparams)
         if not (path := self.store.newest()):
+            migrations.refuse_false(self.asked)
             return
         self.start = self.store.load_start(path)
         saved = TrainingState.of(self.start)
@@ -184,8 +185,7 @@ class _ScriptResume(ExactResume):
         if changed := hyperparameters.changes(saved.run, pl_module.hparams):
             raise UserError(f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder.")
         self.state.devices = self.turns.observer.record = saved.devices
-        if saved.devices.finds_unused:
-            strategies.ddp_options(trainer)["find_unused_parameters"] = True
+        self.state.pads_epochs = saved.pads_epochs
         if self.ranks.rank == 0:
             log.warning("Resuming from %s at step %d.", urls.shown(path), self.start["global_step"])
 
@@ -222,7 +222,8 @@ class _ScriptResume(ExactResume):
             devices = replace(devices, ranks=Ranks(), count=self.asked or 1)
         elif devices.ranks != self.ranks:  # only validation is split
             devices = replace(devices, ranks=self.ranks, count=self.asked or self.ranks.world_size)
-        loader = convert(loaders, devices, self, mode, inner, training, trainers.splits_batches(self.trainer))
+        shards = trainers.splits_batches(self.trainer)
+        loader = convert(loaders, devices, self, mode, inner, training, shards, self.state.pads_epochs)
         if self.trainer.overfit_batches:  # type: ignore[attr-defined]
             loader.overfit()
         self._in_use[training].append(loader)

@@ -71,15 +71,18 @@ def convert(
     inner: str,
     training: bool = True,
     lightning_shards: bool = False,
+    pads: bool = True,
 ) -> ScriptLoader:
     """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
 
-    `lightning_shards` says that Lightning would have put a `DistributedSampler` around their samplers.
+    `lightning_shards` says that Lightning would have put a `DistributedSampler` around their samplers. With `pads`,
+    an epoch has as many steps as it would then have.
     """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
     purpose = "train" if training else "evaluate"
     sources = mapped(
-        loaders, lambda path, each: _source(name_of(path, purpose), each, devices, seed, lightning_shards)
+        loaders,
+        lambda path, each: _source(name_of(path, purpose), each, devices, seed, lightning_shards, pads),
     )
     flat = [loader for _, loader in leaves(loaders)]
     busiest = max(flat, key=lambda loader: loader.num_workers)  # all sources share one set of workers
@@ -117,12 +120,14 @@ def shards_by_rank(sampler: Any) -> bool:
     )
 
 
-def _source(name: str, loader: Any, devices: VirtualDevices, seed: int, lightning_shards: bool) -> Source:
+def _source(
+    name: str, loader: Any, devices: VirtualDevices, seed: int, lightning_shards: bool, pads: bool
+) -> Source:
     _require_plain(name, loader)
     dataset, order, seed = loader.dataset, own_sampler(loader), derive_seed(seed, name)
     collate, batches = loader.collate_fn, loader.batch_sampler
     source = partial(Source, name, dataset, plain=True, init_worker=loader.worker_init_fn)
-    source = partial(source, in_batches=batches is not None and not devices.format_1)
+    source = partial(source, in_batches=batches is not None)
     if batches is None:  # batch_size=None: each of the sampler's keys gives a whole batch
         collate = partial(_only_sample, collate)
     if is_stream(dataset):
@@ -130,7 +135,7 @@ def _source(name: str, loader: Any, devices: VirtualDevices, seed: int, lightnin
         return source(Unplanned(size_of(dataset), size, seed, loader.drop_last, workers=workers), collate)
     is_cut = type(batches) is torch_data.BatchSampler  # from a sampler of single keys
     if is_cut and _is_torchs_own(order, dataset, devices.ranks):
-        make = partial(_our_sampler, batches, dataset, devices, seed)
+        make = partial(_our_sampler, batches, dataset, devices, seed, pads)
         return source(make(), collate, remake=make)
 
     options: dict[str, Any] = {"seed": seed, "batched": batches is not None and not is_cut}
@@ -147,7 +152,7 @@ def _source(name: str, loader: Any, devices: VirtualDevices, seed: int, lightnin
         )
     if is_cut:
         options["batch_size"] *= devices.count
-    sampler = LiveSampler(order, **options, shares=1 if devices.format_1 or not is_cut else devices.count)
+    sampler = LiveSampler(order, **options, shares=devices.count if is_cut and pads else 1)
     return source(sampler, collate, batches_per_step=1 if is_cut else devices.count)
 
 
@@ -176,7 +181,7 @@ def _is_torchs_own(order: Any, dataset: Any, ranks: Ranks) -> bool:
     )
 
 
-def _our_sampler(batches: Any, dataset: Any, devices: VirtualDevices, seed: int) -> Sampler:
+def _our_sampler(batches: Any, dataset: Any, devices: VirtualDevices, seed: int, pads: bool) -> Sampler:
     order, size, count = batches.sampler, len(dataset), devices.count
     kind = (
         RandomSampler
@@ -188,7 +193,7 @@ def _our_sampler(batches: Any, dataset: Any, devices: VirtualDevices, seed: int)
     steps = each // batches.batch_size if batches.drop_last else math.ceil(each / batches.batch_size)
     whole = kind(size, batches.batch_size * count, seed=seed)
     ours = size // whole.batch_size if batches.drop_last else len(whole)
-    if steps in (0, ours) or devices.format_1:
+    if steps in (0, ours) or not pads:
         return kind(size, whole.batch_size, batches.drop_last, seed)
     return Resized(whole, min(each, steps * batches.batch_size) * count)
 

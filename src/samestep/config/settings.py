@@ -291,13 +291,13 @@ def is_location(key: str) -> bool:
 
 
 _OBSERVERS = {
-    "learning_rate": ["pytorch_lightning.callbacks.LearningRateMonitor"],
-    "model_summary": ["pytorch_lightning.callbacks.RichModelSummary"],
-    "throughput": ["samestep.reporting.progress.Throughput", "samestep.run.progress.Throughput"],
+    "learning_rate": "pytorch_lightning.callbacks.LearningRateMonitor",
+    "model_summary": "pytorch_lightning.callbacks.RichModelSummary",
+    "throughput": "samestep.reporting.progress.Throughput",
 }
 
 
 def observers(cfg: Config) -> set[str]:
     """The names of a config's callbacks that are presets which only log. They are no part of its identity."""
     nodes = {name: node for name, node in (cfg.get("callbacks") or {}).items() if name in _OBSERVERS}
-    return {name for name, node in nodes.items() if not node or targets(node) <= set(_OBSERVERS[name])}
+    return {name for name, node in nodes.items() if not node or targets(node) <= {_OBSERVERS[name]}}

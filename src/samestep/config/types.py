@@ -78,10 +78,12 @@ StepRanges = Annotated[
 ]
 MOST_VIRTUAL_DEVICES = 4096
 VirtualCount = Annotated[
-    int | bool | None,
+    int | None,
     Rule(
-        f"a whole number from 1 to {MOST_VIRTUAL_DEVICES}, or null, or false",
+        f"a whole number from 1 to {MOST_VIRTUAL_DEVICES}, or null",
+        # A stored run's command may say false: see resume/migrations.py.
         lambda v: v is None or v is False or (type(v) is int and 1 <= v <= MOST_VIRTUAL_DEVICES),
+        lambda v: v or None,
     ),
 ]
 MOST_WORKERS = 256

@@ -206,13 +206,11 @@ class Loader:
         for rows in step.rows.values():
             rows.scope = self.scope
         self._rows_block.enter_context(next(iter(step.rows.values())))
-        device = () if self.devices.format_1 else (step.device,)
-        reseed(*self.key, "step", step.epoch, step.batch, *device)
+        reseed(*self.key, "step", step.epoch, step.batch, step.device)
 
     def reseed(self, *key: int | str) -> None:
-        """Seed the generators for a later part of the step. Format 1 has one seed for all of it."""
-        if not self.devices.format_1:
-            reseed(*self.key, "step", self.step.epoch, self.step.batch, *key)
+        """Seed the generators for a later part of the step."""
+        reseed(*self.key, "step", self.step.epoch, self.step.batch, *key)
 
     def parts(self, batch: Any) -> Iterator[Any]:
         """Yield each source's part of the latest batch, and make that source's rows the current ones."""

@@ -1,14 +1,12 @@
 """Dropout that gives each row the same mask on any number of devices, however its batch is padded."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.elastic.rows import Rows, draw_ticket, in_format_1, noise_bits
+from samestep.elastic.rows import noise_bits
 
 
 class RowDropout(nn.Dropout):
@@ -34,18 +32,7 @@ class RowDropout(nn.Dropout):
 
     @torch.compiler.disable
     def _mask(self, values: Tensor) -> Tensor:
-        if (rows := in_format_1(values)) is not None:
-            return _format_1_mask(values, rows, self.p)
         return noise_bits(values, self.name) >= min(round(self.p * 2**32), 2**32 - 1) - 2**31
-
-
-def _format_1_mask(values: Tensor, rows: Rows, p: float) -> Tensor:
-    """16 bits for each element, row after row. Padding therefore moves them."""
-    width = values.numel() // len(rows)
-    words = math.ceil(width / 4)
-    bits = np.random.PCG64(draw_ticket()).advance(rows.start * words)
-    drawn = bits.random_raw((len(rows), words)).view(np.uint16)[:, :width]
-    return torch.from_numpy(drawn >= round(p * 2**16)).reshape(values.shape)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """A device's rows of the global batch, and the operations that make a loss independent of how it is split."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -254,22 +253,6 @@ def _is_time_first(shape: torch.Size, count: int, call: str, scope: Scope) -> bo
     return True
 
 
-def in_format_1(values: Tensor) -> Rows | None:
-    """The rows by which format 1 draws the noise for `values`, or None if today's way applies.
-
-    It applies off the CPU in any case, where format 1 drew the whole global batch's noise on every device.
-    """
-    rows = current()
-    if rows is None or not rows.scope.devices.format_1 or not values.is_cpu:
-        return None
-    return rows if values.ndim and len(values) % len(rows) == 0 else Rows((), 0, 1, 1)
-
-
-def _format_1_noise(draw: Callable[..., Tensor], values: Tensor, rows: Rows) -> Tensor:
-    drawn = draw(rows.total, values.numel() // len(rows), dtype=values.dtype)
-    return drawn[rows.start : rows.stop].reshape(values.shape)
-
-
 def _uniform(values: Tensor) -> Tensor:
     """In float32, and strictly between 0 and 1."""
     return ((noise_bits(values, "noise") >> 9).float() + (2**22 + 0.5)) / 2**23
@@ -283,8 +266,6 @@ def rand_like(values: Tensor) -> Tensor:
     >>> keep.shape
     torch.Size([4, 10])
     """
-    if (rows := in_format_1(values)) is not None:
-        return _format_1_noise(torch.rand, values, rows)
     return _uniform(values).clamp(max=1 - torch.finfo(values.dtype).eps / 2).to(values.dtype)
 
 
@@ -296,7 +277,5 @@ def randn_like(values: Tensor) -> Tensor:
     >>> (images + 0.1 * samestep.randn_like(images)).shape
     torch.Size([4, 3, 8, 8])
     """
-    if (rows := in_format_1(values)) is not None:
-        return _format_1_noise(torch.randn, values, rows)
     uniform = _uniform(values).to(torch.promote_types(values.dtype, torch.float32))
     return (2**0.5 * torch.erfinv(2 * uniform - 1)).to(values.dtype)

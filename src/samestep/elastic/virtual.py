@@ -13,7 +13,6 @@ class VirtualDevices:
     ranks: Ranks = Ranks()
     count: int = 1
     fixed: bool = False  # whether the user named the count, and so expects the same bits on any ranks
-    format_1: bool = False  # whether random numbers are drawn as under `virtual_devices=false`
     sharded: bool = False  # whether the model is. Then all ranks take each turn together
 
     @property

@@ -31,7 +31,7 @@ from samestep.federated.messages import Message, Tensors
 from samestep.federated.settings import FederationSettings
 from samestep.files import delete, set_aside, write_json
 from samestep.reporting.history import History
-from samestep.resume import store
+from samestep.resume import archives, loading, store
 from samestep.resume.losses import has_loss_scale
 from samestep.resume.prologue import Prologue
 from samestep.resume.state import TrainingState
@@ -94,7 +94,9 @@ class Client:
                 raise UserError(f"{type(model).__name__}.private names {prefix!r}, which is no tensor.")
         if path := job.settings.init_from:
             # The file's private rows belong to other members, even if the shapes happen to fit.
-            shared = {k: v for k, v in store.weights_in(store.read(path)).items() if not self._is_private(k)}
+            shared = {
+                k: v for k, v in store.weights_in(loading.read(path)).items() if not self._is_private(k)
+            }
             load_weights(model, path, shared | {k: v for k, v in own.items() if self._is_private(k)})
         else:
             model.initialize(self.data)
@@ -126,8 +128,8 @@ class Client:
         path = self._path(request, number := request.info["private_round"])
         if path.exists():
             try:
-                store.verify(path)
-            except store.Damaged as error:
+                loading.verify(path)
+            except archives.Damaged as error:
                 log.warning("%s It is kept as %s.", error, set_aside(path).name)
         return Message({"has_it": number == 0 or path.exists()})
 
@@ -144,8 +146,7 @@ class Client:
         trainer = self._trainer(callbacks, max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
         self._anchor = {k: v.detach().clone() for k, v in self.model.named_parameters() if k in self._shared}
         sources = Sources(training_sources(self.job, self.data.train))
-        format_1 = request.info["format_1"] or self.job.settings.virtual_devices is False
-        trainer.fit(self.model, datamodule=self._datamodule(sources, this_round, format_1))
+        trainer.fit(self.model, datamodule=self._datamodule(sources, this_round))
 
         weights, loss = self.model.state_dict(), float(this_round.loss_sum / this_round.rows)
         if not (math.isfinite(loss) and all(value.isfinite().all() for value in weights.values())):
@@ -156,7 +157,7 @@ class Client:
             loss_scale=trainer.precision_plugin.state_dict(),
             steps=before.steps + trainer.global_step,
         )
-        store.write(self._path(request, number), vars(after))
+        archives.write(self._path(request, number), vars(after))
         needed = {self._path(request, kept) for kept in (number, *request.info["needed"])}
         delete(set(self._path(request, number).parent.glob("round-*.ckpt")) - needed)
 
@@ -176,7 +177,7 @@ class Client:
         self._restore(request)
         folder, weights = self.folder(request.info["study"]), self.model.state_dict()
         checkpoint = TrainingState(self.description.as_dict()).added_to({"state_dict": weights})
-        store.write(folder / ("best.ckpt" if request.info["best"] else "last.ckpt"), checkpoint)
+        archives.write(folder / ("best.ckpt" if request.info["best"] else "last.ckpt"), checkpoint)
         about = {"members": self.data.train.members, "notes": self.data.notes}
         write_json(folder / "client.json", store.plain(about))
         return Message({"digest": store.weights_sha256(weights)})
@@ -189,7 +190,7 @@ class Client:
                 raise UserError(
                     f"{path} is gone or damaged. Restore it, or start the study anew with resume=never."
                 )
-            state = PrivateState(**store.read(path))
+            state = PrivateState(**loading.read(path))
         shared = {name: request.tensors[name] for name in self._shared}
         self.model.load_state_dict(self._initial | state.private | shared)
         return state
@@ -201,9 +202,9 @@ class Client:
         # A user's callback may ask for a logger, and this one writes nothing.
         return build_trainer(self.job.changed(trainer=options), callbacks, [History()], alone=True)
 
-    def _datamodule(self, sources: Sources, prologue: Prologue, format_1: bool = False) -> DataModule:
+    def _datamodule(self, sources: Sources, prologue: Prologue) -> DataModule:
         sources.prepare()
-        return build_datamodule(self.job, sources, prologue, VirtualDevices(format_1=format_1))
+        return build_datamodule(self.job, sources, prologue, VirtualDevices())
 
     def _sums(self, split: str) -> Tensors:
         """The rows of `evaluate` added up to one, which is all that the server learns of the samples."""

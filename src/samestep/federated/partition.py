@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from samestep.charsets import encoding_of
 from samestep.elastic.seeding import generator
 from samestep.errors import UserError
 from samestep.federated.settings import FederationSettings
@@ -149,12 +150,11 @@ def _assignments(path: Path, member_name: str) -> list[tuple[int, list[str]]]:
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """The lines of a small CSV that are not empty, with their numbers."""
     try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_bytes().decode(encoding_of(path))
         marks = Counter(text.strip().splitlines()[-1] if text.strip() else "")
         delimiter = next((mark for mark in "\t;|" if marks[mark]), ",")
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except (OSError, UnicodeError, csv.Error) as error:
-        raise UserError(f"Cannot read federation.partition_file={path} as UTF-8 CSV: {error}") from None
+        raise UserError(f"Cannot read federation.partition_file={path} as CSV: {error}") from None
     return [(line, cells) for line, cells in rows if any(cells)]

@@ -23,8 +23,8 @@ from samestep.federated.settings import FederationSettings
 from samestep.files import write_csv
 from samestep.reporting import console
 from samestep.reporting.history import History, TrainedBatch
-from samestep.resume import machine, store
-from samestep.resume.state import TrainingState
+from samestep.resume import loading, machine, migrations
+from samestep.resume.state import KEY, TrainingState
 from samestep.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,9 @@ def run_rounds(
     device = torch.device(devices.accelerator(trainer))
     now = machine.described(device, str(devices.precision(trainer)), run.ranks, threads_count=True)
     if run.folder.start:
-        study = Study.of(saved := TrainingState.of(store.load(run.folder.start)))
+        checkpoint = loading.load(run.folder.start)
+        study = Study.of(saved := TrainingState.of(checkpoint))
+        migrations.warn_of_other_noise(checkpoint[KEY], run.job.cfg.get("virtual_devices"))
         machine.warn_of_changes(saved.machine, now)
     else:
         untrained = Model(0, first.tensors, [0] * len(clients))
@@ -83,7 +85,7 @@ def _study_to_continue(run: Run, server: Server) -> Study:
     study, start = server.study, run.folder.start
     if lacking := server.clients_without_state():
         with suppress(UserError):  # previous.ckpt may be damaged too
-            earlier = Study.of(TrainingState.of(store.read(run.store.previous)))
+            earlier = Study.of(TrainingState.of(loading.read(run.store.previous)))
             if not replace(server, study=earlier).clients_without_state():
                 log.warning(
                     f"Client {lacking[0]} has lost its part of the newest round, which is trained again."

@@ -41,14 +41,12 @@ class Study:
     reports: list[dict[str, Any]] = field(default_factory=list)  # the rows of clients.csv
     row: dict[str, Any] | None = None  # the last one of metrics.csv
     done: bool = False  # by early stopping or `max_steps`
-    format_1: bool = False  # whether it draws its dropout as format 1 did
 
     @classmethod
     def of(cls, state: TrainingState) -> "Study":
         assert state.study
         models: dict[str, Any] = {name: Model(**state.study[name]) for name in ("latest", "best")}
-        saved: dict[str, Any] = {"format_1": True, **state.study}
-        return cls(**saved | models)
+        return cls(**state.study | models)
 
     def as_dict(self) -> dict[str, Any]:
         return vars(self) | {"latest": vars(self.latest), "best": vars(self.best)}
@@ -108,9 +106,7 @@ class Server:
         study, count = self.study, len(self.clients)
         number, needed = study.latest.round + 1, [study.latest.private_rounds, study.best.private_rounds]
         drawn = generator(self.seed, "clients", number).permutation(count)[: self.settings.per_round(count)]
-        replies = self._ask(
-            study.latest, sorted(drawn.tolist()), do="train", round=number, format_1=study.format_1
-        )
+        replies = self._ask(study.latest, sorted(drawn.tolist()), do="train", round=number)
         reports = {client: reply.info for client, reply in replies.items()}
         samples = [report["samples"] for report in reports.values()]
         shared = average([reply.tensors for reply in replies.values()], samples)

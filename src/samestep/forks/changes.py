@@ -52,7 +52,7 @@ class CannotApply(UserError):
 
 
 def changes_since(parent: Description, identity: Identity) -> list[Change]:
-    earlier = identity.migrated(parent.settings or {}, parent.config)
+    earlier = parent.settings or {}
     return [
         Change(key, old, new)
         for key, (old, new) in changed_settings(_comparable(earlier), _comparable(identity.settings)).items()

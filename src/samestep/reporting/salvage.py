@@ -1,6 +1,5 @@
 """Reads what is left of `metrics.csv` and `trace.jsonl` after a bad disk, an editor or a spreadsheet."""
 
-import codecs
 import csv
 import json
 import logging
@@ -10,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from samestep.charsets import encoding_of
 from samestep.files import atomic_write, held, set_aside, write_csv
 
 log = logging.getLogger(__name__)
@@ -91,12 +91,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _text(path: Path) -> str:
-    data = path.read_bytes()
-    is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_utf_16 else "utf-8-sig")
-    except UnicodeError:
-        return data.decode("utf-16" if is_utf_16 else "cp1252", errors="replace")
+    return path.read_bytes().decode(encoding_of(path), errors="replace")
 
 
 def cut_trace(path: Path, position: tuple[int, int]) -> None:
@@ -131,9 +126,7 @@ def trace_lines(path: Path, step: int | None = None) -> Iterator[dict[str, Any]]
     """The whole lines of a trace, or those of one step."""
     if not path.exists():
         return
-    with path.open("rb") as file:
-        is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if is_utf_16 else "utf-8-sig", errors="replace") as text:
+    with path.open(encoding=encoding_of(path), errors="replace") as text:
         for line in text:
             if step is None or f'"step": {step},' in line:
                 with suppress(ValueError, TypeError):

@@ -93,9 +93,12 @@ def load(path: Path, mmap: bool = False) -> Checkpoint:
             path, map_location="cpu", weights_only=True, mmap=mmap and _is_an_archive(path)
         )
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        cause = "holds more than tensors and plain data"
+        if not _is_an_archive(path):  # torch 2.16 refuses them all, and 2.14 those that hold objects
+            cause = "is not in the zip format that torch has written since 1.6"
         raise UserError(
-            f"{path} holds more than tensors and plain data, and loading it could run code. If you trust it, "
-            "open it yourself and save its tensors alone."
+            f"{path} {cause}, and loading it could run code. If you trust it, open it yourself with "
+            "torch.load(FILE, weights_only=False), and save its tensors alone."
         ) from error
     if not isinstance(checkpoint, dict):
         raise UserError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")

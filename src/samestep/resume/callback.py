@@ -1,7 +1,6 @@
 """`ExactResume`, the callback that saves, stops and continues a fit. It acts only between two batches."""
 
 import copy
-import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -28,15 +27,12 @@ from samestep.resume.keeper import Keeper
 from samestep.resume.losses import Losses, has_loss_scale
 from samestep.resume.position import Phase
 from samestep.resume.prologue import Prologue
-from samestep.resume.rescue import Rescue
 from samestep.resume.restart import Restart
 from samestep.resume.snapshot import Snapshot
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import Store
 from samestep.turns.callback import OnVirtualDevices
 from samestep.watchdog import STOP_TIMEOUT
-
-log = logging.getLogger(__name__)
 
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
@@ -87,10 +83,8 @@ class ExactResume(Callback, Supervisor):
         self.keeper, self.losses = Keeper(), Losses(history.record)
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
         self._cursors: dict[str, Any] = {}  # of any streams, likewise
-        self._cursors_before_step: dict[str, Any] = {}
         self._restart: Restart | None = None
         self._before_validation: Snapshot | None = None
-        self._latest_validation: Snapshot | None = None  # the same, kept for an exception until the next step
         self._logged: dict[str, Any] = {}  # the latest of `logs.logged_by_step`
         self._stopping_since = math.inf
         self._kept_step = 0
@@ -123,10 +117,7 @@ class ExactResume(Callback, Supervisor):
         urgent, diverged = self.cannot_wait() or step.is_missing, bool(self.losses.diverged)
         # A script's ranks may each follow a sampler of their own.
         is_alone = loader.devices.ranks != self.ranks and loader.combination.sources[0].plain
-        changed = loader.training and self.rescue.has_own_changes()
-        agreed = agree(
-            self.ranks, step, signal, save_due, diverged, is_alone, urgent, changed, self.store.activity
-        )
+        agreed = agree(self.ranks, step, signal, save_due, diverged, is_alone, urgent, self.store.activity)
         self.store.go_on(agreed.activity)
         if agreed.diverged:
             self._require_finite_losses()
@@ -157,8 +148,7 @@ class ExactResume(Callback, Supervisor):
 
     def _before_training(self, step: Step, agreed: Agreement) -> None:
         trainer, every = self.trainer, self.policy.every_n_steps
-        pulse.own.step, self._checksum, self._latest_validation = trainer.global_step, agreed.checksum, None
-        self.rescue.ranks_may_differ = agreed.changed
+        pulse.own.step = trainer.global_step
         if self.saves_at_once:
             self.saves_at_once, self.state.position = False, None
             self._save("batch", agreed.checksum, final=True)
@@ -171,9 +161,6 @@ class ExactResume(Callback, Supervisor):
                 or (every and trainer.global_step // every > saved_step // every)
             ):
                 self._save("batch", agreed.checksum, background=self.policy.background)
-            if not loops.skips_backward(trainer):
-                self.rescue.before_step(loops.position(trainer, self.epoch, self.batch, "batch"))
-                self._cursors_before_step = self._cursors
         if step.cursors:
             loops.follow_stream(trainer, self.batch + 1, step.is_last)
         if not self._takes_turns():
@@ -212,39 +199,14 @@ class ExactResume(Callback, Supervisor):
             self._kept_step, self._batch_began = step, time.monotonic()
 
     def _write(self, snapshot: Snapshot, background: Background = False) -> None:
-        self._latest_validation = None
         if snapshot.state.position != self.state.position:  # unless this position is saved already
             checkpoint = self._completed(snapshot)
             # Without its tensors, which must not outlive the step.
             then = partial(self.on_save, replace(snapshot.state, weights={}, by_rank={}), self.trainer)
             self.store.save(checkpoint, background, then)
             self.state.position = snapshot.state.position
-            self.rescue.note_checkpoint(TrainingState.of(checkpoint))
         if not background:
             self.store.finish()
-
-    def _save_last_whole_step(self) -> None:
-        """After an exception, before any other callback has reacted to it."""
-        if self.ranks.rank != 0 or not self.policy.mid_epoch or not self.state.position or self.start:
-            return
-        if self.store.mesh:  # rank zero has only its own shards
-            return
-        with suppress(Exception), pulse.saving():  # the device may be unusable by now, or a loss not finite
-            if (snapshot := self._last_whole_step()) and self.rescue.stands_for_all_ranks(snapshot.state):
-                self.ranks = self.keeper.ranks = self.store.ranks = Ranks()
-                self._write(snapshot)
-                log.warning(f"The run is saved up to step {self.trainer.global_step}, before the error.")
-
-    def _last_whole_step(self) -> Snapshot | None:
-        if snapshot := self._latest_validation:
-            return snapshot if snapshot.is_untouched() else None
-        self.turns.on_train_batch_end()  # it has changed the dropout layers for the batch
-        if not self.rescue.undo_step():
-            return None
-        snapshot = self._snapshot("batch", self._checksum)
-        snapshot.state.position = self.rescue.position
-        snapshot.state.cursors = cursors.encoded(self._cursors_before_step)
-        return snapshot if self.rescue.has_no_hidden_change(snapshot.state) else None
 
     def _snapshot(self, phase: Phase, checksum: int | None = None) -> Snapshot:
         trainer = self.trainer
@@ -272,8 +234,7 @@ class ExactResume(Callback, Supervisor):
         self.keeper.ddp.share_buffers()
         snapshot = self._snapshot("validation")
         snapshot.outlast_validation(self.trainer)
-        self._before_validation = self._latest_validation = snapshot
-        self.rescue.ranks_may_differ = any(self.ranks.all_gather(self.rescue.has_own_changes()))
+        self._before_validation = snapshot
         try:
             return run()
         finally:
@@ -327,7 +288,6 @@ class ExactResume(Callback, Supervisor):
         for part, wrapper in parts.items():
             self.keeper.cleanup.enter_context(loops.around(trainer, part, wrapper))
         self.keeper.cleanup.callback(self.store.finish_alone)
-        self.rescue, self.keeper.on_error = Rescue(trainer, self.keeper.cleanup), self._save_last_whole_step
         if self.start:
             self._restart = Restart(trainer, self.keeper, self.start, self._on_arrival)
             saved, self.epoch, self.batch = (
@@ -399,8 +359,6 @@ class ExactResume(Callback, Supervisor):
         run(fetcher)
 
     def _on_arrival(self) -> None:
-        assert self._restart
-        self.rescue.note_checkpoint(self._restart.saved)
         self._newly_logged()
         self.start = self._restart = None  # free its memory
 
@@ -414,14 +372,10 @@ class ExactResume(Callback, Supervisor):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batch_began = time.monotonic()
 
-    def on_before_optimizer_step(self, *_: Any) -> None:
-        self.rescue.end_step()
-
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.batch, self._cursors = batch_idx + 1, self._cursors_after
-        self.rescue.end_step()
         outputs = outputs if isinstance(outputs, dict) else {}
         # A `Task` returns "terms". Any other module returns a loss, or nothing.
         self._terms = outputs.get("terms", {"loss": outputs["loss"]} if "loss" in outputs else {})

@@ -1,7 +1,7 @@
 """Hyperparameters may be any objects. A checkpoint holds descriptions of them, and a resume compares those."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.resume import migrations
 from samestep.resume.state import Checkpoint
 from samestep.resume.store import plain
 
@@ -19,17 +20,19 @@ def made_plain(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint | {key: described(checkpoint[key]) for key in _KEYS if key in checkpoint}
 
 
-def described(value: Any, briefly: bool = False) -> Any:
-    """Plain data as it is, and text for anything else. `briefly`, that is its type's name, as in format 1."""
+def described(value: Any, describe_object: Callable[[Any], Any] | None = None) -> Any:
+    """Plain data as it is, and text for anything else."""
     value = plain(vars(value) if isinstance(value, Namespace) else value)
     if isinstance(value, Mapping):
-        return {_key(key): described(entry, briefly) for key, entry in value.items()}
+        return {_key(key): described(entry, describe_object) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [described(entry, briefly) for entry in value]
+        return [described(entry, describe_object) for entry in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if briefly:
-        return type(value).__name__
+    return (describe_object or _described_object)(value)
+
+
+def _described_object(value: Any) -> Any:
     if isinstance(value, Enum | torch.dtype | range | complex | bytes):
         return str(value)
     if isinstance(value, set | frozenset):
@@ -47,7 +50,7 @@ def _key(key: Any) -> Any:
 
 def changes(saved: dict[str, Any], hparams: Any) -> list[str]:
     """A phrase for each that is not as `saved`. As text, nan equals itself."""
-    now, brief = described(hparams), described(hparams, briefly=True)
+    now, brief = described(hparams), described(hparams, migrations.type_name)
     return [
         f"{key}: {saved.get(key)} -> {new}"
         for key, new in now.items()

@@ -5,7 +5,6 @@ structure are repeated, and the values are loaded.
 """
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +42,6 @@ class Keeper(Callback):
 
     def __init__(self) -> None:
         self.cleanup = ExitStack()  # closes when the fit ends
-        self.on_error: Callable[[], None] = lambda: None  # just before that, after an exception
         self.counters: dict[str, int] | None = None  # a resumed fit's, from `on_train_start` on
         self._datasets: list[Any] = []  # those of the first loaders
         self._scalars: dict[str, Any] = {}  # the attributes' values before start hooks that run again
@@ -72,10 +70,7 @@ class Keeper(Callback):
     def on_fit_end(self, *_: Any, **__: Any) -> None:
         self.cleanup.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, Exception):
-            self.on_error()
-        self.cleanup.close()
+    on_exception = on_fit_end
 
     def _sketch_data(self, pristine: bool) -> None:
         for kind, loaders in (

@@ -10,10 +10,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from samestep import schedules
 from samestep.errors import UserError
+from samestep.resume import migrations
 from samestep.resume.internals import logs, loops
 from samestep.resume.keeper import Keeper
 from samestep.resume.logged import dealt_anew
-from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.state import KEY, Checkpoint, TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class Restart:
 
     def on_fit_start(self) -> None:
         self._warn_of_fixed_plans()
+        if self.trainer.is_global_zero:
+            migrations.warn_of_other_noise(self.checkpoint[KEY])
         self.keeper.counters = asdict(self.at)
         self.keeper.restore_early(self.checkpoint, self.saved)
 

@@ -7,6 +7,7 @@ format, so read "Changing the checkpoint format" in docs/architecture.md before 
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
+from samestep.resume import migrations
 from samestep.resume.best import Best
 from samestep.resume.position import Position
 from samestep.resume.structure import Structure
@@ -14,7 +15,7 @@ from samestep.turns.record import DeviceRecord
 
 FORMAT = 2
 SHARDED_FORMAT = 3  # format 2 with its large tensors in other files: see `shards.py`
-READABLE = (1, 2, 3)  # format 2 added `devices` and the fields after it, up to `cursors`
+READABLE = (1, 2, 3)  # `migrations.py` has what the earlier ones need
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]
@@ -29,6 +30,8 @@ class TrainingState:
     position: Position | None = None
     batches: int | None = 0
     """An epoch's length. A resume checks it, to notice other data or another batch size. A stream's is known last."""
+    pads_epochs: bool = True
+    """Whether a script's epoch has the steps that `DistributedSampler` would add. Only a migration unsets it."""
     checksum: int | None = None
     """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)
@@ -66,20 +69,12 @@ class TrainingState:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "TrainingState":
         """The state in a checkpoint. A file from another code base has an empty one."""
-        saved = checkpoint.get(KEY) or {}
+        saved = migrations.training_state(checkpoint.get(KEY) or {})
         state = cls(**{name: saved[name] for name in vars(cls()) if saved.get(name) is not None})
         state.position = Position(**saved["position"]) if state.position else None
         state.best = Best(**saved["best"]) if state.best else None
         state.structure = Structure(**saved["structure"]) if state.structure else None
-        state.devices = DeviceRecord(**saved.get("devices", {}))
-        if state.position and not state.history:
-            row = saved.get("row")
-            state.history = {
-                "rows": [row] if row else [],
-                "step": row["step"] if row else state.position.step,
-            }
-        if saved.get("format") == 1:
-            state.devices = DeviceRecord(len(state.logged), format_1=True, finds_unused=True, watched=True)
+        state.devices = DeviceRecord(**saved["devices"])
         return state
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:

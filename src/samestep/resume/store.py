@@ -26,12 +26,10 @@ from samestep.remote.urls import shown, url_of
 from samestep.resume import shards
 from samestep.resume.archives import Damaged, write
 from samestep.resume.background import Background, Copies, Write
-from samestep.resume.loading import load, load_on, read, read_model, read_outline, verify
-from samestep.resume.state import FORMAT, KEY, Checkpoint
+from samestep.resume.loading import load_on, read_model, read_outline, verify
+from samestep.resume.loading import read as read  # the manual names it here
+from samestep.resume.state import Checkpoint
 from samestep.resume.uploads import Uploads
-
-__all__ = ["FORMAT", "KEY", "Damaged", "Store", "load", "locked", "plain", "read", "verify", "write"]
-__all__ += ["Activity", "weights_in", "weights_sha256"]
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from samestep.files import copy, set_aside, write_json
 from samestep.remote.fetching import fetch
 from samestep.remote.mirror import PATIENCE, upload
 from samestep.remote.urls import shown
-from samestep.resume import shards, store
+from samestep.resume import migrations, shards, store
 from samestep.resume.callback import Policy
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, Checkpoint, TrainingState
@@ -54,6 +54,8 @@ def claim(
     if not (run and run.start):
         _require_a_start(job, identity, origin, finding.siblings(job, identity.digest)[-1])
     if not run:
+        if not (origin or (job.sweep_folder and any(job.sweep_folder.glob("*/run.json")))):
+            migrations.refuse_false(job.cfg.get("virtual_devices"))
         finding.mention_unfinished(job, identity)
         run = RunFolder(finding.unused(job, identity), about={"id": uuid.uuid4().hex[:12]})
         _lock(job, run, cleanup)
@@ -126,7 +128,7 @@ def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: 
             raise UserError(
                 f"resume.path={shown(origin)} holds no whole training state. For its weights, use init_from."
             )
-        if differences := identity.differences(identity.migrated(saved.settings, saved.config)):
+        if differences := identity.differences(saved.settings):
             lines = [f"resume.path={shown(origin)} was trained with other settings or data:", *differences]
             raise UserError("\n  ".join(lines) + "\nRestore them, or take its weights alone with init_from.")
     elif job.settings.resume.policy == "must":

@@ -7,14 +7,12 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.errors import UserError
 from samestep.remote.fetching import look_for_runs
 from samestep.remote.urls import shown
-from samestep.resume import store
+from samestep.resume import migrations, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
 from samestep.runs import provenance
@@ -35,8 +33,8 @@ def look_in_bucket(job: Job) -> None:
 def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
     """The newest of the runs with these settings, or else the newest that they would make longer."""
     is_named, refusal = bool(job.settings.run.dir and not job.sweep_folder), None
-    # The first release may have named it by another digest.
-    paths = dict.fromkeys(siblings(job, identity.former_digest) + siblings(job, identity.digest))
+    earlier_digest = short_digest(migrations.settings_in_earlier_names(identity.settings))
+    paths = dict.fromkeys(siblings(job, earlier_digest) + siblings(job, identity.digest))
     runs = [RunFolder(path, about=_about(path, identity, is_named)) for path in reversed(paths)]
     for run in sorted(runs, key=lambda run: short_digest(run.about.get("settings")) != identity.digest):
         if not run.about:
@@ -92,11 +90,7 @@ def store_of(folder: Path) -> store.Store:
 def _about(folder: Path, identity: Identity, is_named: bool) -> dict[str, Any]:
     """What its run.json says or would say. It is empty if the folder holds no run."""
     about = RunFolder(folder).read("run.json") or _from_a_checkpoint(folder, identity, is_named)
-    if about and identity.former_digest != identity.digest:
-        with suppress(OSError, ValueError, yaml.YAMLError):
-            if isinstance(config := yaml.safe_load((folder / "config.yaml").read_bytes()), dict):
-                about["settings"] = identity.migrated(about["settings"], config)
-    return about
+    return migrations.run_json(about, folder)
 
 
 def _from_a_checkpoint(folder: Path, identity: Identity, is_named: bool) -> dict[str, Any]:

@@ -4,15 +4,15 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 from samestep.config.fields import declared_keys, parse
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import Settings, is_location, observers
 from samestep.remote.fetching import fetch
+from samestep.resume import migrations
 from samestep.runs.code import source_files
 
 NEUTRAL = tuple(key for key, each in declared_keys(Settings) if each.metadata["identity"] == "never")
@@ -22,22 +22,8 @@ UNSET = "unset"
 
 RAISABLE = ("trainer.max_epochs", "trainer.max_steps")
 
-# The first release left any callback with one of these names out of the identity, a user's own too.
-ONCE_NEUTRAL = [f"callbacks.{name}" for name in ("learning_rate", "model_summary", "throughput", "probe")]
-
 # Under these keys are a constructor's arguments, for which null is a value like any other.
 _ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
-
-
-def as_released(node: Any) -> Any:
-    """Without those of a shipped reader's `added_arguments` that are null. Its hash is then as before it had them."""
-    if isinstance(node, list):
-        return [as_released(entry) for entry in node]
-    if not isinstance(node, Mapping):
-        return node
-    is_shipped = str(node.get("_target_")).startswith("samestep.tasks.")
-    added = getattr(resolve_name(node["_target_"]), "added_arguments", ()) if is_shipped else ()
-    return {key: as_released(value) for key, value in node.items() if not (value is None and key in added)}
 
 
 def neutral(key: str, groups: Sequence[str] = NEUTRAL) -> bool:
@@ -52,7 +38,7 @@ def counted(cfg: Config, declared: type = Settings) -> dict[str, Any]:
     never = [key for key in identity if identity[key] == "never"]
     never += [f"callbacks.{name}" for name in observers(cfg)]
     found = {}
-    for key, value in flattened(as_released(cfg)):
+    for key, value in flattened(migrations.as_counted(cfg)):
         unset = value is None and not key.startswith(_ARGUMENTS)
         at_default = key in defaults and value == defaults[key]
         if not (unset or at_default or neutral(key, never)):
@@ -67,8 +53,7 @@ def identifying_settings(
     settings = {
         key: value * batch_factor if value and key.endswith(".batch_size") else value
         for key, value in counted(cfg).items()
-        # `virtual_devices=false` is how a run goes on, and not another run.
-        if not (fingerprint and is_location(key)) and (key, value) != ("virtual_devices", False)
+        if not (fingerprint and is_location(key))
     }
     if "sources" in cfg["dataset"]:  # dicts compare without order, but `concat` has one
         settings["order of sources"] = [key for key in settings if re.search(r"sources\..*_target_$", key)]
@@ -112,17 +97,6 @@ class Identity:
     def digest(self) -> str:
         return short_digest(self.settings)
 
-    @property
-    def former_digest(self) -> str:
-        """The digest that the first release gave the same command."""
-        kept = {key: value for key, value in self.settings.items() if not neutral(key, ONCE_NEUTRAL)}
-        return short_digest(kept)
-
-    def migrated(self, earlier: dict[str, Any], earlier_cfg: Config) -> dict[str, Any]:
-        """An earlier run's settings, completed from its config by those that the first release left out."""
-        left_out = {key for key in self.settings if neutral(key, ONCE_NEUTRAL)}
-        return {key: value for key, value in flattened(earlier_cfg) if key in left_out} | earlier
-
     def differences(self, earlier: dict[str, Any]) -> list[str]:
         """Why a run with the `earlier` settings cannot go on with these. Raising its limits is allowed."""
         return [
@@ -134,8 +108,7 @@ class Identity:
     def changes(self, about: dict[str, Any]) -> str:
         """What has changed, in words, since the run whose run.json is `about` was started."""
         changed = ["source code"] if about["code"] != self.code else []
-        # Image sets once knew only their files' sizes. The digest of the contents follows those, after a "+".
-        revisions = (self.revision, re.sub(r"\+[0-9a-f]{16}", "", self.revision))
+        revisions = (self.revision, migrations.earlier_revision(self.revision))
         if about["revision"] not in revisions or self.initial_weights not in (
             None,
             about.get("initial_weights"),

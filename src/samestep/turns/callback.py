@@ -102,7 +102,7 @@ class OnVirtualDevices(Callback):
         record = self.observer.record
         loader.learnt.unbatched, loader.learnt.time_first = set(record.unbatched), set(record.time_first)
         normalises = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
-        loader.needs_pairs = normalises and not loader.devices.format_1  # BatchNorm fails on a single row
+        loader.needs_pairs = normalises  # BatchNorm fails on a single row
 
     # Before a step. Whatever runs once per step draws the same random numbers on all ranks.
 
@@ -148,8 +148,8 @@ class OnVirtualDevices(Callback):
             if self.trainer.lightning_module.automatic_optimization:
                 raise internals.Skipped
             return None
-        # With fixed virtual devices, torch's own dropout is the same on any ranks. Format 1 left scripts alone.
-        if not (loader.devices.fixed or (self.script and loader.devices.format_1)):
+        # With fixed virtual devices, torch's own dropout is the same on any ranks.
+        if not loader.devices.fixed:
             self._until_batch_end.enter_context(row_dropout(self.trainer.lightning_module, self.script))
         with _explained(loader):
             if loader.devices.takes_turns:
@@ -233,7 +233,7 @@ class OnVirtualDevices(Callback):
             self._gradients = []
         else:
             # DDP weighs all ranks alike, also where a batch gives some more rows than others.
-            if loader.step.weight != 1 and not loader.devices.format_1:
+            if loader.step.weight != 1:
                 loss = loss * loader.step.weight
             with _explained(loader):
                 self._lightnings_backward(loss, model, *args, **kwargs)
@@ -254,7 +254,7 @@ class OnVirtualDevices(Callback):
             devices.ranks, own, self.trainer.strategy.root_device, "the step's logs"
         )
         terms = mean_terms({index: everyones[index] for index in step.rows_by_device}, step.rows_by_device)
-        if isinstance(output, dict) and "terms" in output and not (devices.format_1 and output["terms"]):
+        if isinstance(output, dict) and "terms" in output:
             return output | {"terms": terms}
         return output
 

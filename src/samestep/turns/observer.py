@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
@@ -41,17 +40,12 @@ class Observer:
     def note_devices(self, devices: VirtualDevices, step: int) -> None:
         """Before each training batch."""
         record = self.record
-        if record.count and step and (record.count, record.format_1) != (devices.count, devices.format_1):
-            change: dict[str, Any] = {
-                "step": step,
-                "virtual_devices": [record.count, devices.count],
-                "causes": [],
-            }
-            if record.format_1 != devices.format_1:
-                change["causes"].append("virtual_devices=false draws other random numbers")
-            record.changes.append(change)
+        if record.count and step and record.count != devices.count:
+            record.changes.append(
+                {"step": step, "virtual_devices": [record.count, devices.count], "causes": []}
+            )
             record.watched = False
-        record.count, record.fixed, record.format_1 = devices.count, devices.fixed, devices.format_1
+        record.count, record.fixed = devices.count, devices.fixed
 
     def describe(self, loader: Loader) -> None:
         """Once, before the first batch."""
@@ -71,7 +65,7 @@ class Observer:
         if record.obstacle:
             self._require_lockstep(loader)
         with ExitStack() as stack:
-            if stage not in self._checked and not loader.devices.format_1:
+            if stage not in self._checked:
                 note = partial(self.note_obstacle, loader)
                 stack.enter_context(noting_collectives(trainer.strategy, note))
                 if loader.devices.takes_turns:
@@ -143,10 +137,9 @@ class Observer:
                     f"{after} virtual devices: {'; '.join(change['causes'])}. {way_out}",
                 )
         elif causes:
-            message = f"This model depends on the device count: {'; '.join(causes)}."
-            if record.format_1 and record.count > 1 and RANDOM in record.dependence:
-                message += " Under virtual_devices=false, all devices draw the same numbers."
-            self._warn("dependence", f"{message} {way_out}")
+            self._warn(
+                "dependence", f"This model depends on the device count: {'; '.join(causes)}. {way_out}"
+            )
 
     def _warn(self, topic: str, message: str) -> None:
         if self.say and topic not in self._warned:
@@ -182,8 +175,7 @@ class Observer:
         for _ in loader.scope.tickets:  # our own noise has drawn these
             draw_ticket(replay)
         expected = [replay.get_state().numpy().tobytes(), *before[1:]]
-        first = 1 if loader.devices.format_1 else 0  # our own noise then draws unnoted from torch's generator
-        if _states()[first:] != expected[first:]:
+        if _states() != expected:
             self.record.dependence.setdefault(RANDOM, f"the step {RANDOM}")
 
     def note_obstacle(self, loader: Loader, obstacle: str) -> None:
@@ -207,7 +199,7 @@ class Observer:
         if len({max(1, len(rows.keys() & devices.of_rank(rank))) for rank in ranks}) > 1:
             raise UserError(
                 f"The model cannot take turns, because {self.record.obstacle}. Go on with {devices.count} "
-                "devices, or add virtual_devices=false."
+                "devices, or with one."
             )
 
     def _warn_of_rows(self, name: str) -> None:

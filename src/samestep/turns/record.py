@@ -16,13 +16,10 @@ class DeviceRecord:
     """Part of the training state, so its field names are part of the checkpoint format."""
 
     count: int = 0
-    """Of virtual devices, or 0 before the first start. It and the next two are as in `VirtualDevices`."""
+    """Of virtual devices, or 0 before the first start. It and the next are as in `VirtualDevices`."""
     fixed: bool = False
-    format_1: bool = False
     batch_sizes: list[int | None] = field(default_factory=list)
     """Under `samestep.fit`, those of the training loaders. They count per virtual device."""
-    finds_unused: bool = False
-    """Whether DDP looks for unused parameters whatever the script says, as it did in format 1."""
     watched: bool = False
     """Whether a step has been watched since `count` last changed."""
     dependence: dict[str, str] = field(default_factory=dict)
@@ -38,11 +35,11 @@ class DeviceRecord:
     @property
     def can_move(self) -> bool:
         """Whether other real devices can stand in for these."""
-        return bool(self.count) and not (self.format_1 or self.obstacle)
+        return bool(self.count) and not self.obstacle
 
 
 def choose(
-    asked: int | bool | None,
+    asked: int | None,
     ranks: Ranks,
     earlier: DeviceRecord,
     obstacle: str = "",
@@ -53,8 +50,6 @@ def choose(
         if obstacle:
             raise refusal(f"virtual_devices={asked}", obstacle)
         return VirtualDevices(ranks, asked, fixed=True)
-    if asked is False or earlier.format_1:
-        return VirtualDevices(ranks, ranks.world_size, format_1=True)
     count = earlier.count if keeps_count and earlier.count else max(earlier.count, ranks.world_size)
     if count != ranks.world_size and (obstacle := obstacle or earlier.obstacle):
         if ranks.rank == 0:

@@ -28,7 +28,7 @@ def verify(
     val_dataloaders: Any = None,
     datamodule: Any = None,
     *,
-    virtual_devices: int | bool | None = None,
+    virtual_devices: int | None = None,
     **of_fit: Any,
 ) -> None:
     """Test whether `samestep.fit` with these arguments keeps the promise. If not, this says why and raises.

@@ -1,4 +1,5 @@
 import math
+import zipfile
 
 import numpy as np
 import open_clip
@@ -183,7 +184,6 @@ def test_pretrained_weights_from_a_file_or_the_hub(source, clip, tmp_path, monke
     torch.testing.assert_close(model.base_model.state_dict(), state, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -205,7 +205,9 @@ def test_unusable_weights_are_refused_with_the_ways_out(source, cause, clip, tmp
         {name: value for name, value in clip.state_dict().items() if name != "visual.proj"}, "partial.pt"
     )
     torch.save({"visual.proj": Payload(tmp_path / "ran")}, "code.pt")
-    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save("script.pt")
+    with zipfile.ZipFile("script.pt", "w") as archive:  # as torch.jit.save laid it out, while torch had that
+        for name in ("data.pkl", "code/__torch__.py", "constants.pkl", "version"):
+            archive.writestr(f"script/{name}", "")
     (tmp_path / "page.safetensors").write_text("<html>Sign in</html>")
     with pytest.raises(UserError, match=f"(?s)model.pretrained={source} .*{cause}.*null for random"):
         small(pretrained=source).initialize(None)

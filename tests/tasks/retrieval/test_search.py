@@ -4,6 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
+from samestep.commands.outputs import own_output
 from samestep.errors import UserError
 from samestep.tasks.retrieval.data import read
 from samestep.tasks.retrieval.images import decode
@@ -64,11 +65,15 @@ def test_only_changed_images_are_encoded_again(search, model, folder, monkeypatc
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "pdf", "svg"])
 def test_the_picture_replaces_only_an_earlier_one(suffix, search, tmp_path):
+    def as_predict_does():
+        with own_output(output):
+            return search(output=output)
+
     output = tmp_path / f"found.{suffix}"
-    assert search(output=output) == search(output=output)
+    assert as_predict_does() == as_predict_does()
     output.write_bytes(b"a photo")
-    with pytest.raises(UserError, match="not the picture of an earlier search"):
-        search(output=output)
+    with pytest.raises(UserError, match="not known as an unchanged output"):
+        as_predict_does()
     assert output.read_bytes() == b"a photo"
 
 

@@ -38,11 +38,3 @@ def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     with replaced(connector := trainer._checkpoint_connector, "_loaded_checkpoint", checkpoint):
         connector.restore_precision_plugin_state()
         connector.restore_optimizers_and_schedulers()
-
-
-def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """All of Lightning's entries but the loops."""
-    call_on_load_checkpoint(trainer, checkpoint)
-    trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
-    for restore_part in (restore_datamodule, restore_callbacks, restore_optimizers):
-        restore_part(trainer, checkpoint)

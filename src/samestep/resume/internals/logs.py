@@ -26,12 +26,6 @@ def logged_by_step(trainer: Trainer) -> dict[str, Tensor]:
     return found
 
 
-def running_values(trainer: Trainer) -> list[Tensor]:
-    """The epoch's running reductions. Logging a value replaces its tensor with a new one."""
-    metrics = trainer.fit_loop.epoch_loop._results.values()
-    return [metric.value for metric in metrics if metric.is_tensor and metric.meta.on_epoch]
-
-
 @contextmanager
 def without_logging(trainer: Trainer, owner: Any) -> Iterator[None]:
     """For a hook of the model or of a callback that is called again. It saves no checkpoint either."""

@@ -32,8 +32,3 @@ def reduction_of(metric: Metric, state: str) -> str:
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(module, "_orig_mod")
-
-
-def version_of(tensor: Any) -> int:
-    """It rises with each write in place, except through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version

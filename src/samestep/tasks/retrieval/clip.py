@@ -1,17 +1,16 @@
 """open_clip's two encoders as IRRA uses them, and their pretrained weights."""
 
 import math
-import pickle
 import zipfile
 from pathlib import Path
 
 import open_clip
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from samestep.errors import UserError
+from samestep.resume import archives, store
 from samestep.tasks.retrieval import internals
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
@@ -92,27 +91,16 @@ def _read_weights(pretrained: str) -> dict[str, Tensor]:
     file = Path(pretrained).expanduser()
     if not file.is_file():
         file = _download(pretrained)
-    try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        if _is_torchscript(file):
-            raise UserError(
-                f"model.pretrained={pretrained} is a TorchScript program, and loading it would run its code. "
-                f"{WAYS_OUT} If you trust it, torch.save(torch.jit.load(FILE).state_dict(), NEW) converts it."
-            )
-        state = torch.load(file, map_location="cpu", weights_only=True)
-        state = state.get("state_dict", state)
-        return {
-            name.removeprefix("module."): value for name, value in state.items() if torch.is_tensor(value)
-        }
-    except UserError:
-        raise
-    except Exception as error:  # a damaged file can fail in any way
-        cause = (
-            "it holds more than tensors" if isinstance(error, pickle.UnpicklingError) else f"{error!r:.200}"
-        )
+    if _is_torchscript(file):
         raise UserError(
-            f"model.pretrained={pretrained} is not a file of weights: {cause}. {WAYS_OUT}"
+            f"model.pretrained={pretrained} is a TorchScript program, and loading it would run its code. {WAYS_OUT} "
+            "If you trust it, torch.save(torch.jit.load(FILE).state_dict(), NEW) converts it under torch 2.14."
+        )
+    try:
+        return store.weights_in(archives.read(file))
+    except UserError as error:
+        raise UserError(
+            f"model.pretrained={pretrained} is not a file of weights: {error} {WAYS_OUT}"
         ) from None
 
 

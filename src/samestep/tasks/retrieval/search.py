@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 BATCH_SIZE = 64
 MAX_PICTURED = 50
-MARK = "samestep search"  # in the picture's metadata, so that no other file is taken for one and replaced
 
 
 class Embedder(Protocol):
@@ -57,10 +56,6 @@ def answer(
         raise UserError(f"top={top} should be a whole number, 1 or more.")
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise UserError(f"output={output} should end in .png, .jpg, .pdf or .svg.")
-    if output.is_file() and MARK.encode() not in output.read_bytes():
-        raise UserError(
-            f"output={output} exists, and is not the picture of an earlier search. Choose another file."
-        )
     if gallery is not None:
         images = _folder_gallery(Path(str(gallery)).expanduser(), model.image_size, leave_out=output)
     elif (test := data().test) is not None:
@@ -94,9 +89,7 @@ def answer(
     ]
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        jpeg = output.suffix.lower() in (".jpg", ".jpeg")
-        mark: Any = {"pil_kwargs": {"comment": MARK}} if jpeg else {"metadata": {"Title": MARK}}
-        sheet([(query, tiles)]).savefig(output, dpi=100, **mark)
+        sheet([(query, tiles)]).savefig(output, dpi=100)
     except OSError as error:
         raise UserError(
             f"output={output} cannot be written: {error.strerror}. Choose another file."

@@ -115,7 +115,3 @@ def _settings(settings: Mapping[str, Any], *kinds: type) -> tuple[Protocol, Opti
     if unknown := sorted(set(settings) - set(known)):
         raise UserError(f"dataset.{unknown[0]} is not a setting of this data set. Known: {', '.join(known)}.")
     return pick(Protocol, settings), pick(Options, settings)
-
-
-# Its YAML file has gained these since its release. As null, they are no part of a run's identity.
-traffic_file.added_arguments = ("time_columns", "time_format", "resample")  # type: ignore[attr-defined]

@@ -1,6 +1,5 @@
 """CSV as people save it: any usual encoding and delimiter, with title rows, empty rows and decimal commas."""
 
-import codecs
 import csv
 import logging
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from samestep.charsets import encoding_of
 from samestep.errors import UserError
 from samestep.tasks.traffic.readers import numbers as spelling
 from samestep.tasks.traffic.readers.header import Row, find_header, holds_text
@@ -29,7 +29,7 @@ class TextTable(Table):
     def __init__(self, path: Path, options: Options) -> None:
         self.path, self.options = path, options
         self.missing = options.missing_cells()
-        self.encoding = _encoding(path)
+        self.encoding = encoding_of(path)
         self.delimiter = max(DELIMITERS, key=self._rows_split_alike)
         if not self._rows_split_alike(self.delimiter):
             self.delimiter = ";"  # one column, whose commas would be decimal marks
@@ -48,7 +48,7 @@ class TextTable(Table):
         return f"line {self._lines[row]}"
 
     def read(self, labels: list[int], numbers: list[int]) -> tuple[list[pd.Series], np.ndarray]:
-        with self.path.open(encoding=self.encoding) as file:
+        with self.path.open(encoding=self.encoding, errors="replace") as file:
             at_most = 1 + sum(text.count("\n") for text in iter(partial(file.read, 1 << 20), ""))
         # Rows are parsed into their final place, so the text is never in memory as a whole.
         values = np.empty((at_most, len(numbers)))
@@ -200,21 +200,3 @@ class TextTable(Table):
             "if the column is not a sensor, list those that are in dataset.columns; if it holds the time, "
             "set dataset.time_columns and dataset.time_format."
         )
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in start:
-            raise UserError(f"{path} is not CSV text. Save it as CSV (UTF-8), Parquet, .npz or .h5.")
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            return "cp1252"  # what Excel writes on Windows; only names can differ in another code page
-    return "utf-8-sig"

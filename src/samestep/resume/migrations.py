@@ -1,0 +1,147 @@
+"""All that the runs of earlier releases need. Other code knows only today's format. Nothing here imports torch.
+
+Format 1 had no virtual devices. Its runs, and those of format 2 under `virtual_devices=false`, drew one stream of
+random numbers for all devices. They go on with the same batches and today's random numbers.
+"""
+
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep.config.nodes import Config, flattened, targets
+from samestep.config.settings import observers
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Saved = dict[str, Any]  # a checkpoint's entry "samestep"
+
+OTHER_NOISE = "dropout and other noise come from other random numbers than before"
+
+UNCOUNTED_CALLBACKS = [
+    f"callbacks.{name}" for name in ("learning_rate", "model_summary", "throughput", "probe")
+]
+"""Format 1 left any callback of these names out of a run's identity. The name of a sweep's folder still does."""
+
+_ADDED_ARGUMENTS = {r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample")}
+"""By a pattern for a shipped reader's `_target_`, the keys that its YAML file has gained."""
+
+
+# Checkpoints.
+
+
+def training_state(saved: Saved) -> Saved:
+    """In today's format. `saved` stays as it is."""
+    had_shared_noise = _had_shared_noise(saved)
+    if saved.get("format") == 1:
+        saved = _from_format_1(saved)
+    devices = _without(saved.get("devices", {}), "format_1", "finds_unused")
+    saved = saved | {"devices": devices, "study": saved.get("study") and _without(saved["study"], "format_1")}
+    if had_shared_noise and saved.get("position"):
+        counts = [devices["count"]] * 2
+        change = {"step": saved["position"]["step"], "virtual_devices": counts, "causes": [OTHER_NOISE]}
+        devices["changes"] = [*devices.get("changes", []), change]
+        saved["pads_epochs"] = False
+    return saved
+
+
+def _from_format_1(saved: Saved) -> Saved:
+    run, row, position = saved.get("run", {}), saved.get("row"), saved.get("position")
+    count = len(saved.get("logged") or [])
+    if {"config", "choices", "facts"} <= run.keys():  # and not a script's hyperparameters
+        run = run | {"facts_in_kwargs": False}
+        if run.get("settings"):
+            run["settings"] = _settings_of_format_1(run["settings"], run["config"])
+        if run["config"].get("trainer", {}).get("use_distributed_sampler") is False:
+            count = 1
+    history = position and {"rows": [row] if row else [], "step": row["step"] if row else position["step"]}
+    return saved | {"run": run, "history": history, "devices": {"count": count, "watched": True}}
+
+
+def _had_shared_noise(saved: Saved, virtual_devices: Any = None) -> bool:
+    if "format_1" in (study := saved.get("study") or {}):  # of `false`, only a study's command knew
+        return study["format_1"] or virtual_devices is False
+    return saved.get("format") == 1 or saved.get("devices", {}).get("format_1", False)
+
+
+def warn_of_other_noise(saved: Saved, virtual_devices: Any = None) -> None:
+    """When training goes on from this checkpoint, under a command that says `virtual_devices`."""
+    if _had_shared_noise(saved, virtual_devices):
+        log.warning(
+            f"This run is from an earlier samestep. It goes on with the same batches, but {OTHER_NOISE}. So it "
+            "will not end at the weights that it would have."
+        )
+
+
+def type_name(hyperparameter: Any) -> str:
+    """All that format 1 kept of a script's hyperparameter that is an object."""
+    return type(hyperparameter).__name__
+
+
+def _without(entries: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in entries.items() if name not in names}
+
+
+# Settings, and the names of folders.
+
+
+def run_json(about: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """What the run.json in `folder` says, with its settings as they count today."""
+    if about.get("format") == 1:
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            if isinstance(config := yaml.safe_load((folder / "config.yaml").read_bytes()), dict):
+                return about | {"settings": _settings_of_format_1(about["settings"], config)}
+    return about
+
+
+def _settings_of_format_1(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Completed from the run's config by the callbacks that were left out."""
+    counted = {
+        name: node
+        for name, node in (config.get("callbacks") or {}).items()
+        if f"callbacks.{name}" in UNCOUNTED_CALLBACKS
+        and name not in observers(config)
+        and targets(node) != {"samestep.run.progress.Throughput"}  # the preset, by its path then
+    }
+    return dict(flattened({"callbacks": counted})) | settings
+
+
+def settings_in_earlier_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those whose digest has named this run's folder, if it began in format 1."""
+    left_out = tuple(f"{key}." for key in UNCOUNTED_CALLBACKS)
+    return {key: value for key, value in settings.items() if not f"{key}.".startswith(left_out)}
+
+
+def as_counted(config: Config) -> Config:
+    """A config as its identity takes it."""
+    return without_added_arguments(config | {"virtual_devices": config.get("virtual_devices") or None})
+
+
+def without_added_arguments(node: Any) -> Any:
+    """A config without the null arguments that a shipped reader has gained, so that its digests stay the same."""
+    if isinstance(node, list):
+        return [without_added_arguments(entry) for entry in node]
+    if not isinstance(node, Mapping):
+        return node
+    target = str(node.get("_target_"))
+    added = [
+        name for pattern, names in _ADDED_ARGUMENTS.items() if re.fullmatch(pattern, target) for name in names
+    ]
+    unset = [name for name in added if node.get(name) is None]
+    return {key: without_added_arguments(value) for key, value in _without(node, *unset).items()}
+
+
+def earlier_revision(revision: str) -> str:
+    """Image sets once knew only their files' sizes. The digest of the contents follows those, after a "+"."""
+    return re.sub(r"\+[0-9a-f]{16}", "", revision)
+
+
+def refuse_false(virtual_devices: Any) -> None:
+    """For all but a stored run, whose command may still say `virtual_devices=false`. There it means null."""
+    if virtual_devices is False:
+        raise UserError("virtual_devices=false only continues a run that has begun with it. Leave it out.")

@@ -1,1 +1,0 @@
-from samestep.runs.identity import NEUTRAL, RAISABLE, Identity, neutral, short_digest

@@ -1,1 +1,0 @@
-from samestep.launch.local import device_count, launch

@@ -1,1 +1,0 @@
-from samestep.reporting.progress import Throughput

@@ -1,1 +1,0 @@
-from samestep.commands.sweep import Summary

@@ -1,1 +1,0 @@
-from samestep.reporting.tracking import wandb_logger

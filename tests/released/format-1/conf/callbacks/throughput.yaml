@@ -1,3 +1,0 @@
-# Log samples per second.
-throughput:
-  _target_: samestep.run.progress.Throughput

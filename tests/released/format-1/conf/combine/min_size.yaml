@@ -1,2 +1,0 @@
-# A batch from each source per step, until the shortest ends.
-mode: min_size

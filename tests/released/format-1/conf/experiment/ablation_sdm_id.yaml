@@ -1,8 +1,0 @@
-# @package _global_
-# A row of IRRA's ablation: SDM with the identity loss.
-defaults:
-  - override /dataset: cuhkpedes
-
-model:
-  losses: {sdm: 1, itc: 0, cmpm: 0, id: 1, mlm: 0}
-  align_masked_text: false

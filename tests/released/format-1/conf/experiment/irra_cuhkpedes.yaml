@@ -1,5 +1,0 @@
-# @package _global_
-# IRRA on CUHK-PEDES with the published settings.
-defaults:
-  - override /dataset: cuhkpedes
-  - override /model: irra

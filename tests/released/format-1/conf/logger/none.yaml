@@ -1,1 +1,0 @@
-# No tracker. metrics.csv is written regardless.

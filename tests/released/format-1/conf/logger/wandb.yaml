@@ -1,8 +1,0 @@
-# Weights & Biases: online if you are logged in, else offline.
-wandb:
-  _target_: samestep.run.tracking.wandb_logger
-  project: ${oc.env:WANDB_PROJECT,samestep}
-  entity: null
-  group: null # default: the sweep
-  offline: false
-  timeout: 20 # seconds to wait for the server before going offline

@@ -1,5 +1,0 @@
-# Adam with decoupled weight decay.
-defaults:
-  - adam
-
-_target_: torch.optim.AdamW

@@ -1,5 +1,0 @@
-# Continue from the newest good checkpoint, mid-epoch if need be, or else start.
-policy: auto
-path: null # a checkpoint to continue
-every_n_steps: null # checkpoints come at each epoch's start, at a stop, and this often
-every_n_seconds: 600

@@ -1,5 +1,0 @@
-# Like auto, but fail if there is nothing to continue.
-defaults:
-  - auto
-
-policy: must

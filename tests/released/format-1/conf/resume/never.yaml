@@ -1,5 +1,0 @@
-# Start anew, beside any earlier run.
-defaults:
-  - auto
-
-policy: never

@@ -1,1 +1,0 @@
-# A constant learning rate.

@@ -1,5 +1,0 @@
-# The CPU, even where there is a GPU.
-defaults:
-  - default
-
-accelerator: cpu

@@ -1,6 +1,0 @@
-# Every GPU of this machine.
-defaults:
-  - default
-
-accelerator: gpu
-devices: auto

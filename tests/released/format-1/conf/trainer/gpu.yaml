@@ -1,5 +1,0 @@
-# One CUDA GPU.
-defaults:
-  - default
-
-accelerator: gpu

@@ -1,5 +1,0 @@
-# Apple silicon's GPU.
-defaults:
-  - default
-
-accelerator: mps

@@ -1,0 +1,139 @@
+"""Runs of formats 2 and 3 open, and go on to where their release led them."""
+
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import TOY_CONF, Run, evaluate, execute, job, on_ranks
+from released import cases
+from released.checks import OTHER_NOISE, assert_same_course, continued, need_packages_in
+
+import samestep
+from samestep.errors import UserError
+from samestep.remote.__main__ import copy_run
+from samestep.runs import listing
+
+KEPT = Path(__file__).with_name("format-2")
+
+
+@pytest.fixture(autouse=True)
+def _with_their_inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cases.write_inputs(tmp_path)
+    shutil.copy(KEPT / "parent.ckpt", tmp_path)
+
+
+@pytest.fixture(params=cases.FORMAT_2)
+def name(request):
+    need_packages_in("samestep.federated samestep.tasks.traffic" if "study" in request.param else "")
+    return request.param
+
+
+def command(name):
+    return [*cases.FORMAT_2[name].split(), cases.EXACT]
+
+
+def run_in(outputs):
+    """The only one. Of one in a bucket, this is a copy."""
+    (folder,) = (outputs / "runs" if (outputs / "runs").exists() else outputs).iterdir()
+    if (folder / "store").exists():
+        copy_run(f"file://{folder}", copy := Path(f"copy-{len([*Path().glob('copy-*')])}"))
+        return Run(copy.absolute())
+    return Run(folder)
+
+
+def assert_same_end(run, expected):
+    assert_same_course(run, expected.trace, expected.rows)
+    for name in ("last", "best"):
+        ours, theirs = (each.checkpoint(name) for each in (run, expected))
+        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=1e-8)
+    for key in ("status", "step", "epoch", "total_steps", "metrics", "best"):
+        assert run.result[key] == pytest.approx(expected.result[key], abs=1e-8), key
+
+
+def test_a_stopped_run_is_found_and_continues(name, tmp_path, caplog, capsys, notes):
+    stopped = run_in(shutil.copytree(KEPT / name / "stopped", tmp_path / "outputs"))
+    expected, step = run_in(KEPT / name / "finished"), stopped.result["step"]
+    result = continued(command(name), stopped.path("last"), notes)
+    run, said = run_in(tmp_path / "outputs"), caplog.text + capsys.readouterr().out
+    assert re.search(rf"Resuming from .* (step|round) {step}\b", said)
+    assert result.keys() >= expected.result.keys() and result["status"] == "finished"
+    assert said.count(OTHER_NOISE) == ("false" in name)
+    if "false" in name:
+        assert_same_course(run, expected.trace, expected.rows, steps=step)
+    else:
+        assert_same_end(run, expected)
+
+
+def test_a_finished_run_is_found_and_left_alone(name, tmp_path, caplog, capsys):
+    outputs = shutil.copytree(KEPT / name / "finished", tmp_path / "outputs")
+    folder = Path(run_in(outputs).result["folder"]).name
+    with pytest.raises(UserError, match="resume=must"):  # or it would train anew, under today's code
+        execute(job(*command(name), "resume=must"))
+    assert f"{folder} is finished, but its source code" in caplog.text + capsys.readouterr().out
+    assert run_in(outputs).result == run_in(KEPT / name / "finished").result
+
+
+def test_its_best_checkpoint_has_the_same_scores(name):
+    run = run_in(KEPT / name / "finished")
+    path, expected, split = run.path("best"), run.result["metrics"], "val"
+    if "study" in name:
+        path, expected = run.dir / "clients/1/best.ckpt", run.result["clients"][1]["metrics"]
+    own = [each for each in command(name) if each.startswith(("model._target_", "dataset.path"))]
+    scores = evaluate(f"checkpoint={path}", f"split={split}", *own)["metrics"]
+    assert scores == pytest.approx(
+        {key: expected[key] for key in expected if key.startswith(split)}, abs=1e-8
+    )
+
+
+def test_a_false_count_may_be_left_out_and_the_run_says_once_that_its_noise_differs(tmp_path, train, caplog):
+    shutil.copytree(KEPT / "false/stopped", tmp_path / "outputs")
+    settings = [each for each in command("false") if each not in ("virtual_devices=false", cases.TWO)]
+    train(*settings, dir="", stop_at="train after 9")
+    run = train(*settings, "virtual_devices=false")
+    assert run == run_in(tmp_path / "outputs") and caplog.text.count(OTHER_NOISE) == 1
+    (change,) = run.result["device_changes"]
+    assert (change["step"], change["virtual_devices"]) == (7, [2, 2]) and OTHER_NOISE in change["causes"][0]
+
+
+def test_a_stopped_sweep_continues(tmp_path):
+    (sweep,) = shutil.copytree(KEPT / "sweep/stopped", tmp_path / "outputs").iterdir()
+    again = cases.sweep()
+    assert again.wait() == 0 and "at step 7" in again.output, again.output
+    assert re.search(r"0-toy-toy-\w+ is finished", again.output)
+    with (sweep / "summary.csv").open() as file:
+        assert [row["status"] for row in csv.DictReader(file)] == ["finished"] * 2
+    (stopped,) = sweep.glob("1-*")
+    assert_same_end(Run(stopped), Run(KEPT / "sweep/finished" / sweep.name / stopped.name))
+    assert [row[1] for row in listing.rows(KEPT / "sweep/finished")] == ["finished"] * 2
+
+
+@pytest.mark.parametrize("name", cases.SCRIPTS)
+def test_a_script_continues_on_the_same_batches(name, tmp_path, capsys):
+    expected = json.loads((KEPT / name / "expected.json").read_text())
+    folder = shutil.copytree(KEPT / name / "stopped", tmp_path / "run")
+    # In two starts, since the second reads a checkpoint of today's.
+    first = on_ranks(2, cases.script_on_ranks, folder, *cases.SCRIPTS[name], "train after 8")
+    second = on_ranks(2, cases.script_on_ranks, folder, *cases.SCRIPTS[name])
+    assert first["labels"] | second["labels"] == expected["labels"]
+    assert capsys.readouterr().out.count(OTHER_NOISE) == ("false" in name)
+    if "false" not in name:
+        for key, value in expected["weights"].items():
+            np.testing.assert_allclose(second["weights"][key], value, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", cases.SCRIPTS)
+def test_a_finished_script_gets_its_weights_back(name, tmp_path):
+    expected = json.loads((KEPT / name / "expected.json").read_text())
+    folder = shutil.copytree(KEPT / name / "finished", tmp_path / "run")
+    assert on_ranks(2, cases.script_on_ranks, folder, *cases.SCRIPTS[name]) == expected | {"labels": {}}
+
+
+def test_an_export_opens():
+    weights = run_in(KEPT / "default/finished").checkpoint("best")["state_dict"]
+    torch.testing.assert_close(samestep.load(KEPT / "export", TOY_CONF).state_dict(), weights, rtol=0, atol=0)
