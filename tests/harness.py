@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+import clock
 import forking
 import psutil
 import pytest
@@ -254,10 +255,10 @@ class Python:
         return sorted(command.children(), key=lambda process: process.pid)
 
     def until(self, condition, timeout=300, pause=0.02):
-        deadline = time.monotonic() + timeout
+        deadline = clock.real() + timeout
         while not condition():
             assert self.process.poll() is None or condition(), self.output
-            assert time.monotonic() < deadline, f"timed out:\n{self.output}"
+            assert clock.real() < deadline, f"timed out:\n{self.output}"
             time.sleep(pause)
         return self
 
@@ -265,8 +266,8 @@ class Python:
         """The exit code. Fails on a hang, and on a process that outlives the command by `linger` seconds."""
         try:
             code = self.process.wait(timeout)
-            deadline = time.monotonic() + linger
-            while (left := self.processes()) and time.monotonic() < deadline:
+            deadline = clock.real() + linger
+            while (left := self.processes()) and clock.real() < deadline:
                 time.sleep(0.05)
             assert not left, f"orphans: {[process.cmdline() for process in left]}\n{self.output}"
             return code

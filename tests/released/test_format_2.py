@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import TOY_CONF, Run, evaluate, execute, job, on_ranks
+from harness import TOY_CONF, Command, Run, evaluate, execute, job, on_ranks
 from released import cases
 from released.checks import OTHER_NOISE, assert_same_course, continued, need_packages_in
 
@@ -101,6 +101,13 @@ def test_a_false_count_may_be_left_out_and_the_run_says_once_that_its_noise_diff
     assert (change["step"], change["virtual_devices"]) == (7, [2, 2]) and OTHER_NOISE in change["causes"][0]
 
 
+def test_a_stored_sweep_under_false_starts_its_later_jobs(tmp_path):
+    (sweep,) = shutil.copytree(KEPT / "false/stopped", tmp_path / "sweep").iterdir()
+    sweep.rename(sweep.with_name(f"0-{sweep.name}"))
+    again = Command("--multirun", *command("false"), "seed=0,1", "hydra.sweep.dir=sweep")
+    assert again.wait() == 0 and "at step 7" in again.output and "Starting" in again.output, again.output
+
+
 def test_a_stopped_sweep_continues(tmp_path):
     (sweep,) = shutil.copytree(KEPT / "sweep/stopped", tmp_path / "outputs").iterdir()
     again = cases.sweep()
@@ -128,10 +135,11 @@ def test_a_script_continues_on_the_same_batches(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", cases.SCRIPTS)
-def test_a_finished_script_gets_its_weights_back(name, tmp_path):
+def test_a_finished_script_gets_its_weights_back(name, tmp_path, capsys):
     expected = json.loads((KEPT / name / "expected.json").read_text())
     folder = shutil.copytree(KEPT / name / "finished", tmp_path / "run")
     assert on_ranks(2, cases.script_on_ranks, folder, *cases.SCRIPTS[name]) == expected | {"labels": {}}
+    assert OTHER_NOISE not in capsys.readouterr().out
 
 
 def test_an_export_opens():

@@ -278,3 +278,11 @@ def test_a_users_callback_counts_whatever_its_name(name, train):
     plain, noisy = train("dataset=toy"), train("dataset=toy", f"+callbacks.{name}._target_=toy.Noise")
     assert plain != noisy and plain.result["weights_sha256"] != noisy.result["weights_sha256"]
     assert train("dataset=toy", "callbacks=[learning_rate,model_summary,throughput]") == plain
+
+
+def test_a_batch_size_per_device_is_found_though_the_result_has_no_count(train):
+    settings = ("dataset=toy", "loader.per_device=true", "loader.batch_size=2")
+    train(*settings, "trainer.devices=2", dir="", stop_at="train after 2")
+    (path,) = job("dataset=toy").settings.paths.outputs.glob("*/result.json")
+    path.write_text(path.read_text().replace('"virtual_devices": 2,', ""))  # as in format 1
+    assert train(*settings).dir == path.parent

@@ -59,6 +59,7 @@ LOSSLESS = {
         "semicolons and decimal commas": european,
         "sep line": lambda data: b"sep=;\r\n" + data.replace(b",", b";"),
         "UTF-16 with tabs": lambda data: data.decode().replace(",", "\t").encode("utf-16"),
+        "UTF-16, cut within a character": lambda data: data.decode().encode("utf-16") + b"8",
         "no last newline": lambda data: data[: data.rindex(b"\n7,") - 1],
         "sorted": lambda data: b"".join(sorted(data.splitlines(keepends=True), reverse=True)),
         "empty columns and rows": lambda data: data.replace(b"\r\n", b",,\r\n") + b",,,,,,,,\r\n",
@@ -69,6 +70,7 @@ LOSSLESS = {
     },
     "trace.jsonl": {
         "BOM and CRLF": lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
+        "UTF-16, and a live run's bytes": lambda data: data.decode().encode("utf-16") + b'{"step": ',
         "CR": lambda data: data.replace(b"\n", b"\r"),
         "compact": lambda data: data.replace(b" ", b""),
         "NULs between lines": in_line(3, lambda line: bytes(4) + line),

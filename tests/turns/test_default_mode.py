@@ -223,12 +223,12 @@ def test_a_count_that_is_none_is_refused(value, train):
 
 
 def test_nothing_new_starts_under_false(train, tmp_path):
-    with pytest.raises(UserError, match="virtual_devices=false only continues a run"):
+    with pytest.raises(UserError, match="virtual_devices=false only continues an unfinished run"):
         train("dataset=toy", "virtual_devices=false")
     assert not (tmp_path / "outputs").exists()
-    with pytest.raises(UserError, match="virtual_devices=false only continues a run"):
+    with pytest.raises(UserError, match="virtual_devices=false only continues an unfinished run"):
         scripts.fit(scripts.Quiet, False)
-    with pytest.raises(UserError, match="virtual_devices=false only continues a run"):
+    with pytest.raises(UserError, match="virtual_devices=false only continues an unfinished run"):
         evaluate(f"checkpoint={train('dataset=toy').path()}", "virtual_devices=false")
 
 

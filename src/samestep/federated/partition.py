@@ -150,7 +150,8 @@ def _assignments(path: Path, member_name: str) -> list[tuple[int, list[str]]]:
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """The lines of a small CSV that are not empty, with their numbers."""
     try:
-        text = path.read_bytes().decode(encoding_of(path))
+        content = path.read_bytes()
+        text = content.decode(encoding_of(content))
         marks = Counter(text.strip().splitlines()[-1] if text.strip() else "")
         delimiter = next((mark for mark in "\t;|" if marks[mark]), ",")
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)

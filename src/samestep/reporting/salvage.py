@@ -15,6 +15,7 @@ from samestep.files import atomic_write, held, set_aside, write_csv
 log = logging.getLogger(__name__)
 
 _TRACE_LINE = re.compile(rb'\{"step": \d+, "epoch": (\d+), "batch": (\d+), "loss": [^\0\r]*\}\}\n')
+_START = 16  # bytes. They tell UTF-16, which damage further on would rule out
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 
 
@@ -91,7 +92,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _text(path: Path) -> str:
-    return path.read_bytes().decode(encoding_of(path), errors="replace")
+    data = path.read_bytes()
+    encoding = encoding_of(data[:_START])
+    return data.decode(encoding if encoding == "utf-16" else encoding_of(data), errors="replace")
 
 
 def cut_trace(path: Path, position: tuple[int, int]) -> None:
@@ -126,7 +129,9 @@ def trace_lines(path: Path, step: int | None = None) -> Iterator[dict[str, Any]]
     """The whole lines of a trace, or those of one step."""
     if not path.exists():
         return
-    with path.open(encoding=encoding_of(path), errors="replace") as text:
+    with path.open("rb") as file:
+        start = file.read(_START)
+    with path.open(encoding=encoding_of(start), errors="replace") as text:
         for line in text:
             if step is None or f'"step": {step},' in line:
                 with suppress(ValueError, TypeError):

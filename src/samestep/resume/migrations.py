@@ -141,7 +141,10 @@ def earlier_revision(revision: str) -> str:
     return re.sub(r"\+[0-9a-f]{16}", "", revision)
 
 
-def refuse_false(virtual_devices: Any) -> None:
-    """For all but a stored run, whose command may still say `virtual_devices=false`. There it means null."""
-    if virtual_devices is False:
-        raise UserError("virtual_devices=false only continues a run that has begun with it. Leave it out.")
+def refuse_false(virtual_devices: Any, sweep: Path | None = None) -> None:
+    """For anything new. The command of a stored run or sweep may still say false, which there means null."""
+    if virtual_devices is not False:
+        return
+    configs = sweep.glob("*/config.yaml") if sweep else ()
+    if not any(b"\nvirtual_devices: false\n" in config.read_bytes() for config in configs):
+        raise UserError("virtual_devices=false only continues an unfinished run. Leave it out.")

@@ -45,8 +45,6 @@ class Restart:
 
     def on_fit_start(self) -> None:
         self._warn_of_fixed_plans()
-        if self.trainer.is_global_zero:
-            migrations.warn_of_other_noise(self.checkpoint[KEY])
         self.keeper.counters = asdict(self.at)
         self.keeper.restore_early(self.checkpoint, self.saved)
 
@@ -97,4 +95,6 @@ class Restart:
             logs.restore_logged(trainer, saved.logged[trainer.global_rank % holders])
         else:
             logs.restore_logged(trainer, dealt_anew(saved.logged, holders))
+        if trainer.is_global_zero:
+            migrations.warn_of_other_noise(self.checkpoint[KEY])
         self.on_arrival()

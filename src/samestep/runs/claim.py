@@ -54,8 +54,8 @@ def claim(
     if not (run and run.start):
         _require_a_start(job, identity, origin, finding.siblings(job, identity.digest)[-1])
     if not run:
-        if not (origin or (job.sweep_folder and any(job.sweep_folder.glob("*/run.json")))):
-            migrations.refuse_false(job.cfg.get("virtual_devices"))
+        if not origin:
+            migrations.refuse_false(job.cfg.get("virtual_devices"), job.sweep_folder)
         finding.mention_unfinished(job, identity)
         run = RunFolder(finding.unused(job, identity), about={"id": uuid.uuid4().hex[:12]})
         _lock(job, run, cleanup)

@@ -49,7 +49,7 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
     for path in {base, *base.parent.glob(f"{escape(prefix)}*")}:
         result, about = RunFolder(path).read("result.json"), RunFolder(path).read("run.json")
         count, settings = result.get("virtual_devices", 0), about.get("settings", {})
-        if not (result and about) and (checkpoint := readable_checkpoint(path)):
+        if not (count and about) and (checkpoint := readable_checkpoint(path)):
             count, settings = _count_and_settings(checkpoint)
         if not (count and settings) or identify(count).differences(settings):
             continue

@@ -29,7 +29,9 @@ class TextTable(Table):
     def __init__(self, path: Path, options: Options) -> None:
         self.path, self.options = path, options
         self.missing = options.missing_cells()
-        self.encoding = encoding_of(path)
+        with path.open("rb") as file:  # most of a large one is digits, which say nothing of its encoding
+            blocks = iter(partial(file.read, 1 << 20), b"")
+            self.encoding = encoding_of(b"".join(block for block in blocks if not block.isascii()))
         self.delimiter = max(DELIMITERS, key=self._rows_split_alike)
         if not self._rows_split_alike(self.delimiter):
             self.delimiter = ";"  # one column, whose commas would be decimal marks
