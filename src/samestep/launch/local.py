@@ -5,6 +5,7 @@ a sweep, are forked from that process once it has imported the libraries, so the
 Lightning's own launcher would run the script again in each rank, and with it the whole sweep.
 """
 
+import atexit
 import gc
 import logging
 import math
@@ -116,3 +117,4 @@ def import_libraries() -> None:
 
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or torch 2.16's triton would list its objects as leaked
