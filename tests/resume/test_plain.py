@@ -3,12 +3,15 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
 import toy
+from clusters import until
 from harness import Python
 from pytorch_lightning.callbacks import EarlyStopping
 from torch import nn
@@ -140,4 +143,11 @@ def test_under_lightnings_own_ddp_launcher(tmp_path):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    fit(*sys.argv[1:], devices=2)
+    try:
+        fit(*sys.argv[1:], devices=2)
+    except SystemExit:
+        # As an upload would, rank zero outlasts the other. Lightning looks for failed ranks every five seconds.
+        for rank in psutil.Process().children():
+            until(lambda rank=rank: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE)
+            time.sleep(5.5)
+        raise

@@ -189,6 +189,11 @@ class _ScriptResume(ExactResume):
         if self.ranks.rank == 0:
             log.warning("Resuming from %s at step %d.", urls.shown(path), self.start["global_step"])
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, Stopped):
+            trainers.let_ranks_exit(trainer)
+        super().on_exception(trainer, pl_module, exception)
+
     def _training_loader(self) -> Loader:
         pulse.rest()
         _ = self._devices

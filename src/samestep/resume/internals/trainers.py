@@ -21,6 +21,11 @@ def rank() -> int:
     return rank_zero_only.rank  # type: ignore[attr-defined]
 
 
+def let_ranks_exit(trainer: Trainer) -> None:
+    """Lightning takes a stopped rank's exit code for a failure, and would kill rank zero amid its last upload."""
+    getattr(trainer.strategy.launcher, "procs", []).clear()
+
+
 def move_to_devices(trainer: Any, accelerator: str, count: int, folder: Path) -> None:
     """For a trial: give a Trainer that has not run yet other devices, whose ranks exist already, and another folder."""
     old, options = trainer._accelerator_connector, ddp_options(trainer)
