@@ -1,7 +1,6 @@
 """A checkpoint's file. It is written atomically and checked when read, and it cannot run code."""
 
 import os
-import pickle
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -92,7 +91,9 @@ def load(path: Path, mmap: bool = False) -> Checkpoint:
         checkpoint = torch.load(
             path, map_location="cpu", weights_only=True, mmap=mmap and _is_an_archive(path)
         )
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # without checksums, damage can show as any error
         cause = "holds more than tensors and plain data"
         if not _is_an_archive(path):  # torch 2.16 refuses them all, and 2.14 those that hold objects
             cause = "is not in the zip format that torch has written since 1.6"

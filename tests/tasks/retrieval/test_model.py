@@ -192,6 +192,8 @@ def test_pretrained_weights_from_a_file_or_the_hub(source, clip, tmp_path, monke
         ("partial.pt", "1 of .* tensors are missing"),
         ("code.pt", "more than tensors"),
         ("script.pt", "TorchScript"),
+        ("flipped.pt", "damaged"),
+        ("cut.pth", "not in the zip format"),
         ("page.safetensors", "not a file of weights"),
     ],
 )
@@ -208,6 +210,9 @@ def test_unusable_weights_are_refused_with_the_ways_out(source, cause, clip, tmp
     with zipfile.ZipFile("script.pt", "w") as archive:  # as torch.jit.save laid it out, while torch had that
         for name in ("data.pkl", "code/__torch__.py", "constants.pkl", "version"):
             archive.writestr(f"script/{name}", "")
+    script = (tmp_path / "script.pt").read_bytes()
+    (tmp_path / "flipped.pt").write_bytes(script.replace(b"PK\x01\x02", b"PK\x01\x03"))  # in its directory
+    (tmp_path / "cut.pth").write_bytes(b"\x80\x02\x8a")
     (tmp_path / "page.safetensors").write_text("<html>Sign in</html>")
     with pytest.raises(UserError, match=f"(?s)model.pretrained={source} .*{cause}.*null for random"):
         small(pretrained=source).initialize(None)

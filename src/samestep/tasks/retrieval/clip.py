@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import open_clip
@@ -105,10 +106,9 @@ def _read_weights(pretrained: str) -> dict[str, Tensor]:
 
 
 def _is_torchscript(file: Path) -> bool:
-    if not zipfile.is_zipfile(file):
-        return False
-    with zipfile.ZipFile(file) as archive:
+    with suppress(Exception), zipfile.ZipFile(file) as archive:  # loading it will tell of any damage
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def _download(tag: str) -> Path:
