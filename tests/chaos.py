@@ -43,7 +43,7 @@ def torment(overrides, devices, faults, folder, seed=0):
         Counter(),
         itertools.cycle(MOMENTS[-faults:]),
     )
-    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events", "resume.stop_timeout=40"]
+    settings += ["loader.num_workers=1", "+callbacks.events._target_=toy.Events", "resume.stop_timeout=20"]
     for number in itertools.count(1):
         life = _Life(
             [*settings, f"run.dir={folder}/life-{number}"],

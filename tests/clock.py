@@ -4,12 +4,14 @@ Shorter timeouts would fail on a busy machine. By this clock, work takes as long
 """
 
 import ctypes
+import math
 import mmap
 import os
 import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
 
 import psutil
 
@@ -28,6 +30,15 @@ def follow(patch=setattr):
     if path := os.environ.get("TEST_CLOCK"):
         skipped = _skipped(path)
         patch(time, "monotonic", lambda: real() + skipped.value)
+        patch(Connection, "_poll", _poll)
+
+
+def _poll(connection, timeout):
+    """A rank waits for its loader workers in this. The system's own timeout would keep to real time."""
+    end = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not (ready := wait([connection], min(end - time.monotonic(), 2 * TICK))) and time.monotonic() < end:
+        pass
+    return bool(ready)
 
 
 def sleep(seconds):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -32,7 +33,7 @@ from samestep.commands import predict as predict_command
 from samestep.commands import replay as replay_command
 from samestep.commands import train as train_command
 from samestep.digests import digest
-from samestep.errors import Crash, Stopped
+from samestep.errors import Crash, RunError, Stopped
 from samestep.launch import command_line
 from samestep.remote.urls import local_path
 from samestep.reporting import console
@@ -135,6 +136,8 @@ def _answer(work, pipe):
     try:
         pipe.send(work())
     except (Exception, Stopped) as error:
+        if not isinstance(error, RunError | Stopped):
+            traceback.print_exc()  # which does not travel with it
         pipe.send(error)
 
 
@@ -303,6 +306,11 @@ def piped_into(*program):
     os.posix_spawnp(program[0], program, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)])
     os.close(reader)
     forking.redirect(writer, 1, 2)
+
+
+def open_as(path, *descriptors):
+    """For `before`: as `>PATH`."""
+    forking.redirect(os.open(path, os.O_RDWR), *descriptors)
 
 
 def lines_in(path):

@@ -35,8 +35,6 @@ def witness(checkpoint, is_study):
 
 
 class _Witness(Callback):
-    __slots__ = ("_waiting",)
-
     def __init__(self, checkpoint):
         self._waiting = iter([checkpoint])  # a checkpoint keeps no iterator
 

@@ -87,17 +87,15 @@ def test_lightning_installs_no_signal_handler(train, monkeypatch):
     assert handlers == {signals._note}
 
 
-def test_lightnings_own_entries_are_restored(tmp_path):
+def test_lightnings_own_entry_restores_an_optimiser():
     def trained(steps):
         trainer = scripts.trainer_for(model := scripts.Quiet(), max_steps=steps, limit_val_batches=0)
         trainer.fit(model, DataLoader(scripts.points(8), 2))
         return trainer
 
     saved, trainer = checkpoints.dump(trained(3)), trained(1)
-    trainer.lightning_module.load_state_dict(saved["state_dict"])
     checkpoints.restore_optimizers(trainer, saved)
     restored = checkpoints.dump(trainer)
-    torch.testing.assert_close(restored["state_dict"], saved["state_dict"], rtol=0, atol=0)
     torch.testing.assert_close(
         *(each["optimizer_states"][0]["state"] for each in (restored, saved)), rtol=0, atol=0
     )

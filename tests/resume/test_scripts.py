@@ -1,13 +1,15 @@
 """What `samestep.fit` says and refuses, and scripts that are not written as ours are."""
 
 import enum
+import os
 from datetime import timedelta
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from harness import COLD, Python, on_ranks
+from harness import Python, in_bash, on_ranks, open_as
 from torch.utils import data
 from toy import habits, scripts
 
@@ -60,9 +62,10 @@ def test_a_script_that_imports_lightning_stops_with_a_line_and_fails_without_a_t
 
     monkeypatch.chdir(tmp_path)
 
-    stopped = Python("script.py", "run", 4, 2)
+    stopped = Python("script.py", "run", 4, 2, before=[partial(open_as, os.devnull, 1)])  # leaves stderr
     assert stopped.wait() == 143 and "Stopped at step 4, which is saved in run." in stopped.output
-    mistaken = Python("script.py", "run", 0, 3, prefix=COLD)  # where the interpreter itself reports the error
+    # In a new interpreter, which reports the error itself.
+    mistaken = Python("script.py", "run", 0, 3, prefix=in_bash('"$@" >/dev/null'))
     assert mistaken.wait() == 2 and "Traceback" not in mistaken.output
     assert mistaken.output.splitlines()[-1].startswith(
         "error: run/last.ckpt was trained with virtual_devices=2"

@@ -5,9 +5,8 @@ import pty
 import signal
 from functools import partial
 
-import forking
 import pytest
-from harness import COLD, Command, Run, assert_identical, in_bash, lines_in, piped_into
+from harness import COLD, Command, Run, assert_identical, in_bash, lines_in, open_as, piped_into
 
 LONG = ("dataset=toy", "dataset.size=100")
 slow = pytest.mark.slow
@@ -17,10 +16,6 @@ def training(run, devices, **options):
     settings = (*LONG, f"trainer.devices={devices}", f"run.dir={run.dir}")
     command = Command(*settings, env={"TOY_SLEEP_TRAIN": "0.03"}, **options)
     return command.until(lambda: lines_in(run.dir / "trace.jsonl") >= 2)
-
-
-def open_as(path, *descriptors):
-    forking.redirect(os.open(path, os.O_RDWR), *descriptors)
 
 
 LOST = {
@@ -53,7 +48,7 @@ def test_a_lost_output_changes_nothing(output, devices, uninterrupted, tmp_path)
         pytest.skip("there is no /dev/full")
     settings, run = ("dataset=toy", f"trainer.devices={devices}"), Run(tmp_path / "run")
     command = Command(*settings, f"run.dir={run.dir}", **LOST[output])
-    assert command.wait(linger=1) == 0, command.output
+    assert command.wait() == 0, command.output
     assert_identical(run, uninterrupted(*settings))
 
 

@@ -22,11 +22,6 @@ def _by_the_quick_clock(request):
         request.getfixturevalue("quick_clock")
 
 
-def stop_timeout(saved):
-    """A rank that waits for its workers looks at the clock once in each real second."""
-    return "resume.stop_timeout=40" if saved else STOP
-
-
 @pytest.fixture
 def run(tmp_path):
     return Run(tmp_path / "run")
@@ -57,10 +52,11 @@ def sample(reference):
             "loss 3 block", r"Rank 1 is stuck at .*mishaps.py.* in _block", 0, marks=[slow, real_time]
         ),
         pytest.param("evaluate 5 block", r"Rank 1 is stuck at .*mishaps.py.* in _block", 0, marks=slow),
-        (
+        pytest.param(
             "sample {} block",
             r"Rank 1 waits for a loader worker. Its child, process \d+, is stuck at .* in _block",
             3,
+            marks=real_time,  # it has a second to spare, which the quick clock could skip
         ),
     ],
 )
@@ -69,7 +65,7 @@ def test_a_stall_names_the_process_at_fault(
 ):
     mishap(plan.format(sample))
     with pytest.raises(Lost, match=f"No progress for 5 s, at step .. {blame}") as stall:
-        train(*TWO, WORKERS, STALL, stop_timeout(saved), dir=run.dir)
+        train(*TWO, WORKERS, STALL, STOP, dir=run.dir)
     waiting = 1 if "first" in plan else 0
     assert f"Rank {waiting} is here:" in capsys.readouterr().out and f"Rank {waiting} is stuck" not in str(
         stall.value
@@ -84,7 +80,7 @@ def test_a_stall_names_the_process_at_fault(
     ("plan", "saved"),
     [
         ("loss 3 signal first; loss 3 freeze", 4),
-        pytest.param("batch-end 3 signal first; sample {} block", 3, marks=slow),
+        pytest.param("batch-end 3 signal first; sample {} block", 3, marks=[slow, real_time]),
         pytest.param("loss 3 signal first; loss 3 block", 0, marks=slow),
         pytest.param("loss 3 signal+block", 0, marks=[slow, real_time]),
     ],
@@ -92,8 +88,8 @@ def test_a_stall_names_the_process_at_fault(
 def test_a_stop_ends_the_job_and_saves_if_it_can(plan, saved, train, run, mishap, reference, sample, capsys):
     mishap(plan.format(sample))
     with pytest.raises(Stopped) as stop:
-        train(*TWO, WORKERS, stop_timeout(saved), dir=run.dir)
-    assert (f"has not stopped within {stop_timeout(saved)} s" in capsys.readouterr().out) == (saved == 0)
+        train(*TWO, WORKERS, STOP, dir=run.dir)
+    assert ("has not stopped within resume.stop_timeout=6 s" in capsys.readouterr().out) == (saved == 0)
     assert (stop.value.exit_code, run.result["status"], run.result["step"]) == (143, "interrupted", saved)
     assert_identical(train(*TWO, dir=run.dir), reference)
 

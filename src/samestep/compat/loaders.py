@@ -126,8 +126,9 @@ def _source(
     _require_plain(name, loader)
     dataset, order, seed = loader.dataset, own_sampler(loader), derive_seed(seed, name)
     collate, batches = loader.collate_fn, loader.batch_sampler
-    source = partial(Source, name, dataset, plain=True, init_worker=loader.worker_init_fn)
-    source = partial(source, in_batches=batches is not None)
+    source = partial(
+        Source, name, dataset, plain=True, init_worker=loader.worker_init_fn, in_batches=batches is not None
+    )
     if batches is None:  # batch_size=None: each of the sampler's keys gives a whole batch
         collate = partial(_only_sample, collate)
     if is_stream(dataset):

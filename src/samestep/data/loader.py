@@ -206,10 +206,10 @@ class Loader:
         for rows in step.rows.values():
             rows.scope = self.scope
         self._rows_block.enter_context(next(iter(step.rows.values())))
-        reseed(*self.key, "step", step.epoch, step.batch, step.device)
+        self.reseed(step.device)
 
     def reseed(self, *key: int | str) -> None:
-        """Seed the generators for a later part of the step."""
+        """Seed the generators for a part of the step."""
         reseed(*self.key, "step", self.step.epoch, self.step.batch, *key)
 
     def parts(self, batch: Any) -> Iterator[Any]:

@@ -52,11 +52,8 @@ class CannotApply(UserError):
 
 
 def changes_since(parent: Description, identity: Identity) -> list[Change]:
-    earlier = parent.settings or {}
-    return [
-        Change(key, old, new)
-        for key, (old, new) in changed_settings(_comparable(earlier), _comparable(identity.settings)).items()
-    ]
+    changed = changed_settings(_comparable(parent.settings or {}), _comparable(identity.settings))
+    return [Change(key, old, new) for key, (old, new) in changed.items()]
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:

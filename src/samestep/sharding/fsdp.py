@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 
 from samestep import dtensors
 from samestep.elastic.ranks import Ranks
@@ -41,10 +41,6 @@ class Sharded:
     """Making it shards `model`. From then on, all ranks must use the model together, through `run`."""
 
     def __init__(self, model: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
-        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-            raise UserError(
-                f"trainer.fsdp needs a later torch than {torch.__version__}, such as 2.14. Upgrade it."
-            )
         self.model, self.ranks = model, Ranks.world()
         self.anchor: Tensor  # of the latest turn
         self.sum: ShardedSum | None = None
