@@ -96,13 +96,16 @@ def redirect(descriptor, *targets):
 
 
 def as_python(arguments, before=()):
-    """What `python ARGUMENTS` does, for a script or `-m MODULE`. The functions `before` are called first."""
+    """What `python ARGUMENTS` does, for a script, `-m` or `-c`. The functions `before` are called first."""
     for function in before:
         function()
     sys.orig_argv = [sys.executable, *arguments]
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif arguments[0] == "-c":
+        sys.argv = ["-c", *arguments[2:]]
+        exec(arguments[1], {"__name__": "__main__"})
     else:
         sys.argv = list(arguments)
         sys.path.insert(0, os.path.dirname(os.path.abspath(arguments[0])))

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, Command, assert_identical, execute, job
+from harness import ROOT, Command, Python, assert_identical, execute, job
 from PIL import Image
 
 import samestep
@@ -196,26 +196,30 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
     for line in lines:
         _, script, *arguments = shlex.split(line, comments=True)
         brief = ["trainer.max_steps=2"] if script == "src/train.py" and "--help" not in arguments else []
-        command = Command(*arguments, *brief, script=script[4:-3], quick=False)
+        command = Command(
+            *arguments, *brief, script=script[4:-3], quick=False, env={"CUDA_VISIBLE_DEVICES": ""}
+        )
         assert command.wait() == 0, f"{line}\n{command.output}"
 
 
-def typed(page, cwd, env):
-    """Run a page's `bash` blocks in a shell, all but the first, which installs. Returns what they print."""
-    script = "".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)[1:])
-    done = subprocess.run(
-        ["bash", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True, timeout=2400
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+def script_of(page):
+    """A page's `bash` blocks, all but the first, which installs."""
+    return "".join(blocks(page, "bash")[1:])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not HAS_ALL_TASKS, reason="it trains on traffic")
-def test_the_tutorial(tmp_path):
+def test_the_tutorial(tmp_path, monkeypatch):
     (tmp_path / "src").symlink_to(ROOT / "src")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    said = typed(ROOT / "docs/tutorial.md", tmp_path, os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""})
+    monkeypatch.chdir(tmp_path)
+    said = ""
+    for line in script_of("docs/tutorial.md").replace("\\\n", " ").splitlines():
+        program, *arguments = shlex.split(line)
+        if program != "python":
+            arguments.insert(0, Path(sys.executable).with_name(program))
+        command = Python(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
+        assert command.wait() == 0, f"{line}\n{command.output}"
+        said += command.output
     assert "first and second: They agree at all 352 steps, and end at the same weights." in said
     assert (
         "first and slower: They part at step 201, in loss" in said
@@ -225,59 +229,59 @@ def test_the_tutorial(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(source, project, tmp_path_factory):
-    """The new environment borrows this one's dependencies, and has its own samestep."""
+def test_installed_outside_the_checkout(project, tmp_path_factory):
+    """From a wheel and from git, which must give the same files. Each environment borrows this one's dependencies."""
     place = tmp_path_factory.mktemp("install")
     env = {key: value for key, value in os.environ.items() if not key.startswith(("SAMESTEP", "PYTHONPATH"))}
+    env["CUDA_VISIBLE_DEVICES"] = ""
 
     def run(*line):
         done = subprocess.run(list(map(str, line)), env=env, capture_output=True, text=True, timeout=1200)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout + done.stderr
 
+    def installed(name, package):
+        run(sys.executable, "-m", "venv", "--without-pip", place / name)
+        python = place / name / "bin/python"
+        run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-compile", package)
+        (packages,) = place.glob(f"{name}/lib/*/site-packages")
+        files = {
+            path.relative_to(packages): path.read_bytes() for path in packages.rglob("*") if path.is_file()
+        }
+        (packages / "borrowed.pth").write_text(os.path.dirname(np.__path__[0]))
+        assert str(packages) in run(python, "-c", "import samestep; print(samestep.__file__)")
+        return {path: data for path, data in files.items() if path.name not in ("RECORD", "direct_url.json")}
+
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, place / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, place / "clone")
     (place / "clone/conf/local/default.yaml").write_text("private: [must not be shipped")
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", place, place / "clone")
-        (package,) = place.glob("*.whl")
-    else:
-        for step in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "all"],
-        ):
-            run("git", "-C", place / "clone", *step)
-        package = f"git+file://{place}/clone"
-    run(sys.executable, "-m", "venv", place / "env")
-    run(place / "env/bin/pip", "install", "--no-deps", package)
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", place, place / "clone")
+    for step in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
+        run("git", "-C", place / "clone", *step.split())
+    assert installed("wheel", *place.glob("*.whl")) == installed("git", f"git+file://{place}/clone")
     shutil.rmtree(place / "clone")
-    (packages,) = place.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(os.path.dirname(np.__path__[0]))
-    assert str(packages) in run(place / "env/bin/python", "-c", "import samestep; print(samestep.__file__)")
+    for name, source in {"wheel": ".whl", "git": "git+file://"}.items():
+        run(place / name / "bin/samestep-new", birds := tmp_path_factory.mktemp("empty") / "birds")
+        assert source in (birds / "pyproject.toml").read_text()
 
-    train = place / "env/bin/samestep-train"
+    env["PATH"] = f"{place}/git/bin:{env['PATH']}"
     brief = ("trainer.max_steps=2", "scheduler=none")  # a schedule would not fit two steps, and warn of that
-    said = run(train, *brief, f"trainer.devices={2 if source == 'wheel' else 1}")
-    assert "warning" not in said.lower() and "site-packages" not in said  # as a library's own warnings begin
-    assert len(list(project.glob("outputs/*/report.html"))) == 1
-    run(train, "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
-    assert "accuracy" in run(
-        place / "env/bin/samestep-eval", "--config-dir", "conf", "checkpoint=mine/checkpoints/best.ckpt"
-    )
+    for devices in (1, 2):
+        said = run("samestep-train", *brief, f"trainer.devices={devices}", f"run.dir=outputs/on-{devices}")
+        assert "warning" not in said.lower() and "site-packages" not in said  # as a library's warnings begin
+        assert (project / f"outputs/on-{devices}/report.html").exists()
+    run("samestep-train", "dataset=flowers", "trainer.max_epochs=1", "run.dir=mine")
+    assert "accuracy" in run("samestep-eval", "--config-dir", "conf", "checkpoint=mine/checkpoints/best.ckpt")
 
-    run(place / "env/bin/samestep-new", birds := tmp_path_factory.mktemp("empty") / "birds")
-    assert ("git+file://" if source == "git" else ".whl") in (birds / "pyproject.toml").read_text()
-    first = [train, "run.dir=outputs/first", "resume.keep_every_n_steps=200", "trainer.max_time=0.5"]
-    assert subprocess.run(first, env=env, cwd=birds).returncode == 143
-    said = typed(birds / "README.md", birds, env | {"PATH": f"{place}/env/bin:{env['PATH']}"})
+    os.chdir(birds)
+    first = ["run.dir=outputs/first", "resume.keep_every_n_steps=200", "trainer.max_time=0.5"]
+    assert subprocess.run(["samestep-train", *first], env=env).returncode == 143
+    said = run("bash", "-ec", script_of(birds / "README.md"))
     assert "Resuming" in said and "They part at step 401, in loss" in said and "Classifier(" in said
     assert "warning" not in said.lower()
-    os.chdir(birds)
-    if source == "wheel":
-        assert "1 passed" in run(place / "env/bin/python", "-m", "pytest")
-    else:
-        assert "Over folds" in run(train, "sweep=folds", "hydra/launcher=local", "trainer.max_epochs=1")
+    assert "1 passed" in run("python", "-m", "pytest")
+    assert "Over folds" in run(
+        "samestep-train", "sweep=folds", "hydra/launcher=local", "trainer.max_epochs=1"
+    )

@@ -1,19 +1,24 @@
 """What must hold on every kind of device. `make test` runs it on the CPU and a stand-in, `make test-gpu` on GPUs."""
 
 import importlib
+import os
+import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import harness
 import torch
-from harness import assert_identical, execute, job, train
+from harness import ROOT, assert_identical, execute, job, train
 from pytorch_lightning import Callback
 from pytorch_lightning.plugins.precision import MixedPrecision
 from turns.test_same_bits import RUNS
 
+from samestep.build import devices
 from samestep.build import trainer as building
+from samestep.commands import main
 
 _SHORT = RUNS["stid"] + " dataset.sensors=5 dataset.days=2"
 TASKS = (
@@ -21,12 +26,19 @@ TASKS = (
 )
 # No convolution may get a map of 1 x 1: see the end of docs/gpus.md.
 TASKS["timm"] += " +dataset.side=32"
+TASKS["gpt"] += " model.layers=2"  # so that it has blocks
+TASKS["gpt of 50 MB"] = TASKS["gpt"] + " model.layers=4 model.width=512"  # its gradients fill several buckets
+TASKS["gan"] = f"hydra.searchpath=[{ROOT}/examples/conf] dataset=gan dataset.size=800 trainer.max_epochs=2"
 
 
 def settings_on(device, name, *options):
-    """Call it in a process of its own: the stand-in and fp16 on a CPU change how Trainers are built there."""
+    """Call it in a process of its own: it changes how Trainers are built there."""
     options = [*TASKS[name].split(), *options]
+    sys.path.append(str(ROOT / "examples"))
+    harness.execute = main.start  # this process has not trained yet, so it may fork ranks itself
     if device == "cuda":
+        if torch.cuda.device_count() == 1:
+            _share_the_gpu()
         return [*options, "trainer.accelerator=cuda", "trainer.deterministic=true"]
     if device == "pretend":
         importlib.import_module("devices.pretend")
@@ -36,29 +48,39 @@ def settings_on(device, name, *options):
     return options
 
 
+def _share_the_gpu():
+    """Several ranks then use the one GPU. NCCL takes each for a host of its own, and connects them over loopback."""
+    take = devices.take
+
+    def take_as_a_host(trainer, ranks):
+        os.environ["NCCL_HOSTID"] = f"rank {ranks.rank}"
+        take(trainer, ranks)
+
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    devices.take, devices.count = take_as_a_host, lambda trainer: trainer.devices
+    devices.require_alike = lambda *_: None
+
+
 def _with_loss_scale(lightnings, plugins, **options):
     """On a CPU, Lightning would take bf16 in place of fp16."""
     scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
     return lightnings(**options | {"precision": None}, plugins=[*plugins, scaled])
 
 
-def resumes_exactly(device, name, *options):
-    settings = settings_on(device, name, *options)
+def resumes_exactly(device, name, options="", at_first=""):
+    """`at_first` holds only until the stop. It may ask for ranks, which a process that has trained may not fork."""
+    settings = settings_on(device, name, *options.split())
     with tempfile.TemporaryDirectory() as folder:
-        train(*settings, dir=Path(folder, "stopped"), stop_at="train after 3")
+        train(*settings, *at_first.split(), dir=Path(folder, "stopped"), stop_at="train after 3")
         assert_identical(
             train(*settings, dir=Path(folder, "stopped")), train(*settings, dir=Path(folder, "whole"))
         )
 
 
-def moves_exactly(device, name, count):
-    """From `count` devices to one. That comes last, since a process that has trained may not fork ranks."""
-    settings = settings_on(device, name, "virtual_devices=4")
-    with tempfile.TemporaryDirectory() as folder:
-        train(*settings, f"trainer.devices={count}", dir=Path(folder, "moved"), stop_at="train after 3")
-        assert_identical(
-            train(*settings, dir=Path(folder, "moved")), train(*settings, dir=Path(folder, "whole"))
-        )
+def cuda_graphs_change_nothing(device, options):
+    """A graph's next replay overwrites the gradients that it has returned."""
+    settings = settings_on(device, "toy", "model._target_=toy.gpus.Compiled", *options.split())
+    assert_identical(train(*settings, "+model.mode=reduce-overhead"), train(*settings, "+model.mode=default"))
 
 
 def waits_in_a_step(name, *options):

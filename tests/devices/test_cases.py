@@ -29,7 +29,7 @@ def run(case, *arguments):
     ids=str,
 )
 def test_a_run_resumes_exactly_on_a_second_device(name, options):
-    run(cases.resumes_exactly, "pretend", name, *options)
+    run(cases.resumes_exactly, "pretend", name, " ".join(options))
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_the_stand_in_notices_mistakes(mistake, message):
     ids=str,
 )
 def test_a_run_resumes_exactly_on_the_cpu(options):
-    run(cases.resumes_exactly, "cpu", "toy", *options)
+    run(cases.resumes_exactly, "cpu", "toy", " ".join(options))
 
 
 @pytest.mark.slow
 def test_a_run_moves_exactly_on_the_cpu():
-    run(cases.moves_exactly, "cpu", "toy", 2)
+    run(cases.resumes_exactly, "cpu", "toy", TURNS, "trainer.devices=2")

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 import torch.distributed as dist
 from buckets import Folder
 from clusters import HOLD
-from harness import ROOT, Command, Run, assert_identical, job, lines_in
+from harness import ROOT, Command, Python, Run, assert_identical, job, lines_in
 from toy import large
 
 from samestep.commands import sweep
@@ -173,19 +172,16 @@ def test_evaluation_under_srun_prints_the_runs_scores_once(network, train):
     assert [task.output.count(score) for task in started] == [1, 0]
 
 
+def one_of_two(rank, code, network):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "RANK": str(rank)}
+    return Python("-c", code, env=env, before=[network.enter])
+
+
 @pytest.mark.slow
 def test_a_rank_that_waits_in_vain_says_where(network):
     code = "from samestep.launch import rendezvous as r; r.START_TIMEOUT /= 300; r._rendezvous(r.Ranks(0, 2), '')"
-    line = [
-        *network.prefix,
-        "MASTER_ADDR=127.0.0.1",
-        "MASTER_PORT=29500",
-        "RANK=0",
-        "WORLD_SIZE=2",
-        sys.executable,
-    ]
-    output = subprocess.run([*line, "-c", code], capture_output=True, text=True, timeout=300).stderr
-    assert "RunError: The 2 ranks did not meet at 127.0.0.1:29500" in output
+    alone = one_of_two(0, code, network)
+    assert alone.wait() == 1 and "RunError: The 2 ranks did not meet at 127.0.0.1:29500" in alone.output
 
 
 @pytest.fixture
@@ -338,14 +334,8 @@ def test_nodes_whose_accelerators_differ_are_refused(network):
         "store, mistakes = r._rendezvous(r.Ranks(rank, 2), '', ['cuda', 'cpu'][rank]); print(mistakes[0]); "
     )
     code += "r._exit_barrier(store, r.Ranks(rank, 2), None)"
-    line = [*network.prefix, "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"]
-    started = [
-        subprocess.Popen(
-            [*line, f"RANK={rank}", sys.executable, "-c", code], stdout=subprocess.PIPE, text=True
-        )
-        for rank in range(2)
-    ]
-    assert all("cuda on rank 0 and cpu on rank 1" in each.communicate(timeout=300)[0] for each in started)
+    started = [one_of_two(rank, code, network) for rank in range(2)]
+    assert all(each.wait() == 0 and "cuda on rank 0 and cpu on rank 1" in each.output for each in started)
 
 
 @pytest.mark.parametrize(

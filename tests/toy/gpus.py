@@ -1,13 +1,24 @@
-"""The parts that tests/devices/test_simulated.py plays in other processes."""
+"""The parts that tests/devices/ plays in other processes."""
 
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 from pytorch_lightning import Callback
 
 from samestep.build import devices
 from samestep.elastic.ranks import Ranks
 from samestep.launch import rank
+from toy import Net
+
+
+class Compiled(Net):
+    def __init__(self, num_classes, width, mode):
+        super().__init__(num_classes, width)
+        self.head.compile(mode=mode, dynamic=False)
+
+    def loss(self, batch):
+        return F.cross_entropy(self.head(self.body(batch["image"])), batch["label"])
 
 
 class LateBroadcast(Callback):
