@@ -2,8 +2,8 @@ PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
 READY := .venv/.ready
-# Tests also wait, so three workers fill two cores.
-PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
+# Tests also wait, so three workers fill two cores. Under PYTHONDONTWRITEBYTECODE, each command would compile src.
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest -q -n 3 --dist worksteal
 # Another index has its own versions of what torch needs, so there only these two are held.
 TORCH := $(if $(CONSTRAINTS),$(shell grep -E '^torch(vision)?==' $(CONSTRAINTS)),'torch<2.17' torchvision)
 
@@ -40,7 +40,7 @@ test-slurm: $(READY) ## Test against a real SLURM on loopback (needs root, slurm
 test-s3: $(READY) ## Test against a real S3 server on loopback (needs SeaweedFS's `weed`, or micromamba to fetch it)
 	@command -v weed >/dev/null || test -x .venv/seaweedfs/bin/weed \
 		|| micromamba create --quiet --yes --prefix .venv/seaweedfs --channel conda-forge seaweedfs
-	PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" $(PYTEST) -m s3 $(ARGS)
+	export PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" && $(PYTEST) -m s3 $(ARGS)
 
 test-gpu: $(READY) ## Test on this machine's GPUs, and print a table to paste into a report
 	$(BIN)/python tests/devices/report.py $(ARGS)

@@ -12,4 +12,5 @@ trainer:
   precision: null
 
 split: test # or val
+allow_overlap: false # score a split that may hold training samples
 checkpoint: ???

@@ -25,6 +25,7 @@ virtual_devices: null # N: the same bits on any device count, for any model; nul
 init_from: null # weights to start from; a run's own checkpoint outranks them
 compile: false # torch.compile the loss
 verify: false # see debug=verify
+earlier_defaults: false # a stored run that needs them sets this by itself
 tags: []
 
 run:
@@ -51,7 +52,7 @@ loader:
 
 best: # how the best checkpoint is chosen
   metric: loss
-  mode: min
+  mode: ${samestep.mode:${best.metric},${best.split}} # min or max; a usual name tells which
   split: val # test: choose on the test split; null: take the last weights
   patience: null # stop after this many validations without a better score
   keep: 1 # above 1: also checkpoints/best-<step>.ckpt for so many best validations

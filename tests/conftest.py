@@ -52,7 +52,7 @@ def uninterrupted(tmp_path_factory):
 
 @pytest.fixture
 def quick_clock(tmp_path, monkeypatch):
-    """Timeouts pass quickly, here and in forked commands. Each timeout has one test without this."""
+    """Timeouts pass quickly, here and in forked commands."""
     with clock.skipping_waits(tmp_path / "clock", monkeypatch):
         yield
 

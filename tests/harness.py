@@ -38,6 +38,7 @@ from samestep.launch import command_line
 from samestep.remote.urls import local_path
 from samestep.reporting import console
 from samestep.resume import store
+from samestep.runs import provenance
 
 ROOT = Path(__file__).parents[1]
 TOY_CONF = ROOT / "tests/toy/conf"
@@ -48,6 +49,9 @@ COLD = (sys.executable,)
 os.fsync = os.fstat
 # Each Trainer would look for plugins in every installed package.
 registry.entry_points = cache(registry.entry_points)
+# Each run would ask git about this checkout three times.
+_git, _git_here = provenance._git, cache(provenance._git)
+provenance._git = lambda: _git_here() if Path.cwd() == ROOT else _git()
 
 
 @dataclass
@@ -283,9 +287,9 @@ class Python:
 class Command(Python):
     """`python src/train.py ...`. `launcher` has any of Python's arguments that come before the script."""
 
-    def __init__(self, *arguments, script="train", quick=True, launcher=(), **options):
+    def __init__(self, *arguments, script="train", quick=True, launcher=(), config_dir=TOY_CONF, **options):
         arguments = list(map(str, arguments))
-        line = [*launcher, ROOT / f"src/{script}.py", f"--config-dir={TOY_CONF}"]
+        line = [*launcher, ROOT / f"src/{script}.py", *([f"--config-dir={config_dir}"] if config_dir else [])]
         super().__init__(*line, *(with_defaults(arguments) if quick else arguments), **options)
 
 

@@ -15,7 +15,8 @@ import samestep  # noqa: E402
 
 LIBRARIES = """
     torch._dynamo torch.distributed.fsdp torch.distributed.run lightning.pytorch wandb matplotlib.backends.backend_agg
-    timm transformers.models.bert.modeling_bert transformers.models.llama.modeling_llama
+    toy.careless toy.habits toy.large toy.mishaps toy.scripts toy.streams timm
+    transformers.models.bert.modeling_bert transformers.models.llama.modeling_llama
 """
 for name in [
     *LIBRARIES.split(),
@@ -31,6 +32,7 @@ samestep.runs.code.source_files(
     {"toy", "samestep.federated", "samestep.tasks.retrieval", "samestep.tasks.traffic"}
 )
 samestep.runs.provenance._packages()
+samestep.runs.provenance._git()
 
 gc.freeze()  # or a collection in each fork would copy all their pages
 gc.enable()

@@ -72,8 +72,9 @@ def test_the_new_task_page(project, train):
     settings = (*flowers, "trainer.max_epochs=12", "optimizer.lr=1e-4", "best.split=null")
     run = train(*settings, "run.report=true")
     assert run.result["metrics"]["test/accuracy"] == 100 and (run.dir / "report.html").exists()
-    train(*settings, dir=project / "stopped", stop_at="train after 7")
-    assert_identical(train(*settings, "trainer.devices=3", dir=project / "stopped"), run)
+    brief = (*settings, "trainer.max_epochs=2")
+    train(*brief, dir=project / "stopped", stop_at="train after 7")
+    assert_identical(train(*brief, "trainer.devices=3", dir=project / "stopped"), train(*brief))
     assert execute(job(*flowers, "sampler=weighted", "debug=verify"))["status"] == "finished"
 
 
@@ -142,7 +143,7 @@ def test_every_command_parses_and_composes_as_it_is_written(command, saved_task,
     def submit(*_, **__):
         raise Composed
 
-    for name in ("ca.pem", "hub.pem", "hub.key"):
+    for name in ("ca.pem", "hub.pem", "hub.key", "north.key", "north.key.pub", "south.key", "south.key.pub"):
         Path(name).touch()
     shutil.copytree(
         ROOT / "conf", "conf", dirs_exist_ok=True

@@ -1,5 +1,6 @@
 # @package _global_
-# CUHK-PEDES, ICFG-PEDES and RSTPReid together, with their identities kept apart and metrics per set.
+# CUHK-PEDES, ICFG-PEDES and RSTPReid together, with their identities kept apart. The last two show the same people,
+# so with both of them only CUHK-PEDES is scored. To score ICFG-PEDES too, add ~dataset.sources.rstpreid.
 defaults:
   - override /combine: mix
   - override /model: irra

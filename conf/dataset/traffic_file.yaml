@@ -9,7 +9,8 @@ dataset:
   split: [0.7, 0.1, 0.2]  # shares of the windows, in time order
   input_steps: 12
   output_steps: 12
-  mask_zeros: true  # a label of 0 is an outage, and counts in no loss or metric
+  mask_zeros: false  # true: a label of 0 is an outage, and counts in no loss or metric
+  overlap: null  # true: neighbouring splits share target rows, as in the benchmarks
   only: null  # a list of the sensors to keep
   # For a file without timestamps:
   start: null  # the first row's time, such as 2012-03-01

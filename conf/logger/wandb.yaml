@@ -7,3 +7,4 @@ wandb:
   offline: false
   timeout: 20 # seconds to wait for the server before going offline
   finish_timeout: 30 # seconds for the last uploads; keep it below resume.stop_timeout
+  pictures: false # true also sends the report's pictures, which show samples of your data

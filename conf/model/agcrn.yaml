@@ -19,5 +19,4 @@ trainer:
   max_epochs: 100
 best:
   metric: mae
-  mode: min
   patience: 15

@@ -11,4 +11,3 @@ loader:
   batch_size: 64
 best:
   metric: mae
-  mode: min

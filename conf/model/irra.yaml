@@ -25,4 +25,3 @@ trainer:
   precision: mixed
 best:
   metric: r1
-  mode: max

@@ -12,4 +12,3 @@ loader:
   batch_size: 64
 best:
   metric: mae
-  mode: min

@@ -20,4 +20,3 @@ trainer:
   gradient_clip_val: 5
 best:
   metric: mae
-  mode: min

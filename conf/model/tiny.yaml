@@ -32,4 +32,3 @@ trainer:
   precision: mixed
 best:
   metric: r1
-  mode: max

@@ -1,11 +1,16 @@
 """The ways in which a run ends early, each with its exit code."""
 
+from samestep.credentials import hidden_in
+
 
 class RunError(Exception):
     """A failure that its message explains in full, so it is shown without a traceback."""
 
     exit_code = 1
     printed = False  # under torchrun or srun, the ranks print it themselves
+
+    def __str__(self) -> str:
+        return hidden_in(super().__str__())
 
 
 class UserError(RunError, ValueError):
@@ -32,7 +37,7 @@ class Diverged(RunError):
     """A loss or a weight is not finite. The arguments are the message and the step."""
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return hidden_in(str(self.args[0]))
 
 
 class Displaced(RunError):

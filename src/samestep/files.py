@@ -16,6 +16,19 @@ from samestep.errors import Displaced
 
 File = TypeVar("File", bound=IO[Any])
 
+# What a run writes in its folder, beside its run.json. A new one takes no folder that has any of them.
+RUN_FILES: tuple[str, ...] = (
+    "config.yaml",
+    "result.json",
+    "metrics.csv",
+    "trace.jsonl",
+    "report.html",
+    "checkpoints",
+    "provenance",
+)
+RUN_FILES += ("clients", "clients.csv")
+_TRACKERS = ("wandb", "tensorboard", "csv")
+
 _fences: list[tuple[Path, str]] = []
 
 
@@ -29,7 +42,7 @@ def raise_fence(folder: Path, token: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     for within in ("", "checkpoints/", "clients/*/"):  # not a sweep's jobs, which have leases of their own
-        for partial in folder.glob(f"{within}.*.partial"):
+        for partial in folder.glob(f"{within}.*.{'[0-9a-f]' * 8}*.partial"):
             with suppress(FileNotFoundError, IsADirectoryError):
                 partial.unlink()
 
@@ -139,6 +152,16 @@ def link(old: Path, new: Path, otherwise: Callable[[Path, Path], None] = copy) -
         require_to_hold(new)
         partial.replace(new)
         partial.unlink(missing_ok=True)  # a rename does nothing if `new` is that file already
+
+
+def is_of_a_run(path: str, within: str = "") -> bool:
+    """Whether a run has written this file or folder, or one that holds it below `within`. It is then no data."""
+    folder, name = os.path.split(path)
+    if name in ("run.json", *RUN_FILES, *_TRACKERS) and os.path.isfile(
+        f"{folder or '.'}/provenance/commands.txt"
+    ):
+        return True
+    return bool(within) and len(folder) > len(within) and is_of_a_run(folder, within)
 
 
 def folder_for_sockets() -> str:

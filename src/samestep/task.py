@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import wraps
 from importlib import import_module
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
@@ -73,6 +74,13 @@ class Task(LightningModule):
         self.outputs: dict[str, Outputs] = {}  # of the latest test, by set, on rank zero
         # By loader, batch and first row: the number of samples, and their outputs.
         self._evaluated: dict[tuple[int, int, int], tuple[int, Outputs]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """The scores are computed in two of Lightning's hooks. A task's own version need not call `super()`."""
+        super().__init_subclass__(**kwargs)
+        for name in ("on_validation_epoch_end", "on_test_epoch_end"):
+            if (own := getattr(cls, name)) is not getattr(Task, name):
+                setattr(cls, name, _followed_by(own, getattr(Task, name)))
 
     # The two methods that every task writes.
 
@@ -206,7 +214,7 @@ class Task(LightningModule):
         self._gather_and_score("val", self.trainer.val_dataloaders)
 
     def on_test_epoch_end(self) -> None:
-        self.outputs = self._gather_and_score("test", self.trainer.test_dataloaders)
+        self.outputs = self._gather_and_score("test", self.trainer.test_dataloaders) or self.outputs
 
     def _evaluate_rows(self, rows: Rows, batch: Any) -> Outputs:
         outputs, counts = self.evaluate(batch), {len(rows)}
@@ -236,7 +244,9 @@ class Task(LightningModule):
         self._evaluated = {}
         joined: dict[str, Outputs] = {}
 
-        def score_all() -> dict[str, float]:
+        def score_all() -> dict[str, float] | None:
+            if not pieces:  # they are scored already, or the task has a step of its own
+                return None
             by_set = {}
             for index, loader in enumerate(loaders):
                 (source,) = loader.combination.sources
@@ -255,10 +265,20 @@ class Task(LightningModule):
             by_set.setdefault(split, _averaged(list(by_set.values())))
             return {f"{name}/{key}": float(value) for name in by_set for key, value in by_set[name].items()}
 
-        self.scores = ranks.on_rank_zero(score_all)
-        for name, value in self.scores.items():
+        scores = ranks.on_rank_zero(score_all)
+        self.scores = self.scores if scores is None else scores
+        for name, value in (scores or {}).items():
             self.log(name, torch.tensor(value, dtype=torch.float64), add_dataloader_idx=False)
         return joined
+
+
+def _followed_by(hook: Callable[[Task], None], then: Callable[[Task], None]) -> Callable[[Task], None]:
+    @wraps(hook)
+    def both(task: Task) -> None:
+        hook(task)
+        then(task)
+
+    return both
 
 
 def _is_from_a_run(path: str | PurePath) -> bool:

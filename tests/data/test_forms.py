@@ -11,6 +11,7 @@ from torch.utils import data
 from toy import forms, habits, scripts
 
 import samestep
+from samestep.elastic.ranks import Ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -148,3 +149,18 @@ def test_a_sampler_that_shards_resumes_and_moves(tmp_path):
     reference = on_ranks(2, habits.fit_with, habits.Repeating, None, None, {})
     for name, value in habits.fit(habits.Repeating, tmp_path)["weights"].items():
         torch.testing.assert_close(value, reference["weights"][name], rtol=0, atol=1e-8)
+
+
+def _rows_of_a_sharding_sampler(folder):
+    from timm.data.distributed_sampler import RepeatAugSampler
+
+    seen, model = [], scripts.Quiet()
+    model.on_train_batch_start = lambda batch, _: seen.append(len(batch[0]))
+    loader = data.DataLoader(rows := scripts.points(256), 8, sampler=RepeatAugSampler(rows))
+    samestep.fit(scripts.trainer_for(model, max_epochs=1, limit_val_batches=0), model, loader, folder=folder)
+    return sum(Ranks.world().all_gather(sum(seen)))
+
+
+def test_a_sampler_that_shards_is_not_cut_again(tmp_path):
+    pytest.importorskip("timm")
+    assert on_ranks(2, _rows_of_a_sharding_sampler, tmp_path) == 256

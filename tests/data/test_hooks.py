@@ -77,4 +77,5 @@ def test_the_core_names_no_task():
     files = [path for path in (ROOT / "src/samestep").rglob("*.py") if "tasks" not in path.parts]
     words = ("sensor", "pems", "mask_zeros", "gallery", '"query"', "traffic", "irra", "caption")
     found = [(path.name, word) for path in files for word in words if word in path.read_text().lower()]
-    assert set(found) <= {("flower_apps.py", '"query"')}  # one of Flower's message types
+    # One of Flower's message types, and a default that stored runs keep.
+    assert set(found) <= {("flower_apps.py", '"query"'), ("migrations.py", "mask_zeros")}

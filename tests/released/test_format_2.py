@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import TOY_CONF, Command, Run, evaluate, execute, job, on_ranks
+from harness import TOY_CONF, Command, Run, assert_identical, evaluate, execute, job, on_ranks
 from released import cases
 from released.checks import OTHER_NOISE, assert_same_course, continued, need_packages_in
 
@@ -17,6 +17,7 @@ import samestep
 from samestep.errors import UserError
 from samestep.remote.__main__ import copy_run
 from samestep.runs import listing
+from samestep.runs.identity import short_digest
 
 KEPT = Path(__file__).with_name("format-2")
 
@@ -73,8 +74,10 @@ def test_a_stopped_run_is_found_and_continues(name, tmp_path, caplog, capsys, no
 def test_a_finished_run_is_found_and_left_alone(name, tmp_path, caplog, capsys):
     outputs = shutil.copytree(KEPT / name / "finished", tmp_path / "outputs")
     folder = Path(run_in(outputs).result["folder"]).name
+    # Only an unfinished run gets the defaults that it began with by itself.
+    earlier = ["earlier_defaults=true", "dataset.mask_zeros=true"] if "study" in name else []
     with pytest.raises(UserError, match="resume=must"):  # or it would train anew, under today's code
-        execute(job(*command(name), "resume=must"))
+        execute(job(*command(name), *earlier, "resume=must"))
     assert f"{folder} is finished, but its source code" in caplog.text + capsys.readouterr().out
     assert run_in(outputs).result == run_in(KEPT / name / "finished").result
 
@@ -145,3 +148,29 @@ def test_a_finished_script_gets_its_weights_back(name, tmp_path, capsys):
 def test_an_export_opens():
     weights = run_in(KEPT / "default/finished").checkpoint("best")["state_dict"]
     torch.testing.assert_close(samestep.load(KEPT / "export", TOY_CONF).state_dict(), weights, rtol=0, atol=0)
+
+
+def test_a_stored_run_keeps_its_split_of_plain_text_and_its_mode(tmp_path, train):
+    need_packages_in("samestep.tasks.language")
+    (tmp_path / "text.txt").write_text("".join(f"line {number} of the text\n" for number in range(900)))
+    settings = ("dataset=text_files", "dataset.path=text.txt", "dataset.context=8", "dataset.val.share=0.2")
+    settings += ("model.layers=1", "model.width=8", "model.heads=1", "trainer.max_steps=4", "scheduler=none")
+    settings += ("trainer.val_check_interval=2", "trainer.limit_val_batches=1")
+    then = (*settings, "earlier_defaults=true", "best.mode=max")
+    train(*then, dir="", stop_at="train after 2")
+    (stored,) = (tmp_path / "outputs").iterdir()
+    assert train(*settings).dir == stored
+    assert_identical(Run(stored), train(*then, dir=tmp_path / "whole"))
+    assert (
+        train(*settings).trace != Run(stored).trace
+    )  # once that is finished, the command has today's defaults
+
+
+def test_a_stored_run_with_a_secret_in_its_hash_is_found(tmp_path, train):
+    (stored,) = shutil.copytree(KEPT / "default/stopped", tmp_path / "outputs").iterdir()
+    about = json.loads((stored / "run.json").read_text())
+    about["settings"]["hf_token"] = "hf_the_old_one"
+    (stored / "run.json").write_text(json.dumps(about))
+    stored = stored.rename(stored.with_name(f"toy-toy-{short_digest(about['settings'])}"))
+    run = train("dataset=toy", cases.EXACT, "+hf_token=hf_a_new_one")
+    assert run.dir == stored and "hf_the" not in (stored / "run.json").read_text()

@@ -27,7 +27,8 @@ RUNS = {f"{line} {CORRECTED.get(line, '')}".strip(): name for line, name in FIRS
 @pytest.mark.slow
 @pytest.mark.parametrize(("line", "name"), sorted({*RUNS.items(), *SECOND["runs"].items()}))
 def test_a_runs_folder_keeps_its_name(line, name):
-    composed = job(*line.split())
+    # A stored run's defaults are put in by runs/earlier.py, as the tests of each format show.
+    composed = job(*line.split(), *(["dataset.mask_zeros=true"] if "traffic_file" in line else []))
     need_packages_in(str(composed.cfg))
     assert f"{composed.name}-{Identity.of(composed.cfg, 'fingerprint', None, '').digest}" == name
 

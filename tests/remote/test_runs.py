@@ -96,7 +96,7 @@ def test_any_checkpoint_may_be_a_url(bucket, train):
     assert_identical(train(*TOY, origin, dir=local.dir.with_name("copy")), local)
     with pytest.raises(UserError, match=f"no checkpoint file at {bucket.url}/run/absent.ckpt"):
         evaluate(f"checkpoint={bucket.url}/run/absent.ckpt")
-    with pytest.raises(UserError, match="holds a training run"):
+    with pytest.raises(UserError, match=r"result\.json exists, and is not an unchanged output"):
         evaluate(f"checkpoint={url}", f"run.dir={bucket.url}/run")
 
 

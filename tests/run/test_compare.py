@@ -95,7 +95,7 @@ def test_names_stay_text_and_no_other_file_is_replaced(train, listed, tmp_path, 
     rows, _ = listed(one.dir, other.dir, f"--html={tmp_path}/page.html")
     assert rows[0]["run"] == "'=<b>$x^$" and "<b>" not in (tmp_path / "page.html").read_text()
     for arguments, message in [
-        ([one.dir, other.dir, f"--html={one.dir}/result.json"], "is no page of samestep-runs"),
+        ([one.dir, other.dir, f"--html={one.dir}/result.json"], "name another --html"),
         ([one.dir, tmp_path / "gone"], "There is no run in"),
         ([tmp_path, "--sort=val/los"], "No run has 'val/los'. Try: val/loss"),
         ([tmp_path, "--where=seed"], "must be a key"),

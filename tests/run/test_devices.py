@@ -80,6 +80,7 @@ def test_data_is_prepared_once_and_each_sample_is_scored_once(train, notes):
         "trainer.devices=3",
         "model._target_=toy.Counting",
         "best.metric=rows",
+        "best.mode=min",
         "trainer.limit_val_batches=1",
     )
     assert sorted(notes("prepared")) == ["test on rank 0", "train on rank 0", "val on rank 0"]

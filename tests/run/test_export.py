@@ -56,12 +56,11 @@ def test_loading_leaves_the_callers_random_numbers_alone(train):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_on_load_checkpoint_is_called_as_by_lightning(train, caplog):
+def test_on_load_checkpoint_is_called_as_by_lightning(train):
     own = "model._target_=toy.tunable.WithAThreshold"
     run = train("dataset=tunable", own)
     assert tunable.WithAThreshold.load_from_checkpoint(run.path()).threshold == 0.125
-    export(f"checkpoint={run.dir}", own)
-    assert "not what on_load_checkpoint reads" in caplog.text
+    assert samestep.load(export(f"checkpoint={run.dir}", own)).threshold == 0.125
 
 
 def test_an_average_that_has_not_begun_is_not_exported(train):
@@ -124,7 +123,7 @@ def test_it_replaces_only_an_earlier_export(train, tmp_path):
     for name in ("best", "previous"):
         folder = export(f"checkpoint={run.path(name)}", f"output={tmp_path}/model")
         assert_same(samestep.load(folder).state_dict(), run.checkpoint(name)["state_dict"])
-    with pytest.raises(UserError, match=r"is not from export\.py"):
+    with pytest.raises(UserError, match=r"config\.yaml exists, and is not an unchanged output"):
         export(f"checkpoint={run.dir}", f"output={run.dir}")
 
 

@@ -35,6 +35,8 @@ with leases.holding(Path(sys.argv[1])):
     time.sleep(600)
 """
 
+OLD, NEW = "a" * 32, "b" * 32  # the tokens of two holders
+
 
 @pytest.fixture
 def other_node(tmp_path, monkeypatch):
@@ -113,20 +115,20 @@ def test_a_file_system_without_locks(number, train, tmp_path, monkeypatch):
 @pytest.mark.parametrize("moment", ["before", "while writing", "before the rename"])
 def test_a_holder_that_has_lost_the_folder_completes_no_write(moment, tmp_path, monkeypatch):
     def take_over():
-        files.raise_fence(tmp_path, "new")
+        files.raise_fence(tmp_path, NEW)
         (tmp_path / "file").write_text("the new holder's")
 
     def taking_over(path, target):
         take_over()
         os.replace(path, target)
 
-    files.raise_fence(tmp_path, "old")
+    files.raise_fence(tmp_path, OLD)
     if moment == "before":
         take_over()
     if moment == "before the rename":
         monkeypatch.setattr(type(tmp_path), "replace", taking_over)
     with (
-        files.fenced(tmp_path, "old"),
+        files.fenced(tmp_path, OLD),
         pytest.raises(Displaced),
         files.atomic_write(tmp_path / "file") as file,
     ):
@@ -169,8 +171,8 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
         if not frame.f_globals.get("__name__", "").startswith("samestep."):
             return None
         if event == "line" and next(lines) == paused_at:
-            with files.fenced(folder, "new"):
-                files.raise_fence(folder, "new")
+            with files.fenced(folder, NEW):
+                files.raise_fence(folder, NEW)
                 for name in ("metrics.csv", "trace.jsonl", "best-new.ckpt", "last.ckpt"):
                     files.write_text(folder / name, trace + "the new holder's\n")
                 (folder / "shards-000009-0123abcd").mkdir()
@@ -187,8 +189,8 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
         (folder / "best-old.ckpt").touch()
         (folder / "last.ckpt").touch()
         lines, left, earlier = itertools.count(), {}, sys.gettrace()
-        files.raise_fence(folder, "old")
-        with files.fenced(folder, "old"), suppress(Displaced):
+        files.raise_fence(folder, OLD)
+        with files.fenced(folder, OLD), suppress(Displaced):
             sys.settrace(take_over_at_the_line)
             try:
                 work(folder)
@@ -203,8 +205,8 @@ def test_a_holder_that_is_paused_at_any_line_leaves_the_next_one_s_files_alone(w
 def test_a_holder_that_has_lost_the_folder_sets_no_checkpoint_aside(tmp_path):
     store = Store(tmp_path)
     store.best.write_text("damaged")
-    files.raise_fence(tmp_path, "new")
-    with files.fenced(tmp_path, "old"), pytest.raises(Displaced):
+    files.raise_fence(tmp_path, NEW)
+    with files.fenced(tmp_path, OLD), pytest.raises(Displaced):
         store.has_best()
     assert store.best.read_text() == "damaged"
 

@@ -17,11 +17,16 @@ def test_a_bare_command_trains_the_projects_task(train, tmp_path, monkeypatch):
 
 def test_commands_find_the_working_directorys_conf_unless_another_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(command_line.CONF.parent)
-    assert command_line.with_project_conf(["a=1"]) == ["a=1"]
+    assert command_line.with_own_configs_first(["a=1"]) == (command_line.CONF, ["a=1"])
     monkeypatch.chdir(tmp_path)
     (tmp_path / "conf/sampler").mkdir(parents=True)
-    assert command_line.with_project_conf(["a=1"]) == ["a=1", f"--config-dir={tmp_path}/conf"]
-    assert command_line.with_project_conf(["-cd", "other"]) == ["-cd", "other"]
+    (tmp_path / "other").mkdir()
+    then_ours = ["a=1", "-m", f"--config-dir={command_line.CONF}"]
+    assert command_line.with_own_configs_first(["a=1", "-m"]) == (tmp_path / "conf", then_ours)
+    assert command_line.with_own_configs_first(["a=1", "-cd", "other", "-m"]) == (
+        tmp_path / "other",
+        then_ours,
+    )
     (mine := tmp_path / "conf/sampler/random.yaml").write_text("_target_: mine.Sampler")
     assert command_line.hidden_configs(job(f"hydra.searchpath=[{tmp_path}/conf]")) == [mine]
 

@@ -116,15 +116,16 @@ def test_a_hooks_change_to_the_data_is_warned_of(hook, train, caplog):
     assert "A hook has changed train.dataset.dataset." in caveat and caveat in caplog.text
 
 
-def test_the_tasks_picture_is_drawn_and_no_other_folder_is_taken(train, seen, tmp_path):
+def test_the_tasks_picture_is_drawn_and_no_other_file_is_replaced(train, seen, tmp_path):
     run = train("dataset=toy", *WATCHED, "best.split=null", "trainer.limit_test_batches=0")
     for step in (2, 6):
         folder = assert_replayed(run.dir, step, seen(step), f"output={tmp_path}/mine")
         assert Image.open(folder / "batch-0-the-batch.png").format == "PNG"
         (about,) = json.loads((folder / "samples.json").read_text())["batches"]
         assert about["samples"] == run.trace[step]["samples"]
-    with pytest.raises(UserError, match=r"is not from replay\.py"):
-        replay(f"checkpoint={run.dir}", "step=2", WATCHED[0], f"output={run.dir}")
+    (folder / "batches.pt").write_text("mine")
+    with pytest.raises(UserError, match=r"batches\.pt exists, and is not an unchanged output"):
+        replay(f"checkpoint={run.dir}", "step=2", WATCHED[0], f"output={folder}")
 
 
 @pytest.mark.slow

@@ -194,11 +194,14 @@ def test_evaluations_that_differ_are_kept_apart(run):
     assert len({evaluate(f"checkpoint={run.path()}", change)["folder"] for change in changes}) == len(changes)
 
 
-def test_changed_data_is_warned_of(run, monkeypatch):
+def test_changed_data_is_scored_only_when_asked_for(run, monkeypatch):
     assert not evaluate(f"checkpoint={run.path()}")["notes"]
     read = toy.read
     monkeypatch.setattr(toy, "read", lambda **settings: read(**settings | {"seed": 9}))
-    assert "has changed since training" in evaluate(f"checkpoint={run.path()}")["notes"]["warning"]
+    with pytest.raises(UserError, match="has changed since training"):
+        evaluate(f"checkpoint={run.path()}")
+    allowed = evaluate(f"checkpoint={run.path()}", "allow_overlap=true")
+    assert "has changed since training" in allowed["notes"]["warning"]
 
 
 def test_foreign_weights_must_fill_what_is_scored(run, tmp_path):

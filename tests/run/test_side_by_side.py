@@ -44,16 +44,16 @@ def test_folds_side_by_side_are_the_single_runs_and_are_averaged(train, tmp_path
         (row["dataset.fold"], row["seed"]): run
         for row, run in zip(table(tmp_path), runs(tmp_path), strict=True)
     }
-    means = []
+    means, data = [], (*data, "dataset._target_=toy.tunable.tested_on_folds", "best.split=null")
     for fold in "012":
         alone = [train(*data, f"+dataset.fold={fold}", "+dataset.folds=3", f"seed={seed}") for seed in "01"]
         for seed, run in zip("01", alone, strict=True):
             assert_identical(found.pop((fold, seed)), run)
-        means.append(statistics.mean(run.result["metrics"]["val/loss"] for run in alone))
+        means.append(statistics.mean(run.result["metrics"]["test/loss"] for run in alone))
     (row,) = table(tmp_path, "folds.csv")
     assert not found and row["folds"] == "3" and len(table(tmp_path, "seeds.csv")) == 3
-    assert float(row["val/loss mean"]) == pytest.approx(statistics.mean(means))
-    assert float(row["val/loss std"]) == pytest.approx(statistics.stdev(means))
+    assert float(row["test/loss mean"]) == pytest.approx(statistics.mean(means))
+    assert float(row["test/loss std"]) == pytest.approx(statistics.stdev(means))
 
 
 @pytest.mark.slow

@@ -201,9 +201,9 @@ def test_an_interrupted_rerun_keeps_a_sweeps_rows(tmp_path, caplog):
         record(0, "finished", metrics={"test/loss": 9})
         record(1, "interrupted")
         (tmp_path / ".jobs/2.json").write_text("")
-        summarize(tmp_path)
+        summarize(tmp_path, tmp_path)
         assert scores() == ["9", "1", "2"] and "The rows of 2 jobs are from an earlier start" in caplog.text
-    summarize(tmp_path, is_complete=True)
+    summarize(tmp_path, tmp_path, is_complete=True)
     assert scores() == ["9", ""]
 
 

@@ -103,7 +103,10 @@ def test_a_run_keeps_its_id_and_its_axis_across_a_resume(train, tmp_path, caplog
         expected = [(int(row["step"]), float(row[name])) for row in run.rows if name in row]
         assert [(row["trainer/global_step"], row[name]) for row in rows if name in row] == expected
     assert [row["test/loss"] for row in rows if "test/loss" in row] == [run.result["metrics"]["test/loss"]]
-    assert any(key.startswith("pictures/A picture") for key in rows[-1])
+    assert not any(key.startswith("pictures/") for row in rows for key in row)
+    assert not list(run.dir.glob("wandb/**/*.png"))
+    (asked,) = uploads(train(*settings, "run.report=true", "logger.wandb.pictures=true").dir)
+    assert any(key.startswith("pictures/A picture") for key in asked["rows"][-1])
 
     events = EventAccumulator(str(run.dir / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(10))

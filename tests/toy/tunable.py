@@ -29,6 +29,11 @@ def in_folds(fold, folds):
     return samestep.Data(*samestep.fold(samples, fold, folds, labels=samples.labels), facts={"classes": 3})
 
 
+def tested_on_folds(fold, folds):
+    data = in_folds(fold, folds)
+    return samestep.Data(data.train, test=data.val, facts=data.facts)
+
+
 class Noisy:
     def __init__(self, inputs, labels, noise):
         self.inputs, self.labels, self.noise = inputs, labels, noise

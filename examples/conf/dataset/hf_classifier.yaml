@@ -26,4 +26,3 @@ trainer:
   max_epochs: 3
 best:
   metric: accuracy
-  mode: max

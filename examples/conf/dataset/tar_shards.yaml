@@ -22,4 +22,3 @@ trainer: # a stream has no length, so the run counts steps
   check_val_every_n_epoch: null
 best:
   metric: accuracy
-  mode: max

@@ -30,4 +30,3 @@ trainer:
   max_epochs: 10
 best:
   metric: accuracy
-  mode: max

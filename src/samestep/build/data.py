@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from samestep import pulse
+from samestep import earlier_defaults, pulse
 from samestep.build import sharding
 from samestep.compat.samplers import TorchSampler
 from samestep.config.instantiate import blaming_config, instantiate, target
@@ -26,6 +26,7 @@ from samestep.data.source import (
     Unplanned,
     in_order,
     is_stream,
+    leaves,
     mapped,
     name_of,
     require_samples,
@@ -57,9 +58,10 @@ def read_data(job: Job, epoch: int = 0) -> Data:
     pulse.rest()
     reseed(job.settings.seed, "read")
     reloads = job.settings.trainer.reload_dataloaders_every_n_epochs
-    return Ranks.world().local_rank_zero_first(
-        lambda: read_dataset(job.cfg["dataset"], epoch if reloads else None)
-    )
+    with earlier_defaults.applied(job.settings.earlier_defaults):
+        return Ranks.world().local_rank_zero_first(
+            lambda: read_dataset(job.cfg["dataset"], epoch if reloads else None)
+        )
 
 
 def read_dataset(node: Config, epoch: int | None = None) -> Data:
@@ -125,6 +127,27 @@ def _named(sets: Any, name: str = "") -> dict[str, Any]:
         return {} if sets is None else {name: sets}
     inner = [_named(each, f"{name}/{key}" if name else key) for key, each in sets.items()]
     return {key: dataset for named in inner for key, dataset in named.items()}
+
+
+def sets_of(data: Data) -> dict[str, Any]:
+    """Each data set by a name that begins with its split's."""
+    training = {
+        "/".join(map(str, ("train", *path))): leaf.dataset if isinstance(leaf, _TrainingSet) else leaf
+        for path, leaf in leaves(with_lists_as_sets(data.train))
+    }
+    found = training | _named(data.val, "val") | _named(data.test, "test")
+    return {name: each for name, each in found.items() if each is not None}
+
+
+def for_cross_validation(job: Job, data: Data) -> tuple[Job, Data]:
+    """In a sweep over folds with no test split, the held-out fold is tested on. So it may choose no checkpoint."""
+    is_a_fold = job.sweep_folder and any(
+        each.lstrip("+").startswith("dataset.fold=") for each in job.overrides
+    )
+    if not is_a_fold or data.test is not None or data.val is None or job.settings.earlier_defaults:
+        return job, data
+    job = job.changed(best={"split": None, "patience": None, "keep": 1})
+    return job, replace(data, val=None, test=data.val)
 
 
 def build_sources(job: Job, data: Data, factor: int | None = None) -> Sources:
@@ -280,7 +303,9 @@ def reloading(job: Job, data: Data, factor: int | None) -> Callable[[int], Sourc
 
     @lru_cache(maxsize=1)  # training and validation ask one after the other
     def sources_of(epoch: int) -> Sources:
-        sources = build_sources(job, read_data(job, epoch) if by_epoch else data, factor)
+        sources = build_sources(
+            *for_cross_validation(job, read_data(job, epoch) if by_epoch else data), factor
+        )
         if by_epoch:
             prepare(sources)
         return sources

@@ -15,26 +15,35 @@ from samestep.errors import UserError
 from samestep.files import atomic_write, write_text
 from samestep.remote.fetching import fetch
 from samestep.remote.urls import shown
+from samestep.resume import archives
+from samestep.resume.state import Checkpoint
 from samestep.resume.store import weights_sha256
 
 CONFIG, WEIGHTS = "config.yaml", "model.safetensors"
+STATE = "state.ckpt"  # only for a model that has more than its weights
 FORMAT = 1
-MARK = b"samestep_export:"  # how the config begins
 
 
-def write(folder: Path, weights: dict[str, Any], saved: Description, about: dict[str, Any]) -> None:
+def write(
+    folder: Path, weights: dict[str, Any], state: Checkpoint, saved: Description, about: dict[str, Any]
+) -> None:
     for name in (name for name, value in weights.items() if not torch.is_tensor(value)):
         raise UserError(
             f"The model's {name} is no tensor, and safetensors holds nothing else. Keep it in a buffer."
         )
     config = {"samestep_export": FORMAT, "model": saved.config["model"], "facts": saved.facts}
-    config |= {"facts_in_kwargs": saved.facts_in_kwargs, "weights_sha256": weights_sha256(weights)}
+    config |= {
+        "facts_in_kwargs": saved.facts_in_kwargs,
+        "weights_sha256": weights_sha256(weights),
+        "has_state": bool(state),
+    }
     try:
         text = yaml.safe_dump(config | about, sort_keys=False, allow_unicode=True)
     except yaml.YAMLError as error:
         raise UserError(f"The data set's facts must be numbers, text, lists and dicts: {error}") from error
-    folder.mkdir(parents=True, exist_ok=True)
-    write_text(folder / CONFIG, text)  # first, as it marks the folder as an export's
+    write_text(folder / CONFIG, text)
+    if state:
+        archives.write(folder / STATE, state)
     # safetensors refuses two names for the same memory, so tied weights stand twice.
     tensors = {
         name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in weights.items()
@@ -56,11 +65,16 @@ def is_export(folder: Path) -> bool:
     return (folder / WEIGHTS).is_file()
 
 
-def read(folder: Path) -> tuple[dict[str, Any], Description]:
+def config_in(folder: Path) -> dict[str, Any]:
+    """It is empty if there is none that can be read."""
     fetch(folder / CONFIG)
-    config: Any = None
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        config = yaml.safe_load((folder / CONFIG).read_bytes())
+    with suppress(OSError, TypeError, ValueError, yaml.YAMLError):
+        return dict(yaml.safe_load((folder / CONFIG).read_bytes()))
+    return {}
+
+
+def read(folder: Path) -> tuple[Checkpoint, Description]:
+    config = config_in(folder)
     kinds = {
         "samestep_export": int,
         "model": dict,
@@ -68,9 +82,7 @@ def read(folder: Path) -> tuple[dict[str, Any], Description]:
         "facts_in_kwargs": bool,
         "weights_sha256": str,
     }
-    if not (
-        isinstance(config, dict) and all(isinstance(config.get(key), kind) for key, kind in kinds.items())
-    ):
+    if not all(isinstance(config.get(key), kind) for key, kind in kinds.items()):
         raise UserError(
             f"{shown(folder / CONFIG)} is missing, damaged or not from export.py. Export the checkpoint again. A "
             "Hugging Face folder opens with from_pretrained."
@@ -79,7 +91,8 @@ def read(folder: Path) -> tuple[dict[str, Any], Description]:
         raise UserError(f"{shown(folder)} is from a later samestep. Upgrade this one.")
     with suppress(SafetensorError):
         if weights_sha256(weights := load_file(folder / WEIGHTS)) == config["weights_sha256"]:
-            return weights, Description(
+            state = archives.read(folder / STATE) if config.get("has_state") else {}
+            return state | {"state_dict": weights}, Description(
                 {"model": config["model"]}, {}, config["facts"], config["facts_in_kwargs"]
             )
     raise UserError(

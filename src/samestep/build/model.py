@@ -46,6 +46,11 @@ class Description:
         saved = TrainingState.of(checkpoint).run
         return cls(**{name: saved[name] for name in vars(cls()) if name in saved})
 
+    @property
+    def about(self) -> dict[str, Any]:
+        """What it holds of its run's run.json."""
+        return {"settings": self.settings} | (self.inputs or {})
+
     def as_dict(self) -> dict[str, Any]:
         return store.plain({name: value for name, value in vars(self).items() if value is not None})
 
@@ -78,7 +83,7 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
             compiled = partial(compiled, dynamic=False)
         model.wrap_loss(compiled)
     model.optimizers_for = partial(configure_optimizers, replace(job, probes=()))  # callbacks copy the model
-    return model, Description(_absolute(job.cfg), job.choices, instantiate.taken, facts_in_kwargs)
+    return model, Description(_absolute(job.shareable_cfg), job.choices, instantiate.taken, facts_in_kwargs)
 
 
 def learns(model: Task) -> bool:

@@ -12,13 +12,16 @@ from samestep.build.data import read_data
 from samestep.build.model import Description, build_model, load_weights
 from samestep.config.fields import parse
 from samestep.config.job import Job
-from samestep.config.nodes import Config, merged, targets
+from samestep.config.nodes import Config, flattened, merged, targets
 from samestep.config.settings import LOCATIONS, EvalSettings
+from samestep.credentials import HIDDEN
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.remote.fetching import fetch
+from samestep.remote.siblings import newest_sibling
 from samestep.remote.urls import shown
 from samestep.resume import migrations
+from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.loading import read_model
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.task import Task
@@ -28,16 +31,22 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_in(path: Path, name: str) -> Path:
-    """`path` itself, or if that is a run's folder, its checkpoint of this name."""
+    """`path` itself, or if that is a run's folder, the checkpoint of this name of the newest run that it stands for."""
     if path.suffix != ".ckpt":
         fetch(path / "run.json")
-    return path / "checkpoints" / f"{name}.ckpt" if (path / "run.json").is_file() else path
+    if not (path / "run.json").is_file():
+        return path
+    if (newest := newest_sibling(path)) != path:
+        log.info(
+            f"{shown(path)} was trained anew, so this takes {shown(newest)}. For the earlier one, name its file."
+        )
+    return newest / "checkpoints" / f"{name}.ckpt"
 
 
 def restore(
-    job: Job, in_a_run: str = "best", with_samplers: bool = False
-) -> tuple[Job, Task, Description, DeviceRecord]:
-    """The job, completed from its checkpoint, with that checkpoint's model, description and devices.
+    job: Job, in_a_run: str = "best", with_samplers: bool = False, reads_data: bool = True
+) -> tuple[Job, Task, Description, TrainingState]:
+    """The job, completed from its checkpoint, with that checkpoint's model, description and state.
 
     `in_a_run` names the checkpoint to take from a run's folder.
     """
@@ -61,10 +70,10 @@ def restore(
         trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
     )
     sharding.check(job, [], "")
-    devices = TrainingState.of(checkpoint).devices
-    job = _with_virtual_devices(job, stored, devices, given.loader.batch_size)
+    state = TrainingState.of(checkpoint)
+    job = _with_virtual_devices(job, stored, state.devices, given.loader.batch_size)
     if not saved.config:
-        return job, _from_foreign_weights(job, path, checkpoint), saved, devices
+        return job, _from_foreign_weights(job, path, checkpoint), saved, state
 
     job = _with_stored_config(job, path, saved, with_samplers)
     for name in targets([job.cfg[key] for key in ("model", "dataset", "sampler")]) - trusted_targets(
@@ -74,15 +83,36 @@ def restore(
             f"{path} asks to run {name!r}, which no model, data set or experiment config here names. If the code is "
             "yours, pass its configs with --config-dir."
         )
+    require_no_hidden({key: job.cfg[key] for key in ("model", *(["dataset"] if reads_data else []))}, path)
     model, _ = build_model(job, saved.facts, saved.facts_in_kwargs)
     sharding.shard(job, model)
     fill(model, checkpoint, path)
-    return job, model, saved, devices
+    return job, model, saved, state
+
+
+def require_no_hidden(config: Config, path: Path | str) -> None:
+    for key, value in flattened(config):
+        if HIDDEN in str(value):
+            raise UserError(f"{key} held a secret, which {path} does not keep. Give {key} again.")
+
+
+def of_the_model(state: TrainingState) -> Saved:
+    """The attributes that training has changed in the model, as this rank had them. Metrics start from nothing."""
+    parts, ranks = state.by_rank.get("attributes", [{}]), Ranks.world()
+    saved = parts[ranks.rank % len(parts) if ranks.world_size == state.world_size else 0]
+    metrics = tuple({f"{path.rpartition('.')[0]}." for path, entry in saved.items() if "reduced by" in entry})
+    every_tasks = tuple(f"model.{name}" for name in ("scores", "outputs", "_evaluated", "_warned_of"))
+    return {
+        path: entry
+        for path, entry in saved.items()
+        if path.startswith("model.")
+        and not (path.startswith(metrics) or path in every_tasks or path.endswith(".training"))
+    }
 
 
 def fill(model: Task, checkpoint: Checkpoint, path: Path | str, strict: bool | None = None) -> None:
-    """Load the weights as Lightning does, with the model's `on_load_checkpoint` and its `strict_loading`."""
-    if KEY in checkpoint:  # an export has only the weights
+    """Load the weights as Lightning does, with `on_load_checkpoint` and `strict_loading`, and then the attributes."""
+    if KEY in checkpoint:  # an export may have only the weights
         try:
             model.on_load_checkpoint(checkpoint)
         except (KeyError, RuntimeError) as error:
@@ -101,6 +131,7 @@ def fill(model: Task, checkpoint: Checkpoint, path: Path | str, strict: bool | N
         log.warning(
             f"{path} lacks {len(missing)} tensors, such as {missing[0]}. They are as the constructor made them."
         )
+    restore_model(model, of_the_model(TrainingState.of(checkpoint)))
 
 
 def _with_virtual_devices(job: Job, stored: Config, devices: DeviceRecord, batch_size: int | None) -> Job:
@@ -145,6 +176,7 @@ def _with_stored_config(job: Job, path: Path, saved: Description, with_samplers:
         if "sources" in stored:
             stored["sources"] = _following(stored["sources"], stored, dataset)
         dataset, choices["dataset"] = merged(stored, dataset), saved.choices.get("dataset")
+        job = job.changed(earlier_defaults=migrations.has_earlier_defaults(saved.config))
     sampler = (saved.config if with_samplers else job.cfg)["sampler"]
     return replace(
         job, cfg=job.cfg | {"model": model, "dataset": dataset, "sampler": sampler}, choices=choices

@@ -1,7 +1,6 @@
 """Writing a checkpoint's model in the forms that other programs read."""
 
 import logging
-import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,22 +10,24 @@ import torch
 from torch import nn
 
 from samestep.build import exported
-from samestep.build.saved import restore
-from samestep.commands.outputs import require_own_folder
+from samestep.build.saved import of_the_model, restore
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ExportSettings
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.lightnings import has_hook
-from samestep.remote.bucket import put_files
 from samestep.remote.urls import shown
 from samestep.resume import averages, store
 from samestep.resume.loading import read_model, read_outline
-from samestep.resume.state import TrainingState
+from samestep.resume.state import KEY, Checkpoint, TrainingState
+from samestep.runs.contents import require_same_inputs
+from samestep.runs.outputs import Output
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
+
+_NOT_THE_MODELS = (KEY, "state_dict", "loops", "lr_schedulers", "averaging_state", "current_model_state")
 
 
 def export(job: Job) -> Result:
@@ -34,7 +35,8 @@ def export(job: Job) -> Result:
     settings = parse(ExportSettings, job.cfg)
     if job.settings.trainer.devices != 1:
         raise UserError("One process exports a model, also a sharded one. Leave trainer.devices out.")
-    job, model, saved, _ = restore(job)
+    job, model, saved, state = restore(job, reads_data=False)
+    require_same_inputs(job, saved)
     path = parse(EvalSettings, job.cfg).checkpoint
     if not saved.config:
         raise UserError(
@@ -43,29 +45,39 @@ def export(job: Job) -> Result:
     kind = _choose_weights(model, path, settings.averaged)
     digest = store.weights_sha256(model.state_dict())
     folder = settings.output or job.settings.paths.outputs / f"export-{digest[:10]}"
-    require_own_folder(folder, exported.CONFIG, exported.MARK, "export.py")
-    networks = _pretrained_within(model)
-    targets = [folder / ("huggingface" if len(networks) == 1 else f"huggingface-{name}") for name in networks]
-    for other in set(folder.glob("huggingface*")) - set(targets):
-        raise UserError(f"{shown(other)} is another model's. Delete it, or name another output.")
+    output, there = Output(folder / exported.CONFIG, "output"), exported.config_in(folder)
+    output.require_free(exported.WEIGHTS)
+    if there.get("run", saved.id) != saved.id and there.get("weights_sha256") != digest:
+        raise UserError(
+            f"{shown(folder)} holds the export of another run. Delete it, or name another output."
+        )
 
-    step = read_outline(path).get("global_step")
+    step, networks = read_outline(path).get("global_step"), _pretrained_within(model)
+    places = {name: "huggingface" if len(networks) == 1 else f"huggingface-{name}" for name in networks}
     about = {"weights": kind, "run": saved.id, "step": step}
-    exported.write(folder, model.state_dict(), replace(saved, config=job.cfg), about)
-    put_files(folder, exported.CONFIG, exported.WEIGHTS)
+    with output.replaced() as new:
+        described = replace(saved, config=job.shareable_cfg)
+        exported.write(new, model.state_dict(), _other_state(model, path, state), described, about)
+        for name, network in networks.items():
+            for part in (network, *_preprocessors(model, network)):
+                part.save_pretrained(str(new / places[name]))
+            for file in (new / places[name]).glob("*.safetensors"):
+                exported.make_readable(file, new)
     print(f"Exported the {kind} weights of {shown(path)}, after step {step}.")
     print(f"Open them with samestep.load({shown(folder)!r}).")
-    if has_hook(model, "on_load_checkpoint"):
-        log.warning("An export has only the state_dict, and not what on_load_checkpoint reads beside it.")
-    for (name, network), target in zip(networks.items(), targets, strict=True):
-        shutil.rmtree(target, ignore_errors=True)  # or another model's tokenizer might stay
-        for part in (network, *_preprocessors(model, network)):
-            part.save_pretrained(str(target))
-        for file in target.glob("*.safetensors"):
-            exported.make_readable(file, folder)
-        put_files(target, "*.*")
-        print(f"The model's {name} is in {shown(target)}, for from_pretrained.")
+    for name, place in places.items():
+        print(f"The model's {name} is in {shown(folder / place)}, for from_pretrained.")
     return {"status": "finished", "metrics": {}, "folder": shown(folder), "weights_sha256": digest}
+
+
+def _other_state(model: Task, path: Path, state: TrainingState) -> Checkpoint:
+    """The attributes that training has changed, and what `on_load_checkpoint` may read. Most models have neither."""
+    attributes, entries = (
+        of_the_model(state),
+        read_model(Ranks(), path) if has_hook(model, "on_load_checkpoint") else {},
+    )
+    own = {key: value for key, value in entries.items() if key not in _NOT_THE_MODELS}
+    return TrainingState(by_rank={"attributes": [attributes]}).added_to(own) if attributes or own else {}
 
 
 def _choose_weights(model: Task, path: Path, averaged: bool) -> str:

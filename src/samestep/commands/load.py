@@ -8,7 +8,7 @@ import torch
 
 from samestep.build import exported
 from samestep.build.model import Description
-from samestep.build.saved import checkpoint_in, fill, trusted_targets
+from samestep.build.saved import checkpoint_in, fill, require_no_hidden, trusted_targets
 from samestep.config.instantiate import Instantiate, blaming_config
 from samestep.config.nodes import targets
 from samestep.elastic.ranks import Ranks
@@ -24,8 +24,8 @@ def load(
 ) -> Task:
     """The model of a checkpoint, of a run's folder or of an export, on the CPU and in eval mode.
 
-    A run's folder stands for its `best.ckpt`. `changes` replace arguments of the model's constructor, and
-    `strict` is that of `load_state_dict`.
+    A run's folder stands for its `best.ckpt`, and attributes are as training has left them. `changes` replace
+    arguments of the model's constructor, and `strict` is that of `load_state_dict`.
 
     The file may be a stranger's, so it cannot choose what is run. Its model must be a `Task` that you have imported,
     or be named by a config of samestep's or in `config_dir`.
@@ -45,6 +45,7 @@ def load(
                 f"{path} asks to run {name!r}, which no config in {config_dir} names. If the code is yours, import "
                 "the Task first. Or put its module on the path, and pass the folder of its configs as config_dir."
             )
+    require_no_hidden(node, path)
     with torch.random.fork_rng(devices=[]), blaming_config("model", node):  # the caller's random numbers stay
         model = Instantiate(saved.facts, saved.facts_in_kwargs)("model", node)
     if not isinstance(model, Task):
@@ -58,8 +59,7 @@ def load(
 
 def _read(path: Path) -> tuple[dict[str, Any], Description]:
     if exported.is_export(folder := path.parent if path.name == exported.WEIGHTS else path):
-        weights, saved = exported.read(folder)
-        return {"state_dict": weights}, saved
+        return exported.read(folder)
     checkpoint = read_model(Ranks(), checkpoint_in(path, "best"))
     saved = Description.of(checkpoint)
     if saved.clients or not saved.config:

@@ -1,6 +1,5 @@
 """From the command line to a launched job. Nothing here imports torch, so `--help` answers at once."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -24,8 +23,6 @@ from samestep.launch import cluster, command_line
 from samestep.launch.local import join_cluster, launch
 from samestep.reporting import console, streams
 
-log = logging.getLogger(__name__)
-
 
 def main(work: Callable[[Job], Result], config_name: str) -> None:
     """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
@@ -33,17 +30,19 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
     cluster.end_with_the_agent()
     streams.forgive()
     console.configure(cluster.rank() == 0)
-    arguments = command_line.for_hydra(sys.argv[1:], config_name)
+    typed = command_line.for_hydra(sys.argv[1:], config_name)
+    arguments = command_line.with_secrets_in_the_environment(typed)
     os.environ["SAMESTEP_SWEEP"] = sweep.identify(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about DDP options that we chose
-    sys.argv[1:] = command_line.flags_last(command_line.with_project_conf(arguments))
+    conf, arguments = command_line.with_own_configs_first(arguments)
+    sys.argv[1:] = command_line.flags_last(arguments)
     task: Any = partial(_hydra_task, work, config_name, command_line.typed_command())
     task.__module__ = __name__  # Hydra looks for it
     try:
         with failures.explained():
-            checks.check_arguments(arguments)
-            hydra.main(str(command_line.CONF), config_name, version_base="1.3")(task)()
+            checks.check_arguments(typed)
+            hydra.main(str(conf), config_name, version_base="1.3")(task)()
     except (HydraException, OmegaConfBaseException) as error:
         _exit(UserError(command_line.explained(error)))
     except (RunError, Stopped) as error:
@@ -87,7 +86,9 @@ def start(job: Job) -> Result:
     checks.check(job)
     cluster.check(job)
     for file in command_line.hidden_configs(job):
-        log.warning(f"{file} is not read, because samestep has a config of that name. Rename yours.")
+        raise UserError(
+            f"{file} would lose to samestep's config of that name. Rename it, or use --config-dir."
+        )
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that `_target_: my_task.Model` finds ./my_task.py
     if job.trains and job.settings.verify:

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
+from samestep import earlier_defaults
 from samestep.build import devices
 from samestep.build.data import read_dataset
 from samestep.build.saved import restore
-from samestep.commands.outputs import own_output
 from samestep.config.job import Job, Result
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.hooks import overrides
 from samestep.resume.store import weights_sha256
+from samestep.runs.contents import require_same_inputs
+from samestep.runs.outputs import Output
 from samestep.task import Task
 
 
@@ -26,7 +28,8 @@ def predict(job: Job) -> Result:
         raise UserError(
             f"Prediction runs on one device. Leave trainer.devices={job.settings.trainer.devices} out."
         )
-    job, model, *_ = restore(job)
+    job, model, saved, _ = restore(job, reads_data=False)
+    require_same_inputs(job, saved)
     if not overrides(model, Task, "answer"):
         raise UserError(f"{type(model).__name__} has no answer() method, which is what predict.py calls.")
     offered: dict[str, Any] = {
@@ -47,8 +50,12 @@ def predict(job: Job) -> Result:
             asked[key] = text  # Hydra has read the words "007" as a number
     model.eval().to(devices.accelerator(job.settings.trainer))
     output = asked.get("output", parameters["output"].default) if "output" in known else None
-    guard = own_output(Path(output).expanduser()) if isinstance(output, str | Path) else nullcontext()
-    with torch.no_grad(), guard:
+    guard = (
+        Output(Path(output).expanduser(), "output").written_in_place()
+        if isinstance(output, str | Path)
+        else nullcontext()
+    )
+    with torch.no_grad(), guard, earlier_defaults.applied(job.settings.earlier_defaults):
         model.answer(**{name: value for name, value in (asked | offered).items() if name in parameters})
     return {"status": "finished", "metrics": {}}
 

@@ -15,28 +15,26 @@ from samestep import pulse
 from samestep.build.data import read_data
 from samestep.build.past_steps import PastSteps
 from samestep.build.saved import restore
-from samestep.commands.outputs import require_own_folder
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ReplaySettings
 from samestep.data.loader import Loader
 from samestep.elastic.ranks import set_threads
 from samestep.errors import Diverged, UserError
-from samestep.files import atomic_write, write_json
+from samestep.files import write_json
 from samestep.launch.command_line import CONF, project_conf
-from samestep.remote.bucket import put_files
 from samestep.remote.fetching import fetch
 from samestep.remote.urls import shown
 from samestep.reporting import report, salvage
 from samestep.resume.loading import read_outline
 from samestep.resume.replay import hooks_on_data
 from samestep.resume.state import TrainingState
+from samestep.runs.contents import has_other_splits
 from samestep.runs.folder import RunFolder
+from samestep.runs.outputs import Output
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
-
-_MARK = b'{\n  "replay of":'
 
 
 def replay(job: Job) -> Result:
@@ -54,7 +52,8 @@ def replay(job: Job) -> Result:
     folder = (
         settings.output or job.settings.paths.outputs / f"replay-{run.path.resolve().name}-{settings.step}"
     )
-    require_own_folder(folder, "samples.json", _MARK, "replay.py")
+    output = Output(folder / "samples.json", "output")
+    output.require_free("batches.pt")
 
     for name in ("run.json", "result.json", "trace.jsonl"):
         fetch(run.path / name)
@@ -70,7 +69,7 @@ def replay(job: Job) -> Result:
     traced = list(salvage.trace_lines(run.path / "trace.jsonl", settings.step)) if is_its_run else []
     set_threads(fixed=bool(saved.config.get("virtual_devices")))
     data = read_data(job)
-    if data.fingerprint not in (None, saved.settings["data"]):
+    if has_other_splits(data, saved):
         raise UserError(
             "The data has changed since the run. Restore it, or name its place with dataset.root=."
         )
@@ -100,19 +99,17 @@ def replay(job: Job) -> Result:
             "sampler's code has changed, or a hook has changed them during the run."
         )
 
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(
-        folder / "samples.json",
-        {"replay of": shown(run.path), "step": settings.step, "batches": about, "caveats": caveats},
-    )
-    with atomic_write(folder / "batches.pt") as file:
-        torch.save(batches, file)
-    for old in folder.glob("batch-*.png"):
-        old.unlink()
-    for name, picture in pictures.items():
-        with atomic_write(folder / name) as file:
-            file.write(picture)
-    put_files(folder, "samples.json", "batches.pt", "batch-*.png")
+    with output.replaced() as new:
+        described = {
+            "replay of": shown(run.path),
+            "step": settings.step,
+            "batches": about,
+            "caveats": caveats,
+        }
+        write_json(new / "samples.json", described)
+        torch.save(batches, new / "batches.pt")
+        for name, picture in pictures.items():
+            (new / name).write_bytes(picture)
     print(
         f"Step {settings.step} is in {shown(folder)}: {', '.join(['batches.pt', 'samples.json', *pictures])}"
     )

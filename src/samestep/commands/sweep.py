@@ -5,25 +5,27 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 
-from samestep import failures, leases
+from samestep import credentials, failures, leases
 from samestep.config.job import Job, Result
+from samestep.config.nodes import flattened
 from samestep.errors import RunError, Stopped, UserError
 from samestep.files import write_json
 from samestep.launch import cluster
 from samestep.remote import urls
-from samestep.remote.bucket import Bucket, put_files
+from samestep.remote.bucket import Bucket
 from samestep.remote.lease import Lease
 from samestep.reporting import console
-from samestep.reporting.summary import retire_records, summarize
+from samestep.reporting.summary import retire_records
 from samestep.resume.migrations import UNCOUNTED_CALLBACKS
 from samestep.runs.identity import NEUTRAL, neutral, short_digest
+from samestep.runs.sweep_files import require_free, write_summary
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +79,8 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
         result = {"status": "failed", "error": str(error).splitlines()[-1]}
     except Stopped:
         if not remote:
-            summarize(folder)
+            with suppress(RunError):  # the stop matters more
+                write_summary(folder)
         raise
     record(result)
     return (result.get("best") or {}).get("score")
@@ -99,12 +102,19 @@ class Summary(Callback):
                     cleanup.enter_context(Lease(Bucket(Summary.folder)).held())
             except leases.Taken:
                 raise UserError(f"This sweep is running already, in {urls.shown(Summary.folder)}.") from None
+            require_free(Summary.folder)
             retire_records(Summary.folder)
+        # Hydra saves this config as multirun.yaml, and composes each job's anew.
+        with read_write(config):
+            config.hydra.sweep.dir = str(Summary.folder)
+            for key, value in flattened(OmegaConf.to_container(config, resolve=False)):
+                is_literal = "${" not in str(value) and not key.startswith(("hydra.", "paths."))
+                if is_literal and (without := credentials.hidden(value, key)) != value:
+                    OmegaConf.update(config, key, without)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         with _exiting_on_errors():
-            rows = summarize(folder := urls.local_path(config.hydra.sweep.dir), is_complete=True)
-            put_files(folder, "summary.*", "seeds.csv", "folds.csv")
+            rows = write_summary(urls.local_path(config.hydra.sweep.dir), is_complete=True)
         if any(row["status"] not in ("finished", "pruned") for row in rows):
             raise SystemExit(1)
 
@@ -123,7 +133,7 @@ def _exiting_on_errors() -> Iterator[None]:
 def abandoned(error: Exception) -> RunError:
     """submitit stops waiting at the first job that is refused or vanishes, and Hydra ends there."""
     assert Summary.folder
-    summarize(Summary.folder)
+    write_summary(Summary.folder)
     return RunError(
         f"{error}\nJobs that were submitted go on. When squeue shows none, run the same command to finish "
         "the sweep."

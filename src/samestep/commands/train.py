@@ -1,7 +1,7 @@
 """Training, from reading the data to testing the best checkpoint. Every rank runs `train`."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 
@@ -15,6 +15,7 @@ from samestep.build.data import (
     batch_factor,
     build_datamodule,
     build_sources,
+    for_cross_validation,
     prepare,
     read_data,
     reloading,
@@ -22,8 +23,9 @@ from samestep.build.data import (
 )
 from samestep.build.model import Description, build_model, learns, load_weights
 from samestep.build.optimizer import ScheduleWatch, steps_its_schedulers
+from samestep.build.saved import of_the_model
 from samestep.build.trainer import build_callbacks, build_trainer
-from samestep.commands.evaluate import for_the_report, pictures_of_test
+from samestep.commands.evaluate import for_the_report, pictures_of_test, scores_of_test
 from samestep.commands.pruning import Pruning
 from samestep.commands.replay import advising_a_replay
 from samestep.config.job import Job, Result
@@ -37,11 +39,15 @@ from samestep.remote.urls import shown
 from samestep.reporting.history import History
 from samestep.reporting.progress import Progress, total_steps
 from samestep.resume import store
+from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.best import Best, ValidationNames
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.internals import checkpoints, loops
 from samestep.resume.loading import read_model
 from samestep.resume.state import TrainingState
+from samestep.runs import earlier
+from samestep.runs.claim import NoSuchRun
+from samestep.runs.contents import of_data_and_inputs
 from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
 from samestep.runs.run import Run, claim_run
@@ -53,13 +59,21 @@ log = logging.getLogger(__name__)
 
 def train(job: Job) -> Result:
     """Train the configured model, or continue where the same command was stopped, and test it."""
+    for guess in earlier.as_stored(job):
+        with suppress(NoSuchRun):
+            return _train(guess)
+    return _train(job)
+
+
+def _train(job: Job) -> Result:
     if job.settings.federation:
         from samestep.federated.study import train_federated
 
         return train_federated(job)
 
     # Read the data and build the model. A mistake shows here, before anything is written.
-    data = read_data(job)
+    as_read = read_data(job)
+    job, data = for_cross_validation(job, as_read)
     model, description = build_model(job, data.facts)
     sources = build_sources(job, data)
     obstacle = obstacle_in(model, bool(job.settings.trainer.sync_batchnorm))
@@ -68,8 +82,15 @@ def train(job: Job) -> Result:
 
     # Claim the run's folder, which the settings and the data decide.
     sizes = [source.size for source in sources.all()]
+    contents = Ranks.world().on_rank_zero(lambda: of_data_and_inputs(job, as_read))
     identify = partial(
-        Identity.of, job.cfg, data.fingerprint, sizes, data.revision, reads_weights=Ranks.world().rank == 0
+        Identity.of,
+        job.cfg,
+        data.fingerprint,
+        sizes,
+        data.revision,
+        reads_weights=Ranks.world().rank == 0,
+        contents=contents,
     )
     if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
         sources = build_sources(job, data, factor)
@@ -96,11 +117,9 @@ def train(job: Job) -> Result:
         final_weights = store.weights_sha256(model.state_dict())
 
         # Test the best checkpoint, and write the result.
-        outcome = _load_best(run, resume.state.best, model)
+        outcome, attributes = _load_best(run, resume.state.best, model)
         if sources.test and trainer.limit_test_batches:
-            logged, *_ = trainer.test(model, datamodule=datamodule, verbose=False)
-            own = {f"test/{name}": value for name, value in logged.items() if "/" not in name}
-            outcome["metrics"] |= own | model.scores
+            outcome["metrics"] |= scores_of_test(trainer, model, datamodule, attributes)
         pulse.rest()
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
         outcome |= pruning.state_dict() if pruning else {}
@@ -220,8 +239,8 @@ def _save_untrained(resume: ExactResume, model: Task) -> None:
     resume.history.close()
 
 
-def _load_best(run: Run, best: Best | None, model: Task) -> Result:
-    """Put the best weights in the model, and return their validation scores."""
+def _load_best(run: Run, best: Best | None, model: Task) -> tuple[Result, Saved]:
+    """Put the best checkpoint in the model. Returns its validation scores, and its attributes."""
     if not _described(run, best):  # there was no validation, so the last weights are the best
         last = run.store.load_start(run.store.newest() or run.store.last)
         state = TrainingState.of(last)
@@ -231,7 +250,7 @@ def _load_best(run: Run, best: Best | None, model: Task) -> Result:
             last = state.added_to(last | {"state_dict": store.plain(model.state_dict())})
         run.store.save_best(last)
         run.store.flush()
-        return {"best": None, "metrics": {}}
+        return {"best": None, "metrics": {}}, {}
     checkpoint = run.store.load_best()
     try:
         model.load_state_dict(checkpoint["state_dict"])
@@ -243,7 +262,8 @@ def _load_best(run: Run, best: Best | None, model: Task) -> Result:
     state = TrainingState.of(checkpoint)
     logged = state.logged[0]["latest"]
     scores = {name: float(value) for name, value in logged.items() if name.startswith("val/")}
-    return {"best": _described(run, state.best), "metrics": scores}
+    restore_model(model, attributes := of_the_model(state))
+    return {"best": _described(run, state.best), "metrics": scores}, attributes
 
 
 def _pictures(job: Job, model: Task, sources: Sources) -> dict[str, Figure | str]:

@@ -20,6 +20,7 @@ from samestep import pulse, signals
 from samestep.compat import refusals
 from samestep.compat.loaders import ConcatLoader, convert, own_sampler, shards_by_rank
 from samestep.config.types import Index, Seconds, VirtualCount, checked
+from samestep.credentials import hidden
 from samestep.data.loader import Loader
 from samestep.data.source import is_stream, leaves
 from samestep.elastic.ranks import Ranks, set_threads
@@ -168,7 +169,7 @@ class _ScriptResume(ExactResume):
         self.store = store.Store(self.store.folder, self.ranks)
         lock = store.locked(self.store.folder, upload_patience=self.policy.upload_patience)
         self.ranks.on_rank_zero(lambda: self.cleanup.enter_context(lock))
-        self.state.run = hyperparameters.described(pl_module.hparams)
+        self.state.run = hidden(hyperparameters.described(pl_module.hparams))
         if not (path := self.store.newest()):
             migrations.refuse_false(self.asked)
             return
@@ -185,7 +186,7 @@ class _ScriptResume(ExactResume):
         if changed := hyperparameters.changes(saved.run, pl_module.hparams):
             raise UserError(f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder.")
         self.state.devices = self.turns.observer.record = saved.devices
-        self.state.pads_epochs = saved.pads_epochs
+        self.state.pads_epochs, self.state.cuts_parts_again = saved.pads_epochs, saved.cuts_parts_again
         if self.ranks.rank == 0:
             log.warning("Resuming from %s at step %d.", urls.shown(path), self.start["global_step"])
 
@@ -227,7 +228,7 @@ class _ScriptResume(ExactResume):
             devices = replace(devices, ranks=Ranks(), count=self.asked or 1)
         elif devices.ranks != self.ranks:  # only validation is split
             devices = replace(devices, ranks=self.ranks, count=self.asked or self.ranks.world_size)
-        shards = trainers.splits_batches(self.trainer)
+        shards = self.state.cuts_parts_again and trainers.splits_batches(self.trainer)
         loader = convert(loaders, devices, self, mode, inner, training, shards, self.state.pads_epochs)
         if self.trainer.overfit_batches:  # type: ignore[attr-defined]
             loader.overfit()

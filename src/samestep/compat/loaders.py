@@ -70,19 +70,19 @@ def convert(
     mode: str,
     inner: str,
     training: bool = True,
-    lightning_shards: bool = False,
+    cuts_again: bool = False,
     pads: bool = True,
 ) -> ScriptLoader:
     """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
 
-    `lightning_shards` says that Lightning would have put a `DistributedSampler` around their samplers. With `pads`,
-    an epoch has as many steps as it would then have.
+    With `pads`, an epoch has as many steps as under a `DistributedSampler`. `cuts_again` is for a stored run: see
+    `TrainingState.cuts_parts_again`.
     """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
     purpose = "train" if training else "evaluate"
     sources = mapped(
         loaders,
-        lambda path, each: _source(name_of(path, purpose), each, devices, seed, lightning_shards, pads),
+        lambda path, each: _source(name_of(path, purpose), each, devices, seed, cuts_again, pads),
     )
     flat = [loader for _, loader in leaves(loaders)]
     busiest = max(flat, key=lambda loader: loader.num_workers)  # all sources share one set of workers
@@ -121,7 +121,7 @@ def shards_by_rank(sampler: Any) -> bool:
 
 
 def _source(
-    name: str, loader: Any, devices: VirtualDevices, seed: int, lightning_shards: bool, pads: bool
+    name: str, loader: Any, devices: VirtualDevices, seed: int, cuts_again: bool, pads: bool
 ) -> Source:
     _require_plain(name, loader)
     dataset, order, seed = loader.dataset, own_sampler(loader), derive_seed(seed, name)
@@ -146,8 +146,8 @@ def _source(
     if shards_by_rank(order):
         inner = getattr(order, "sampler", None)
         known = isinstance(order, DistributedSampler) or isinstance(inner, DistributedSampler)
-        again = lightning_shards and not known and devices.ranks.world_size > 1
-        _warn_of_sharding(type(order).__name__, devices, again)
+        again = cuts_again and not known and devices.ranks.world_size > 1
+        _warn_of_sharding(type(order).__name__, devices)
         return source(
             ShardedSampler(order, devices, again, **options), collate, batches_per_step=devices.count
         )
@@ -199,13 +199,8 @@ def _our_sampler(batches: Any, dataset: Any, devices: VirtualDevices, seed: int,
     return Resized(whole, min(each, steps * batches.batch_size) * count)
 
 
-def _warn_of_sharding(name: str, devices: VirtualDevices, again: bool) -> None:
-    if again and devices.ranks.rank == 0:
-        log.warning(
-            f"{name} gives each rank its part, and Lightning cuts that part again, so most samples are left out. "
-            "Pass use_distributed_sampler=False to the Trainer."
-        )
-    elif devices.fixed and devices.ranks.rank == 0:
+def _warn_of_sharding(name: str, devices: VirtualDevices) -> None:
+    if devices.fixed and devices.ranks.rank == 0:
         log.warning(
             f"{name} cuts the data by the real devices. Another count of them gives the same model only if their "
             "parts, zipped, make the same order."

@@ -1,14 +1,12 @@
 """Mistakes that no single setting's type rules out, and that can be found without torch or the data."""
 
-import logging
 import re
 
+from samestep.config.direction import mode_of
 from samestep.config.job import Job
 from samestep.config.nodes import flattened
 from samestep.errors import UserError
 from samestep.remote import urls
-
-log = logging.getLogger(__name__)
 
 # Lightning's arguments that a run sets itself, or that would break its promise, with what to use instead.
 RESERVED = {
@@ -57,10 +55,13 @@ def check(job: Job) -> None:
         )
     if settings.best.pruner and job.earlier_trials is None:
         raise UserError("best.pruner needs other trials to compare with. Add sweep=optuna, or leave it out.")
-    changed = {override.partition("=")[0] for override in job.overrides}
-    if "best.metric" in changed and "best.mode" not in changed:
-        extreme = "lowest" if settings.best.mode == "min" else "highest"
-        log.warning(f"The {extreme} {settings.best.metric} will count as the best. best.mode changes that.")
+    is_asked_for = any(override.lstrip("+").startswith("best.mode=") for override in job.overrides)
+    usual = mode_of(settings.best.metric) or settings.best.mode
+    if settings.best.split and usual != settings.best.mode and not is_asked_for:
+        raise UserError(
+            f"best.metric={settings.best.metric} is usually best at its {usual}, and a config sets "
+            f"best.mode={settings.best.mode}. Say on the command line which you mean, as in best.mode={usual}."
+        )
     if settings.trainer.max_epochs in (None, -1) and settings.trainer.max_steps == -1:
         raise UserError("The run has no end. Set trainer.max_epochs or trainer.max_steps.")
     if settings.resume.path and settings.resume.policy == "never":

@@ -9,6 +9,7 @@ from typing import Any
 from samestep.config.fields import parse
 from samestep.config.nodes import Config, merged
 from samestep.config.settings import Settings
+from samestep.credentials import hidden
 
 Result = dict[str, Any]  # the content of result.json
 
@@ -30,10 +31,16 @@ class Job:
     earlier_trials: int | None = None  # in a search, how many jobs had ended before this one was drawn
     quiet: bool = False
     probes: Sequence[Any] = ()  # callbacks that only watch the run, and so are no part of its identity
+    only_continues: bool = False  # for a guess at a stored run's defaults: see runs/earlier.py
 
     @cached_property
     def settings(self) -> Settings:
         return parse(Settings, self.cfg, may_be_null=() if self.trains else _FROM_CHECKPOINT)
+
+    @property
+    def shareable_cfg(self) -> Config:
+        """Without secrets. No other may be stored or sent."""
+        return hidden(self.cfg)
 
     @property
     def name(self) -> str:

@@ -88,7 +88,7 @@ class BestSettings:
     metric: str | None = setting(identity="always")
     """The name of a validation metric, without `val/`. It may be null if `split` is."""
     mode: Literal["min", "max"] = setting(identity="always")
-    """Whether a lower or a higher score is better."""
+    """Whether a lower or a higher score is better. A usual name, such as `accuracy` or `mae`, tells by itself."""
     split: Literal["val", "test"] | None = setting(identity="always")
     """The split that is scored during training. Null validates nothing, and takes the last weights."""
     patience: Count | None = setting(identity="always")
@@ -116,6 +116,8 @@ class ResumeSettings:
     """A checkpoint from which to start a new run, with its optimiser's state and its place in the data."""
     skip_steps: StepRanges | None = setting(identity="if changed", default=None)
     """The first and the last of the steps whose batches are passed over, such as those of a loss spike."""
+    accept_changes: bool = setting(identity="never", default=False)
+    """Whether an unfinished run goes on although its data or an input file has changed. `result.json` records it."""
     every_n_steps: Count | None = setting(identity="never")
     """Also save after every so many optimiser steps."""
     every_n_seconds: Positive | None = setting(identity="never")
@@ -220,6 +222,8 @@ class Settings:
     """Whether to pass the loss through `torch.compile`."""
     verify: Switch = setting(identity="never")
     """Test whether this config keeps the promise, instead of training it."""
+    earlier_defaults: bool = setting(identity="never", default=False)
+    """Whether data is split as in the releases that CHANGELOG.md names. A run that they began sets it by itself."""
     tags: list[Any] = setting(identity="never")
     """Labels for wandb."""
 
@@ -256,6 +260,8 @@ class EvalSettings:
     """A checkpoint, or a run's folder. The model and all settings that the command leaves out come from it."""
     split: Literal["val", "test"] = setting(identity="never")
     """The split to score."""
+    allow_overlap: bool = setting(identity="never", default=False)
+    """Whether eval.py scores a split that may hold training samples. The result then says so."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,7 +289,7 @@ class ExportSettings:
 
 
 LOCATIONS = ("root", "path", "cache")
-"""A data set's keys for where it lies. They are no part of a run's identity if the data has a fingerprint."""
+"""A data set's keys for where it lies. The same data in another place is the same run."""
 
 
 def is_location(key: str) -> bool:

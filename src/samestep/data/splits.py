@@ -31,7 +31,7 @@ class Data:
     facts: dict[str, Any] = field(default_factory=dict)
     """Plain values that reach the model's constructor by name, and are kept in checkpoints."""
     fingerprint: str | None = None
-    """A digest of the samples. With one, the data may move to another folder and the run stays the same."""
+    """A digest of the samples. Without one, a run looks at the data set's files, attributes and a few samples."""
     revision: str = ""
     """A digest of files that may be mended during a run. If it changes, a finished run is trained anew."""
     notes: dict[str, Any] = field(default_factory=dict)

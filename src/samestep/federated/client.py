@@ -159,7 +159,9 @@ class Client:
         )
         archives.write(self._path(request, number), vars(after))
         needed = {self._path(request, kept) for kept in (number, *request.info["needed"])}
-        delete(set(self._path(request, number).parent.glob("round-*.ckpt")) - needed)
+        # Only the rounds before this one, so that a file with a date for its number stays.
+        rounds = {self._path(request, earlier) for earlier in range(number)}
+        delete(rounds.intersection(self._path(request, number).parent.glob("round-*.ckpt")) - needed)
 
         info: dict[str, Any] = {"samples": self.samples, "lr": this_round.lr, "train_loss": loss}
         info["done"] = 0 < max_steps <= after.steps

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from samestep import earlier_defaults
 from samestep.build.data import read_data, read_dataset
 from samestep.config.fields import parse
 from samestep.config.instantiate import target
@@ -28,6 +29,7 @@ from samestep.federated.rounds import run_rounds
 from samestep.federated.server import introductions
 from samestep.federated.settings import FederationSettings
 from samestep.remote.urls import url_of
+from samestep.runs.contents import of_inputs
 from samestep.runs.identity import Identity, counted, identifying_settings, short_digest
 from samestep.runs.run import claim_run
 
@@ -72,7 +74,9 @@ def train_federated(job: Job) -> Result:
         # The server reads no data, so the clients' digests of theirs identify the study.
         clients = introductions(transport, count, agreed_settings(job, settings))
         data = short_digest([client.info["data"] for client in clients])
-        with claim_run(job, Identity.of(_identifying_config(job, settings), data, None, "")) as run:
+        contents = ranks.on_rank_zero(lambda: of_inputs(job))
+        identity = Identity.of(_identifying_config(job, settings), data, None, "", contents=contents)
+        with claim_run(job, identity) as run:
             if run.folder.finished:
                 return run.earlier_result()
             return run_rounds(run, settings, transport, clients)
@@ -161,7 +165,8 @@ def _clients(
                 own = node | {"only": data.train.members}
             else:
                 own = node | {"path": (settings.files or [])[number]}
-                data = _divisible(job, read_dataset(own))
+                with earlier_defaults.applied(job.settings.earlier_defaults):
+                    data = _divisible(job, read_dataset(own))
             own_job = replace(job, cfg=job.cfg | {"dataset": own})
             clients[number] = Client(own_job, settings, data, partial(folder, number), about)
         return clients

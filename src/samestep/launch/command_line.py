@@ -1,6 +1,8 @@
 """Between the user and Hydra: arguments in the form that it needs, and its errors in plain words."""
 
+import argparse
 import difflib
+import itertools
 import os
 import re
 import sys
@@ -16,6 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from samestep import credentials
+from samestep.config.direction import default_mode
 from samestep.config.fields import declared_keys
 from samestep.config.job import Job, Result
 from samestep.config.settings import Settings
@@ -29,8 +33,11 @@ OmegaConf.register_new_resolver(
     "samestep.local", lambda value: str(urls.local_path(value)) if urls.is_url(value) else value, replace=True
 )
 
+OmegaConf.register_new_resolver("samestep.mode", default_mode, replace=True)
+
 FLAGS_WITH_A_VALUE = ["--cfg", "-c", "--package", "-p", "--experimental-rerun"]
 FLAGS_WITH_A_VALUE += ["--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"]
+_ENTRY = re.compile(r"""(\w+): *('[^']*'|"[^"]*"|\$\{[^}]*}|[^,{}\[]+)""")  # of a dict
 _MEANT_FOR_HYDRA = re.compile(
     r"[a-z_]*\(.*,.*\)|\{.*:.*\}"
 )  # a tuple, a function of several values, or a dict
@@ -128,33 +135,80 @@ def project_conf() -> Path | None:
     return folder if folder.is_dir() and folder != CONF.resolve() else None
 
 
-def with_project_conf(arguments: list[str]) -> list[str]:
-    """Hydra takes one `--config-dir`, so the user's own outranks the one that is found."""
-    flags = {argument.partition("=")[0] for argument in arguments}
-    is_named = flags & {"--config-dir", "-cd", "--config-path", "-cp"}
-    return arguments if is_named or not (folder := project_conf()) else [*arguments, f"--config-dir={folder}"]
+def with_own_configs_first(arguments: list[str]) -> tuple[Path, list[str]]:
+    """The folder in which Hydra is to look first, and the arguments. It looks in `--config-dir` only after that."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    named, others = (
+        parser.parse_known_args(arguments)
+        if _has_flag(arguments, "--config-dir", "-cd")
+        else (None, arguments)
+    )
+    folder = named.config_dir if named else project_conf()
+    if not (folder and folder.is_dir()) or _has_flag(arguments, "--config-path", "-cp"):
+        return CONF, arguments
+    return folder.resolve(), [*others, f"--config-dir={CONF}"]
+
+
+def _has_flag(arguments: list[str], *flags: str) -> bool:
+    return any(argument.partition("=")[0] in flags for argument in arguments)
 
 
 def hidden_configs(job: Job) -> list[Path]:
-    """The user's files that the job has chosen and Hydra has not read, since samestep has one of the same name."""
-    if not any(Path(folder) == CONF for folder in job.config_dirs):
+    """The user's files that the job has chosen and Hydra has not read, as `hydra.searchpath` comes after samestep's."""
+    folders = list(map(Path, job.config_dirs))
+    if CONF not in folders:
         return []
+    first, later = folders[: folders.index(CONF)], folders[folders.index(CONF) + 1 :]
     names = [f"{group}/{option}.yaml" for group, option in job.choices.items() if option]
-    pairs = [(Path(folder, name), CONF / name) for folder in job.config_dirs for name in names]
-    return [
-        own
-        for own, ours in pairs
-        if own.is_file() and ours.is_file() and own.read_bytes() != ours.read_bytes()
+    ours = [
+        name
+        for name in names
+        if (CONF / name).is_file() and not any((each / name).is_file() for each in first)
     ]
+    pairs = [(folder / name, CONF / name) for folder in later for name in ours]
+    return [own for own, read in pairs if own.is_file() and own.read_bytes() != read.read_bytes()]
 
 
 def typed_command() -> list[str]:
-    return [Path(sys.executable).name, *sys.orig_argv[1:]]
+    arguments = without_secrets(sys.orig_argv[1:], lambda _: credentials.HIDDEN)
+    return [Path(sys.executable).name, *map(credentials.hidden_in, arguments)]
+
+
+def without_secrets(arguments: list[str], stand_in: Callable[[str], str]) -> list[str]:
+    """With `stand_in(secret)` for each that is a value, an entry of a dict or a part of a URL."""
+
+    def replaced(key: str, value: str) -> str:
+        is_text = "${" not in value and value.lower() not in ("null", "true", "false")
+        secret = value.strip("'\"")
+        return stand_in(secret) if is_text and credentials.is_secret(key, secret) else value
+
+    def of_argument(argument: str) -> str:
+        key, equals, value = argument.partition("=")
+        if value.startswith("{"):
+            value = _ENTRY.sub(lambda entry: f"{entry[1]}:{replaced(f'{key}.{entry[1]}', entry[2])}", value)
+        else:
+            value = replaced(key, value)
+        return credentials.in_urls(key + equals + value, stand_in)
+
+    return list(map(of_argument, arguments))
+
+
+def with_secrets_in_the_environment(arguments: list[str]) -> list[str]:
+    """Hydra and wandb would store the arguments as they are."""
+    numbers = itertools.count()
+
+    def variable_for(secret: str) -> str:
+        os.environ[name := f"SAMESTEP_{next(numbers)}_SECRET"] = secret
+        return f"${{oc.env:{name}}}"
+
+    return without_secrets(arguments, variable_for)
 
 
 def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, hydra: Any) -> Job:
     """`hydra` is Hydra's own part of the config."""
     values: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+    credentials.hidden(values)  # from now on, no message shows its secrets
     number, is_sweep = int(hydra.job.get("num", 0)), hydra.mode == RunMode.MULTIRUN
     # Optuna draws `n_jobs` trials at a time, and waits for them all.
     at_once = hydra.sweeper.n_jobs if is_sweep and "optuna" in hydra.sweeper["_target_"] else None
@@ -189,6 +243,7 @@ def explained(error: Exception) -> str:
         return f"{unknown[1]} is not a setting here. " + (f"Did you mean {close[0]}?" if close else way_out)
     if isinstance(error, OmegaConfBaseException):
         reason = "it has no default" if isinstance(error, MissingMandatoryValue) else text.splitlines()[0]
+        reason = reason.partition(" while resolving interpolation: ")[2] or reason
         return f"Set {error.full_key}=... on the command line: {reason}."
     if isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {str(error.__cause__).splitlines()[0]}"

@@ -23,7 +23,7 @@ from samestep.launch.local import import_libraries
 from samestep.launch.room import Place, Room, free_shares_of_gpus
 from samestep.remote import urls
 from samestep.reporting import console
-from samestep.reporting.summary import summarize
+from samestep.runs.sweep_files import write_summary
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class SideBySide:
                 if stop:
                     raise Stopped(stop)
         except Stopped:
-            summarize(urls.local_path(self.config.hydra.sweep.dir))
+            write_summary(urls.local_path(self.config.hydra.sweep.dir))
             raise
         return [
             JobReturn(status=JobStatus.COMPLETED, _return_value=scores[number]) for number in sorted(scores)

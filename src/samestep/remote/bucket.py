@@ -154,10 +154,3 @@ def _without_secrets(text: str) -> str:
         if len(secret := os.environ.get(name, "")) >= 8:
             text = text.replace(secret, f"<{name}>")
     return text
-
-
-def put_files(folder: Path, *patterns: str) -> None:
-    """As plain objects, if the folder stands for a URL. This is for results that no run goes on from."""
-    if url_of(folder):
-        for path in (path for pattern in patterns for path in folder.glob(pattern)):
-            Bucket(folder).put(path.name, path.read_bytes())

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from samestep.config.job import Result
+from samestep.credentials import hidden_in
 
 # Lightning's advice on what the run has settled already.
 _NOISE = (
@@ -29,7 +30,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print  # above any progress bar
-        write(self.label + prefix + self.format(record), file=sys.stderr)
+        write(self.label + prefix + hidden_in(self.format(record)), file=sys.stderr)
 
 
 def configure(verbose: bool) -> None:

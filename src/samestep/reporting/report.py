@@ -2,6 +2,7 @@
 
 import base64
 import io
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,8 +12,12 @@ from matplotlib.figure import Figure
 
 from samestep.config.job import Job, Result
 from samestep.config.nodes import flattened
-from samestep.files import write_text
+from samestep.files import set_aside, write_text
 from samestep.reporting import console, curves
+
+log = logging.getLogger(__name__)
+
+_MARK = b"font: 15px/1.5 system-ui, sans-serif; color: #1c2128"  # of page.html
 
 
 def write(folder: Path, job: Job, result: Result, pictures: Mapping[str, Figure | str]) -> dict[str, bytes]:
@@ -30,9 +35,11 @@ def write(folder: Path, job: Job, result: Result, pictures: Mapping[str, Figure 
         notes=[(key.replace(".", " "), note) for key, note in flattened(result.get("notes") or {})],
         pictures={title: base64.b64encode(data).decode() for title, data in shown.items()},
         texts={title: text for title, text in pictures.items() if isinstance(text, str)},
-        config=yaml.safe_dump(job.cfg, sort_keys=False, allow_unicode=True),
+        config=yaml.safe_dump(job.shareable_cfg, sort_keys=False, allow_unicode=True),
     )
-    write_text(folder / "report.html", page)
+    if (path := folder / "report.html").exists() and _MARK not in path.read_bytes()[:2000]:
+        log.warning(f"{path} is no report of samestep's, and is kept as {set_aside(path).name}.")
+    write_text(path, page)
     return rendered
 
 

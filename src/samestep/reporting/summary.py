@@ -41,8 +41,11 @@ def records_of(folder: Path, suffix: str = "json") -> dict[int, Row]:
     return found
 
 
-def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
-    """Write and print the summary, and return its rows. `is_complete` says that every job has had its turn."""
+def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
+    """Print the summary, write its files `into` a folder, and return its rows.
+
+    `is_complete` says that every job has had its turn.
+    """
     for path in folder.glob(".jobs/*.earlier") if is_complete else ():
         path.unlink()
     by_job = records_of(folder)
@@ -73,7 +76,7 @@ def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
     main = [name for name in metrics if name.partition("/")[2] in best_by] or metrics[:2]
     front = ["job", *swept, "status", "world_size", "step", "samples_per_second"]
     write_csv(
-        folder / "summary.csv", [*front, *metrics, "weights_sha256", "overrides", "folder", "error"], rows
+        into / "summary.csv", [*front, *metrics, "weights_sha256", "overrides", "folder", "error"], rows
     )
     cells = ([*(row.get(key) for key in front + main), (row["weights_sha256"] or "")[:8]] for row in rows)
     console.table(f"Sweep {urls.shown(folder)}", [*front, *main, "weights"], cells)
@@ -85,13 +88,13 @@ def summarize(folder: Path, is_complete: bool = False) -> list[Row]:
         others, what = [other for other in others if other != key], _REPEATS[key]
         if groups := _averaged(groups, others, names, what):
             write_csv(
-                folder / f"{what}.csv", list(dict.fromkeys(name for row in groups for name in row)), groups
+                into / f"{what}.csv", list(dict.fromkeys(name for row in groups for name in row)), groups
             )
             shown = [*others, what, *(f"{name} {part}" for name in main for part in ("mean", "std"))]
             console.table(f"Over {what}", shown, ([group.get(name) for name in shown] for group in groups))
     if groups:
         groups = groups if repeats else _averaged(groups, ["job", *others], names, "jobs")
-        _plot(folder / "summary.png", groups, others, [*main, "samples_per_second"])
+        _plot(into / "summary.png", groups, others, [*main, "samples_per_second"])
     return rows
 
 

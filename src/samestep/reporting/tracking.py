@@ -32,7 +32,7 @@ def trackers(job: Job, folder: Path, run_id: str) -> Iterator[list[Logger]]:
     try:
         for name, node in (job.settings.logger or {}).items():
             loggers.append(instantiate(f"logger.{name}", node, **offered))
-            loggers[-1].log_hyperparams(job.cfg)
+            loggers[-1].log_hyperparams(job.shareable_cfg)
         yield loggers
         exit_code = 0
     except Stopped as stop:
@@ -49,6 +49,7 @@ class _Wandb(WandbLogger):
     """SLURM signals every process of a job, wandb's service too. Losing it must not cost the checkpoint."""
 
     lost = False
+    takes_pictures = False
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         with self._surviving_errors():
@@ -92,10 +93,12 @@ def wandb_logger(
     offline: bool = False,
     timeout: float = 20,
     finish_timeout: float = 30,
+    pictures: bool = False,
 ) -> WandbLogger:
     """Online where the user is logged in and the server answers within `timeout` seconds; else offline.
 
     At the end it uploads for `finish_timeout` seconds at most. What is left stays on the disk, for `wandb sync`.
+    The task's `pictures` show samples of the data, and so are sent only when asked for.
     """
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -116,7 +119,7 @@ def wandb_logger(
             run_name, save_dir, group=group, tags=list(tags), mode=mode, resume="allow", **where,
             settings=wandb.Settings(console="off", **timeouts),
         )  # fmt: skip
-        _ = logger.experiment
+        logger.takes_pictures, _ = pictures, logger.experiment
         return logger
 
     configured = wandb.setup().settings
@@ -164,7 +167,7 @@ def log_pictures(loggers: Sequence[Logger], pictures: Mapping[str, bytes], step:
     for title, png in pictures.items():
         image = Image.open(io.BytesIO(png))
         for logger in loggers:
-            if isinstance(logger, WandbLogger):
+            if isinstance(logger, _Wandb) and logger.takes_pictures:
                 logger.log_image(f"pictures/{title}", [image], step)
             elif isinstance(logger, TensorBoardLogger):
                 logger.experiment.add_image(title, np.array(image), step, dataformats="HWC")

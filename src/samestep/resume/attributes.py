@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import Sampler
 from torchmetrics import Metric
@@ -134,36 +134,8 @@ class Attributes:
             )
 
     def restore(self, saved: Saved) -> None:
-        decoder, restored = Decoder(self.trainer.strategy.root_device), dict[str, Any]()
         self.changed |= saved.keys()
-        slots = Slots(self.trainer)
-        for path, entry in saved.items():
-            slot, (owner, _, name) = slots.by_path.get(path), path.rpartition(".")
-            if "state" in entry:
-                if path in slots.stateful:
-                    slots.stateful[path].load_state_dict(decoder.decode(entry["state"]))
-                continue
-            if "deleted" in entry:
-                if slot and isinstance(slot.holder, dict):
-                    slot.holder.pop(slot.key, None)
-                continue
-            if "was" in entry:
-                value = self._objects.get(entry["was"], slot and slot.value)
-            elif "same as" in entry:
-                value = restored[entry["same as"]]
-            else:
-                into = self._objects.get(path) if entry["in place"] else None
-                if into is None and slot and isinstance(slot.value, defaultdict):
-                    into = copy.copy(slot.value)  # for its factory, which may be a lambda
-                    into.clear()
-                value = restored[path] = decoder.decode(entry["value"], into)
-            is_another = slot is None or slot.value is not value
-            if slot and not isinstance(slot.holder, tuple):
-                slot.holder[slot.key] = value
-            elif owner in slots.owners and name.isidentifier():  # it was made later
-                vars(slots.owners[owner])[name] = value
-            if is_another and hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | dict):
-                slots = Slots(self.trainer)  # the paths below this one now lead to that object
+        _restore(saved, self.trainer, self._objects, self.trainer.strategy.root_device)
 
     def scalars(self) -> dict[str, Any]:
         slots = Slots(self.trainer).by_path
@@ -196,6 +168,46 @@ class Attributes:
             )
 
         return {path: digest(content(slot)) for path, slot in slots.by_path.items() if wanted(slot)}
+
+
+def restore_model(model: LightningModule, saved: Saved) -> None:
+    """Outside a fit. What it has no place for is left out."""
+    if saved:
+        _restore(
+            saved, model, {path: slot.value for path, slot in Slots(model).by_path.items()}, model.device
+        )
+
+
+def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], device: torch.device) -> None:
+    """`objects` are those that the attributes were at the start."""
+    decoder, restored, slots = Decoder(device), dict[str, Any](), Slots(fit)
+    for path, entry in saved.items():
+        slot, (owner, _, name) = slots.by_path.get(path), path.rpartition(".")
+        if "state" in entry:
+            if path in slots.stateful:
+                slots.stateful[path].load_state_dict(decoder.decode(entry["state"]))
+            continue
+        if "deleted" in entry:
+            if slot and isinstance(slot.holder, dict):
+                slot.holder.pop(slot.key, None)
+            continue
+        if "was" in entry:
+            value = objects.get(entry["was"], slot and slot.value)
+        elif "same as" in entry:
+            value = restored[entry["same as"]]
+        else:
+            into = objects.get(path) if entry["in place"] else None
+            if into is None and slot and isinstance(slot.value, defaultdict):
+                into = copy.copy(slot.value)  # for its factory, which may be a lambda
+                into.clear()
+            value = restored[path] = decoder.decode(entry["value"], into)
+        is_another = slot is None or slot.value is not value
+        if slot and not isinstance(slot.holder, tuple):
+            slot.holder[slot.key] = value
+        elif owner in slots.owners and name.isidentifier():  # it was made later
+            vars(slots.owners[owner])[name] = value
+        if is_another and hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | dict):
+            slots = Slots(fit)  # the paths below this one now lead to that object
 
 
 def dealt_anew(by_rank: list[Saved], rank: int) -> Saved:

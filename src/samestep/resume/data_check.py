@@ -29,7 +29,7 @@ def sketch(source: Source, training: bool, pristine: bool) -> Sketch:
     size = f"{len(source.dataset)} samples" if hasattr(source.dataset, "__len__") else "samples"
     if training:
         size += f" in {len(source)} batches{source.sampler.about}"
-    columns = dict(_columns(source.dataset, "dataset", pristine))
+    columns = dict(columns_of(source.dataset, "dataset", pristine))
     if isinstance(
         indices := getattr(source.sampler.foreign, "indices", None), list | np.ndarray | torch.Tensor
     ):
@@ -37,9 +37,20 @@ def sketch(source: Source, training: bool, pristine: bool) -> Sketch:
     return {"size": size} | {name: _some_rows(column) for name, column in columns.items() if len(column)}
 
 
+def take_earlier_split(saved: Sketch, source: Source) -> bool:
+    """Whether the checkpoint is from when `Stream.split` held out other records. The stream then has those again."""
+    earlier = getattr(source.dataset, "as_split_earlier", None) if source.is_stream else None
+    if not (earlier and source.dataset.fingerprint != saved["size"] == earlier().fingerprint):
+        return False
+    source.dataset.blocks = earlier().blocks
+    return True
+
+
 def _of_files(stream: Any) -> Sketch:
+    from samestep.streams.digests import pieces
+
     stamps = {name: digest(file.stamp) for name, file in zip(stream.names, stream.reader.files, strict=True)}
-    return {"size": stream.fingerprint, "stamps": stamps}
+    return {"size": stream.fingerprint, "stamps": stamps, "its text": pieces(stream.reader.files)}
 
 
 def difference(saved: Sketch, now: Sketch) -> str:
@@ -59,20 +70,20 @@ def rewritten(saved: Sketch, now: Sketch) -> list[str]:
     ]
 
 
-def _columns(dataset: Any, path: str, pristine: bool) -> Iterator[tuple[str, Any]]:
+def columns_of(dataset: Any, path: str, pristine: bool) -> Iterator[tuple[str, Any]]:
     if isinstance(dataset, Subset):
         yield f"{path}.indices", dataset.indices
-        yield from _columns(dataset.dataset, f"{path}.dataset", pristine)
+        yield from columns_of(dataset.dataset, f"{path}.dataset", pristine)
     elif isinstance(dataset, ConcatDataset):
         for number, part in enumerate(dataset.datasets[:ROWS]):
-            yield from _columns(part, f"{path}.datasets[{number}]", pristine)
+            yield from columns_of(part, f"{path}.datasets[{number}]", pristine)
     elif _is_column(dataset):
         if pristine:
             yield path, dataset
     else:
         for name, value in getattr(dataset, "__dict__", {}).items():
             if isinstance(value, Subset):  # a wrapper that adds a transform
-                yield from _columns(value, f"{path}.{name}", pristine)
+                yield from columns_of(value, f"{path}.{name}", pristine)
             elif pristine and hasattr(dataset, "__len__") and "cache" not in name:
                 for number, part in enumerate(value if name == "tensors" else [value]):
                     if _is_column(part) and len(part) == len(dataset):

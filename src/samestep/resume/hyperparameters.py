@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.credentials import hidden, without_secrets
 from samestep.resume import migrations
 from samestep.resume.state import Checkpoint
 from samestep.resume.store import plain
@@ -17,7 +18,7 @@ _KEYS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "dat
 
 
 def made_plain(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint | {key: described(checkpoint[key]) for key in _KEYS if key in checkpoint}
+    return checkpoint | {key: hidden(described(checkpoint[key])) for key in _KEYS if key in checkpoint}
 
 
 def described(value: Any, describe_object: Callable[[Any], Any] | None = None) -> Any:
@@ -50,7 +51,8 @@ def _key(key: Any) -> Any:
 
 def changes(saved: dict[str, Any], hparams: Any) -> list[str]:
     """A phrase for each that is not as `saved`. As text, nan equals itself."""
-    now, brief = described(hparams), described(hparams, migrations.type_name)
+    forms = (saved, described(hparams), described(hparams, migrations.type_name))
+    saved, now, brief = (without_secrets(hidden(each)) for each in forms)
     return [
         f"{key}: {saved.get(key)} -> {new}"
         for key, new in now.items()

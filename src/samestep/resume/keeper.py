@@ -17,7 +17,7 @@ from torch import Tensor
 from samestep import dtensors
 from samestep.data.loader import Loader
 from samestep.data.plan import Plan
-from samestep.data.source import leaves
+from samestep.data.source import Source, leaves
 from samestep.data.splits import unwrapped
 from samestep.digests import digest
 from samestep.elastic.ranks import Ranks
@@ -46,6 +46,7 @@ class Keeper(Callback):
         self._datasets: list[Any] = []  # those of the first loaders
         self._scalars: dict[str, Any] = {}  # the attributes' values before start hooks that run again
         self._sketches: dict[str, tuple[Loader, data_check.Sketch]] = {}
+        self._sources: dict[str, Source] = {}  # by the same names
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer, self.model = trainer, pl_module
@@ -87,6 +88,7 @@ class Keeper(Callback):
                         is_new = pristine or not any(base is each for each in self._datasets)
                         self._datasets += [base] * pristine
                         self._sketches[name] = loader, data_check.sketch(source, kind == "training", is_new)
+                        self._sources[name] = source
 
     # Taking the state. It shares the fit's tensors, but for the buffers.
 
@@ -201,6 +203,8 @@ class Keeper(Callback):
             structure.load_what_fits(self.model, weights)
         self._failures = self.replay.repeat(calls)
         for name, earlier in self._own(saved, "data", {}).items():
+            if name in self._sources and data_check.take_earlier_split(earlier, self._sources[name]):
+                self._sketches[name][1]["size"] = earlier["size"]
             if name in self._sketches and (change := data_check.difference(earlier, self._sketches[name][1])):
                 raise UserError(
                     f"{name} {change}. Restore the data and the global batch size, or start a new run. If the "

@@ -15,6 +15,7 @@ import yaml
 
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import observers
+from samestep.credentials import without_secrets
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,20 @@ UNCOUNTED_CALLBACKS = [
 ]
 """Format 1 left any callback of these names out of a run's identity. The name of a sweep's folder still does."""
 
-_ADDED_ARGUMENTS = {r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample")}
+_ADDED_ARGUMENTS = {r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample", "overlap")}
 """By a pattern for a shipped reader's `_target_`, the keys that its YAML file has gained."""
+
+CHANGED_DEFAULTS = {"dataset.mask_zeros": "dataset._target_", "best.mode": "best.metric"}
+"""Settings that a stored run keeps, unless the command names them or has changed the one on which they depend."""
+
+# How the main file of an output without a receipt begins, and the files that were written with it.
+_OUTPUTS = {
+    rb"samestep_export:": ["model.safetensors"],
+    rb'\{\n  "replay of":': ["batches.pt"],
+    rb'\{\n  "status": "finished",\n  "checkpoint":': ["report.html"],
+    rb"job,.*status,world_size,step,samples_per_second": ["seeds.csv", "folds.csv", "summary.png"],
+    rb"run,date,status,steps|(?s:.*)<title>Runs compared</title>": [],
+}
 
 
 # Checkpoints.
@@ -42,6 +55,9 @@ def training_state(saved: Saved) -> Saved:
         saved = _from_format_1(saved)
     devices = _without(saved.get("devices", {}), "format_1", "finds_unused")
     saved = saved | {"devices": devices, "study": saved.get("study") and _without(saved["study"], "format_1")}
+    saved.setdefault("cuts_parts_again", True)
+    if isinstance(settings := saved.get("run", {}).get("settings"), dict) and "config" in saved["run"]:
+        saved["run"] = saved["run"] | {"settings": without_secrets(settings)}
     if had_shared_noise and saved.get("position"):
         counts = [devices["count"]] * 2
         change = {"step": saved["position"]["step"], "virtual_devices": counts, "causes": [OTHER_NOISE]}
@@ -95,8 +111,13 @@ def run_json(about: dict[str, Any], folder: Path) -> dict[str, Any]:
     if about.get("format") == 1:
         with suppress(OSError, ValueError, yaml.YAMLError):
             if isinstance(config := yaml.safe_load((folder / "config.yaml").read_bytes()), dict):
-                return about | {"settings": _settings_of_format_1(about["settings"], config)}
-    return about
+                about = about | {"settings": _settings_of_format_1(about["settings"], config)}
+    return about and about | {"settings": without_secrets(about["settings"])}
+
+
+def has_earlier_defaults(config: Config) -> bool:
+    """Of a stored config. `earlier_defaults.py` has the switch, and `runs/earlier.py` finds such runs."""
+    return config.get("earlier_defaults", True)
 
 
 def _settings_of_format_1(settings: dict[str, Any], config: Config) -> dict[str, Any]:
@@ -148,3 +169,11 @@ def refuse_false(virtual_devices: Any, sweep: Path | None = None) -> None:
     configs = sweep.glob("*/config.yaml") if sweep else ()
     if not any(b"\nvirtual_devices: false\n" in config.read_bytes() for config in configs):
         raise UserError("virtual_devices=false only continues an unfinished run. Leave it out.")
+
+
+# Other commands' files.
+
+
+def files_of_an_output(name: str, start: bytes) -> list[str]:
+    """Those that an earlier release has written, if the file of this name is from one. It left no receipts."""
+    return next(([name, *others] for mark, others in _OUTPUTS.items() if re.match(mark, start)), [])

@@ -13,6 +13,7 @@ import re
 import shutil
 import uuid
 import warnings
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,6 +37,7 @@ from samestep.resume.values import with_tensors
 
 FILE_BYTES = 2**27  # about. The writer holds two more copies of a file's content
 _NOTE = "in shards"
+_OWN_INDEX = re.compile(r"(last|previous|best|(best|step)-\d{6,})\.ckpt")
 
 Files = dict[int, dict[str, Tensor]]  # a rank's tensors, by the number of their file and their key
 
@@ -114,14 +116,30 @@ def commit(
 
 
 def in_use(checkpoints: Path) -> list[str] | None:
-    """The folders that the indexes here name. None if there is nothing to remove, or an index cannot be read."""
+    """The folders that any index here names, such as a copy called last.ckpt.bak.
+
+    None if there is nothing to remove, or one of the run's own indexes cannot be read.
+    """
     if not any(checkpoints.glob("shards-*")):
         return None
-    try:
-        indexes = {path: archives.load(path, mmap=True) for path in checkpoints.glob("*.ckpt")}
-        return [folder.name for path, index in indexes.items() if (folder := folder_of(path, index))]
-    except (UserError, OSError):
-        return None
+    files = [
+        path for path in checkpoints.iterdir() if not (path.name.startswith(".") or ".damaged" in path.name)
+    ]
+    files += [
+        path for folder in files if not SHARD_FOLDER.fullmatch(folder.name) for path in folder.glob("*")
+    ]
+    names = []
+    for path in filter(Path.is_file, files):
+        is_own = path.parent == checkpoints and _OWN_INDEX.fullmatch(path.name)
+        try:
+            if (is_own or zipfile.is_zipfile(path)) and (
+                folder := folder_of(path, archives.load(path, mmap=True))
+            ):
+                names.append(folder.name)
+        except (UserError, OSError):
+            if is_own:
+                return None
+    return names
 
 
 def discard_others(checkpoints: Path, kept: list[str]) -> Path:

@@ -43,21 +43,26 @@ class Slot:
 class Slots:
     """All of them as they are now. `owners` has each object whose attributes were searched, by its path."""
 
-    def __init__(self, trainer: Trainer, everything: bool = False) -> None:
-        """With `everything`, libraries' objects are searched too."""
+    def __init__(self, trainer: Trainer | nn.Module, everything: bool = False) -> None:
+        """Of a fit, or of a model alone. With `everything`, libraries' objects are searched too."""
         self.by_path: dict[str, Slot] = {}
         self.owners: dict[str, Any] = {}
         self.stateful: dict[str, Any] = {}  # objects with a `state_dict` that Lightning knows nothing of
-        self.everything, model = everything, trainer.lightning_module
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self.everything, self._depth = everything, 0
+        model = trainer if isinstance(trainer, nn.Module) else trainer.lightning_module
         layers = {f"model.{name}".rstrip("."): layer for name, layer in model.named_modules()}
+        if isinstance(trainer, nn.Module):
+            self._seen = set(map(id, layers.values()))
+            for path, layer in layers.items():
+                self._search(path, layer, of_data=False)
+            return
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         roots = layers | by_name(acting_callbacks(trainer))
         if (datamodule := trainer.datamodule) and not is_ours(datamodule):  # type: ignore[attr-defined]
             roots["datamodule"] = datamodule
         for number, optimizer in enumerate(trainer.optimizers):
             if not (is_installed(type(optimizer)) or is_ours(optimizer)):
                 roots[f"optimizer {number}"] = optimizer
-        self._depth = 0
         self._seen = set(map(id, [*roots.values(), *trainer.callbacks, *trainer.optimizers, *schedulers]))  # type: ignore[attr-defined]
         for path, root in roots.items():
             self._search(path, root, of_data=False)

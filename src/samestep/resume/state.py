@@ -32,6 +32,8 @@ class TrainingState:
     """An epoch's length. A resume checks it, to notice other data or another batch size. A stream's is known last."""
     pads_epochs: bool = True
     """Whether a script's epoch has the steps that `DistributedSampler` would add. Only a migration unsets it."""
+    cuts_parts_again: bool = False
+    """Whether a sampler that gives each rank its part is cut once more, as by Lightning. Only a migration sets it."""
     checksum: int | None = None
     """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)

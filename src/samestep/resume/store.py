@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
@@ -20,15 +19,15 @@ from samestep import dtensors, leases, pulse
 from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.errors import UserError
-from samestep.files import delete, link, move
+from samestep.files import delete, link, move, set_aside
 from samestep.remote.mirror import PATIENCE, mirrored
 from samestep.remote.urls import shown, url_of
-from samestep.resume import shards
+from samestep.resume import archives, shards
 from samestep.resume.archives import Damaged, write
 from samestep.resume.background import Background, Copies, Write
 from samestep.resume.loading import load_on, read_model, read_outline, verify
 from samestep.resume.loading import read as read  # the manual names it here
-from samestep.resume.state import Checkpoint
+from samestep.resume.state import KEY, Checkpoint
 from samestep.resume.uploads import Uploads
 
 log = logging.getLogger(__name__)
@@ -87,13 +86,16 @@ class Store:
         return self.folder / f"{kind}-{step:06}.ckpt"
 
     def keep_step(self, checkpoint: Checkpoint, background: Background = False) -> None:
-        self._begin(partial(write, self.kept("step", checkpoint["global_step"])), checkpoint, background)
+        self._begin(
+            partial(_write_kept, self.kept("step", checkpoint["global_step"])), checkpoint, background
+        )
 
     def keep_best_as(self, step: int) -> bool:
         """Give `best.ckpt` the name of a kept one too. False if it is from another step, as it may be after a kill."""
 
         def on_rank_zero() -> bool:
             if is_from_there := read_outline(self.best)["global_step"] == step:
+                _make_way(self.kept("best", step), _run_id(read_outline(self.best)))
                 link(self.best, self.kept("best", step))
             return is_from_there
 
@@ -108,12 +110,14 @@ class Store:
             [self.kept("best", step) for step in steps],
         )
 
+        run_id = _run_id(checkpoint)
+
         def remove_others() -> None:
             others = set(self.folder.glob("best-*.ckpt")) - set(wanted)
-            delete(other for other in others if re.fullmatch(r"best-\d{6,}", other.stem))
+            delete(other for other in others if _is_kept_by(other, run_id))
 
         self._begin(
-            partial(write, path, also_as=[self.best] * is_best), checkpoint, background, remove_others
+            partial(_write_kept, path, also_as=[self.best] * is_best), checkpoint, background, remove_others
         )
 
     def _begin(
@@ -262,6 +266,32 @@ class Store:
         if problems:
             raise UserError("\n".join([*problems, _NONE_LEFT]))
         return None
+
+
+def _run_id(checkpoint: Checkpoint) -> Any:
+    return checkpoint.get(KEY, {}).get("run", {}).get("id")
+
+
+def _is_kept_by(path: Path, run_id: Any) -> bool:
+    """Whether this run has written it. A name does not tell: best-20261231.ckpt may be somebody's own copy."""
+    with suppress(UserError, OSError):
+        found = archives.load(path, mmap=True)
+        return (
+            KEY in found
+            and _run_id(found) == run_id
+            and path.stem.endswith(f"-{found.get('global_step', 0):06}")
+        )
+    return False
+
+
+def _make_way(path: Path, run_id: Any) -> None:
+    if path.exists() and not _is_kept_by(path, run_id):
+        log.warning(f"{path} is not from this run, and is kept as {set_aside(path).name}.")
+
+
+def _write_kept(path: Path, checkpoint: Checkpoint, also_as: Sequence[Path] = ()) -> None:
+    _make_way(path, _run_id(checkpoint))
+    write(path, checkpoint, also_as=also_as)
 
 
 def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:

@@ -1,11 +1,13 @@
 """Deciding whether a run is finished, continues or starts anew, and making its folder ready for that."""
 
 import logging
+import re
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from samestep.build.model import Description
 from samestep.config.job import Job, Result
@@ -21,9 +23,15 @@ from samestep.resume.state import FORMAT, Checkpoint, TrainingState
 from samestep.runs import finding, provenance
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
-from samestep.runs.identity import Identity, short_digest
+from samestep.runs.identity import Contents, Identity
 
 log = logging.getLogger(__name__)
+
+_ASKS_TO_MEND = re.compile(r"Mend (it|them)\b")  # as the error about a bad sample does
+
+
+class NoSuchRun(UserError):
+    """A job that only continues a run has found none."""
 
 
 CheckFork = Callable[[Checkpoint], Result]  # see `Fork.check`
@@ -37,6 +45,8 @@ def claim(
     origin = resume.path and resume.path.resolve()
     finding.look_in_bucket(job)
     run = None if resume.policy == "never" else finding.find(job, identity, origin)
+    if job.only_continues and not (run and not _is_finished(run, identity)):
+        raise NoSuchRun
     if run and not _is_finished(run, identity):  # a finished one may be on a read-only disk
         _lock(job, run, cleanup)
     if run and _is_finished(run, identity):
@@ -46,8 +56,9 @@ def claim(
             return run
         log.warning(f"{run.path} is finished, but its {changed} changed since. Training anew beside it.")
         run = None
+    known = {key: value for key, value in asdict(identity).items() if value is not None}
     if run:
-        _reopen(run, identity)
+        known |= _reopen(job, run, identity)
     parent = None
     if resume.fork and check_fork and not origin and not (run and run.start):
         parent = check_fork(read_outline(resume.fork))
@@ -57,10 +68,12 @@ def claim(
         if not origin:
             migrations.refuse_false(job.cfg.get("virtual_devices"), job.sweep_folder)
         finding.mention_unfinished(job, identity)
-        run = RunFolder(finding.unused(job, identity), about={"id": uuid.uuid4().hex[:12]})
+        run = RunFolder(
+            finding.unused(job, identity),
+            about={"id": uuid.uuid4().hex[:12], "began_with": identity.placeless_digest},
+        )
         _lock(job, run, cleanup)
 
-    known = {key: value for key, value in asdict(identity).items() if value is not None}
     run.about = (
         {"origin": origin and shown(origin), "initial_weights": None} | run.about | known | {"format": FORMAT}
     )
@@ -70,9 +83,11 @@ def claim(
     write_json(run.path / "run.json", run.about)
     if origin and not run.start:
         run.start = _copy_in(origin, run)
+    if job.settings.earlier_defaults:
+        log.info("This run keeps the defaults that it began with. CHANGELOG.md says which have changed.")
     provenance.record(job, run.path, identity.code)
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}
-    anew |= {"parent": run.about["parent"]} if "parent" in run.about else {}
+    anew |= {key: run.about[key] for key in ("parent", "accepted_changes") if key in run.about}
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
     upload(run.path, PATIENCE)
     return run
@@ -93,7 +108,7 @@ def _lock(job: Job, run: RunFolder, cleanup: ExitStack) -> None:
 def _is_finished(run: RunFolder, identity: Identity) -> bool:
     """With these very settings. Higher limits make it go on."""
     status = run.read("result.json").get("status")
-    return status == "finished" and short_digest(run.about["settings"]) == identity.digest
+    return status == "finished" and finding.has_these_settings(run, identity)
 
 
 def _mend_run_json(run: RunFolder) -> None:
@@ -106,8 +121,8 @@ def _mend_run_json(run: RunFolder) -> None:
             write_json(path, run.about)
 
 
-def _reopen(run: RunFolder, identity: Identity) -> None:
-    """Find the checkpoint to continue."""
+def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
+    """Find the checkpoint to continue. Returns what its run.json is to say in place of `identity`'s own."""
     _mend_run_json(run)
     run.start = store_of(run.path).newest()
     if not run.start and (step := run.read("result.json").get("step")):
@@ -115,8 +130,36 @@ def _reopen(run: RunFolder, identity: Identity) -> None:
             f"{run.path} had reached step {step}, but its checkpoints are gone. Restore them, "
             "or start anew with resume=never."
         )
-    if run.start and (changed := identity.changes(run.about)):
-        log.warning("The %s changed since %s was started. Continuing all the same.", changed, run.path)
+    if not run.start:
+        return {}
+    # A fork has a copy of its parent's checkpoint.
+    inputs_changed = [key for key in identity.changed_inputs(run.about) if key != "resume.fork"]
+    result, changed = run.read("result.json"), identity.changed_data(run.about) + inputs_changed
+    was_asked_for = result.get("status") == "failed" and _ASKS_TO_MEND.search(result.get("error") or "")
+    unasked = inputs_changed if was_asked_for else changed
+    _require_unchanged(job, unasked, shown(run.path), "start anew with resume=never")
+    if words := identity.changes(run.about):
+        log.warning("The %s changed since %s was started. Continuing all the same.", words, run.path)
+
+    # What was no input at the start is none now: the run may have written it. One that is gone still counts.
+    began = (Contents.of(run.about) or identity.contents).inputs
+    inputs = {key: identity.contents.inputs.get(key, digest) for key, digest in began.items()}
+    kept: dict[str, Any] = {"contents": asdict(replace(identity.contents, inputs=inputs))}
+    if job.settings.resume.fork:
+        kept["initial_weights"] = run.about.get("initial_weights")
+    if changed:
+        accepted = {"step": result.get("step"), "changed": changed}
+        kept["accepted_changes"] = [*run.about.get("accepted_changes", []), accepted]
+    return kept
+
+
+def _require_unchanged(job: Job, changed: list[str], trained: str, way_out: str) -> None:
+    if changed and not job.settings.resume.accept_changes:
+        raise UserError(
+            f"{trained} was trained with other input files than there are now: {', '.join(changed)}. Restore them, "
+            f"{way_out}, or go on all the same with resume.accept_changes=true. If the reader draws or splits at "
+            "random, give that a seed."
+        )
 
 
 def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: Path) -> None:
@@ -128,14 +171,21 @@ def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: 
             raise UserError(
                 f"resume.path={shown(origin)} holds no whole training state. For its weights, use init_from."
             )
-        if differences := identity.differences(saved.settings):
+        if differences := identity.differences(saved.about):
             lines = [f"resume.path={shown(origin)} was trained with other settings or data:", *differences]
             raise UserError("\n  ".join(lines) + "\nRestore them, or take its weights alone with init_from.")
-    elif job.settings.resume.policy == "must":
+    if (start := origin or job.settings.resume.fork) and (
+        saved := Description.of(read_outline(start))
+    ).inputs:
+        changed = identity.contents.changes(Contents.of(saved.about), "data")
+        _require_unchanged(job, changed, shown(start), "take its weights alone with init_from")
+    if origin:
+        return
+    if job.settings.resume.policy == "must":
         raise UserError(
             f"resume=must, but there is nothing to continue in {shown(folder)}. Use resume=auto to start it."
         )
-    elif job.settings.init_from and not job.settings.resume.fork and not identity.initial_weights:
+    if job.settings.init_from and not job.settings.resume.fork and not identity.initial_weights:
         raise UserError(
             f"init_from={shown(job.settings.init_from)} is not a file. Name a checkpoint, such as "
             "RUN/checkpoints/best.ckpt, or an export's model.safetensors."

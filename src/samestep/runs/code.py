@@ -16,7 +16,7 @@ from pathlib import Path
 
 def source_files(targets: set[str]) -> set[Path]:
     """Those of samestep's core, of the packages that hold `targets`, and of the packages that these import."""
-    files = {file for module, file in _modules("samestep") if _package_of(module) == "samestep"}
+    files = set(_core_files())
     pending, seen = set(map(_package_of, targets)), {"samestep"}
     while pending := pending - seen:
         package = pending.pop()
@@ -25,6 +25,11 @@ def source_files(targets: set[str]) -> set[Path]:
             files.add(file)
             pending |= set(map(_package_of, _imports(module, file.read_bytes())))
     return files
+
+
+@cache
+def _core_files() -> list[Path]:
+    return [file for module, file in _modules("samestep") if _package_of(module) == "samestep"]
 
 
 def _package_of(name: str) -> str:

@@ -13,6 +13,7 @@ from samestep.files import write_text
 from samestep.remote.fetching import fetch
 from samestep.reporting import console, curves, report, salvage
 from samestep.runs.entries import Entry
+from samestep.runs.outputs import Output
 
 MOST_RUNS = 20
 _TITLE = "Runs compared"
@@ -27,10 +28,6 @@ def write(path: Path, entries: dict[str, Entry], table: list[dict[str, Any]]) ->
         raise UserError(
             f"A page takes {MOST_RUNS} runs, and these are {len(entries)}. Choose with --where or --top."
         )
-    if path.is_dir() or (
-        path.exists() and f"<title>{_TITLE}</title>".encode() not in path.read_bytes()[:1000]
-    ):
-        raise UserError(f"{path} exists, and is no page of samestep-runs. Name another with --html.")
     for entry in entries.values():
         for name in ("metrics.csv", "trace.jsonl"):
             fetch(entry.folder / name)
@@ -51,8 +48,8 @@ def write(path: Path, entries: dict[str, Entry], table: list[dict[str, Any]]) ->
         partings=partings,
         curves=figure and base64.b64encode(report.png(figure)).decode(),
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, page)
+    with Output(path, "--html").replaced() as new:
+        write_text(new / path.name, page)
     return partings
 
 

@@ -1,6 +1,8 @@
 """Finding the folder of the run that a command means. No run is changed here."""
 
 import logging
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from glob import escape
@@ -10,18 +12,20 @@ from typing import Any
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.errors import UserError
+from samestep.files import RUN_FILES
 from samestep.remote.fetching import look_for_runs
+from samestep.remote.siblings import siblings_of
 from samestep.remote.urls import shown
 from samestep.resume import migrations, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
 from samestep.runs import provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
-from samestep.runs.identity import Identity, short_digest
+from samestep.runs.identity import Identity, placeless, short_digest
 
 log = logging.getLogger(__name__)
 
-_RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "trace.jsonl", "report.html", "checkpoints")
+_HASHED = re.compile(r".*-([0-9a-f]{10})(?:~(\d+))?")  # a folder that is named for its run's settings
 
 
 def look_in_bucket(job: Job) -> None:
@@ -35,10 +39,11 @@ def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
     is_named, refusal = bool(job.settings.run.dir and not job.sweep_folder), None
     earlier_digest = short_digest(migrations.settings_in_earlier_names(identity.settings))
     paths = dict.fromkeys(siblings(job, earlier_digest) + siblings(job, identity.digest))
+    paths = dict.fromkeys(path for path in _named_otherwise(job, identity) if path not in paths) | paths
     runs = [RunFolder(path, about=_about(path, identity, is_named)) for path in reversed(paths)]
-    for run in sorted(runs, key=lambda run: short_digest(run.about.get("settings")) != identity.digest):
+    for run in sorted(runs, key=lambda run: not has_these_settings(run, identity)):
         if not run.about:
-            if taken := [name for name in _RUN_FILES if (run.path / name).exists()]:
+            if taken := [name for name in _files_of(job) if (run.path / name).exists()]:
                 unknown = f"{run.path} has no readable run.json or checkpoint"
                 refusal = f"{unknown}, and its {taken[0]} would be overwritten."
                 if not is_named:
@@ -47,7 +52,7 @@ def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
             raise UserError(
                 f"{run.path} has format {version}, and this samestep reads up to {max(READABLE)}. Upgrade it."
             )
-        elif differences := identity.differences(run.about["settings"]):
+        elif differences := identity.differences(run.about):
             refusal = f"{shown(run.path)} holds a run with other settings or data:\n  " + "\n  ".join(
                 differences
             )
@@ -70,14 +75,47 @@ def siblings(job: Job, digest: str) -> list[Path]:
     base = base.resolve() if base.name in ("", "..") else base
     if base.exists() and not base.is_dir():
         raise UserError(f"run.dir={base} is a file. Name a folder.")
-    suffixes = [path.name.rpartition("~")[2] for path in base.parent.glob(f"{escape(base.name)}~*")]
-    numbers = sorted(filter(str.isdecimal, suffixes), key=int)
-    return [base, *(base.with_name(f"{base.name}~{number}") for number in numbers)]
+    return siblings_of(base)
+
+
+def of_this_name(job: Job) -> list[Path]:
+    """The folders that the command could mean, whatever its hash, the newest of each hash last."""
+    if job.settings.run.dir and not job.sweep_folder:
+        return siblings(job, "")
+    first = path_for(job, f"{label_of(job)}-")
+    found = {path: _HASHED.fullmatch(path.name) for path in first.parent.glob(f"{escape(first.name)}*")}
+    order = {
+        path: (name[1], int(name[2] or 1))
+        for path, name in found.items()
+        if name and name.start(1) == len(first.name)
+    }
+    return sorted(order, key=order.__getitem__)
+
+
+def _named_otherwise(job: Job, identity: Identity) -> Iterator[Path]:
+    """Runs that began with these settings, but with their data in another place or with a secret in their hash."""
+    for path in of_this_name(job):
+        with suppress(OSError):  # another user's
+            if _read(path, RunFolder(path).read("run.json")).get("began_with") == identity.placeless_digest:
+                yield path
+
+
+def has_these_settings(run: RunFolder, identity: Identity) -> bool:
+    return short_digest(placeless(run.about.get("settings", {}))) == identity.placeless_digest
+
+
+def _files_of(job: Job) -> list[str]:
+    return [name for name in RUN_FILES if job.settings.federation or not name.startswith("clients")]
 
 
 def unused(job: Job, identity: Identity) -> Path:
     base, *later = siblings(job, identity.digest)
-    if not later and not any((base / name).exists() for name in ("run.json", *_RUN_FILES)):
+    about = _read(base, RunFolder(base).read("run.json"))
+    if any(
+        each.startswith("data: it lies") for each in identity.differences(about) if about
+    ):  # so it is no rerun
+        base, *later = siblings(job, short_digest([identity.settings, identity.contents.place]))
+    if not later and not any((base / name).exists() for name in ("run.json", *_files_of(job))):
         return base
     number = int(later[-1].name.rpartition("~")[2]) if later else 1
     return base.with_name(f"{base.name}~{number + 1}")
@@ -89,8 +127,14 @@ def store_of(folder: Path) -> store.Store:
 
 def _about(folder: Path, identity: Identity, is_named: bool) -> dict[str, Any]:
     """What its run.json says or would say. It is empty if the folder holds no run."""
-    about = RunFolder(folder).read("run.json") or _from_a_checkpoint(folder, identity, is_named)
-    return migrations.run_json(about, folder)
+    return _read(folder, RunFolder(folder).read("run.json") or _from_a_checkpoint(folder, identity, is_named))
+
+
+def _read(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    about = migrations.run_json(stored, folder)
+    if about and "began_with" not in about and short_digest(stored["settings"]) in folder.name:
+        about["began_with"] = short_digest(placeless(about["settings"]))
+    return about
 
 
 def _from_a_checkpoint(folder: Path, identity: Identity, is_named: bool) -> dict[str, Any]:
@@ -119,7 +163,7 @@ def mention_unfinished(job: Job, identity: Identity) -> None:
             result = run.read("result.json")
             if not result.get("step") or result["status"] == "finished":
                 continue
-            changes = identity.differences(run.read("run.json").get("settings", {}))
+            changes = identity.differences(_read(run.path, run.read("run.json")))
             unfinished = f"is unfinished at step {result['step']}"
             if len(changes) == 1 and changes[0].startswith("data:"):
                 log.warning(

@@ -4,13 +4,14 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.config.fields import declared_keys, parse
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import Settings, is_location, observers
+from samestep.credentials import without_secrets
 from samestep.remote.fetching import fetch
 from samestep.resume import migrations
 from samestep.runs.code import source_files
@@ -23,7 +24,7 @@ UNSET = "unset"
 RAISABLE = ("trainer.max_epochs", "trainer.max_steps")
 
 # Under these keys are a constructor's arguments, for which null is a value like any other.
-_ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
+ARGUMENTS = ("model.", "dataset.", "optimizer.", "optimizers.", "scheduler.", "sampler.", "callbacks.")
 
 
 def neutral(key: str, groups: Sequence[str] = NEUTRAL) -> bool:
@@ -39,11 +40,15 @@ def counted(cfg: Config, declared: type = Settings) -> dict[str, Any]:
     never += [f"callbacks.{name}" for name in observers(cfg)]
     found = {}
     for key, value in flattened(migrations.as_counted(cfg)):
-        unset = value is None and not key.startswith(_ARGUMENTS)
+        unset = value is None and not key.startswith(ARGUMENTS)
         at_default = key in defaults and value == defaults[key]
         if not (unset or at_default or neutral(key, never)):
             found[key] = value
-    return found
+    return without_secrets(found)
+
+
+def placeless(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not is_location(key)}
 
 
 def identifying_settings(
@@ -62,8 +67,50 @@ def identifying_settings(
 
 
 @dataclass
+class Contents:
+    """Digests of a run's data and other inputs, by the name of each part. `contents.py` takes them."""
+
+    place: str = ""  # of the settings that say where the data lies
+    splits: str = ""
+    data: dict[str, str] = field(default_factory=dict)
+    rough: dict[str, str] = field(default_factory=dict)  # data that another machine may compute otherwise
+    inputs: dict[str, str] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # by set: see `samples.some_keys`
+    trained_on: list[int] = field(default_factory=list)  # the keys of some training samples
+    origins: list[list[str]] = field(default_factory=list)  # see `contents.origin_of`
+
+    @classmethod
+    def of(cls, about: Mapping[str, Any] | None) -> "Contents | None":
+        """From what a run.json says. An earlier release's has none."""
+        stored = (about or {}).get("contents")
+        return cls(**{name: stored[name] for name in vars(cls()) if name in stored}) if stored else None
+
+    def changes(self, earlier: "Contents | None", *kinds: str) -> list[str]:
+        """The names of the parts of these kinds that differ. One that is gone or new cannot be compared.
+
+        A folder that has gained or lost files counts as rough: the run may have put them there itself.
+        """
+        names = [
+            name
+            for kind in (kinds if earlier else ())
+            for name, digest in getattr(self, kind).items()
+            if getattr(earlier, kind).get(name, digest) != digest
+        ]
+        parts = dict.fromkeys(name.partition(" (")[0] for name in names)
+        return [part for part in parts if "rough" in kinds or f"{part} (listing)" not in names]
+
+    @property
+    def unread(self) -> set[str]:
+        """The places that count by their names, since nothing tells what they hold."""
+        return {name.removesuffix(" (name)") for name in self.data if name.endswith(" (name)")}
+
+
+@dataclass
 class Identity:
-    """Only `settings` decides which run this is. A change in the rest makes a finished run out of date."""
+    """`settings` decides which run this is, and the `contents` do for data in another place.
+
+    A change in the rest makes a finished run out of date.
+    """
 
     settings: dict[str, Any]
     code: str  # a digest of the source files
@@ -71,6 +118,7 @@ class Identity:
     initial_weights: (
         str | None
     )  # a digest of the file in `resume.fork` or `init_from`; None also if that is gone
+    contents: Contents = field(default_factory=Contents)  # on rank zero
 
     @classmethod
     def of(
@@ -81,6 +129,7 @@ class Identity:
         revision: str,
         batch_factor: int = 1,
         reads_weights: bool = True,
+        contents: Contents | None = None,
     ) -> "Identity":
         settings, weights = identifying_settings(cfg, fingerprint, size, batch_factor), None
         given = parse(Settings, cfg)
@@ -91,29 +140,51 @@ class Identity:
                 weights = hashlib.file_digest(file, "sha256").hexdigest()
         files = source_files(targets(settings) | ({"samestep.federated"} if cfg.get("federation") else set()))
         code = short_digest(sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files))
-        return cls(settings, code, revision, weights)
+        return cls(settings, code, revision, weights, contents or Contents())
 
     @property
     def digest(self) -> str:
         return short_digest(self.settings)
 
-    def differences(self, earlier: dict[str, Any]) -> list[str]:
-        """Why a run with the `earlier` settings cannot go on with these. Raising its limits is allowed."""
-        return [
+    @property
+    def placeless_digest(self) -> str:
+        return short_digest(placeless(self.settings))
+
+    def differences(self, about: Mapping[str, Any]) -> list[str]:
+        """Why the run whose run.json is `about` is another. Its limits may be raised, and its data moved."""
+        earlier, now, contents = about.get("settings") or {}, self.settings, Contents.of(about)
+        if contents:
+            earlier, now = placeless(earlier), placeless(now)
+        found = [
             f"{key}: {old} -> {new}"
-            for key, (old, new) in changed_settings(earlier, self.settings).items()
+            for key, (old, new) in changed_settings(earlier, now).items()
             if not (key in RAISABLE and _limit(str(new)) >= _limit(str(old)))
         ]
+        if contents and contents.place != self.contents.place and earlier["data"] == now["data"]:
+            parts = self.contents.changes(contents, "data", "rough")
+            if parts := parts or sorted(self.contents.unread ^ contents.unread):
+                found.append(f"data: it lies elsewhere, and differs in {', '.join(parts)}")
+        return found
 
-    def changes(self, about: dict[str, Any]) -> str:
-        """What has changed, in words, since the run whose run.json is `about` was started."""
+    def changed_data(self, about: Mapping[str, Any], *also: str) -> list[str]:
+        """The parts that have changed since the run whose run.json is `about` was last started."""
+        is_revised = about["revision"] not in (self.revision, migrations.earlier_revision(self.revision))
+        return [
+            *(["the data's files"] if is_revised else []),
+            *self.contents.changes(Contents.of(about), "data", *also),
+        ]
+
+    def changed_inputs(self, about: Mapping[str, Any]) -> list[str]:
+        """Likewise, the other settings that name a file or a run."""
+        has_other_weights = self.initial_weights not in (None, about.get("initial_weights"))
+        key = "resume.fork" if "resume.fork" in self.settings else "init_from"
+        return [*([key] if has_other_weights else []), *self.contents.changes(Contents.of(about), "inputs")]
+
+    def changes(self, about: Mapping[str, Any]) -> str:
+        """All that in words, with any change of the code."""
         changed = ["source code"] if about["code"] != self.code else []
-        revisions = (self.revision, migrations.earlier_revision(self.revision))
-        if about["revision"] not in revisions or self.initial_weights not in (
-            None,
-            about.get("initial_weights"),
-        ):
-            changed.append("input files")
+        if parts := [*self.changed_data(about, "rough", "inputs"), *self.changed_inputs(about)]:
+            changed.append(f"input files ({', '.join(dict.fromkeys(parts))})")
         return " and ".join(changed)
 
 

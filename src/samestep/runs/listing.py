@@ -18,6 +18,7 @@ from samestep.files import write_csv
 from samestep.remote import urls
 from samestep.reporting import console, streams
 from samestep.runs.entries import Entry, differing_settings, entries_in
+from samestep.runs.outputs import Output
 
 Row = dict[str, Any]
 
@@ -94,8 +95,8 @@ def _list(asked: argparse.Namespace) -> None:
         ),
     )
     if asked.csv:
-        _require_own_csv(asked.csv)
-        write_csv(asked.csv, [*_ABOUT, *scores, *keys], table)
+        with Output(asked.csv, "--csv").replaced() as new:
+            write_csv(new / asked.csv.name, [*_ABOUT, *scores, *keys], table)
         print(f"Table: {asked.csv}")
     if entries and (asked.html or len(asked.folders) > 1):
         from samestep.runs import comparison  # only now, as it takes matplotlib
@@ -202,12 +203,6 @@ def _text(value: Any) -> str:
 def _briefly(key: str, text: str) -> str:
     """`data` is a fingerprint, of which the start tells two apart."""
     return f"{key}={text[:12] if key == 'data' and text.isalnum() else text}"
-
-
-def _require_own_csv(path: Path) -> None:
-    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(",".join(_ABOUT).encode())):
-        raise UserError(f"{path} exists, and is no table of samestep-runs. Name another with --csv.")
-    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def rows(outputs: Path) -> Iterator[list[Any]]:

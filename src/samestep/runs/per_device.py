@@ -10,6 +10,7 @@ from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
 from samestep.remote.fetching import fetch
+from samestep.resume import migrations
 from samestep.resume.loading import read_outline
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.runs.finding import look_in_bucket, readable_checkpoint, store_of
@@ -40,18 +41,21 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take
 def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path]:
     """Of the runs that are this command on their own virtual devices."""
     if origin := job.settings.resume.path:
-        count, settings = _count_and_settings(read_outline(origin))
-        if count and settings and not identify(count).differences(settings):
+        count, about = _count_and_about(read_outline(origin))
+        if count and about["settings"] and not identify(count).differences(about):
             yield origin
         return
     base = path_for(job, f"{label_of(job)}-").resolve()
     prefix = f"{base.name}~" if job.settings.run.dir and not job.sweep_folder else base.name
     for path in {base, *base.parent.glob(f"{escape(prefix)}*")}:
-        result, about = RunFolder(path).read("result.json"), RunFolder(path).read("run.json")
-        count, settings = result.get("virtual_devices", 0), about.get("settings", {})
+        result = RunFolder(path).read("result.json")
+        count, about = (
+            result.get("virtual_devices", 0),
+            migrations.run_json(RunFolder(path).read("run.json"), path),
+        )
         if not (count and about) and (checkpoint := readable_checkpoint(path)):
-            count, settings = _count_and_settings(checkpoint)
-        if not (count and settings) or identify(count).differences(settings):
+            count, about = _count_and_about(checkpoint)
+        if not (count and about.get("settings")) or identify(count).differences(about):
             continue
         # A finished run is another experiment, unless it was finished on as many devices as there are now.
         if result.get("status") != "finished" or result["world_size"] == Ranks.world().world_size:
@@ -60,5 +64,5 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
             yield from filter(None, [store_of(path).newest()])
 
 
-def _count_and_settings(checkpoint: Checkpoint) -> tuple[int, dict[str, Any]]:
-    return TrainingState.of(checkpoint).devices.count, Description.of(checkpoint).settings or {}
+def _count_and_about(checkpoint: Checkpoint) -> tuple[int, dict[str, Any]]:
+    return TrainingState.of(checkpoint).devices.count, Description.of(checkpoint).about

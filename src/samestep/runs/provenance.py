@@ -10,19 +10,20 @@ from pathlib import Path
 import yaml
 
 from samestep.config.job import Job
+from samestep.credentials import hidden_in
 from samestep.files import write_text
 
 
 def record(job: Job, folder: Path, code: str) -> None:
     """Replace `config.yaml`, and add this start to `provenance/`."""
-    write_text(folder / "config.yaml", yaml.safe_dump(job.cfg, sort_keys=False, allow_unicode=True))
+    write_text(folder / "config.yaml", yaml.safe_dump(job.shareable_cfg, sort_keys=False, allow_unicode=True))
     kept = folder / "provenance"
     kept.mkdir(exist_ok=True)
     with (kept / "commands.txt").open("a", errors="backslashreplace") as file:
         file.write(f"# {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC, code {code}\n{shlex.join(job.command)}\n")
     for name, text in ((f"git-{code}.diff", _git), (f"packages-{code}.txt", _packages)):
         if not (kept / name).exists():
-            write_text(kept / name, text())
+            write_text(kept / name, hidden_in(text()))
 
 
 def has_started(job: Job, folder: Path) -> bool:

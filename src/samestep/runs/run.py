@@ -12,6 +12,7 @@ from samestep import failures, pulse, signals
 from samestep.build.model import Description
 from samestep.build.sharding import mesh_of
 from samestep.config.job import Job, Result
+from samestep.credentials import hidden_in
 from samestep.elastic.ranks import Ranks
 from samestep.errors import Displaced, Lost, PeerFailed, Stopped, UserError
 from samestep.files import fenced
@@ -44,7 +45,8 @@ class Run:
 
     def described(self, description: Description) -> Description:
         """With all that run.json says, so that a checkpoint is enough to continue."""
-        inputs = {key: self.folder.about[key] for key in ("code", "revision", "initial_weights", "origin")}
+        keys = ("code", "revision", "initial_weights", "origin", "contents", "began_with", "accepted_changes")
+        inputs = {key: self.folder.about[key] for key in keys if key in self.folder.about}
         return replace(description, id=self.folder.id, settings=self.identity.settings, inputs=inputs)
 
     def finish(self, outcome: Result, pictures: Mapping[str, Figure | str]) -> Result:
@@ -115,4 +117,7 @@ def _record(folder: RunFolder, error: BaseException) -> None:
         # A full disk must not hide the error that it caused.
         with suppress(OSError, Displaced), folder.changing_result() as result:
             if result["status"] != "failed":  # the first has caused any later ones
-                result |= {"status": "failed", "error": str(explained) if explained else repr(error)}
+                result |= {
+                    "status": "failed",
+                    "error": str(explained) if explained else hidden_in(repr(error)),
+                }

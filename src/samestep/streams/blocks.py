@@ -1,12 +1,12 @@
 """Blocks: the parts of files that can be read alone, and how they are dealt out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-# What is held out is spread over ten times as much data, or over these bytes if that is more.
-SPREAD, SPREAD_BYTES = 10, 2**26
+# What is held out is spread over ten times as much data, or over so many bytes or blocks if that is more.
+SPREAD, SPREAD_BYTES, SPREAD_BLOCKS = 10, 2**26, 4096
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1
 
 
@@ -59,13 +59,37 @@ def share(blocks: Sequence[Block], start: float, stop: float, slack: float) -> l
     return [Block(*blocks[index][:4], within(index, first), within(index, last)) for index in taken]
 
 
-def hold_out(blocks: Sequence[Block], part: float) -> tuple[list[Block], list[Block]]:
+def hold_out(
+    blocks: Sequence[Block], part: float, fewest_blocks: int = SPREAD_BLOCKS
+) -> tuple[list[Block], list[Block]]:
     """The rest, and this part of the records. Whole blocks could all be of one class, so it is spread over more."""
     total = sum(block.size for block in blocks) or 1
-    spread = min(1, max(SPREAD * part, SPREAD_BYTES / total))
+    spread = min(1, max(SPREAD * part, SPREAD_BYTES / total, fewest_blocks / max(1, len(blocks))))
     rest, taken = share(blocks, spread, 1, slack=0), []
     for block in share(blocks, 0, spread, slack=0):
         cut = block.low + (block.high - block.low) * part / spread
         taken.append(block._replace(high=cut))
         rest.append(block._replace(low=cut))
+    return sorted(rest), sorted(taken)
+
+
+def hold_out_a_stretch(
+    blocks: Sequence[Block], part: float, length: Callable[[Block], int]
+) -> tuple[list[Block], list[Block]]:
+    """Likewise for running text, in which neighbours tell of each other. So only one file is cut, and in one place.
+
+    `length` gives a block's bytes of text, which in a compressed file are not its size.
+    """
+    rest, taken, wanted = [], [], part * sum(block.size for block in blocks)
+    for block in blocks:
+        if 0 < wanted < block.size:
+            cut, size = (
+                block.start + max(1, round(length(block) * wanted / block.size)),
+                max(1, round(wanted)),
+            )
+            taken.append(block._replace(stop=cut, size=size))
+            rest += [block._replace(start=cut, size=max(1, block.size - size))] if cut < block.stop else []
+        else:
+            (taken if wanted > 0 else rest).append(block)
+        wanted -= block.size
     return sorted(rest), sorted(taken)

@@ -17,7 +17,9 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from samestep.credentials import unsigned
 from samestep.errors import RunError, UserError
+from samestep.files import is_of_a_run
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,14 @@ class File:
     @property
     def compression(self) -> str | None:
         return COMPRESSIONS.get(posixpath.splitext(self.path.partition("?")[0])[1].lower())
+
+    @property
+    def is_local(self) -> bool:
+        return _is_local(_file_system(self.system, os.getpid()))
+
+    @property
+    def unsigned_path(self) -> str:
+        return unsigned(self.path)
 
     def open(self, buffer_size: int) -> io.BufferedReader:
         """Its bytes, decompressed. Then it can seek only forward."""
@@ -93,6 +103,11 @@ def find(patterns: Sequence[str], options: dict[str, Any], is_data: Callable[[st
     return list(found.values())
 
 
+def on_disk(paths: Sequence[str]) -> list[File]:
+    described = (system := LocalFileSystem()).to_json()
+    return [File(os.path.abspath(path), *_version(system, path), described) for path in paths]
+
+
 def _numbered(pattern: str) -> Iterator[str]:
     """WebDataset's notation: `a-{08..10}.tar` is a-08.tar, a-09.tar and a-10.tar."""
     if not (match := re.search(r"{(\d+)\.\.(\d+)}", pattern)):
@@ -122,6 +137,8 @@ def _matches(url: str, options: dict[str, Any], is_data: Callable[[str], bool]) 
         for name, info in (system.find if is_literal else system.glob)(path, detail=True).items():
             is_file = os.path.isfile(name) if _is_local(system) else info["type"] == "file"
             if "/." in name.removeprefix(root.rstrip("/")):  # such as .DS_Store and a Mac's ._copies
+                continue
+            if _is_local(system) and is_of_a_run(name, within=root.rstrip("/") or "/"):
                 continue
             if is_file and (not is_literal or is_data(name)):
                 listed[name] = info

@@ -129,6 +129,8 @@ class Lines(Format):
 
     def where(self, block: Block, offset: int, number: int) -> str:
         file, known = self.files[block.file], self._lines_before.setdefault(block.file, {0: 0})
+        if file.compression and block.start:
+            return f"{file.path}, at byte {offset} of its text"
         last = max(0, block.start - 1)  # the block's first line follows the first line end from here on
         position = max(each for each in known if each <= last)
         while position < last:

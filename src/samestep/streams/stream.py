@@ -5,17 +5,18 @@ import os
 import posixpath
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeGuard
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from samestep import failures
+from samestep import earlier_defaults, failures
 from samestep.config.types import Count, checked
 from samestep.elastic.seeding import generator, reseed
 from samestep.errors import UserError
-from samestep.streams.blocks import Block, hold_out, share
+from samestep.streams.blocks import Block, hold_out, hold_out_a_stretch, share
 from samestep.streams.files import Damaged, find
 from samestep.streams.formats import FORMATS, format_of
 from samestep.streams.lanes import Lane, Read
@@ -61,8 +62,10 @@ class Stream(IterableDataset[Any]):
         )
         self.reader = FORMATS[self.format](found, columns, *limits)
         self.blocks = self.reader.blocks()
-        folder = posixpath.commonpath([posixpath.dirname("/" + file.path) for file in found])
-        self.names = [posixpath.relpath("/" + file.path, folder) for file in found]
+        self.earlier_blocks: list[Block] | None = None
+        paths = ["/" + (file.path if earlier_defaults.apply() else file.unsigned_path) for file in found]
+        folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+        self.names = [posixpath.relpath(path, folder) for path in paths]
         self.window_bytes, self.epoch = 0, 0
         self.functions: list[Callable[[Any], Any]] = []
         self.filters: set[int] = set()  # those of the functions that filter
@@ -92,11 +95,40 @@ class Stream(IterableDataset[Any]):
         return self._with(packing=(len(self.functions), checked("length", Count, length), padding))
 
     def split(self, held_out: float) -> tuple["Stream", "Stream"]:
-        """Two streams with no record in common. The second has about this share of them, always the same."""
+        """Two streams with no record in common. The second has about this share of them, always the same.
+
+        Records come from all over the files. Of passages, which are running text, it is one unbroken stretch.
+        """
         if not (isinstance(held_out, float) and 0 < held_out < 1):
             raise UserError(f"The held-out share is {held_out!r}, and must be between 0 and 1.")
-        first, second = hold_out(_shuffled(self.blocks, "split"), held_out)
-        return self._with(blocks=first), self._with(blocks=second)
+        earlier = self.as_split_earlier().blocks
+        earlier_parts = hold_out(_shuffled(earlier, "split"), held_out, fewest_blocks=0)
+        if earlier_defaults.apply():
+            parts = earlier_parts
+        elif self.format == "passages":
+            order = generator("split").permutation(len(self.names))
+            blocks = sorted(self.blocks, key=lambda block: (order[block.file], block.start))
+            parts = hold_out_a_stretch(blocks, held_out, self._bytes_of_text)
+        else:
+            parts = hold_out(_shuffled(self.blocks, "split"), held_out)
+        first, second = (
+            self._with(blocks=own, earlier_blocks=old) for own, old in zip(parts, earlier_parts, strict=True)
+        )
+        return first, second
+
+    def _bytes_of_text(self, block: Block) -> int:
+        file = self.reader.files[block.file]
+        if not file.compression:
+            return block.size
+        most = 2**26  # beyond which text is taken to shrink to a third
+        with file.open(buffer_size=2**20) as text, suppress(Damaged):
+            if (length := len(text.read(most))) < most:
+                return length * block.size // file.size
+        return 3 * block.size
+
+    def as_split_earlier(self) -> "Stream":
+        """With the records that `split` gave it under `earlier_defaults`. A script's stored run goes on with those."""
+        return self._with(blocks=self.earlier_blocks or self.blocks)
 
     @property
     def paths(self) -> list[str]:

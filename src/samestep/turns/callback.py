@@ -33,6 +33,7 @@ from samestep.turns.obstacles import fetches_its_own
 from samestep.turns.passes import Habits, Passes, sharding_of
 from samestep.turns.record import DeviceRecord
 from samestep.turns.step import StepInTurns
+from samestep.turns.uneven_metrics import gathering_uneven_lists
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ class OnVirtualDevices(Callback):
         if not trainer.is_global_zero:
             self.observer.say = None
         self._lightnings_backward = precision.backward
+        if trainer.world_size > 1:
+            self._cleanup.enter_context(gathering_uneven_lists())
         self.batches: Batches | None = None
         if fetches_its_own(pl_module):  # then Lightning calls the hooks before there is a batch
             if self.skip_steps:
@@ -101,8 +104,8 @@ class OnVirtualDevices(Callback):
         loader: Any = trainer.train_dataloader
         record = self.observer.record
         loader.learnt.unbatched, loader.learnt.time_first = set(record.unbatched), set(record.time_first)
-        normalises = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
-        loader.needs_pairs = normalises  # BatchNorm fails on a single row
+        # BatchNorm fails on a single row.
+        loader.needs_pairs = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
 
     # Before a step. Whatever runs once per step draws the same random numbers on all ranks.
 

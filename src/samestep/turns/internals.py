@@ -74,6 +74,16 @@ def float_sums(metric: Metric) -> list[str]:
     ]
 
 
+def reductions(metric: Metric) -> dict[str, Any]:
+    """By state, the function that joins the ranks' values, or None."""
+    return metric._reductions
+
+
+def gathering_by(metric: Metric, gather: Callable[..., None]) -> AbstractContextManager[None]:
+    """Within the block, its `sync` calls `gather(its own way of gathering, *args)`."""
+    return wrapped(metric, "_sync_dist", gather)
+
+
 def forget_result(metric: Metric) -> None:
     """It keeps what `compute` gave until its next update."""
     metric._computed = None

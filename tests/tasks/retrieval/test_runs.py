@@ -1,5 +1,6 @@
 """Whole runs: training, stopping, evaluating and searching as a user would."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -36,6 +37,20 @@ def three_sets(tmp_path_factory):
     for seed, (name, layout) in enumerate(LAYOUTS.items()):
         draw_set(root / layout.folder, [4 + 2 * seed, 2, 3], name, seed)
     return root
+
+
+def test_a_set_of_the_same_people_is_scored_only_when_asked_for(three_sets, train, monkeypatch):
+    for name, layout in LAYOUTS.items():
+        monkeypatch.setitem(LAYOUTS, name, dataclasses.replace(layout, counts={"train": (9, 0, 0)}))
+    root = f"dataset.root={three_sets}"
+    asked = (
+        f"checkpoint={train('dataset=icfgpedes', root, *SHORT, 'trainer.max_steps=1').path('last')}",
+        root,
+    )
+    with pytest.raises(UserError, match="drawn from MSMT17"):
+        harness.evaluate(*asked, "dataset=rstpreid")
+    assert "MSMT17" in harness.evaluate(*asked, "dataset=rstpreid", "allow_overlap=true")["notes"]["warning"]
+    assert "warning" not in harness.evaluate(*asked, "dataset=icfgpedes")["notes"]
 
 
 @pytest.mark.parametrize(
@@ -209,4 +224,4 @@ def test_other_images_of_the_same_byte_size_are_noticed(folder, records, train, 
     for colour in ("red", "red", "blue"):
         Image.new("RGB", (8, 8), colour).save(file, "BMP")
         runs.append(train(*settings))
-    assert runs[0] == runs[1] != runs[2] and "input files changed" in caplog.text
+    assert runs[0] == runs[1] != runs[2] and "input files (the data's files) changed" in caplog.text

@@ -4,8 +4,8 @@ import pytest
 import torch
 from PIL import Image
 
-from samestep.commands.outputs import own_output
 from samestep.errors import UserError
+from samestep.runs.outputs import Output
 from samestep.tasks.retrieval.data import read
 from samestep.tasks.retrieval.images import decode
 from samestep.tasks.retrieval.model import Retriever
@@ -66,13 +66,13 @@ def test_only_changed_images_are_encoded_again(search, model, folder, monkeypatc
 @pytest.mark.parametrize("suffix", ["png", "jpg", "pdf", "svg"])
 def test_the_picture_replaces_only_an_earlier_one(suffix, search, tmp_path):
     def as_predict_does():
-        with own_output(output):
+        with Output(output, "output").written_in_place():
             return search(output=output)
 
     output = tmp_path / f"found.{suffix}"
     assert as_predict_does() == as_predict_does()
     output.write_bytes(b"a photo")
-    with pytest.raises(UserError, match="not known as an unchanged output"):
+    with pytest.raises(UserError, match="is not an unchanged output"):
         as_predict_does()
     assert output.read_bytes() == b"a photo"
 

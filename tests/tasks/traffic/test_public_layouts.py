@@ -283,7 +283,7 @@ def test_losing_much_of_a_file_is_a_warning(text, settings, warning, read, caplo
 def test_rows_that_gaps_keep_out_of_windows_are_a_warning(tmp_path, caplog):
     times = [*QUARTERS, *pd.date_range("2022-06-01", periods=100, freq="h")]
     (path := tmp_path / "flow.csv").write_text(table("time,a", "{t},{n}", times, range(172)))
-    traffic_file(str(path), interval="15min")
+    traffic_file(str(path), interval="15min", overlap=True)
     assert re.search(r"100 of the 172 rows .* in no window.*dataset\.resample", caplog.text)
 
 
@@ -334,7 +334,9 @@ def test_resampling_follows_the_local_clock(zone, read):
 
 def test_a_file_without_timestamps_is_resampled(tmp_path):
     (path := tmp_path / "flow.csv").write_text("a\n" + "".join(f"{n}\n" for n in range(1, 200)))
-    series = traffic_file(str(path), start="2022-05-01T00:05", interval="5min", resample="10min").train.series
+    series = traffic_file(
+        str(path), start="2022-05-01T00:05", interval="5min", resample="10min", overlap=True
+    ).train.series
     assert series.values[:, 0].tolist() == [1, *(n + 0.5 for n in range(2, 200, 2))]
     assert (series.clock[0], series.has_timestamps) == (pd.Timestamp("2022-05-01"), False)
 

@@ -291,7 +291,7 @@ def test_scaled_values_are_refused(tmp_path):
 def test_a_real_pems_export(shared):
     path = shared / "data/pems_lane/flow.csv"
     expected = pd.read_csv(path)
-    data = traffic_file(str(path))
+    data = traffic_file(str(path), overlap=True)
     series = data.train.series
     assert series.sensors == ["Lane 1 Flow (Veh/5 Minutes)"]
     assert series.values[:, 0].tolist() == expected.iloc[:, 1].tolist()

@@ -29,7 +29,7 @@ def flow(tmp_path):
     return frame, ("dataset=traffic_file", f"dataset.path={tmp_path / 'flow.csv'}")
 
 
-def last_value_scores(frame, mask_zeros=True):
+def last_value_scores(frame, mask_zeros=False):
     starts = np.arange(102, 127)
     labels = np.stack([frame.to_numpy()[start + 12 : start + 24] for start in starts])
     errors = np.abs(frame.ffill().to_numpy()[starts + 11, None] - labels)
@@ -48,16 +48,16 @@ def last_value_scores(frame, mask_zeros=True):
         "loader.batch_size=1",
         "loader.batch_size=7",
         "loader.batch_size=8 trainer.devices=3",
-        "dataset.mask_zeros=false",
+        "dataset.mask_zeros=true",
         "federation=fedavg federation.clients=2",
         "federation=local federation.clients=5",
     ],
 )
 def test_metrics_do_not_depend_on_batches_devices_or_clients(setting, train, flow):
     result = train(*flow[1], "model=last_value", *setting.split()).result
-    expected = last_value_scores(flow[0], "mask_zeros" not in setting)
+    expected = last_value_scores(flow[0], "mask_zeros" in setting)
     assert {name: result["metrics"][name] for name in expected} == pytest.approx(expected, rel=1e-13)
-    assert ("0 or missing" in result["notes"]["mask"]) == ("mask_zeros" not in setting)
+    assert ("0 or missing" in result["notes"]["mask"]) == ("mask_zeros" in setting)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_predict_writes_the_next_hour(train, flow, tmp_path):
     ]
     # Forecasts from each test window's inputs give the run's test score.
     errors = [
-        (forecast(frame[: start + 12]).to_numpy() - frame[start + 12 : start + 24].replace(0, np.nan))
+        (forecast(frame[: start + 12]).to_numpy() - frame[start + 12 : start + 24])
         for start in range(102, 127)
     ]
     assert np.nanmean(np.abs(errors)) == pytest.approx(run.result["metrics"]["test/mae"], rel=1e-6)
@@ -182,7 +182,8 @@ def test_one_client_is_central_training_and_equal_clients_share_no_sensor_table(
 @pytest.fixture
 def los_loop(shared):
     path = shared / "data/los_loop/los_speed.csv"
-    return "dataset=traffic_file", f"dataset.path={path}", "dataset.start=2012-03-01", "dataset.interval=5min"
+    times = "dataset.start=2012-03-01", "dataset.interval=5min"
+    return "dataset=traffic_file", f"dataset.path={path}", *times, "dataset.overlap=true"
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,7 @@ def test_predict_replaces_only_an_earlier_forecast(train, flow, tmp_path):
     measured = flow[0][-12:].rename_axis("time").to_csv()  # it has a forecast's header and length
     (tmp_path / "measured.csv").write_text(measured)
     for output in (tmp_path / "measured.csv", tmp_path / "flow.csv", run.path(), tmp_path):
-        with pytest.raises(UserError, match="output="):
+        with pytest.raises(UserError, match=r"another output|output="):
             predict(*asked, f"output={output}")
     for _ in range(2):
         predict(*asked, f"output={tmp_path}/next.csv")
@@ -244,6 +245,7 @@ def test_a_weekday_with_a_few_rows_is_not_seen(train, tmp_path):
         "dataset=traffic_file",
         f"dataset.path={tmp_path}/week.csv",
         "dataset.split=[0.75,0.05,0.2]",
+        "dataset.overlap=true",
         "model=last_value",
     )
     assert run.checkpoint("last")["samestep"]["run"]["facts"]["network"]["weekdays"] == [0, 1, 2, 4, 5, 6]

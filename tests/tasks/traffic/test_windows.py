@@ -1,3 +1,5 @@
+import itertools
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -106,3 +108,18 @@ def test_the_benchmarks_have_the_standard_windows(name, file, rows, first, windo
     assert last["targets"][0].tolist() == values[-12:].tolist()
     assert (last["slots"][0, -1], last["weekdays"][0, -1]) == (287, clock[-1].weekday())
     assert "cannot be compared with published" in caplog.text
+
+
+@pytest.mark.parametrize("more", [{}, {"fold": 1, "folds": 3}, {"split": [0.8, 0, 0.2]}], ids=str)
+def test_a_users_splits_share_no_target_row_and_keep_the_test_windows(more, tmp_path):
+    np.savez(tmp_path / "flow.npz", data=np.random.default_rng(0).poisson(1, (4000, 2)))
+    settings = {"start": "2024-01-01", "interval": "5min", "output_steps": 96, **more}
+    own, usual = (traffic_file(str(tmp_path / "flow.npz"), **settings, overlap=each) for each in (None, True))
+
+    def shared(data):
+        rows = [split.rows(12, 108) for split in (data.train, data.val, data.test) if split]
+        return [(earlier & later).sum() for earlier, later in itertools.pairwise(rows)]
+
+    assert set(shared(usual)) == {95} and set(shared(own)) == {0}
+    assert own.test.starts.tolist() == usual.test.starts.tolist() and len(own.train) == len(usual.train) - 95
+    assert own.test.load_batch(np.arange(9))["valid"].all() and own.fingerprint != usual.fingerprint

@@ -30,6 +30,7 @@ class Layout:
     files: tuple[str, ...]
     obtain: str
     counts: dict[str, tuple[int, int, int]]  # identities, images, captions
+    origin: str | None = None  # the set whose people it shows, if another official one shows them too
 
 
 LAYOUTS = {
@@ -45,12 +46,14 @@ LAYOUTS = {
         ("ICFG-PEDES.json", "ICFG_PEDES.json"),
         "Its authors send it on request: see the README of github.com/zifyloo/SSAN.",
         {"train": (3_102, 34_674, 34_674), "test": (1_000, 19_848, 19_848)},
+        "MSMT17",
     ),
     "rstpreid": Layout(
         "RSTPReid",
         ("data_captions.json",),
         "The README of github.com/NjtechCVLab/RSTPReid-Dataset links to it.",
         {"train": (3_701, 18_505, 37_010), "val": (200, 1_000, 2_000), "test": (200, 1_000, 2_000)},
+        "MSMT17",
     ),
 }
 

@@ -4,13 +4,13 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from samestep import earlier_defaults
 from samestep.data.splits import Data, Split
 from samestep.elastic.rows import Rows
 from samestep.errors import UserError
@@ -23,6 +23,7 @@ from samestep.tasks.retrieval.annotations import (
     read_records,
 )
 from samestep.tasks.retrieval.images import Images, digest
+from samestep.tasks.retrieval.overlap import keep_scored_people_out, overlap_within
 from samestep.tasks.retrieval.text import mask_tokens, tokenize
 from samestep.tasks.retrieval.transforms import ERASE_ATTEMPTS, erase, flip_and_shift
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 class Pairs(Split):
     """One split's image-caption pairs, in file order. An image that several records name is held once."""
+
+    drawn_from: tuple[str, str] | None = None  # where an official set has its people from, and its own name
 
     def __init__(
         self, records: list[Record], folder: Path, size: tuple[int, int], cache: Path | None
@@ -63,6 +66,11 @@ class Pairs(Split):
 
 class TrainingPairs(Pairs):
     augment = True  # without it, images are only flipped
+
+    def leave_out(self, labels: np.ndarray) -> None:
+        kept = np.flatnonzero(~np.isin(self.labels, labels))
+        self.labels, self.image_of, self.tokens = self.labels[kept], self.image_of[kept], self.tokens[kept]
+        self.captions = [self.captions[index] for index in kept]
 
     def load_batch(self, indices: np.ndarray, rows: Rows) -> dict[str, Tensor]:
         size = self.images.size
@@ -108,6 +116,7 @@ def read(
     image_size: Sequence[int] = (384, 128),
     augment: bool = True,
     cache: str | None = None,
+    allow_overlap: bool = False,
 ) -> Data:
     """Read the official set named by `layout`, or a user's own. `annotations` names its JSON files."""
     if layout is not None and layout not in LAYOUTS:
@@ -128,7 +137,11 @@ def read(
     _refuse_missing(folder / "imgs", [pairs.images for pairs in splits.values()])
     counts = {name: (len(pairs.identities), len(pairs.images), len(pairs)) for name, pairs in splits.items()}
     _show_counts(folder, counts, official)
-    _warn_of_overlap(splits)
+    # A copy that lacks some records is still that set. A few drawn people in its layout are not.
+    if official and official.origin and 2 * counts["train"][0] > official.counts["train"][0]:
+        for pairs in splits.values():
+            pairs.drawn_from = official.origin, official.folder
+    overlap = overlap_within(splits, is_allowed=bool(official) or allow_overlap or earlier_defaults.apply())
     samples = {
         name: (pairs.labels.tolist(), pairs.image_of.tolist(), pairs.images.paths, pairs.captions)
         for name, pairs in splits.items()
@@ -145,12 +158,15 @@ def read(
         notes={
             name: dict(zip(("identities", "images", "captions"), count, strict=True))
             for name, count in counts.items()
-        },
+        }
+        | ({"overlap": overlap} if overlap else {}),
     )
 
 
 def join(sets: dict[str, Data]) -> dict[str, int]:
-    """Keep the people of several sets apart, so that one classifier serves them all."""
+    """Keep the people of several sets apart, for one classifier over all, and train on none who is scored."""
+    if not earlier_defaults.apply():
+        keep_scored_people_out(sets)
     total = 0
     for data in sets.values():
         data.train.labels += total
@@ -195,19 +211,3 @@ def _show_counts(folder: Path, counts: dict[str, tuple[int, int, int]], official
             f"These are not the official counts of {official.folder} ({expected}), "
             "so results cannot be compared with published ones."
         )
-
-
-def _warn_of_overlap(splits: dict[str, Pairs]) -> None:
-    for (first, a), (second, b) in combinations(splits.items(), 2):
-        for kind, ours, theirs in (
-            ("identities", a.identities, b.identities),
-            ("images", a.images.paths, b.images.paths),
-        ):
-            if both := sorted(set(ours) & set(theirs)):
-                log.warning(
-                    f"{len(both):,} {kind} are in both {first} and {second}, such as {both[0]}. "
-                    f"The {second} scores will be too good."
-                )
-    for name, pairs in splits.items():
-        if twice := [path for path, count in Counter(pairs.images.paths).items() if count > 1]:
-            log.warning(f"{len(twice):,} {name} images are listed under several ids, such as {twice[0]}.")

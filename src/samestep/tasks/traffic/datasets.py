@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from samestep import earlier_defaults
 from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.tasks.traffic.readers.layout import read_series
@@ -31,7 +32,9 @@ def roads(sensors: int = 24, days: int = 14, seed: int = 0, **settings: Any) -> 
 def traffic_file(path: str | None = None, **settings: Any) -> Data:
     if path is None:
         raise UserError("dataset=traffic_file needs dataset.path=FILE: a CSV, Parquet, .npz or .h5 file.")
-    protocol, options = _settings(settings)
+    # A benchmark defines its mask and its overlap. In anybody's own file, they would flatter the scores.
+    unset = [key for key in ("mask_zeros", "overlap") if settings.get(key) is None]
+    protocol, options = _settings(settings | dict.fromkeys(unset, earlier_defaults.apply()))
     series = _read(Path(str(path)).expanduser(), options)
     data = cut(series, protocol, str(path))
     _warn_of_unused_rows(series, protocol, str(path))

@@ -24,6 +24,7 @@ class Protocol:
     input_steps: int = 12
     output_steps: int = 12
     mask_zeros: bool = True
+    overlap: bool = True  # whether neighbouring splits may share target rows, as they do in the benchmarks
     only: Sequence[str | int] | None = None  # these sensors, in this order
     fold: int | None = None  # see `sizes`
     folds: int = 5
@@ -39,8 +40,9 @@ class Protocol:
         for key in ("input_steps", "output_steps"):
             if type(steps := getattr(self, key)) is not int or steps < 1:
                 raise UserError(f"dataset.{key}={steps} must be a whole number of rows, 1 or more.")
-        if not isinstance(self.mask_zeros, bool):
-            raise UserError(f"dataset.mask_zeros={self.mask_zeros} must be true or false.")
+        for key in ("mask_zeros", "overlap"):
+            if not isinstance(switch := getattr(self, key), bool):
+                raise UserError(f"dataset.{key}={switch} must be true or false.")
         if self.fold is not None:
             require_a_fold(self.fold, self.folds)
             if not split[2]:
@@ -65,6 +67,14 @@ class Protocol:
             return train, val, test
         start, stop = (test * each // self.folds for each in (self.fold, self.fold + 1))
         return train + start, val, stop - start
+
+    def parts(self, starts: np.ndarray) -> list[np.ndarray]:
+        """The windows of each split. Without `overlap`, one whose targets reach into a later split's is left out."""
+        parts = np.split(starts, np.cumsum(self.sizes(len(starts))))[:3]
+        for number in () if self.overlap else (0, 1):
+            if len(later := np.concatenate(parts[number + 1 :])):
+                parts[number] = parts[number][parts[number] + self.output_steps <= later[0]]
+        return parts
 
     def valid(self, labels: np.ndarray) -> np.ndarray:
         """The labels that count in losses and metrics."""
@@ -115,22 +125,24 @@ class Windows(Split):
 
 
 def cut(series: Series, protocol: Protocol, source: str) -> Data:
-    """The standard split: by windows and in time order, so neighbouring splits share some rows."""
+    """The standard split: by windows and in time order."""
     if protocol.only is not None:
         series = series.select(_columns_of(protocol.only, series, source))
         protocol = replace(protocol, only=None)
     starts = series.window_starts(protocol.length)
-    sizes = protocol.sizes(len(starts))
+    parts = protocol.parts(starts)
+    sizes = list(map(len, parts))
     if any(share and not size for share, size in zip(protocol.split, sizes, strict=True)):
         gaps = np.flatnonzero(~series.joined)
+        unused = f" The last {protocol.output_steps - 1} of a split go unused, unless dataset.overlap=true."
         broken = f" and {len(gaps)} gaps, the first after {series.clock[gaps[0]]}" if len(gaps) else ""
         raise UserError(
             f"{source} is too short for dataset.split={list(protocol.split)}: each split needs a window. "
             f"It has {len(series.values)} rows{broken}, and so {len(starts)} windows of {protocol.length}. "
             "Add rows, or change dataset.split, dataset.input_steps or dataset.output_steps."
+            + ("" if protocol.overlap else unused)
             + (" If its times are irregular, set dataset.resample." if len(gaps) else "")
         )
-    parts = np.split(starts, np.cumsum(sizes))[:3]
     train, val, test = (Windows(series, part, protocol) if len(part) else None for part in parts)
     assert train is not None
     seen = train.rows(0, protocol.input_steps)
@@ -159,7 +171,8 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
     }
     if protocol.fold is not None:
         notes["fold"] = f"{protocol.fold} of 0 to {protocol.folds - 1}, with a rolling origin"
-    return Data(train, val, test, {"network": facts}, series.digest(), notes=notes)
+    fingerprint = series.digest() + ("" if protocol.overlap else ", with no shared targets")
+    return Data(train, val, test, {"network": facts}, fingerprint, notes=notes)
 
 
 def _columns_of(names: Sequence[str | int], series: Series, source: str) -> list[int]:
