@@ -2,7 +2,7 @@
 
 python scripts/flower_loopback.py --sites 2 dataset=roads federation=fedavg federation.rounds=2
 
-It runs the commands that docs/federated.md gives for the server and the sites, with a throwaway certificate.
+It runs the commands that docs/federated.md gives for the server and the sites, with a throwaway certificate and keys.
 """
 
 import argparse
@@ -42,6 +42,16 @@ def write_certificate(folder: Path) -> tuple[Path, Path]:
     return paths
 
 
+def write_site_key(folder: Path, site: int) -> Path:
+    """As `ssh-keygen -t ecdsa -b 384` does. The public key lies beside it, as NAME.pub."""
+    key, path = ec.generate_private_key(ec.SECP384R1()), folder / f"site{site}"
+    private = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+    path.write_bytes(key.private_bytes(*private))
+    public = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+    path.with_suffix(".pub").write_bytes(public)
+    return path
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sites", type=int, default=2)
@@ -53,8 +63,13 @@ def main() -> int:
         common = [*TRAIN, *overrides, f"federation.clients={known.sites}"]
         common += [f"federation.flower.address={address}", f"federation.flower.ca_certificate={certificate}"]
         secrets = [f"federation.flower.certificate={certificate}", f"federation.flower.key={key}"]
-        server = subprocess.Popen([*common, *secrets])
-        sites = [subprocess.Popen([*common, f"federation.flower.site={site}"]) for site in range(known.sites)]
+        keys = [write_site_key(Path(folder), site) for site in range(known.sites)]
+        public = ",".join(f"{key}.pub" for key in keys)
+        server = subprocess.Popen([*common, *secrets, f"federation.flower.site_keys=[{public}]"])
+        sites = [
+            subprocess.Popen([*common, f"federation.flower.site={site}", f"federation.flower.site_key={key}"])
+            for site, key in enumerate(keys)
+        ]
         signal.signal(signal.SIGTERM, lambda *_: server.terminate())
         signal.signal(signal.SIGINT, lambda *_: server.terminate())
         try:

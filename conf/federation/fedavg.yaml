@@ -18,5 +18,7 @@ flower: # for clients on other machines
   ca_certificate: null # PEM files. Sites need only this one
   certificate: null
   key: null
-  insecure: false # true: no TLS
+  site_keys: null # on the server: each site's public key, in their order
+  site_key: null # on a site: its private key
+  insecure: false # true: no TLS and no keys, on loopback only
   timeout: 3600 # seconds for which the server waits for a site

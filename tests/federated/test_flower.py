@@ -1,10 +1,15 @@
 """Real SuperLinks and SuperNodes, on loopback."""
 
+import json
 import os
+import re
 import runpy
 import signal
 import socket
+import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +17,9 @@ import torch
 from federated import meters
 from harness import ROOT, Command, Run, lines_in
 
+from samestep.errors import UserError
 from samestep.federated.flower import OUTBOUND_OFF
+from samestep.federated.settings import FlowerSettings
 
 pytest.importorskip("flwr")
 pytestmark = pytest.mark.slow
@@ -101,21 +108,50 @@ def test_a_study_outlives_a_killed_site_and_a_killed_server(train, start, tmp_pa
     assert_same_as_local(run, homes, train(*STUDY, "federation.rounds=3", files))
 
 
-def test_a_site_with_other_settings_or_another_authority_does_not_train(start, tmp_path):
-    write_certificate = runpy.run_path(str(ROOT / "scripts/flower_loopback.py"))["write_certificate"]
+def test_only_the_listed_sites_reach_the_server_and_only_with_its_settings(start, tmp_path):
+    script = runpy.run_path(str(ROOT / "scripts/flower_loopback.py"))
     (tmp_path / "other").mkdir()
-    (certificate, key), (other, _) = write_certificate(tmp_path), write_certificate(tmp_path / "other")
-    common = (*STUDY, "federation.clients=1", free_address())
-    trust = f"federation.flower.ca_certificate={certificate}"
+    (certificate, key), (other, _) = map(script["write_certificate"], (tmp_path, tmp_path / "other"))
+    own, strangers = (script["write_site_key"](tmp_path, number) for number in range(2))
+    common, prefix = (*STUDY, "federation.clients=1", address := free_address()), "federation.flower."
+    trust = f"{prefix}ca_certificate={certificate}"
     server = start(
-        *common, trust, f"federation.flower.certificate={certificate}", f"federation.flower.key={key}"
+        *common,
+        trust,
+        f"{prefix}certificate={certificate}",
+        f"{prefix}key={key}",
+        f"{prefix}site_keys=[{own}.pub]",
     )
     server.until(lambda: "Waiting for 1 sites" in server.output)
 
-    site = start(*common, f"federation.flower.ca_certificate={other}", "federation.flower.site=0")
-    site.until(lambda: "ca_certificate" in site.output, timeout=180)
-    site.process.terminate()
-    assert site.wait(linger=5) == 143 and server.process.poll() is None
+    # Flower's own command line, with which the server has just submitted its app.
+    (tmp_path / "config.toml").write_text(
+        f'[superlink.there]\naddress = "{address.partition("=")[2]}"\nroot-certificates = "{certificate}"\n'
+    )
+    line = [Path(sys.executable).with_name("flwr"), "list", "there", "--format=json"]
+    env = os.environ | OUTBOUND_OFF | {"FLWR_HOME": str(tmp_path)}
+    answer = json.loads(subprocess.run(line, env=env, capture_output=True).stdout)
+    assert not answer["success"] and re.search("404|Not Found", str(answer)), answer
 
-    start(*common, trust, "federation.flower.site=0", "optimizer.lr=0.01")
+    for authority, site_key, cause in (
+        (other, own, "(?i)certificate.verify"),
+        (certificate, strangers, "No connection"),
+    ):
+        site = start(
+            *common, f"{prefix}ca_certificate={authority}", f"{prefix}site_key={site_key}", f"{prefix}site=0"
+        )
+        site.until(lambda site=site: ".site_key" in site.output, timeout=180)
+        site.process.terminate()
+        assert site.wait(linger=5) == 143 and server.process.poll() is None
+        assert re.search(cause, site.output), site.output
+
+    start(*common, trust, f"{prefix}site=0", f"{prefix}site_key={own}", "optimizer.lr=0.01")
     assert server.wait(linger=5) == 2 and "Site 0 has optimizer.lr=0.01" in server.output, server.output
+
+
+def test_a_study_without_keys_is_refused_beyond_loopback():
+    with pytest.raises(UserError, match="anybody who reaches hub:8000"):
+        FlowerSettings(address="hub:8000", insecure=True)
+    files = dict.fromkeys(("ca_certificate", "certificate", "key"), Path(__file__))
+    with pytest.raises(UserError, match=r"site_keys names None.*ssh-keygen"):
+        FlowerSettings(address="hub:8000", **files)

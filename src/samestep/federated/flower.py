@@ -1,5 +1,6 @@
 """The transport for clients on other machines: a SuperLink beside the study, and a SuperNode at each site."""
 
+import base64
 import json
 import logging
 import os
@@ -45,9 +46,38 @@ components = {serverapp = "flower_apps:server", clientapp = "flower_apps:client"
 TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & "$@"; kill -KILL 0'
 
 
-def _trust(link: FlowerSettings) -> str:
-    """The flag with which Flower's programs connect to the SuperLink."""
-    return "--insecure" if link.insecure else f"--root-certificates={_absolute(link.ca_certificate)}"
+def _trust(link: FlowerSettings) -> list[str]:
+    """The flags with which a site and the server prove to each other who they are."""
+    if link.insecure:
+        return ["--insecure"]
+    return [
+        f"--root-certificates={_absolute(link.ca_certificate)}",
+        f"--auth-supernode-private-key={_absolute(link.site_key)}",
+    ]
+
+
+def _public_keys(link: FlowerSettings, clients: int) -> list[str]:
+    """The sites', as their requests spell them."""
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import serialization
+
+    if link.insecure:
+        return []
+    keys = []
+    for path in link.site_keys or ():
+        try:
+            key = serialization.load_ssh_public_key(Path(path).read_bytes().strip())
+        except (ValueError, UnsupportedAlgorithm):
+            raise UserError(
+                f"{path} in federation.flower.site_keys is no .pub file of ssh-keygen's."
+            ) from None
+        pem = key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        keys.append(base64.b64encode(pem).decode())
+    if not len(set(keys)) == len(keys) == clients:
+        raise UserError(
+            f"federation.flower.site_keys={link.site_keys} needs another key for each of {clients} sites."
+        )
+    return keys
 
 
 def _absolute(path: Path | None) -> str:
@@ -64,36 +94,44 @@ def superlink(link: FlowerSettings, clients: int) -> Iterator[Transport]:
         raise UserError(
             f"Cannot listen on federation.flower.address={link.address}: {error.strerror}."
         ) from None
-    security, connection = ["--insecure"], "insecure = true"
-    if not link.insecure:
-        files = {"certfile": link.certificate, "keyfile": link.key, "ca-certfile": link.ca_certificate}
-        security = [f"--ssl-{flag}={_absolute(path)}" for flag, path in files.items()]
-        connection = f"root-certificates = {json.dumps(_absolute(link.ca_certificate), ensure_ascii=False)}"
+    keys = _public_keys(link, clients)
+    own_port = _free_port()
+    own_address = f"127.0.0.1:{own_port}"
 
     with ExitStack() as cleanup:
-        flower = _Flower(cleanup)
+        flower = _Flower(
+            cleanup, SAMESTEP_SITE_KEYS=json.dumps(keys), SAMESTEP_SUPERLINK=f"http://{own_address}"
+        )
         (app := flower.home / "app").mkdir()
         (app / "pyproject.toml").write_text(APP)
         shutil.copy(Path(__file__).with_name("flower_apps.py"), app)
         (flower.home / "config.toml").write_text(
-            f'[superlink.study]\naddress = "{link.address}"\n{connection}\n'
+            f'[superlink.study]\naddress = "{own_address}"\ninsecure = true\n'
         )
         # The app's runner is started here, since one that the SuperLink starts leaves its process group.
         (flower.home / "secret").write_text(secrets.token_hex())
-        secret = f"--superexec-auth-secret-file={flower.home / 'secret'}"
+        inside = ("--insecure", f"--superexec-auth-secret-file={flower.home / 'secret'}")
         flower.start(
-            "flower-superlink", f"--host={host}", f"--port={port}", "--isolation=process", secret, *security
+            "flower-superlink", "--host=127.0.0.1", f"--port={own_port}", "--isolation=process", *inside
         )
-        flower.until(lambda: _listens(host, int(port)), "The SuperLink did not start")
-        flower.start("flower-superexec", f"--runtime-api-address={link.address}", secret, _trust(link))
-        with flower.log.open("ab") as output:
-            submitted = subprocess.run(
-                ["flwr", "run", app, "study"], env=flower.env, stdout=output, stderr=output
-            )
-        if submitted.returncode:
-            raise flower.failure("Cannot submit the study. Check that the certificate is for that address")
+        flower.until(lambda: _listens("127.0.0.1", own_port), "The SuperLink did not start")
+        flower.start("flower-superexec", f"--runtime-api-address={own_address}", *inside)
+        nodes = [flower.register(Path(path)) for path in link.site_keys or () if keys]
+        flower.ask("Cannot submit the study", "run", str(app))
+        tls = (
+            [f"--ssl-certfile={_absolute(link.certificate)}", f"--ssl-keyfile={_absolute(link.key)}"]
+            if keys
+            else []
+        )
+        where = (f"--app-dir={Path(__file__).parent}", f"--host={host}", f"--port={port}")
+        flower.start("uvicorn", "--factory", "gate:app", "--log-level=warning", *where, *tls)
+        flower.until(
+            lambda: _listens(host, int(port)),
+            f"Cannot serve {link.address}. Check the certificate and its key",
+        )
         flower.until(lambda: wait([flower.listener], 0.2), "Flower did not start the study's app")
         relay = cleanup.enter_context(flower.accept())
+        relay.send(nodes)
         log.info("Waiting for %d sites at %s.", clients, link.address)
 
         def exchange(requests: dict[int, Message], timeout: float = link.timeout) -> dict[int, Message]:
@@ -115,9 +153,9 @@ def serve_site(link: FlowerSettings, handle: Callable[[Message], Message]) -> No
         flower = _Flower(cleanup, SAMESTEP_SITE=str(link.site))
         pause = 0  # grows while no SuperNode gets through
         while True:
-            with socket.create_server(("127.0.0.1", 0)) as spare:
-                port = spare.getsockname()[1]
-            flower.start("flower-supernode", f"--superlink={link.address}", _trust(link), f"--port={port}")
+            flower.start(
+                "flower-supernode", f"--superlink={link.address}", *_trust(link), f"--port={_free_port()}"
+            )
             while flower.running():
                 if wait([flower.listener], 0.2):
                     pause = 0
@@ -125,7 +163,7 @@ def serve_site(link: FlowerSettings, handle: Callable[[Message], Message]) -> No
                         time.sleep(3)  # for the SuperNode to pass the reply on
                         return
             if not pause:
-                advice = "If the server is up, check federation.flower.address and .ca_certificate"
+                advice = "If the server is up, check federation.flower.address, .ca_certificate and .site_key"
                 log.warning("%s", flower.failure(f"No connection; trying on. {advice}"))
             pause = min(pause + 2, 30)
             time.sleep(pause)
@@ -172,6 +210,21 @@ class _Flower:
             )
         self.processes[command[0]] = self.cleanup.enter_context(process)
 
+    def ask(self, problem: str, *command: str) -> dict[str, Any]:
+        """The SuperLink's answer to Flower's command line."""
+        with self.log.open("ab") as output:
+            line = ["flwr", *command, "study", "--format=json"]
+            printed = subprocess.run(line, env=self.env, stdout=subprocess.PIPE, stderr=output).stdout
+            with suppress(ValueError):
+                if (answer := json.loads(printed)).get("success"):
+                    return answer
+            output.write(printed)
+        raise self.failure(problem)
+
+    def register(self, key: Path) -> int:
+        """The node that the holder of this public key will be."""
+        return int(self.ask("Cannot register a site", "supernode", "register", _absolute(key))["node-id"])
+
     def running(self) -> bool:
         signals.raise_if_requested()
         return all(process.poll() is None for process in self.processes.values())
@@ -189,6 +242,11 @@ class _Flower:
         lines = re.sub(r"\x1b\[[\d;]*m", "", self.log.read_text(errors="replace")).splitlines()
         lines = [line for line in lines if line.strip() and not line.startswith("INFO")]
         return RunError("\n  ".join([f"{problem}. Flower's last lines:", *lines[-8:]]))
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
 
 
 def _listens(host: str, port: int) -> bool:

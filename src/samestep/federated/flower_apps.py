@@ -43,8 +43,8 @@ def relay(message: Message, context: Context) -> Message:
 
 @server.main()
 def serve(grid: Grid, context: Context) -> None:
-    sites = _Sites(grid)
     with Client(os.environ["SAMESTEP_SOCKET"]) as study:
+        sites = _Sites(grid, study.recv())
         while True:
             try:
                 requests, timeout = study.recv()
@@ -54,12 +54,13 @@ def serve(grid: Grid, context: Context) -> None:
 
 
 class _Sites:
-    """Knows which node is which site. A site that was restarted comes back as a new node."""
+    """Knows which node is which site. Without keys, a site that was restarted comes back as a new node."""
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+    def __init__(self, grid: Grid, registered: list[int]) -> None:
+        self.grid, self.registered = grid, registered  # by site, the node that has its key
         self.nodes: dict[int, int] = {}  # by site
         self.asked: dict[int, str] = {}  # by node, the id of the question who it is
+        self.mistaken: dict[int, int] = {}  # by the site that a key is for, the one that its holder names
         self.unanswered: set[str] = set()
 
     def exchange(self, requests: dict[int, Packet], timeout: float) -> dict[int, Packet]:
@@ -70,7 +71,11 @@ class _Sites:
             online = self._look()
             for site in requests.keys() - replies.keys():
                 node = self.nodes.get(site)
-                if node is not None and node not in online:
+                if site in self.mistaken:
+                    replies[site] = _failure(
+                        f"The holder of its key says that it is site {self.mistaken[site]}."
+                    )
+                elif node is not None and node not in online:
                     replies[site] = _failure("Its SuperNode is offline.")
                 elif node is not None and sent.get(site, (None,))[0] != node:
                     request = Message(pack(requests[site]), node, "train", ttl=timeout)
@@ -93,7 +98,11 @@ class _Sites:
         for reply in self.grid.pull_messages(list(self.unanswered)) if self.unanswered else []:
             self.unanswered.remove(reply.metadata.reply_to_message_id)
             if not reply.has_error():
-                self.nodes[int(unpack(reply.content)[0])] = reply.metadata.src_node_id
+                site, node = int(unpack(reply.content)[0]), reply.metadata.src_node_id
+                if not self.registered or self.registered[site : site + 1] == [node]:
+                    self.nodes[site] = node
+                else:
+                    self.mistaken[self.registered.index(node)] = site
         return online
 
 

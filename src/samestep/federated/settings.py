@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Literal
 
 from samestep.config.fields import setting
@@ -21,11 +22,15 @@ class FlowerSettings:
     site: Index | None = setting(identity="never", default=None)
     """This site's number. Null on the server."""
     insecure: bool = setting(identity="never", default=False)
-    """Whether to do without TLS."""
+    """Whether to do without TLS and keys. The address must then be on loopback, as the end of an SSH tunnel is."""
     ca_certificate: OptionalPath = setting(identity="never", default=None)
     """A PEM file, like the next two, which only the server needs."""
     certificate: OptionalPath = setting(identity="never", default=None)
     key: OptionalPath = setting(identity="never", default=None)
+    site_keys: list[str] | None = setting(identity="never", default=None)
+    """On the server: each site's public key, in the sites' order. No other is let in."""
+    site_key: OptionalPath = setting(identity="never", default=None)
+    """On a site: its private key."""
     timeout: Positive = setting(identity="never", default=3600)
     """Seconds for which the server waits for a site's answer."""
 
@@ -37,14 +42,29 @@ class FlowerSettings:
         parts = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", str(self.address))
         if not parts or not 0 < int(parts[1]) < 65536:
             raise UserError(f"federation.flower.address={self.address} must be the server's HOST:PORT.")
+        if self.insecure:
+            if not re.fullmatch(r"localhost|127(\.\d+){3}", str(self.address).partition(":")[0]):
+                raise UserError(
+                    f"With federation.flower.insecure=true, anybody who reaches {self.address} could join, or send the "
+                    "sites code to run. Use TLS and keys, or an SSH tunnel to 127.0.0.1."
+                )
+            return
         files = {"ca_certificate": self.ca_certificate}
         if self.site is None:
             files |= {"certificate": self.certificate, "key": self.key}
         for key, path in files.items():
-            if not (self.insecure or (path and path.is_file())):
+            if not (path and path.is_file()):
                 raise UserError(
                     f"TLS needs a PEM file in federation.flower.{key}, which is {path}. "
-                    "To send everything unencrypted, set federation.flower.insecure=true."
+                    "On loopback, federation.flower.insecure=true does without."
+                )
+        key, keys = ("site_keys", self.site_keys) if self.site is None else ("site_key", [self.site_key])
+        for file in keys or [None]:
+            if not (file and Path(file).is_file()):
+                raise UserError(
+                    f"federation.flower.{key} names {file}, which is no file. Each site makes its key with `ssh-keygen "
+                    "-t ecdsa -b 384 -N '' -f site0`, names site0 as its site_key, and sends site0.pub for the "
+                    "server's site_keys."
                 )
 
 
