@@ -141,9 +141,7 @@ def sets_of(data: Data) -> dict[str, Any]:
 
 def for_cross_validation(job: Job, data: Data) -> tuple[Job, Data]:
     """In a sweep over folds with no test split, the held-out fold is tested on. So it may choose no checkpoint."""
-    is_a_fold = job.sweep_folder and any(
-        each.lstrip("+").startswith("dataset.fold=") for each in job.overrides
-    )
+    is_a_fold = job.sweep_folder and job.sets("dataset.fold")
     if not is_a_fold or data.test is not None or data.val is None or job.settings.earlier_defaults:
         return job, data
     job = job.changed(best={"split": None, "patience": None, "keep": 1})

@@ -55,9 +55,8 @@ def check(job: Job) -> None:
         )
     if settings.best.pruner and job.earlier_trials is None:
         raise UserError("best.pruner needs other trials to compare with. Add sweep=optuna, or leave it out.")
-    is_asked_for = any(override.lstrip("+").startswith("best.mode=") for override in job.overrides)
     usual = mode_of(settings.best.metric) or settings.best.mode
-    if settings.best.split and usual != settings.best.mode and not is_asked_for:
+    if settings.best.split and usual != settings.best.mode and not job.sets("best.mode"):
         raise UserError(
             f"best.metric={settings.best.metric} is usually best at its {usual}, and a config sets "
             f"best.mode={settings.best.mode}. Say on the command line which you mean, as in best.mode={usual}."

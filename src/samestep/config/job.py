@@ -37,6 +37,10 @@ class Job:
     def settings(self) -> Settings:
         return parse(Settings, self.cfg, may_be_null=() if self.trains else _FROM_CHECKPOINT)
 
+    def sets(self, key: str) -> bool:
+        """Whether the command line gives this setting a value."""
+        return any(override.lstrip("+").startswith(f"{key}=") for override in self.overrides)
+
     @property
     def shareable_cfg(self) -> Config:
         """Without secrets. No other may be stored or sent."""

@@ -94,8 +94,9 @@ class Store:
         """Give `best.ckpt` the name of a kept one too. False if it is from another step, as it may be after a kill."""
 
         def on_rank_zero() -> bool:
-            if is_from_there := read_outline(self.best)["global_step"] == step:
-                _make_way(self.kept("best", step), _run_id(read_outline(self.best)))
+            best = read_outline(self.best)
+            if is_from_there := best["global_step"] == step:
+                _make_way(self.kept("best", step), _run_id(best))
                 link(self.best, self.kept("best", step))
             return is_from_there
 

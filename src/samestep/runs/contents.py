@@ -23,8 +23,12 @@ from samestep.streams.stream import Stream
 
 def of_inputs(job: Job) -> Contents:
     """Those that a constructor's arguments name, but for the data set's."""
+    return _named_by(job, counted(job.cfg))
+
+
+def _named_by(job: Job, settings: dict[str, Any]) -> Contents:
     found = Contents()
-    for key, value in counted(job.cfg).items():
+    for key, value in settings.items():
         if key.startswith(ARGUMENTS) and not key.startswith("dataset.") and not key.endswith("_target_"):
             found.inputs |= inputs.named_by(key, value, job.settings.paths)
     return found
@@ -33,19 +37,15 @@ def of_inputs(job: Job) -> Contents:
 def require_same_inputs(job: Job, saved: Description) -> None:
     """On all ranks. A model that is built again from another vocabulary or backbone would be wrong without a sign."""
     earlier = Contents.of(saved.about)
-    named = {override.lstrip("+").partition("=")[0] for override in job.overrides}
+    stored = {key: value for key, value in flattened(job.cfg["model"], "model") if not job.sets(key)}
 
     def changed() -> list[str]:
-        now = Contents()
-        for key, value in flattened(job.cfg["model"], "model"):
-            if key not in named and not key.endswith("_target_"):
-                now.inputs |= inputs.named_by(key, value, job.settings.paths)
-        return [name.partition(" ")[0] for name in now.changes(earlier, "inputs")]
+        return [name.partition(" ")[0] for name in _named_by(job, stored).changes(earlier, "inputs")]
 
     if earlier and earlier.inputs and (keys := Ranks.world().on_rank_zero(changed)):
         raise UserError(
             f"What {keys[0]} names has changed since the checkpoint was trained. Restore it, or take it as it is "
-            f"now with {keys[0]}={dict(flattened(job.cfg))[keys[0]]}."
+            f"now with {keys[0]}={stored[keys[0]]}."
         )
 
 

@@ -110,10 +110,7 @@ def _files_of(job: Job) -> list[str]:
 
 def unused(job: Job, identity: Identity) -> Path:
     base, *later = siblings(job, identity.digest)
-    about = _read(base, RunFolder(base).read("run.json"))
-    if any(
-        each.startswith("data: it lies") for each in identity.differences(about) if about
-    ):  # so it is no rerun
+    if identity.other_data_elsewhere(_read(base, RunFolder(base).read("run.json"))):  # so it is no rerun
         base, *later = siblings(job, short_digest([identity.settings, identity.contents.place]))
     if not later and not any((base / name).exists() for name in ("run.json", *_files_of(job))):
         return base

@@ -152,19 +152,24 @@ class Identity:
 
     def differences(self, about: Mapping[str, Any]) -> list[str]:
         """Why the run whose run.json is `about` is another. Its limits may be raised, and its data moved."""
-        earlier, now, contents = about.get("settings") or {}, self.settings, Contents.of(about)
-        if contents:
+        earlier, now = about.get("settings") or {}, self.settings
+        if Contents.of(about):
             earlier, now = placeless(earlier), placeless(now)
         found = [
             f"{key}: {old} -> {new}"
             for key, (old, new) in changed_settings(earlier, now).items()
             if not (key in RAISABLE and _limit(str(new)) >= _limit(str(old)))
         ]
-        if contents and contents.place != self.contents.place and earlier["data"] == now["data"]:
-            parts = self.contents.changes(contents, "data", "rough")
-            if parts := parts or sorted(self.contents.unread ^ contents.unread):
-                found.append(f"data: it lies elsewhere, and differs in {', '.join(parts)}")
+        if parts := self.other_data_elsewhere(about):
+            found.append(f"data: it lies elsewhere, and differs in {', '.join(parts)}")
         return found
+
+    def other_data_elsewhere(self, about: Mapping[str, Any]) -> list[str]:
+        """If that run's data lies in another place and no setting tells the two apart, the parts that do."""
+        theirs, ours = Contents.of(about), self.contents
+        if not theirs or theirs.place == ours.place or about["settings"]["data"] != self.settings["data"]:
+            return []
+        return ours.changes(theirs, "data", "rough") or sorted(ours.unread ^ theirs.unread)
 
     def changed_data(self, about: Mapping[str, Any], *also: str) -> list[str]:
         """The parts that have changed since the run whose run.json is `about` was last started."""
