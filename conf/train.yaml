@@ -21,7 +21,7 @@ defaults:
   - hydra: default
 
 seed: 0 # every random choice follows from it
-virtual_devices: null # N: the same bits on any device count, for any model; null: the most devices so far
+virtual_devices: null # compute what N devices would; null: as many as the run's first start has
 init_from: null # weights to start from; a run's own checkpoint outranks them
 compile: false # torch.compile the loss
 verify: false # see debug=verify

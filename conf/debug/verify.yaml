@@ -1,3 +1,3 @@
 # @package _global_
-# Check that this task resumes exactly and does not depend on the device count.
+# Check that this task resumes exactly on any device count, and name what its virtual devices change.
 verify: true

@@ -1,5 +1,5 @@
 # @package _global_
-# The same run on 1, 2 and 4 devices, with and without sampler replacement.
+# 1, 2 and 4 devices give one result with sampler replacement, and one without.
 hydra:
   mode: MULTIRUN
   sweeper:

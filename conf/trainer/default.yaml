@@ -16,12 +16,12 @@ limit_val_batches: null
 limit_test_batches: null
 overfit_batches: 0
 num_sanity_val_steps: 0
-use_distributed_sampler: true # false: every rank sees every row
+use_distributed_sampler: true # false: every virtual device sees every row
 sync_batchnorm: false
-find_unused_parameters: true # DDP's; reentrant activation checkpointing needs false
+find_unused_parameters: true # no effect: any parameter may go unused
 fsdp: false # shard the model over the devices
 activation_checkpointing: false # keep only each block's input, and run it again in backward
 reload_dataloaders_every_n_epochs: 0 # a reader that names `epoch` is then run again
-deterministic: false # true: deterministic GPU kernels, which a bit-for-bit resume on a GPU needs
+deterministic: true # false: the fastest kernels and all-reduce, which do not repeat bit for bit
 log_every_n_steps: 10 # for the trackers; metrics.csv has every step
 enable_progress_bar: true

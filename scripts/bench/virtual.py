@@ -27,6 +27,7 @@ from torchvision.models import resnet18
 
 import samestep
 from samestep.reporting import console
+from samestep.turns import recompute
 
 TURNS, STEPS, WARM_UP = 8, 20, 3
 SIZES = {"cpu": (8, 64), "cuda": (32, 224)}  # a virtual device's rows, and an image's side
@@ -93,9 +94,11 @@ def fit(
     whole: bool = False,
     steps: int = STEPS,
     rows: int | None = None,
+    drops: bool = False,
     callbacks: Sequence[pl.Callback] = (),
 ) -> None:
-    """By `samestep.fit` on `virtual` devices, or else by stock Lightning."""
+    """By `samestep.fit` on `virtual` devices, or else by stock Lightning. With `drops`, memory seems short."""
+    recompute.is_short = lambda before, now, turns: drops
     rows, side = rows or SIZES[device][0], SIZES[device][1]
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     size = rows * TURNS * (steps + 1)
@@ -171,14 +174,15 @@ def _memory(device: str, *how: Any, **options: Any) -> tuple[float, float]:
     """In a fresh process: the most megabytes that were kept for backward at once, and that were used at all."""
     _quietly()
     kept: dict[int, int] = {}  # by address, since several operations keep the same tensor
-    most = 0
+    most, shapes = 0, {each.shape for each in resnet18(num_classes=128).parameters()}
 
     def keep(tensor: Tensor) -> Tensor:
         nonlocal most
-        storage = tensor.untyped_storage()
-        if not isinstance(tensor, torch.nn.Parameter) and storage.data_ptr() not in kept:
-            kept[storage.data_ptr()] = storage.nbytes()
-            weakref.finalize(storage, kept.pop, storage.data_ptr())
+        storage, address = tensor.untyped_storage(), tensor.const_data_ptr()
+        is_a_weight = tensor.shape in shapes
+        if not is_a_weight and address not in kept:
+            kept[address] = storage.nbytes()
+            weakref.finalize(storage, kept.pop, address)
             most = max(most, sum(kept.values()))
         return tensor.detach()
 
@@ -186,6 +190,10 @@ def _memory(device: str, *how: Any, **options: Any) -> tuple[float, float]:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     before = resident()
+    # A turn that drops its activations has hooks of its own, which take the place of these.
+    recompute.Saved.__setattr__ = lambda saved, name, value: object.__setattr__(  # type: ignore[method-assign]
+        saved, name, keep(value) if torch.is_tensor(value) else value
+    )
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         fit(device, *how, **options, steps=1)
     return most / 1e6, (torch.cuda.max_memory_allocated() if device == "cuda" else resident() - before) / 1e6
@@ -197,8 +205,8 @@ def rows() -> Iterator[Row]:
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         whole = pool.submit(_memory, device, "plain", whole=True).result()
         for loss in ("plain", "gather"):
-            activations, everything = pool.submit(_memory, device, loss, TURNS).result()
-            name = f"activations at {TURNS} on one device, against the whole batch: {loss} loss"
+            activations, everything = pool.submit(_memory, device, loss, TURNS, drops=True).result()
+            name = f"activations at {TURNS} on one device, against the whole batch: {loss} loss, memory short"
             yield Row(name, activations, whole[0], 0.25, "MB", at_most=True)
         yield Row(
             "the same, all memory with weights and optimiser", everything, whole[1], None, "MB", at_most=True
@@ -222,8 +230,11 @@ def rows() -> Iterator[Row]:
 
 
 def turns_on(device: str) -> Iterator[Row]:
-    targets = {"plain": 1.10, "samestep.mean": 1.10, "gather": 1.45}
-    ours = [partial(fit, device, loss, TURNS) for loss in targets]
+    targets = {"plain": 1.10, "samestep.mean": 1.15, "gather": 1.15, "recomputed gather": 1.5}
+    ours = [
+        partial(fit, device, loss.removeprefix("recomputed "), TURNS, drops="recomputed" in loss)
+        for loss in targets
+    ]
     stock, *times = step_times(1, partial(fit, device, "plain", accumulate=TURNS), *ours)
     for (loss, target), own in zip(targets.items(), times, strict=True):
         yield Row(

@@ -20,7 +20,11 @@ def local(value: Any) -> Any:
 
 def whole(value: Any) -> Any:
     """All of it. Every rank must ask."""
-    return value.detach().full_tensor() if is_sharded(value) else value
+    if not is_sharded(value):
+        return value
+    return (
+        value.detach().to(value.device_mesh.device_type).full_tensor()
+    )  # NCCL cannot gather a checkpoint's CPU rows
 
 
 def rows_of(count: int, rank: int, world_size: int) -> range:

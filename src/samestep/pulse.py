@@ -23,9 +23,9 @@ class Pulse(ctypes.Structure):
     )
 
 
-def shared() -> Pulse:
-    """A new one, which processes that are forked later can write to."""
-    pulse = Pulse.from_buffer(mmap.mmap(-1, ctypes.sizeof(Pulse)))
+def shared(memory: Pulse | None = None) -> Pulse:
+    """A new one, which processes that are forked later can write to. Those that are spawned need a `RawValue`."""
+    pulse = memory or Pulse.from_buffer(mmap.mmap(-1, ctypes.sizeof(Pulse)))
     pulse.step, pulse.deadline = -1, math.inf
     return pulse
 

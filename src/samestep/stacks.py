@@ -1,6 +1,7 @@
 """Where other processes are at this moment, and which of a job's ranks keeps the others waiting."""
 
 import faulthandler
+import multiprocessing
 import os
 import re
 import select
@@ -22,7 +23,9 @@ _IN_A_DEBUGGER = re.compile(r"in (interaction|do_wait_suspend)$", re.MULTILINE) 
 class Whereabouts:
     name: str  # such as "Rank 1"
     status: str  # psutil's
-    stack: str  # of the main thread, the innermost call first. Empty if the process gave no answer
+    stack: (
+        str  # of the thread whose turn it is, the innermost call first. Empty if the process gave no answer
+    )
 
     @property
     def is_frozen(self) -> bool:
@@ -49,17 +52,22 @@ class Whereabouts:
         return "" if _IN_A_COLLECTIVE.search(innermost) else f"{self.name} is stuck at {innermost}."
 
 
+def answer_to(writer: Any) -> None:
+    """A process that is spawned calls this with its parent's `Stacks.writer`."""
+    faulthandler.register(_ASKING, writer.fileno())
+
+
 class Stacks:
     """This process, and all that are forked from it before `close`, can be asked for their stacks."""
 
     def __init__(self) -> None:
-        self._answers, self._writer = os.pipe()
-        faulthandler.register(_ASKING, self._writer)
+        self._answers, self.writer = multiprocessing.Pipe(duplex=False)
+        answer_to(self.writer)
 
     def close(self) -> None:
         faulthandler.unregister(_ASKING)
-        os.close(self._answers)
-        os.close(self._writer)
+        self._answers.close()
+        self.writer.close()
 
     def survey(self, pids: dict[int, int]) -> list[Whereabouts]:
         """Of these ranks, by their numbers, of their frozen children, and of the busy workers that they wait for."""
@@ -81,13 +89,16 @@ class Stacks:
         if status not in ("stopped", "tracing-stop"):
             process.send_signal(_ASKING)
             text = self._read(patience=1)
-        main_thread = text.rpartition("(most recent call first):\n")[2]  # it comes last
-        return Whereabouts(name, status, main_thread.rstrip())
+        threads = [
+            each.partition("\n\n")[0].rstrip() for each in text.split("(most recent call first):\n")[1:]
+        ]
+        in_a_turn = [each for each in threads if "in _begin_turns" in each and "in _wait_for\n" not in each]
+        return Whereabouts(name, status, (in_a_turn or threads or [""])[-1])  # the main thread comes last
 
     def _read(self, patience: float) -> str:
         data = b""
         while select.select([self._answers], [], [], 0.1 if data else patience)[0]:
-            data += os.read(self._answers, 1 << 16)
+            data += os.read(self._answers.fileno(), 1 << 16)
         return data.decode(errors="replace")
 
 

@@ -182,20 +182,9 @@ class Task(LightningModule):
                 if weight != 1:
                     terms.update({name: weight * value for name, value in terms.items()})
         if not named:
-            return self._skipped(loader)
+            return {"terms": {}}
         terms = named[0] if len(named) == 1 else _averaged(named)
         return {"loss": terms["loss"], "terms": {name: value.detach() for name, value in terms.items()}}
-
-    def _skipped(self, loader: Loader) -> dict[str, Any] | None:
-        if loader.devices.takes_turns:
-            return {"terms": {}}
-        if self.trainer.world_size == 1:
-            return None
-        # Other ranks may have a loss, and DDP would wait for this one. So it gets a loss of zero.
-        trained = [each for each in self.parameters() if each.requires_grad]
-        is_accumulating = loader.step.batch % self.trainer.accumulate_grad_batches
-        used = [each for each in trained if is_accumulating and each.grad is not None] or trained
-        return {"loss": sum(each.flatten()[:0].sum() for each in used), "terms": {}}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate_and_keep(self.trainer.val_dataloaders, batch, dataloader_idx)

@@ -39,7 +39,7 @@ def settings_on(device, name, *options):
     if device == "cuda":
         if torch.cuda.device_count() == 1:
             _share_the_gpu()
-        return [*options, "trainer.accelerator=cuda", "trainer.deterministic=true"]
+        return [*options, "trainer.accelerator=cuda"]
     if device == "pretend":
         importlib.import_module("devices.pretend")
         return [*options, "++optimizer.fused=null"]
@@ -81,6 +81,23 @@ def cuda_graphs_change_nothing(device, options):
     """A graph's next replay overwrites the gradients that it has returned."""
     settings = settings_on(device, "toy", "model._target_=toy.gpus.Compiled", *options.split())
     assert_identical(train(*settings, "+model.mode=reduce-overhead"), train(*settings, "+model.mode=default"))
+
+
+def overwritten_gradients_change_nothing():
+    settings = settings_on("pretend", "toy", "model._target_=toy.gpus.Replaying", "virtual_devices=4")
+    assert_identical(train(*settings, "+model.overwrites=true"), train(*settings, "+model.overwrites=false"))
+
+
+def ddp_code_is_that_of_the_cpu(device):
+    """Four turns on one device, which wait for each other on threads, in forward and in backward."""
+    from toy import ddp, scripts
+
+    for kind in (ddp.Clip, ddp.Dino, ddp.Swav, ddp.Synchronised, ddp.Closures, ddp.Truncated, ddp.Ring):
+        ours, theirs = (
+            scripts.fit(kind, 4, size=36, precision=64, accelerator=each)["weights"]
+            for each in (device, "cpu")
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-10)
 
 
 def waits_in_a_step(name, *options):

@@ -43,6 +43,11 @@ def all_cases(device, count):
     yield case("resume with compile", "toy", "compile=true")
     yield "CUDA graphs in 4 turns", cases.cuda_graphs_change_nothing, device, f"{turns} loader.batch_size=8"
     yield case("move from 2 ranks with 4 turns each to 1", "gpt of 50 MB", "virtual_devices=8", two)
+    yield "code for DDP in 4 turns, against the CPU", cases.ddp_code_is_that_of_the_cpu, device
+    yield case("move from 2 ranks with 2 turns each to 1", "gan", turns, two)
+    yield case(
+        "move from FSDP with a gather to 1 device", "retrieval", f"{turns} optimizer.fused=false", sharded
+    )
     for name in ("gpt", "gpt of 50 MB", "bert"):
         yield case("move from FSDP to 1 device", name, f"{turns} optimizer.fused=false", sharded)
     if device == "cuda":  # on the CPU, a fused optimiser rounds by how a tensor is cut
@@ -51,7 +56,7 @@ def all_cases(device, count):
     yield case("resume under FSDP in bf16", "gpt", f"{sharded} {turns} trainer.precision=bf16-mixed")
     yield case("resume under FSDP with no validation", "gpt", f"{sharded} trainer.limit_val_batches=0")
     for name in ("retrieval", "timm", "gan"):
-        yield case("resume under DDP", name, two)
+        yield case("resume on 2 ranks", name, two)
     for name in ("retrieval", "stid", "gpt", "timm", "bert"):
         yield case(f"move from {count} ranks to 1", name, turns, many)
     yield case("resume with loader workers", "retrieval", "loader.num_workers=2")

@@ -41,9 +41,8 @@ def test_a_run_resumes_exactly_on_a_second_device(name, options):
         # torch's own average of the weights asks twice how many it has seen.
         slow("timm", [], 2),
         slow("timm", [TURNS], 2),
-        # One for each pass that must confirm what `gather` was assumed to give.
-        slow("toy", [TURNS], 3),
-        slow("retrieval", [TURNS], 1),
+        slow("toy", [TURNS], 0),
+        slow("retrieval", [TURNS], 0),
     ],
     ids=str,
 )

@@ -11,6 +11,7 @@ from devices import cases
 from harness import Run, assert_identical, in_a_fresh_process, job, on_ranks
 from toy import gpus
 
+from samestep import dtensors
 from samestep.build import devices
 from samestep.build import trainer as building
 from samestep.build.data import build_datamodule, build_sources, read_data
@@ -19,15 +20,36 @@ from samestep.build.optimizer import build_optimizer
 from samestep.data.loader import Supervisor
 from samestep.data.workers import _pinnable
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
 from samestep.launch import rank
 from samestep.resume import machine
 
 
-def test_ddps_late_broadcast_does_not_land_on_a_checkpoint(train, tmp_path):
-    settings = ("dataset=toy", "trainer.devices=2", "+callbacks.late._target_=toy.gpus.LateBroadcast")
-    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
-    assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
+def test_no_ddp_wrapper_is_built(train):
+    run = train("dataset=toy", "trainer.devices=2", "+callbacks.check._target_=toy.gpus.Unwrapped")
+    assert run.result["status"] == "finished"
+
+
+def test_a_turns_gradients_outlive_the_next_replay_of_a_graph():
+    in_a_fresh_process(cases.overwritten_gradients_change_nothing)
+
+
+def test_a_checkpoints_rows_go_to_the_meshs_device_before_they_are_gathered():
+    class DTensor:
+        device, device_mesh = "cpu", SimpleNamespace(device_type="cuda")
+
+        def detach(self):
+            return self
+
+        def to(self, device):
+            self.device = device
+            return self
+
+        def full_tensor(self):
+            return self.device
+
+    assert dtensors.whole(DTensor()) == "cuda"
 
 
 @pytest.fixture
@@ -187,7 +209,7 @@ def test_a_federated_client_leaves_a_skipped_step_out_of_its_loss(fp16, train):
 def test_pinning_is_a_setting(asked, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     own = job("dataset=toy", f"loader.pin_memory={asked}")
-    module = build_datamodule(own, build_sources(own, read_data(own)), Supervisor())
+    module = build_datamodule(own, build_sources(own, read_data(own)), Supervisor(), VirtualDevices())
     strategy = SimpleNamespace(root_device=torch.device("cuda"))
     module.trainer = SimpleNamespace(
         strategy=strategy, overfit_batches=0, reload_dataloaders_every_n_epochs=0

@@ -1,15 +1,13 @@
-"""`mean`, dropout and noise on a device's rows."""
+"""`mean` and noise on a device's rows."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep
-from samestep.elastic.dropout import row_dropout
 from samestep.elastic.noise import random_bits
 from samestep.elastic.rows import Rows
 from samestep.elastic.seeding import reseed
@@ -36,54 +34,45 @@ def test_a_mask_that_does_not_fit_is_refused():
         samestep.mean(torch.ones(3, 2), mask=torch.ones(2))
 
 
-def dropped(values, start=0, total=None, count=None, p=0.25):
-    """Two calls of one layer, on the rows from `start` on, with generators that differ by device."""
+def drawn(values, start=0, total=None, count=None):
+    """Two draws for the rows from `start` on, with generators that differ by device."""
     reseed(start)
-    layer, count = nn.Dropout(p), count or len(values)
-    with row_dropout(layer), Rows((), start, start + count, total or count):
-        return torch.stack([layer(values), layer(values)], dim=-1)
+    count = count or len(values)
+    with Rows((), start, start + count, total or count):
+        return torch.stack([samestep.rand_like(values), samestep.rand_like(values)], dim=-1)
 
 
-def test_dropout_keeps_its_share_and_belongs_to_global_rows():
-    whole = dropped(torch.ones(7, 101, 103))
-    assert whole.unique().tolist() == pytest.approx([0, 4 / 3])
-    assert whole.mean() == pytest.approx(1, abs=0.005)
+def test_noise_belongs_to_global_rows():
+    whole = drawn(torch.ones(7, 101, 103))
     assert len(whole.movedim(-1, 0).flatten(0, 2).unique(dim=0)) == 2 * 7 * 101
-    parts = [dropped(torch.ones(count, 101, 103), start, 7) for start, count in ((0, 3), (3, 1), (4, 3))]
+    parts = [drawn(torch.ones(count, 101, 103), start, 7) for start, count in ((0, 3), (3, 1), (4, 3))]
     assert torch.equal(torch.cat(parts), whole)
 
 
 @given(st.integers(0, 3), st.integers(2, 3), st.integers(4, 10))
-def test_padding_moves_no_mask(start, count, length):
+def test_padding_moves_no_noise(start, count, length):
     rows = slice(start, start + count)
 
     def own(*shape):
-        return dropped(torch.ones(shape), start, 6, count)
+        return drawn(torch.ones(shape), start, 6, count)
 
-    assert torch.equal(own(count, length, 5), dropped(torch.ones(6, 11, 5))[rows, :length])
-    assert torch.equal(own(count, 5, length), dropped(torch.ones(6, 5, 11))[rows, :, :length])
-    attention = dropped(torch.ones(6, 2, 11, 11))[rows, :, :length, :length]
+    assert torch.equal(own(count, length, 5), drawn(torch.ones(6, 11, 5))[rows, :length])
+    assert torch.equal(own(count, 5, length), drawn(torch.ones(6, 5, 11))[rows, :, :length])
+    attention = drawn(torch.ones(6, 2, 11, 11))[rows, :, :length, :length]
     assert torch.equal(own(count, 2, length, length), attention)
-    assert torch.equal(own(length, count, 5), dropped(torch.ones(11, 6, 5), count=6)[:length, rows])
-    flattened = dropped(torch.ones(6 * 11, 5), count=6).view(6, 11, 5, 2)[rows, :length]
+    assert torch.equal(own(length, count, 5), drawn(torch.ones(11, 6, 5), count=6)[:length, rows])
+    flattened = drawn(torch.ones(6 * 11, 5), count=6).view(6, 11, 5, 2)[rows, :length]
     assert torch.equal(own(count * length, 5), flattened.flatten(0, 1))
 
 
-def test_the_scale_is_not_rounded_to_the_values_precision():
-    values = torch.linspace(1, 2, 4096).bfloat16()[None]
-    ours = dropped(values, p=0.1)[..., 0]
-    assert torch.equal(ours, (values.float() / 0.9).bfloat16() * (ours != 0))
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_dropout_repeats_under_activation_checkpointing(reentrant):
-    values, layer = torch.ones(4, 50, requires_grad=True), nn.Dropout()
-    first = Rows(("a",), 4, 8, 12)
-    with row_dropout(layer), first:
-        output = checkpoint(lambda x: layer(x).square(), values, use_reentrant=reentrant)
+def test_noise_repeats_under_activation_checkpointing(reentrant):
+    values, first = torch.ones(4, 50, requires_grad=True), Rows(("a",), 4, 8, 12)
+    with first:
+        output = checkpoint(lambda x: x * samestep.rand_like(x), values, use_reentrant=reentrant)
         with Rows(("another source",), 0, 2, 6, scope=first.scope):
             output.sum().backward()
-    assert torch.equal(values.grad != 0, output != 0) and type(layer) is nn.Dropout
+    assert torch.equal(values.grad, output)
 
 
 def test_noise_costs_what_the_devices_own_rows_do():

@@ -191,7 +191,7 @@ def test_metrics_are_pooled_and_validation_alone_chooses_the_round(train):
 
     first_worse = next(step for step in range(1, 5) if scores[step] >= min(scores[:step]))
     assert (
-        train(*STUDY, "federation.rounds=5", "optimizer.lr=0.6", "best.patience=1").result["step"]
+        train(*STUDY, "federation.rounds=5", "optimizer.lr=0.8", "best.patience=1").result["step"]
         == first_worse + 1
     )
 

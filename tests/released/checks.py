@@ -82,4 +82,5 @@ def assert_same_course(run, trace, rows, steps=None):
     assert [line | {"loss": 0} for line in run.trace] == [line | {"loss": 0} for line in trace]
     losses = [line["loss"] for line in trace if steps is None or line["step"] < steps]
     assert [line["loss"] for line in run.trace[: len(losses)]] == pytest.approx(losses, abs=1e-8)
-    assert numbers(run.rows[:steps]) == [pytest.approx(row, abs=1e-8) for row in numbers(rows[:steps])]
+    count = sum(steps is None or int(row["step"]) < steps for row in rows)
+    assert numbers(run.rows[:count]) == [pytest.approx(row, abs=1e-8) for row in numbers(rows[:count])]

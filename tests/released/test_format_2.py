@@ -39,6 +39,11 @@ def command(name):
     return [*cases.FORMAT_2[name].split(), cases.EXACT]
 
 
+def has_other_noise(name):
+    """Only a named count had torch's own dropout."""
+    return name not in ("fixed", "stream", "fsdp", "fit-fixed")
+
+
 def run_in(outputs):
     """The only one. Of one in a bucket, this is a copy."""
     (folder,) = (outputs / "runs" if (outputs / "runs").exists() else outputs).iterdir()
@@ -64,8 +69,8 @@ def test_a_stopped_run_is_found_and_continues(name, tmp_path, caplog, capsys, no
     run, said = run_in(tmp_path / "outputs"), caplog.text + capsys.readouterr().out
     assert re.search(rf"Resuming from .* (step|round) {step}\b", said)
     assert result.keys() >= expected.result.keys() and result["status"] == "finished"
-    assert said.count(OTHER_NOISE) == ("false" in name)
-    if "false" in name:
+    assert said.count(OTHER_NOISE) == has_other_noise(name)
+    if has_other_noise(name):
         assert_same_course(run, expected.trace, expected.rows, steps=step)
     else:
         assert_same_end(run, expected)
@@ -119,7 +124,8 @@ def test_a_stopped_sweep_continues(tmp_path):
     with (sweep / "summary.csv").open() as file:
         assert [row["status"] for row in csv.DictReader(file)] == ["finished"] * 2
     (stopped,) = sweep.glob("1-*")
-    assert_same_end(Run(stopped), Run(KEPT / "sweep/finished" / sweep.name / stopped.name))
+    expected = Run(KEPT / "sweep/finished" / sweep.name / stopped.name)
+    assert_same_course(Run(stopped), expected.trace, expected.rows, steps=7)
     assert [row[1] for row in listing.rows(KEPT / "sweep/finished")] == ["finished"] * 2
 
 
@@ -131,8 +137,8 @@ def test_a_script_continues_on_the_same_batches(name, tmp_path, capsys):
     first = on_ranks(2, cases.script_on_ranks, folder, *cases.SCRIPTS[name], "train after 8")
     second = on_ranks(2, cases.script_on_ranks, folder, *cases.SCRIPTS[name])
     assert first["labels"] | second["labels"] == expected["labels"]
-    assert capsys.readouterr().out.count(OTHER_NOISE) == ("false" in name)
-    if "false" not in name:
+    assert capsys.readouterr().out.count(OTHER_NOISE) == has_other_noise(name)
+    if not has_other_noise(name):
         for key, value in expected["weights"].items():
             np.testing.assert_allclose(second["weights"][key], value, rtol=0, atol=1e-8)
 

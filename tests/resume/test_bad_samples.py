@@ -1,6 +1,6 @@
 import pytest
 import toy
-from harness import Run, assert_equivalent, assert_identical
+from harness import Run, assert_identical
 
 from samestep.errors import RunError, UserError
 
@@ -56,7 +56,8 @@ def test_replacing_is_listed_and_keeps_both_promises(train, tmp_path, monkeypatc
     for line, planned in zip(run.trace, clean.trace, strict=True):
         for index, meant in zip(line["samples"]["train"], planned["samples"]["train"], strict=True):
             assert labels[index] == labels[meant] and (index == meant) != (meant in (3, 14))
-    assert_equivalent(train(*settings, "trainer.devices=3", dir=tmp_path / "three"), run)
+    on_three = train(*settings, "trainer.devices=3", dir=tmp_path / "three")
+    assert [line["samples"] for line in on_three.trace] == [line["samples"] for line in run.trace]
     train(*settings, dir=tmp_path / "stopped", stop_at="train after 2")
     assert_identical(train(*settings, dir=tmp_path / "stopped"), run)
 

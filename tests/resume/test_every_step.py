@@ -1,7 +1,7 @@
 """Stop a short run at every moment, run it again, and compare with the run that was never stopped."""
 
 import pytest
-from harness import assert_equivalent, assert_identical
+from harness import assert_identical
 
 from samestep.data.combine import MODES
 
@@ -95,7 +95,7 @@ def test_three_ranks_resume_bit_for_bit(train, tmp_path):
 
 
 def test_a_run_moves_from_two_devices_to_three_to_one(train, tmp_path):
-    settings = ("dataset=toy", "trainer.precision=64")
+    settings = ("dataset=toy",)
     assert (
         train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3").result["step"]
         == 3
@@ -104,7 +104,7 @@ def test_a_run_moves_from_two_devices_to_three_to_one(train, tmp_path):
         train(*settings, "trainer.devices=3", dir=tmp_path / "run", stop_at="train after 7").result["step"]
         == 7
     )
-    assert_equivalent(train(*settings, dir=tmp_path / "run"), train(*settings))
+    assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings, "virtual_devices=2"))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,4 +1,4 @@
-"""The device count changes nothing. 22 rows in batches of 5: no count here divides them, and 2 come last."""
+"""How a batch is cut changes only rounding. 22 rows in batches of 5: no count here divides them, and 2 come last."""
 
 import shutil
 from dataclasses import replace
@@ -9,7 +9,7 @@ from toy import predicting
 
 from samestep.data.combine import MODES
 
-EXACT = ("dataset=toy", "trainer.precision=64")
+EXACT = ("dataset=toy", "trainer.precision=64", "model._target_=toy.broken.WithoutDropout")
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,7 @@ def test_any_device_count_gives_the_same_model(settings, train, tmp_path):
 def test_so_does_every_combination(mode, train, tmp_path):
     settings = (
         "dataset=toys",
+        "model._target_=toy.broken.WithoutDropout",
         "trainer.precision=64",
         f"combine={mode}",
         "trainer.accumulate_grad_batches=2",
@@ -76,7 +77,7 @@ def test_ranks_that_read_different_data_are_refused(train):
 
 def test_data_is_prepared_once_and_each_sample_is_scored_once(train, notes):
     run = train(
-        *EXACT,
+        *EXACT[:2],
         "trainer.devices=3",
         "model._target_=toy.Counting",
         "best.metric=rows",

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import assert_equivalent, assert_identical, evaluate
+from harness import assert_identical, evaluate
 
 from samestep.data.lists import Samples, with_lists_as_sets
 from samestep.errors import UserError
@@ -44,10 +44,6 @@ def test_each_resumes_exactly(case, train, notes, tmp_path):
 def test_and_is_the_same_on_two_devices(case, train, tmp_path):
     fixed = (*of(case), "virtual_devices=3")
     assert train(*fixed, "trainer.devices=2", dir=tmp_path / "a").rows == train(*fixed).rows
-    free = (*of(case), "trainer.precision=64")
-    on_two = train(*free, "trainer.devices=2", dir=tmp_path / "b")
-    if case != "None":  # which rows are left decides their dropout
-        assert_equivalent(on_two, train(*free))
 
 
 def test_a_list_of_samples_is_a_data_set(train):
@@ -146,7 +142,6 @@ def test_one_that_does_not_fit_is_warned_of(settings, warning, train, caplog):
     [
         ("callbacks=swa trainer.max_steps=3", "only after trainer.max_epochs"),
         (f"{CASES['reloading']} scheduler=cosine_in_steps", "batches in each epoch, and epoch 1 has"),
-        ("model._target_=toy.broken.NoisyManual", "Keep to one device count"),
     ],
 )
 def test_so_are_other_settings_that_cannot_do_what_they_say(settings, warning, train, caplog):

@@ -78,7 +78,7 @@ def test_a_metric_whose_lists_differ_in_length_counts_each_sample_once(more, tra
 @pytest.mark.parametrize("in_setup", [False, True])
 def test_every_command_has_the_attributes_of_the_best_checkpoint(in_setup, train):
     own = "model._target_=toy.careless.Averaging"
-    settings = ("dataset=toy", own, f"+model.in_setup={in_setup}", "best.mode=max")
+    settings = ("dataset=toy", own, f"+model.in_setup={in_setup}", "best.mode=max", "seed=1")
     run, short = train(*settings, "trainer.max_epochs=3"), train(*settings, "trainer.max_epochs=1")
     assert run.result["best"]["step"] == short.result["step"] == 5
     assert run.result["metrics"] == short.result["metrics"]

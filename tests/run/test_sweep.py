@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import Command, Run, assert_equivalent, assert_identical, lines_in
+from harness import Command, Run, assert_identical, lines_in
 
 from samestep.commands.sweep import identify
 from samestep.files import csv_text
@@ -23,7 +23,7 @@ def runs(rows):
 
 @pytest.mark.slow
 def test_devices_and_sampler_replacement(tmp_path):
-    command = Command("sweep=devices", "dataset=toy", "trainer.precision=64")
+    command = Command("sweep=devices", "dataset=toy")
     assert command.wait() == 0, command.output
     rows = table(tmp_path)
     assert [(row["world_size"], row["trainer.use_distributed_sampler"]) for row in rows] == [
@@ -32,9 +32,9 @@ def test_devices_and_sampler_replacement(tmp_path):
     assert len({row["folder"] for row in rows}) == 6 and all(
         float(row["samples_per_second"]) > 0 for row in rows
     )
-    assert command.output.count("the work is repeated") == 2
-    for run in runs(rows)[1:]:
-        assert_equivalent(run, runs(rows)[0])
+    assert command.output.count("the work is repeated") == 3
+    for number, run in enumerate(runs(rows)):
+        assert_identical(run, runs(rows)[number % 2])
     assert next(tmp_path.glob("outputs/*/summary.png")).read_bytes().startswith(b"\x89PNG")
 
 

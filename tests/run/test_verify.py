@@ -2,7 +2,9 @@ import pytest
 from harness import execute, in_a_fresh_process, job
 from toy import habits
 
+from samestep.commands import main
 from samestep.errors import RunError
+from samestep.verification import trials
 
 
 def layer(target):
@@ -30,24 +32,6 @@ FAULTS = {
         "body.4.count",
     ),
     "no seed": (layer("toy.faults.Unseeded"), "Run twice", "(Unseeded)", "global generators"),
-    "the world size": (
-        f"{layer('toy.faults.RankNoise')} virtual_devices=2",
-        "two devices",
-        "(RankNoise)",
-        "world_size",
-    ),
-    "BatchNorm": (
-        "model._target_=toy.broken.Normalised",
-        "two devices",
-        "body.4 uses batch statistics",
-        "virtual_devices=N",
-    ),
-    "F.dropout": (
-        "model._target_=toy.broken.LocalNoise",
-        "two devices",
-        "LocalNoise draws random",
-        "virtual_devices=N",
-    ),
     "a late callback": (
         "+callbacks.decay._target_=toy.faults.LateDecay trainer.max_epochs=6",
         *("of epoch 4", "LateDecay.on_train_epoch_end", "LateDecay.factors", "state_dict"),
@@ -93,6 +77,7 @@ SOUND = [
     "callbacks=ema model._target_=toy.broken.LocalNoise virtual_devices=3",
     "callbacks=finetune callbacks.finetune.frozen=[body] trainer.max_epochs=5",
     "+callbacks.mixing._target_=toy.faults.Mixing virtual_devices=4",
+    f"{layer('toy.faults.RankNoise')} virtual_devices=2",
     "callbacks=swa trainer.max_epochs=5",
     "model._target_=toy.everyday.Gan +optimizers.generator.lr=0.1 +optimizers.critic.lr=0.01",
 ]
@@ -105,7 +90,7 @@ def test_sound_code_passes_and_the_gaps_are_named(settings, capsys):
     execute(job("dataset=toy", "debug=verify", *settings.split()))
     output = capsys.readouterr().out
     assert "The promise holds" in output and "batches of an epoch" in output.partition("Not covered")[2]
-    assert ("two devices bit for bit" in output) == ("virtual_devices" not in settings)
+    assert "On two devices: the same" in output
 
 
 @pytest.mark.slow
@@ -115,9 +100,31 @@ def test_a_script_is_verified_too(capsys):
     with pytest.raises(RunError, match="does not hold"):
         in_a_fresh_process(habits.verify, habits.Faulty, {})
     output = capsys.readouterr().out
-    assert "model.backbone.4 (Warming)" in output and "Pass virtual_devices=N" in output
+    assert "model.backbone.4 (Warming)" in output
 
 
-def test_batch_norm_is_warned_of_in_any_run(train, caplog):
-    train("dataset=toy", "model._target_=toy.broken.Normalised")
-    assert "depends on the device count" in caplog.text and "body.4 uses batch statistics" in caplog.text
+EFFECTS = {
+    "toy.broken.Normalised": ["body.4 uses batch statistics", "sync_batchnorm"],
+    "toy.broken.Queueing": ["The buffer model.queue differs", "samestep.gather"],
+    "toy.broken.Contrasting": ["In-batch negatives", "samestep.gather(features)"],
+    "toy.broken.Ignoring": ["A mean over tokens", "samestep.mean(losses, mask=valid)"],
+    "toy.broken.LocalNoise": ["LocalNoise draws random numbers"],
+    "toy.Net": [],
+    "toy.broken.Normalised trainer.sync_batchnorm=true": [],
+}
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(each, marks=[pytest.mark.slow] * ("Queue" not in each)) for each in EFFECTS]
+)
+def test_what_the_virtual_devices_change_is_named_with_its_mend(model, capsys):
+    verifying = job("dataset=toy", "debug=verify", "virtual_devices=2", *f"model._target_={model}".split())
+    in_a_fresh_process(_without_the_other_trials, verifying)
+    output = capsys.readouterr().out
+    assert [each for each in EFFECTS[model] if each not in output] == [], output
+    assert ("on one: the same" in output) == ("But 2 virtual devices" not in output) == (not EFFECTS[model])
+
+
+def _without_the_other_trials(verifying):
+    trials._findings = lambda *_: ({}, [])
+    main.start(verifying)

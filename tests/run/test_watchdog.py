@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import Command, Python, Run, assert_identical
-from toy.mishaps import TASK
+from toy.mishaps import TASK, spawn_ranks
 
 from samestep import pulse, watchdog
 from samestep.errors import Crash, Lost, Stopped
@@ -118,6 +118,39 @@ def test_preparing_data_and_debugging_are_no_stall(plan, devices, run):
     command = Command(*settings, env={"TOY_MISHAP": plan})
     assert command.wait() == 0, command.output
     assert run.dir.with_name(plan).exists() and "No progress" not in command.output
+
+
+@pytest.mark.parametrize(
+    ("plan", "code", "said"),
+    [
+        pytest.param("loss 3 block later", 1, "in _block", marks=slow),
+        pytest.param("backward 3 block later", 1, "in _block", marks=slow),
+        pytest.param("loss 3 debug later", 0, "(Pdb)", marks=slow),
+        ("backward 3 signal later", 143, "continue from step 4"),
+    ],
+)
+def test_a_later_turn_is_watched_debugged_and_stopped_like_the_first(plan, code, said, run):
+    settings = (
+        "dataset=toy",
+        "model._target_=toy.mishaps.Waiting",
+        "virtual_devices=3",
+        f"run.dir={run.dir}",
+    )
+    command = Command(*settings, "run.stall_timeout=4", "resume.stop_timeout=4", env={"TOY_MISHAP": plan})
+    assert command.wait() == code and said in command.output, command.output
+    assert ("is stuck at" in command.output) == ("block" in plan)
+
+
+@slow
+@real_time
+def test_ranks_that_are_spawned_as_on_macos_train_and_are_watched(run, reference):
+    def command(*more, **options):
+        return Command(*TWO, f"run.dir={run.dir}", *more, before=[spawn_ranks], **options)
+
+    stalled = command("run.stall_timeout=3", "resume.stop_timeout=2", env={"TOY_MISHAP": "loss 3 block"})
+    assert stalled.wait(linger=5) == 1 and "Rank 1 is stuck at" in stalled.output, stalled.output
+    assert (again := command()).wait(linger=5) == 0, again.output
+    assert_identical(run, reference)
 
 
 @pytest.mark.parametrize(

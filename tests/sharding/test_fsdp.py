@@ -115,12 +115,12 @@ def test_a_block_that_is_called_twice_has_the_same_bits_on_any_number_of_shards(
 
 
 @slow
-def test_without_virtual_devices_it_moves_up_to_rounding(train, tmp_path):
+def test_with_nothing_set_it_moves_between_shards_and_plain_devices(train, tmp_path):
     folder = tmp_path / "run"
     train(*EXACT, "trainer.devices=2", dir=folder, stop_at="train after 2")
     train(*EXACT, *fsdp(3), dir=folder, stop_at="train after 4")
     train(*EXACT, "trainer.devices=3", dir=folder, stop_at="train after 7")
-    assert_equivalent(train(*EXACT, *fsdp(2), dir=folder), train(*EXACT))
+    assert_equivalent(train(*EXACT, *fsdp(2), dir=folder), train(*EXACT, "virtual_devices=2"))
 
 
 @slow
@@ -192,8 +192,8 @@ def test_a_run_of_format_3_continues_on_the_same_batches(train, tmp_path, caplog
     """It was stopped after step 7, on two ranks."""
     shutil.copytree(KEPT / "stopped", tmp_path / "run")
     run = train(*EXACT, dir=tmp_path / "run")
-    assert "at step 7" in caplog.text
-    assert_equivalent(run, train(*EXACT))
+    assert "at step 7" in caplog.text and run.result["status"] == "finished"
+    assert [line["samples"] for line in run.trace] == [line["samples"] for line in train(*EXACT).trace]
 
 
 def test_torchs_own_reader_takes_the_shards():

@@ -29,9 +29,39 @@ class PrivateGenerator(toy.Net):
         return super().loss(batch)["loss"] * torch.rand((), generator=self.generator)
 
 
+class WithoutDropout(toy.Net):
+    """Its other noise is by row, and so the same on any number of virtual devices."""
+
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.body[3].p = 0
+
+
 class LocalMean(toy.Net):
     def loss(self, batch):
         return F.cross_entropy(self.head(self.body(batch["image"])), batch["label"])
+
+
+class Queueing(LocalMean):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.register_buffer("queue", torch.zeros(12))
+
+    def loss(self, batch):
+        self.queue = torch.cat([batch["image"].sum((1, 2, 3)), self.queue])[:12]
+        return super().loss(batch)
+
+
+class Contrasting(toy.Net):
+    def loss(self, batch):
+        features = self.body(batch["image"])
+        return F.cross_entropy(features @ features.T, torch.arange(len(features)))
+
+
+class Ignoring(toy.Net):
+    def loss(self, batch):
+        labels = batch["label"].masked_fill(batch["image"][:, 0, 1, 1] > 1.5, -100)
+        return F.cross_entropy(self.head(self.body(batch["image"])), labels)
 
 
 class LocalNoise(toy.Net):
@@ -77,11 +107,6 @@ class Stuck(toy.Net):
         _hang_in_c()
 
 
-class LateNoise(toy.Net):
-    def loss(self, batch):
-        return super().loss(batch)["loss"] * (torch.rand(()) if self.global_step > 6 else 1)
-
-
 class Manual(toy.Net):
     def __init__(self, num_classes, width):
         super().__init__(num_classes, width)
@@ -92,41 +117,6 @@ class Manual(toy.Net):
         self.manual_backward(loss := self.loss(batch)["loss"])
         self.optimizers().step()
         return loss
-
-
-class NoisyManual(Manual):
-    def loss(self, batch):
-        return {"loss": super().loss(batch)["loss"] * torch.rand(len(batch["label"])).mean()}
-
-
-class Talking(toy.Net):
-    def loss(self, batch):
-        self._talk()
-        return super().loss(batch)
-
-    def _talk(self):
-        if torch.distributed.is_initialized():
-            torch.distributed.all_reduce(torch.ones(1))
-
-
-class Tabled(toy.Net):
-    """Its table has no batch axis, though any number of rows here divides its 60. It also hides a hook."""
-
-    def __init__(self, num_classes, width):
-        super().__init__(num_classes, width)
-        self.table, self.dropout = nn.Parameter(torch.randn(60, width)), nn.Dropout()
-
-    def configure_model(self):
-        pass
-
-    def loss(self, batch):
-        features = self.body(batch["image"])
-        queries = self.table[:1].expand(len(features), -1)
-        return (
-            (self.dropout(features + self.dropout(queries)) @ self.dropout(self.table.tanh()).T)
-            .square()
-            .mean()
-        )
 
 
 class Noiseless(LocalMean):

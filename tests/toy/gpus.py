@@ -21,19 +21,28 @@ class Compiled(Net):
         return F.cross_entropy(self.head(self.body(batch["image"])), batch["label"])
 
 
-class LateBroadcast(Callback):
-    """DDP's broadcast of the first weights lands as late as a side stream may let it: at the first wait or batch."""
+class Unwrapped(Callback):
+    """Lightning would build DDP on a side stream, where the gradients' hooks would then run."""
 
-    def setup(self, trainer, module, stage):
-        first, is_pending = [each.detach().clone() for each in module.parameters()], [stage == "fit"]
+    def on_train_start(self, trainer, module):
+        assert trainer.strategy.model is module
 
-        def land(*_):
-            if is_pending.pop() if is_pending else False:
-                for parameter, value in zip(module.parameters(), first, strict=True):
-                    parameter.data.copy_(value)
 
-        torch.cpu.synchronize = land
-        module.body.register_forward_pre_hook(land)
+class Replaying(Net):
+    """Like a CUDA graph, it returns each gradient in memory that its next backward pass overwrites."""
+
+    def __init__(self, num_classes, width, overwrites):
+        super().__init__(num_classes, width)
+        self.overwrites = overwrites
+
+    def backward(self, loss):
+        loss.backward()
+        if self.overwrites:
+            _STATIC.setdefault("bias", torch.empty_like(self.head.bias)).copy_(self.head.bias.grad)
+            self.head.bias.grad = _STATIC["bias"]
+
+
+_STATIC = {}
 
 
 def require_alike(trainer, unlike):

@@ -1,7 +1,8 @@
 """A task with a bad day. The environment says what happens, so that the config stays the same.
 
 TOY_MISHAP="loss 7 freeze; sample 3 block" has a place, a step or sample, and what happens there. Each happens once
-unless it ends in "always", and on the last rank unless it ends in "first".
+unless it ends in "always", and on the last rank unless it ends in "first". With "later", it happens in a turn that
+has a thread of its own.
 """
 
 import multiprocessing
@@ -9,6 +10,7 @@ import os
 import pdb
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,8 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import samestep
 import toy
 from samestep.elastic.ranks import Ranks
+from samestep.launch import fork
 from samestep.resume import archives
 
 TASK = ("dataset=toy", "dataset._target_=toy.mishaps.read", "model._target_=toy.mishaps.Net")
@@ -30,6 +34,7 @@ def reach(place, number):
         where, when, what, *options = entry.split()
         marker = Path(os.environ["SAMESTEP_OUTPUTS"]).with_name(entry.strip())
         is_here = place == "sample" or rank == (0 if "first" in options else last)
+        is_here &= "later" not in options or threading.current_thread() is not threading.main_thread()
         if (where, when) == (place, str(number)) and is_here and ("always" in options or not marker.exists()):
             marker.touch()
             for part in what.split("+"):
@@ -160,3 +165,13 @@ class Exiting(Net):
     def on_train_batch_end(self, *_):
         if self.global_rank == self.trainer.world_size - 1:
             sys.exit("as planned")
+
+
+class Waiting(Net):
+    def loss(self, batch):
+        samestep.mean(batch["image"])
+        return super().loss(batch)
+
+
+def spawn_ranks():
+    fork.START_METHOD = "spawn"

@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import tempfile
+from contextlib import suppress
 
 import numpy as np
 import pytorch_lightning as pl
@@ -311,43 +312,6 @@ class Fetching(Quiet):
         return self.loss(*next(dataloader_iter)[0])
 
 
-class Manual(Quiet):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-
-class Talking(Quiet):
-    def loss(self, x, y):
-        return super().loss(x, y) * self.all_gather(x).mean()
-
-
-class TalkingInValidation(Quiet):
-    def seen(self, x):
-        return self.all_gather(x.new_ones(())).sum()
-
-    def validation_step(self, batch, batch_idx):
-        self.log("devices", self.seen(batch[0]))
-
-
-class TimeFirst(Quiet):
-    """Its sequences are as long as `lengths` says for each batch."""
-
-    lengths = (5, 3, 6, 6, 3)
-
-    def __init__(self):
-        super().__init__()
-        self.dropout = nn.Dropout()
-
-    def training_step(self, batch, batch_idx):
-        times = torch.arange(1, 1 + self.lengths[batch_idx % 5])[:, None, None]
-        return self.loss(self.dropout(batch[0] / times).mean(dim=0), batch[1])
-
-
-class UnclearAtFirst(TimeFirst):
-    lengths = (6, 5, 5, 5, 5)
-
-
 class Recorder(pl.Callback):
     def __init__(self):
         self.metrics = []
@@ -375,8 +339,12 @@ def fit(kind, virtual_devices, folder=None, batch_size=3, size=38, callbacks=(),
     model, recorder = kind(), Recorder()
     loaders = DataLoader(points(size), batch_size, shuffle=shuffle), DataLoader(points(17, 1), batch_size)
     with tempfile.TemporaryDirectory() as scratch:
+        ours = {name: options.pop(name) for name in ("deterministic", "every_n_steps") if name in options}
         trainer = trainer_for(model, [recorder, *callbacks], **options)
-        samestep.fit(trainer, model, *loaders, folder=folder or scratch, virtual_devices=virtual_devices)
+        loaders = (None, loaders[1]) if "train_dataloader" in vars(kind) else loaders
+        samestep.fit(
+            trainer, model, *loaders, folder=folder or scratch, virtual_devices=virtual_devices, **ours
+        )
     weights = {name: value.tolist() for name, value in model.state_dict().items()}
     return {"hash": weights_sha256(model.state_dict()), "weights": weights, "metrics": recorder.metrics}
 
@@ -389,6 +357,28 @@ def fit_until(folder, moment, kind=Accumulating, virtual_devices=4, options=None
         return stop.code
 
 
+def die_in_each(kinds, folder, batches):
+    """No stop signal, so each is left at the checkpoint before that batch."""
+    for kind in kinds:
+        with suppress(toy.PlannedCrash):
+            fit(kind, None, folder / kind.__name__, size=36, every_n_steps=1, callbacks=[Dying(batches)])
+
+
+class Dying(pl.Callback):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx == self.batches:
+            raise toy.PlannedCrash
+
+
+def fit_scaled(kind):
+    scaler = torch.amp.GradScaler(ACCELERATOR, 2.0**22, backoff_factor=0.02)
+    result = fit(kind, 4, size=36, plugins=[MixedPrecision("16-mixed", ACCELERATOR, scaler)])
+    return {"hash": result["hash"], "scale": scaler.get_scale()}
+
+
 def fit_stock(kind, batch_size, size):
     """Lightning's own DDP, on the rows that samestep gives each device."""
     pl.seed_everything(0, verbose=False)
@@ -397,23 +387,6 @@ def fit_stock(kind, batch_size, size):
     loader = DataLoader(points(size), batch_sampler=rows.tolist())
     trainer_for(model, precision=64, use_distributed_sampler=False, limit_val_batches=0).fit(model, loader)
     return {name: value.tolist() for name, value in model.state_dict().items()}
-
-
-def noise_by_rank(batch_size=3):
-    noise = {}
-
-    class Drawing(Noisy):
-        def loss(self, x, y):
-            noise.update(
-                normal=torch.randn(9).tolist(), dropout=self.body[2](x.new_ones(len(x), 50)).tolist()
-            )
-            return super().loss(x, y)
-
-        def on_train_batch_end(self, *_):
-            noise["hook"] = torch.rand(()).item()
-
-    fit(Drawing, None, batch_size=batch_size, max_steps=1)
-    return Ranks.world().all_gather(noise)
 
 
 def fit_each(cases):

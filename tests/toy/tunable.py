@@ -96,8 +96,10 @@ class Watched(samestep.Task):
         self.weight = nn.Parameter(torch.ones(()))
 
     def training_step(self, batch, batch_idx):
-        device = self.trainer.train_dataloader.step.device
-        torch.save(batch, f"{os.environ['TOY_SEEN']}/{self.global_step}-{batch_idx:03}-{device}")
+        if self.trainer.train_dataloader.step.weight:  # and so it is no placeholder
+            torch.save(
+                batch, f"{os.environ['TOY_SEEN']}/{self.global_step}-{batch_idx:03}-{self.global_rank}"
+            )
         return self.weight.square()
 
     def batch_pictures(self, batch):

@@ -1,65 +1,110 @@
-"""With nothing set, a run has as many virtual devices as it has ever had real ones."""
+"""With nothing set, a run has the virtual devices of its first start, and so the same bits on any real ones."""
 
 import logging
+import os
+import re
+import shlex
 
-import numpy as np
 import pytest
 import torch
-from harness import assert_equivalent, evaluate, on_ranks
+from harness import ROOT, Command, Run, assert_equivalent, assert_identical, evaluate, on_ranks
 from toy import scripts
+from turns.test_same_bits import PACKAGES, RUNS
 
 import samestep
 from samestep.errors import RunError, UserError
 
 EXACT = "trainer.precision=64"
+GAN = f"hydra.searchpath=[{ROOT}/examples/conf] dataset=gan dataset.size=800 trainer.max_epochs=2"
 
 
-@pytest.mark.parametrize(
-    ("dataset", "most_rows"),
-    [("toy", 0), *(pytest.param(*each, marks=pytest.mark.slow) for each in (("timm", 4), ("bert", 0)))],
-)
-def test_a_run_from_four_devices_goes_on_with_one(dataset, most_rows, train, tmp_path, notes, caplog):
-    settings = (f"dataset={dataset}", EXACT)
-    reference = train(*settings, "trainer.devices=4", dir=tmp_path / "reference")
-    train(*settings, "trainer.devices=4", dir=tmp_path / "run", stop_at="train after 2")
-    notes("rows")
+def test_a_run_from_four_devices_goes_on_with_one(train, tmp_path, caplog):
+    reference = train("dataset=toy", "trainer.devices=4", dir=tmp_path / "reference")
+    train("dataset=toy", "trainer.devices=4", dir=tmp_path / "run", stop_at="train after 2")
     with caplog.at_level(logging.INFO, "samestep"):
-        run = train(*settings, dir=tmp_path / "run")
-    assert_equivalent(run, reference)
+        run = train("dataset=toy", dir=tmp_path / "run")
+    assert_identical(run, reference)
     assert "4 virtual devices of up to" in caplog.text and "on 1 device, in 4 turns" in caplog.text
     assert (run.result["virtual_devices"], run.result["device_changes"]) == (4, [])
-    assert "mathematics" not in caplog.text
-    assert max(map(int, notes("rows")), default=0) == most_rows
-    if most_rows:
-        trusted = ("model._target_=toy.strangers.ResNet", "dataset._target_=toy.strangers.images")
-        evaluate(f"checkpoint={run.path()}", *trusted)
-        assert max(map(int, notes("rows"))) == 2  # of 7
+    scores = {name: value for name, value in run.result["metrics"].items() if name.startswith("test/")}
+    assert evaluate(f"checkpoint={run.path()}")["metrics"] == scores
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["retrieval", "stid", "gpt", "gan"])
+def test_a_sweep_over_devices_and_a_run_that_moves_give_one_hash(name, train, tmp_path, monkeypatch):
+    pytest.importorskip(f"samestep.tasks.{PACKAGES[name]}" if name in PACKAGES else "samestep")
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT / 'examples'}")
+    monkeypatch.chdir(ROOT / "examples")
+    settings = (RUNS | {"gan": GAN})[name].split()
+    sweep = Command("--multirun", *settings, "trainer.devices=1,2,4", f"hydra.sweep.dir={tmp_path / 'sweep'}")
+    assert sweep.wait() == 0, sweep.output
+    runs = [Run(each) for each in (tmp_path / "sweep").glob("?-*")]
+    for devices, step in ((4, 1), (1, 3), (3, 4), (6, 5)):
+        train(*settings, f"trainer.devices={devices}", dir=tmp_path / "moved", stop_at=f"train after {step}")
+    runs.append(train(*settings, "trainer.devices=2", dir=tmp_path / "moved"))
+    assert [run.result["world_size"] for run in sorted(runs, key=lambda run: run.dir.name)] == [1, 2, 4, 2]
+    for run in runs[1:]:
+        assert_identical(run, runs[0])
+
+
+def test_further_devices_idle_and_the_warning_has_both_commands(tmp_path, train):
+    train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
+    command = Command("dataset=toy", "trainer.devices=2", f"run.dir={tmp_path / 'run'}")
+    assert command.wait() == 0 and "1 of the 2 devices idle" in command.output, command.output
+    assert_identical(Run(tmp_path / "run"), train("dataset=toy", dir=tmp_path / "reference"))
+    fork, fresh = (
+        shlex.split(line) for line in re.findall(r"^  (\S*python.*)", command.output, re.MULTILINE)
+    )
+    assert fork == [*fresh, f"resume.fork={tmp_path / 'run/checkpoints/last.ckpt'}"]
+    assert fresh[-2:] == ["trainer.devices=2", "virtual_devices=2"]
+
+
+def test_only_a_fork_changes_the_count(train, tmp_path):
+    parent = train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
+    fork = train("dataset=toy", "virtual_devices=2", f"resume.fork={parent.path('last')}")
+    assert fork.result["device_changes"] == [{"step": 3, "virtual_devices": [1, 2], "causes": []}]
+
+
+def test_a_run_that_died_before_any_checkpoint_keeps_its_count(train, tmp_path):
+    train("dataset=toy", "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 1")
+    run = Run(tmp_path / "run")
+    for path in (run.dir / "checkpoints").iterdir():
+        path.unlink()
+    (run.dir / "result.json").write_text(
+        re.sub(r'"step": \d+', '"step": 0', (run.dir / "result.json").read_text())
+    )
+    assert train("dataset=toy", dir=run.dir).result["virtual_devices"] == 2
+
+
+def test_a_run_keeps_the_threads_of_its_first_start(tmp_path):
+    class Counting(scripts.Quiet):
+        def loss(self, x, y):
+            counts.add(torch.get_num_threads())
+            return super().loss(x, y) + samestep.mean(x)
+
+    counts = set()
+    torch.set_num_threads(2)
+    try:
+        assert scripts.fit_until(tmp_path, "train after 2", Counting, 3) == 143
+    finally:
+        torch.set_num_threads(1)
+    scripts.fit_until(tmp_path, None, Counting, 3)
+    assert counts == {2} and torch.get_num_threads() == 1
+
+
+def test_without_determinism_the_batches_are_the_same_and_the_sum_is_the_back_ends(train, tmp_path):
+    settings = ("dataset=toy", EXACT, "virtual_devices=5")
+    fast = train(*settings, "trainer.devices=3", "trainer.deterministic=false", dir=tmp_path / "fast")
+    assert_equivalent(fast, run := train(*settings))
+    assert fast.result["weights_sha256"] != run.result["weights_sha256"]
+    assert train(*settings, "trainer.deterministic=false") == run
 
 
 @pytest.mark.slow
 def test_uneven_shares_weigh_a_plain_mean_by_its_rows(train, tmp_path):
-    settings = ("dataset=toy", EXACT, "model._target_=toy.broken.LocalMean")
+    settings = ("dataset=toy", EXACT, "model._target_=toy.broken.Noiseless")
     assert_equivalent(train(*settings, "trainer.devices=3", dir=tmp_path / "three"), train(*settings))
-
-
-def test_more_devices_warn_of_what_the_model_was_seen_to_do(train, tmp_path, capsys):
-    settings = ("dataset=toy", "model._target_=toy.broken.Normalised", "dataset.size=20")
-    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
-    run = train(*settings, "trainer.devices=2", dir=tmp_path / "run")
-    change = {"step": 3, "virtual_devices": [1, 2], "causes": ["body.4 uses batch statistics"]}
-    assert run.result["device_changes"] == [change]
-    assert capsys.readouterr().out.count("The mathematics of this run change at step 3") == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "causes"), [("toy.Net", []), ("toy.broken.LateNoise", ["the step draws random numbers"])]
-)
-def test_only_a_model_that_depends_on_them_is_warned_of(model, causes, train, tmp_path, capsys):
-    settings = ("dataset=toy", f"model._target_={model}")
-    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
-    (change,) = train(*settings, "trainer.devices=2", dir=tmp_path / "run").result["device_changes"]
-    assert change["causes"] == causes and ("mathematics" in capsys.readouterr().out) == bool(causes)
 
 
 @pytest.mark.slow
@@ -81,51 +126,29 @@ def test_a_batch_size_per_device_counts_per_virtual_device(folder, train, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [scripts.Noisy, scripts.Normalised, scripts.Mixing])
 def test_an_unchanged_script_moves_between_device_counts(kind, tmp_path):
-    case = (kind, None, {"precision": 64, "size": 44})
+    case = (kind, None, {"size": 44})
     reference = on_ranks(4, scripts.fit_until, None, None, *case)
-    for ranks, moment in ((4, "train after 2"), (1, "train after 5"), (3, "train after 6")):
+    for ranks, moment in (
+        (4, "train after 2"),
+        (1, "train after 4"),
+        (3, "train after 5"),
+        (6, "train after 6"),
+    ):
         assert on_ranks(ranks, scripts.fit_until, tmp_path, moment, *case) == 143
-    moved = on_ranks(4, scripts.fit_until, tmp_path, None, *case)
-    for name, value in moved["weights"].items():
-        np.testing.assert_allclose(value, reference["weights"][name], rtol=0, atol=1e-8)
-    ours, theirs = (float(each["metrics"][-1]["loss_epoch"]) for each in (moved, reference))
-    assert ours == pytest.approx(theirs, abs=1e-8)
+    moved = on_ranks(2, scripts.fit_until, tmp_path, None, *case)
+    assert (moved["hash"], moved["metrics"][-1]) == (reference["hash"], reference["metrics"][-1])
 
 
 @pytest.mark.slow
-def test_a_script_that_divides_its_own_batch_size_still_moves(tmp_path):
-    def options(ranks):
-        return scripts.Quiet, None, {"precision": 64, "batch_size": 12 // ranks}
+@pytest.mark.parametrize("counts", [(1, 2, 1), (4, 2, 1)], ids=str)
+def test_a_script_that_divides_its_own_batch_size_still_moves(counts, tmp_path):
+    def fit(ranks, folder, moment=None):
+        return on_ranks(
+            ranks, scripts.fit_until, folder, moment, scripts.Noisy, None, {"batch_size": 12 // ranks}
+        )
 
-    assert scripts.fit_until(tmp_path, "train after 2", *options(1)) == 143
-    assert on_ranks(2, scripts.fit_until, tmp_path, "train after 5", *options(2)) == 143
-    moved, reference = (scripts.fit_until(folder, None, *options(1)) for folder in (tmp_path, None))
-    for name, value in moved["weights"].items():
-        np.testing.assert_allclose(value, reference["weights"][name], rtol=0, atol=1e-8)
-
-
-@pytest.mark.slow
-def test_a_sequence_as_long_as_the_rows_are_many_keeps_its_dropout(tmp_path, capsys):
-    def options(kind, ranks):
-        return kind, None, {"precision": 64, "batch_size": 6 // ranks, "size": 36}
-
-    for kind, warned in ((scripts.TimeFirst, False), (scripts.UnclearAtFirst, True)):
-        folder = tmp_path / kind.__name__
-        assert scripts.fit_until(folder, "train after 1", *options(kind, 1)) == 143
-        moved = on_ranks(2, scripts.fit_until, folder, None, *options(kind, 2))
-        reference = scripts.fit_until(None, None, *options(kind, 1))
-        same = np.allclose(moved["weights"]["head.weight"], reference["weights"]["head.weight"], 0, 1e-8)
-        assert same != warned and ("on the second axis" in capsys.readouterr().out) == warned
-
-
-@pytest.mark.slow
-def test_a_collective_that_first_shows_after_a_move_does_not_hang(tmp_path, capsys):
-    case = (scripts.TalkingInValidation, None, {"num_sanity_val_steps": 0, "limit_val_batches": 1})
-    assert on_ranks(4, scripts.fit_until, tmp_path, "train after 1", *case) == 143
-    with pytest.raises(UserError, match="Go on with 4 devices, or with one"):
-        on_ranks(3, scripts.fit_until, tmp_path, None, *case)
-    assert on_ranks(2, scripts.fit_until, tmp_path, None, *case)["metrics"][-1]["devices"] == "2.0"
-    assert "covers one turn of each device" in capsys.readouterr().out
+    assert fit(counts[0], tmp_path, "train after 2") == fit(counts[1], tmp_path, "train after 5") == 143
+    assert fit(counts[2], tmp_path)["hash"] == fit(counts[0], None)["hash"]
 
 
 @pytest.mark.parametrize("sanity_steps", [0, 2])
@@ -148,36 +171,11 @@ def test_loader_hooks_draw_from_the_generators_in_lightnings_order(sanity_steps,
     assert (model.for_training, model.for_validation) == (first, first if sanity_steps else second)
 
 
-def test_each_device_has_its_own_noise_and_a_script_its_rows_dropout():
-    first, second = on_ranks(2, scripts.noise_by_rank)
-    (whole,) = scripts.noise_by_rank(batch_size=6)
-    assert not set(first["normal"]) & set(second["normal"])
-    assert first["dropout"] + second["dropout"] == whole["dropout"]
-    assert first["hook"] == second["hook"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "cause"),
-    [(scripts.Manual, "steps its optimisers itself"), (scripts.Talking, "its loss calls all_gather")],
-)
-def test_code_that_cannot_take_turns_is_refused_before_it_trains(kind, cause, tmp_path):
-    with pytest.raises(UserError, match=rf"virtual_devices=2 needs a model that can take turns.*{cause}"):
-        scripts.fit(kind, 2, tmp_path)
-    assert all(torch.load(path)["global_step"] == 0 for path in tmp_path.glob("*.ckpt"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["Manual", "Talking", "GatheringInAHook"])
-def test_but_not_if_nothing_was_set(model, train, tmp_path, caplog):
-    settings = ("dataset=toy", f"model._target_=toy.broken.{model}")
-    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3")
-    run = train(*settings, dir=tmp_path / "run")
-    assert run.result["status"] == "finished" and run.result["device_changes"][0]["virtual_devices"] == [2, 1]
-    assert "cannot stand in for them in turns" in caplog.text
-
-
 def test_a_step_that_fetches_its_own_batches_still_trains():
     assert scripts.fit(scripts.Fetching, None)["hash"] == scripts.fit(scripts.Quiet, None)["hash"]
+    assert on_ranks(2, scripts.fit, scripts.Fetching, None)["hash"] == scripts.fit(scripts.Quiet, 2)["hash"]
+    with pytest.raises(UserError, match="dataloader_iter needs a device for each of the run's 2"):
+        scripts.fit(scripts.Fetching, 2)
 
 
 @pytest.mark.parametrize("virtual_devices", [None, 2])
@@ -199,21 +197,6 @@ def test_callbacks_and_hooks_find_the_model_as_it_was_written(virtual_devices):
 def test_gather_in_a_hook_is_explained(train):
     with pytest.raises(UserError, match="A hook calls samestep"):
         train("dataset=toy", "model._target_=toy.broken.GatheringInAHook", "virtual_devices=2")
-
-
-def test_what_a_step_changes_in_every_turn_is_warned_of(caplog):
-    class Meddling(scripts.Normalised):
-        def loss(self, x, y):
-            self.head.bias.data.mul_(0.9)
-            self.hidden = (x, x)
-            return super().loss(x, y)
-
-        def validation_step(self, batch, batch_idx):
-            self.body[1].running_mean += 1
-
-    scripts.fit(Meddling, 2, max_epochs=1)
-    assert "train step itself changes head.bias" in caplog.text and "values in self.hidden" in caplog.text
-    assert "val step itself changes body.1.running_mean" in caplog.text
 
 
 @pytest.mark.parametrize("value", ["0", "true", "2.0", "auto", "5000"])
@@ -260,17 +243,6 @@ def test_running_out_of_memory_names_the_key():
 def test_batch_norm_on_a_single_row_is_explained():
     with pytest.raises(UserError, match="Batch 0 has 4 rows for 4 virtual devices, and BatchNorm needs two"):
         scripts.fit(scripts.Normalised, 4, batch_size=1)
-
-
-def test_a_step_that_cannot_be_repeated_is_refused():
-    generator = torch.Generator()
-
-    class Private(scripts.GlobalContrast):
-        def loss(self, x, y):
-            return super().loss(x + torch.randn(x.shape, generator=generator), y)
-
-    with pytest.raises(UserError, match="changes each time that a turn is run again"):
-        scripts.fit(Private, 2)
 
 
 def test_an_uneven_deal_is_pointed_out(train, capsys):

@@ -1,7 +1,9 @@
 """Each test fails if Lightning, torch or torchmetrics changes a private part that `turns/internals.py` uses."""
 
 import inspect
+from contextlib import ExitStack
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 import torchmetrics
@@ -23,15 +25,39 @@ def test_lightning_prepares_a_batch_in_these_three_calls():
 
 def test_synchronised_batch_norm_shows():
     for wanted in (False, True):
-        trainer = pl.Trainer(accelerator="cpu", sync_batchnorm=wanted, logger=False)
-        assert internals.synchronises_batchnorm(trainer) == wanted
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", sync_batchnorm=wanted, logger=False
+        )
+        assert (trainer.strategy._layer_sync is not None) == wanted
+        with ExitStack() as cleanup:
+            assert (
+                internals.take_layer_sync(trainer, cleanup) == wanted and trainer.strategy._layer_sync is None
+            )
 
 
-def test_a_change_to_a_tensor_shows():
+def test_a_version_counts_changes_and_can_be_put_back():
     tensor = torch.ones(2)
-    versions = [internals.version(tensor), internals.version(tensor.add_(1))]
-    tensor.data = torch.zeros(2)
-    assert len({*versions, internals.version(tensor)}) == 3
+    assert (internals.version(tensor), internals.version(tensor.add_(1))) == (0, 1)
+    internals.set_versions([tensor], [0])
+    assert internals.version(tensor) == 0
+
+
+def test_a_copy_on_write_shows_a_change_through_data_and_no_reading():
+    layer = nn.Linear(4, 4)
+    before, (weight, bias) = layer.weight.tolist(), (each.data for each in layer.parameters())
+    copies = [internals.copy_on_write(each) for each in (weight, bias)]
+    layer(torch.ones(4)).sum().backward()
+    layer.weight.data.add_(1)
+    assert (
+        internals.is_unwritten(bias) and not internals.is_unwritten(weight) and copies[0].tolist() == before
+    )
+    assert internals.has_memory(layer.weight, weight) and not internals.has_memory(layer.weight, copies[0])
+    address = bias.const_data_ptr()
+    del copies
+    internals.end_copy_on_write(bias)
+    assert not internals.is_unwritten(bias) and bias.data_ptr() == address
+    foreign = [torch.from_numpy(np.ones(2)), torch.ones(2).share_memory_()]
+    assert internals.can_copy_on_write(bias) and not any(map(internals.can_copy_on_write, foreign))
 
 
 def test_buffers_are_listed_and_copied():

@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from harness import assert_equivalent, on_ranks
 from toy import scripts
 
+from samestep.turns import recompute
+
 EXACT = {"precision": 64, "shuffle": False}
 
 
-def assert_same_weights(ours, theirs):
+def assert_same_weights(ours, theirs, about=""):
     assert ours.keys() == theirs.keys()
     for name in ours:
-        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=1e-10, err_msg=name)
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=1e-10, err_msg=f"{about} {name}")
 
 
 @pytest.mark.parametrize("kind", [scripts.Normalised, pytest.param(scripts.Taught, marks=pytest.mark.slow)])
@@ -94,11 +96,8 @@ def test_another_callback_changes_no_hooks_random_numbers():
     assert scripts.fit(scripts.Mixing, 2, callbacks=[scripts.pl.Callback()]) == scripts.fit(scripts.Mixing, 2)
 
 
-@pytest.mark.parametrize(
-    ("name", "passes"),
-    [("Quiet", 1), ("OneMean", 1), ("UsedMean", 2), ("GlobalContrast", 2), ("LocalContrast", 3)],
-)
-def test_a_step_takes_no_more_passes_than_it_needs(name, passes):
+@pytest.mark.parametrize("name", ["Quiet", "OneMean", "GlobalContrast", "LocalContrast"])
+def test_each_turn_runs_once(name):
     calls = []
 
     class Counted(getattr(scripts, name)):
@@ -107,10 +106,10 @@ def test_a_step_takes_no_more_passes_than_it_needs(name, passes):
             return super().training_step(batch, batch_idx)
 
     scripts.fit(Counted, 4, size=10, max_epochs=1)
-    assert calls == [3, 2, 3, 2] * passes
+    assert calls == [3, 2, 3, 2]
 
 
-def test_a_recording_pass_leaves_nothing_behind():
+def test_a_turn_that_is_run_again_leaves_nothing_behind(monkeypatch):
     class Collecting(scripts.StatefulGathering):
         def __init__(self):
             super().__init__()
@@ -128,6 +127,7 @@ def test_a_recording_pass_leaves_nothing_behind():
             )
 
     found = []
+    monkeypatch.setattr(recompute, "is_short", lambda *_: True)
     scripts.fit(Collecting, 4, size=24, max_epochs=1)
     assert found == [(1, 2, 12, 12), (2, 3, 24, 24)]
 

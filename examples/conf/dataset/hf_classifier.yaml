@@ -17,7 +17,7 @@ model:
   _target_: hf_classifier.Classifier
   name: distilbert/distilbert-base-uncased # on the hub, or a folder
 
-virtual_devices: 2 # the most devices that you will train on
+virtual_devices: 2 # it may then go on with up to two devices
 optimizer:
   lr: 5e-5
 loader:

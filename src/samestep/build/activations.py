@@ -1,21 +1,19 @@
 """`trainer.activation_checkpointing`: backward runs each block's forward pass again, so only its inputs are kept."""
 
-import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from samestep.elastic.seeding import torch_states
+from samestep.elastic.seeding import generator_states
 from samestep.errors import UserError
 from samestep.hooks import Wrapped
 from samestep.sharding.blocks import blocks_of
 from samestep.task import Task
-from samestep.turns.model_state import ModelState
+from samestep.turns.model_state import as_it_is
 
 
 def recompute_activations(model: Task) -> None:
@@ -66,16 +64,7 @@ class _AsBefore:
         self.restore_now()
 
 
-def _kept(block: nn.Module) -> Callable[[], None]:
+def _kept(block: nn.Module) -> Callable[[], Any]:
     """A function that puts the block's buffers, such as BatchNorm's, and the global generators back as they are."""
-    state = ModelState(list(block.modules()), frozen=[])
-    pythons, numpys, (_, *of_gpu) = random.getstate(), np.random.get_state(), torch_states()
-
-    def restore() -> None:
-        state.restore()
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        if of_gpu:  # torch restores the CPU's, and a GPU's only if a positional argument lies there
-            torch.cuda.set_rng_state(of_gpu[0])
-
-    return restore
+    restores = as_it_is(block), generator_states()
+    return lambda: [restore() for restore in restores]

@@ -33,12 +33,13 @@ from samestep.data.source import (
     size_of,
 )
 from samestep.data.splits import Data, Split, collate_of, hook, unwrapped
+from samestep.elastic import world
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.elastic.seeding import derive_seed, reseed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.hooks import warn_of_near_misses
-from samestep.turns.record import DeviceRecord, choose
+from samestep.turns.record import DeviceRecord
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def read_data(job: Job, epoch: int = 0) -> Data:
     pulse.rest()
     reseed(job.settings.seed, "read")
     reloads = job.settings.trainer.reload_dataloaders_every_n_epochs
-    with earlier_defaults.applied(job.settings.earlier_defaults):
+    with earlier_defaults.applied(job.settings.earlier_defaults), world.hidden():
         return Ranks.world().local_rank_zero_first(
             lambda: read_dataset(job.cfg["dataset"], epoch if reloads else None)
         )
@@ -214,22 +215,30 @@ def _check(name: str, dataset: Any) -> None:
 
 def batch_factor(job: Job) -> int:
     """The global batch size divided by the configured one, for a new run."""
-    per_device = job.settings.loader.per_device
-    return (job.settings.virtual_devices or _splitting_ranks(job).world_size) if per_device else 1
+    settings = job.settings
+    if not settings.loader.per_device:
+        return 1
+    return settings.virtual_devices or (unnamed_count(job) if settings.trainer.use_distributed_sampler else 1)
 
 
-def _splitting_ranks(job: Job) -> Ranks:
-    """The ranks that share each batch. With `use_distributed_sampler=false`, each does all the work alone."""
-    return Ranks.world() if job.settings.trainer.use_distributed_sampler else Ranks()
+def unnamed_count(job: Job) -> int:
+    """The virtual devices of a new run that names none. Under a batch size per device, a sweep's jobs differ anyway."""
+    return max(Ranks.world().world_size, 0 if job.settings.loader.per_device else job.most_devices)
 
 
-def virtual_devices(
-    job: Job, earlier: DeviceRecord, obstacle: str = "", has_lanes: bool = False
-) -> VirtualDevices:
-    """For a run that has had the `earlier` ones. `obstacle` is why its model cannot take turns, if it cannot."""
-    keeps_count = job.settings.loader.per_device or has_lanes
-    devices = choose(job.settings.virtual_devices, _splitting_ranks(job), earlier, obstacle, keeps_count)
-    return replace(devices, sharded=sharding.is_sharded(job))
+def virtual_devices(job: Job, record: DeviceRecord, step: int = 0) -> VirtualDevices:
+    """Those of the run that has this `record`, which is brought up to date for a start from this step."""
+    trainer = job.settings.trainer
+    if not record.count:
+        record.split = trainer.use_distributed_sampler
+    elif job.trains and record.split != trainer.use_distributed_sampler and record.count > 1:
+        log.warning(
+            f"The run began with trainer.use_distributed_sampler={str(record.split).lower()}, and keeps that."
+        )
+    record.choose(job.settings.virtual_devices, unnamed_count(job), step)
+    if not record.split and record.count > 1:
+        log.warning("trainer.use_distributed_sampler=false: the work is repeated on every virtual device.")
+    return record.devices(Ranks.world(), trainer.is_deterministic, sharding.is_sharded(job))
 
 
 def _sampler(node: Any, dataset: Any, batch_size: int, seed: int) -> Sampler:
@@ -275,9 +284,7 @@ def build_datamodule(
     devices: VirtualDevices | None = None,
     reload: Callable[[int], Sources] | None = None,
 ) -> DataModule:
-    loader, devices = job.settings.loader, devices or virtual_devices(job, DeviceRecord())
-    if not job.settings.trainer.use_distributed_sampler and Ranks.world().world_size > 1:
-        log.warning("trainer.use_distributed_sampler=false: the work is repeated on every rank.")
+    loader = job.settings.loader
     replace_bad = loader.on_bad_sample == "replace"
     return DataModule(
         sources,

@@ -15,6 +15,7 @@ from samestep.config.instantiate import Instantiate, MissingArgument, blaming_co
 from samestep.config.job import Job
 from samestep.config.nodes import Config
 from samestep.config.settings import is_location
+from samestep.elastic import world
 from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
 from samestep.hooks import warn_of_near_misses
@@ -59,7 +60,7 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     node, instantiate = job.cfg["model"], Instantiate(facts, facts_in_kwargs)
     reseed(job.settings.seed, "model")
     try:
-        with blaming_config("model", node), sharding.building(job):
+        with blaming_config("model", node), sharding.building(job), world.hidden():
             model = instantiate("model", node)
     except MissingArgument as error:
         raise UserError(
@@ -76,7 +77,7 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     if job.settings.compile:
         # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
         compiled = partial(torch.compile, options={"fallback_random": True})
-        if job.settings.virtual_devices:
+        if job.settings.trainer.is_deterministic:
             # After a second shape, it would go over to a kernel for all shapes, which rounds in another way. The
             # bits would then depend on which shapes a process has seen.
             allow_more_compilations(MOST_COMPILED_SHAPES)

@@ -75,7 +75,7 @@ def _optimizer(job: Job, model: Task, key: str, node: Config, parameters: set[An
         clips_mixed = trainer.gradient_clip_val and "mixed" in str(devices.precision(trainer))
         kind = devices.accelerator(trainer)
         # On the CPU it rounds a tensor's last elements in another way, and so by how the tensor is sharded.
-        is_cut = trainer.fsdp and job.settings.virtual_devices and kind == "cpu"
+        is_cut = trainer.fsdp and trainer.is_deterministic and kind == "cpu"
         # None is torch's own choice, and False its slowest kernel.
         node["fused"] = None if clips_mixed or is_cut or kind == "mps" else True
     with blaming_config(key, node):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -118,18 +118,11 @@ class PastSteps:
 
     def _devices(self, step: int) -> VirtualDevices:
         """Each collates its rows on its own, so their number at that step matters."""
-        record, asked = self.state.devices, self.stored.get("virtual_devices")
-        devices = VirtualDevices(fixed=bool(asked))
-        for change in self.result.get("device_changes", record.changes):
-            if step < change["step"]:
-                return replace(devices, count=change["virtual_devices"][0])
-        known = self.result.get("virtual_devices") or record.count
-        # After its last checkpoint, the run may have been started on more devices.
-        ranks = self.result.get("world_size", self.state.world_size)
-        ranks = ranks if self.stored["trainer"]["use_distributed_sampler"] else 1
-        assert self.sources.train
-        may_grow = not (self.job.settings.loader.per_device or self.sources.train.is_streamed)
-        is_later = step >= self.result.get("step", math.inf)
-        return replace(
-            devices, count=asked or (max(known, ranks) if may_grow and is_later else known or ranks)
+        record = self.state.devices
+        changes = [each for each in self.result.get("device_changes", record.changes) if step < each["step"]]
+        count = (
+            changes[0]["virtual_devices"][0]
+            if changes
+            else self.result.get("virtual_devices") or record.count
         )
+        return VirtualDevices(count=(count or self.state.world_size) if record.split else 1)

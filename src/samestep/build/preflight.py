@@ -12,7 +12,6 @@ from torch import Tensor
 
 from samestep import pulse
 from samestep.build import sharding
-from samestep.build.data import virtual_devices
 from samestep.build.model import learns
 from samestep.build.optimizer import (
     batches_per_epoch,
@@ -34,20 +33,20 @@ from samestep.hooks import overrides, replaced
 from samestep.lightnings import is_a
 from samestep.streams.lanes import is_live
 from samestep.task import Task
-from samestep.turns.record import DeviceRecord
 
 log = logging.getLogger(__name__)
 
 
-def check(job: Job, model: Task, sources: Sources, obstacle: str = "") -> None:
-    """Try now what Lightning would try only once the run has begun. `obstacle` keeps the model from turns."""
+def check(job: Job, model: Task, sources: Sources) -> None:
+    """Try now what Lightning would try only once the run has begun."""
     if not (learns(model) and sources.train):
         return
     trainer, best = job.settings.trainer, job.settings.best
     callbacks = build_callbacks(job)
     build_trainer(job, callbacks)
-    sharding.check(job, callbacks, obstacle)
-    virtual_devices(job, DeviceRecord(), obstacle)
+    sharding.check(job, callbacks)
+    if sharding.is_sharded(job) and not model.automatic_optimization:
+        raise UserError("trainer.fsdp does not go with automatic_optimization=False. Leave one of them out.")
     batches = batches_per_epoch(trainer, sources.train.length)
     plateau = "monitor" in build_schedule(job, build_optimizer(job, model), batches)
     steps = steps_of(trainer, batches)

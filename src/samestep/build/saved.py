@@ -69,7 +69,7 @@ def restore(
         loader={"batch_size": batch_size, "lanes_per_device": lanes},
         trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
     )
-    sharding.check(job, [], "")
+    sharding.check(job, [])
     state = TrainingState.of(checkpoint)
     job = _with_virtual_devices(job, stored, state.devices, given.loader.batch_size)
     if not saved.config:
@@ -136,8 +136,7 @@ def fill(model: Task, checkpoint: Checkpoint, path: Path | str, strict: bool | N
 
 def _with_virtual_devices(job: Job, stored: Config, devices: DeviceRecord, batch_size: int | None) -> Job:
     """Cut the batches as the run did, so that they fit in the same memory and give the same scores."""
-    took_more = devices.can_move and devices.count > Ranks.world().world_size
-    if job.settings.virtual_devices is None and (devices.fixed or took_more):
+    if job.settings.virtual_devices is None and (devices.fixed or devices.count > 1):
         job = job.changed(virtual_devices=devices.count)
     if job.settings.virtual_devices and not batch_size and stored["loader"].get("per_device"):
         job = job.changed(loader={"per_device": True})

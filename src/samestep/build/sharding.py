@@ -15,7 +15,6 @@ from samestep.lightnings import is_a
 from samestep.sharding.blocks import blocks_of, with_own_weights
 from samestep.sharding.scratch import parameters_on_disk
 from samestep.task import Task
-from samestep.turns.obstacles import refusal
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +35,13 @@ def building(job: Job) -> AbstractContextManager[None]:
     return parameters_on_disk() if is_sharded(job) else nullcontext()
 
 
-def check(job: Job, callbacks: list[Any], obstacle: str) -> None:
+def check(job: Job, callbacks: list[Any]) -> None:
     """Refuse what cannot be sharded."""
     if not is_sharded(job):
         return
     settings = job.settings
-    if obstacle:
-        raise refusal("trainer.fsdp", obstacle)
+    if settings.trainer.sync_batchnorm:
+        raise UserError("trainer.fsdp does not go with trainer.sync_batchnorm. Leave one of them out.")
     if str(precision := devices.precision(settings.trainer)) in ("16", "16-mixed", "16-true", "bf16-true"):
         raise UserError(f"trainer.fsdp does not go with the precision {precision}. Use bf16-mixed, 32 or 64.")
     if not settings.trainer.use_distributed_sampler:

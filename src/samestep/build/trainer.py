@@ -1,6 +1,7 @@
 """From the `trainer` and `callbacks` groups to Lightning's `Trainer`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from samestep.compat.refusals import check_callbacks
 from samestep.config.instantiate import blaming_config, instantiate
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.resume.internals import loops
+from samestep.turns.strategy import Options, use_lockstep
 
 # A run has its own version of each of these.
 _OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
@@ -32,6 +35,7 @@ def build_trainer(
     folder: Path | None = None,
     alone: bool = False,  # without the other ranks, as a federated client trains
     sharded: Any = None,  # a model's `sharded`
+    virtual: VirtualDevices = VirtualDevices(),
 ) -> Trainer:
     settings = job.settings.trainer
     options = job.cfg["trainer"] | dict.fromkeys(_OFF, False) | {"max_time": None, "default_root_dir": folder}
@@ -41,17 +45,15 @@ def build_trainer(
     distributed = Ranks.world().world_size > 1 and not alone
     options["plugins"] = [TorchElasticEnvironment() if distributed else LightningEnvironment()]
     options = {key: value for key, value in options.items() if key not in _OURS}
-    ddp: dict[str, Any] = {
-        "gradient_as_bucket_view": True,
-        "find_unused_parameters": settings.find_unused_parameters,
-    }
+    options["deterministic"] = "warn" if settings.deterministic == "warn" else None  # the strategy sees to it
+    ddp: dict[str, Any] = {}
     if distributed and options["accelerator"] == "cuda" and devices.sees_only_its_own():
         ddp["parallel_devices"], options["devices"] = [torch.device("cuda", 0)] * devices.count(settings), 1
     options["strategy"] = DDPStrategy(**ddp) if distributed else "auto"
     if sharded:
         from samestep.sharding.strategy import ShardedStrategy
 
-        options["strategy"] = ShardedStrategy(sharded, bool(job.settings.virtual_devices), **ddp)
+        options["strategy"] = ShardedStrategy(sharded, settings.is_deterministic, **ddp)
     for saver in [each for each in callbacks if isinstance(each, Checkpoint)]:
         options["enable_checkpointing"] = True
         if isinstance(saver, ModelCheckpoint) and saver.dirpath is None and folder:
@@ -61,6 +63,9 @@ def build_trainer(
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses a trainer.* setting: {error}") from error
     loops.count_a_batch_as_one_step(trainer)
+    skip_steps = () if alone else job.settings.resume.skip_steps or ()
+    lockstep = Options(lambda: virtual, settings.is_deterministic, skip_steps=skip_steps)
+    use_lockstep(trainer, replace(lockstep, say=None) if alone else lockstep)
     return trainer
 
 

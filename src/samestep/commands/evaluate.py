@@ -32,7 +32,7 @@ from samestep.runs.folder import path_for
 from samestep.runs.identity import short_digest
 from samestep.runs.outputs import Output
 from samestep.task import Task
-from samestep.turns.callback import OnVirtualDevices
+from samestep.turns.record import warn_of_idle
 
 
 def evaluate(job: Job) -> Result:
@@ -41,7 +41,8 @@ def evaluate(job: Job) -> Result:
     split, own_data = asked.split, not job.settings.dataset
     job, model, saved, state = restore(job)
     require_same_inputs(job, saved)
-    set_threads(fixed=bool(job.settings.virtual_devices))  # the checkpoint may have named them
+    set_threads(named=state.devices.fixed or job.sets("virtual_devices"))
+    devices = virtual_devices(job, state.devices)
     data, ranks = read_data(job), Ranks.world()
     if getattr(data, split) is None:
         other = "val" if split == "test" else "test"
@@ -74,11 +75,13 @@ def evaluate(job: Job) -> Result:
 
     sources, prologue = Sources(test=evaluation_sources(job, "test", getattr(data, split))), Prologue()
     prepare(sources)
-    # A stream is read in the run's lanes, since packing cuts it in another way for each number of them.
-    has_lanes = any(source.is_stream for source in sources.test)
-    devices = virtual_devices(job, state.devices, has_lanes=True) if has_lanes else None
+    warn_of_idle(
+        devices.count,
+        ranks,
+        f"With virtual_devices={ranks.world_size} all work, and the scores may round otherwise.",
+    )
     datamodule = build_datamodule(job, sources, prologue, devices)
-    trainer = build_trainer(job, [prologue, OnVirtualDevices()], sharded=model.sharded)
+    trainer = build_trainer(job, [prologue], sharded=model.sharded, virtual=devices)
     scores = scores_of_test(trainer, model, datamodule, of_the_model(state))
     pulse.rest()
     pictures = for_the_report(job, model, lambda: pictures_of_test(model, sources))

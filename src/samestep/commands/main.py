@@ -60,6 +60,7 @@ def _hydra_task(work: Callable[[Job], Result], config_name: str, command: list[s
     try:
         try:
             job = replace(command_line.job_from(work, config_name, cfg, state), command=command)
+            job = replace(job, most_devices=command_line.most_devices(job, state))
         except OmegaConfBaseException as error:
             raise UserError(command_line.explained(error)) from error
         if not job.sweep_folder:

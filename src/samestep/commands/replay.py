@@ -67,7 +67,7 @@ def replay(job: Job) -> Result:
             f"{shown(path)} is a copy of the parent's. Name a checkpoint that the fork has saved."
         )
     traced = list(salvage.trace_lines(run.path / "trace.jsonl", settings.step)) if is_its_run else []
-    set_threads(fixed=bool(saved.config.get("virtual_devices")))
+    set_threads(named=bool(saved.config.get("virtual_devices")))
     data = read_data(job)
     if has_other_splits(data, saved):
         raise UserError(

@@ -1,6 +1,7 @@
 """Training, from reading the data to testing the best checkpoint. Every rank runs `train`."""
 
 import logging
+import shlex
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
@@ -32,6 +33,7 @@ from samestep.config.job import Job, Result
 from samestep.data.module import Sources
 from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.forks.fork import Fork
 from samestep.hooks import overrides
@@ -52,7 +54,7 @@ from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
 from samestep.runs.run import Run, claim_run
 from samestep.task import Task
-from samestep.turns.obstacles import obstacle_in
+from samestep.turns.record import warn_of_idle
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +78,7 @@ def _train(job: Job) -> Result:
     job, data = for_cross_validation(job, as_read)
     model, description = build_model(job, data.facts)
     sources = build_sources(job, data)
-    obstacle = obstacle_in(model, bool(job.settings.trainer.sync_batchnorm))
-    preflight.check(job, model, sources, obstacle)
+    preflight.check(job, model, sources)
     pruning = Pruning(job) if job.settings.best.pruner and job.sweep_folder else None
 
     # Claim the run's folder, which the settings and the data decide.
@@ -92,7 +93,7 @@ def _train(job: Job) -> Result:
         reads_weights=Ranks.world().rank == 0,
         contents=contents,
     )
-    if factor := earlier_batch_factor(job, identify, can_take_turns=not obstacle):
+    if factor := earlier_batch_factor(job, identify):
         sources = build_sources(job, data, factor)
     identity = identify(factor or batch_factor(job))
     fork = Fork(job, identity, model, description.facts, sources)
@@ -104,10 +105,8 @@ def _train(job: Job) -> Result:
         run.begin()  # from here on, a stop signal waits for a checkpoint
 
         # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
-        devices = virtual_devices(
-            job, resume.state.devices, obstacle, bool(sources.train and sources.train.is_streamed)
-        )
-        trainer = _trainer(run, resume, sources, model, pruning)
+        devices = _virtual_devices(run, resume, sources)
+        trainer = _trainer(run, resume, sources, model, pruning, devices)
         datamodule = build_datamodule(job, sources, resume, devices, reloading(job, data, factor))
         if learns(model):
             with advising_a_replay(job, run.folder.path):
@@ -164,7 +163,6 @@ def _start_or_continue(
         background=settings.resume.background,
         keep_every_n_steps=settings.resume.keep_every_n_steps,
         keep_best=settings.best.keep,
-        skip_steps=settings.resume.skip_steps or (),
     )
     description = run.described(description)
     state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
@@ -173,13 +171,45 @@ def _start_or_continue(
     folder = run.folder.path if run.ranks.rank == 0 else None
     history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
     on_save = partial(_record_progress, run)
-    resume = ExactResume(run.store, policy, state, history, start, on_save, settings.compile)
+    resume = ExactResume(run.store, policy, state, history, start, on_save)
     resume.saves_at_once = is_parents
     return model, resume
 
 
+def _virtual_devices(run: Run, resume: ExactResume, sources: Sources) -> VirtualDevices:
+    """result.json has them from the first start on, and so also before there is a checkpoint."""
+    job, record, folder = run.job, resume.state.devices, run.folder
+    if not resume.start:
+        first = run.ranks.on_rank_zero(lambda: folder.read("result.json"))
+        record.count, record.threads = first.get("virtual_devices", 0), first.get("threads", 0)
+        record.split = job.settings.trainer.use_distributed_sampler
+    devices = virtual_devices(job, record, resume.start["global_step"] if resume.start else 0)
+    run.ranks.on_rank_zero(lambda: folder.update_result(virtual_devices=record.count, threads=record.threads))
+
+    named = ("virtual_devices=", "run.dir=", "resume.fork=", "resume.path=")
+    command = [each for each in job.command if not each.startswith(named)]
+    command.append(f"virtual_devices={run.ranks.world_size}")
+    fork = [*command, f"resume.fork={shown(run.store.last)}"]
+    can_fork = resume.start and not (
+        job.settings.loader.per_device or (sources.train and sources.train.is_streamed)
+    )
+    ways = (
+        [f"To go on from here on all, which changes the mathematics:\n  {shlex.join(fork)}\n"]
+        if can_fork
+        else []
+    )
+    ways.append(f"To start anew on all:\n  {shlex.join(command)}")
+    warn_of_idle(record.count, run.ranks, "" if job.sweep_folder else "".join(ways))
+    return devices
+
+
 def _trainer(
-    run: Run, resume: ExactResume, sources: Sources, model: Task, pruning: Pruning | None
+    run: Run,
+    resume: ExactResume,
+    sources: Sources,
+    model: Task,
+    pruning: Pruning | None,
+    devices: VirtualDevices,
 ) -> pl.Trainer:
     best = run.job.settings.best
     callbacks = [ValidationNames(), *build_callbacks(run.job)]
@@ -198,6 +228,7 @@ def _trainer(
         [*run.trackers, resume.history],
         run.folder.path,
         sharded=model.sharded,
+        virtual=devices,
     )
 
 

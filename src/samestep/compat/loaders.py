@@ -4,19 +4,22 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
 import torch.utils.data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler
 
+from samestep.compat.per_device import Joined
 from samestep.compat.samplers import LiveSampler, Resized, ShardedSampler
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader, Supervisor
 from samestep.data.plan import Sampler
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import (
+    KeyPath,
     Source,
     Unplanned,
     is_stream,
@@ -63,27 +66,38 @@ class ScriptLoader(Loader):
         return self.given[key]
 
 
+@dataclass(frozen=True)
+class Conversion:
+    devices: VirtualDevices
+    ranks: Ranks  # the real ones, also where all but the first idle
+    cuts_again: bool = False  # for a stored run: see `TrainingState.cuts_parts_again`
+    pads: bool = True  # whether an epoch has as many steps as under a `DistributedSampler`
+    scale: Fraction | int = 1  # of each batch size, for a script that divides it by its real devices
+
+
 def convert(
     loaders: Any,
-    devices: VirtualDevices,
+    how: Conversion,
     supervisor: Supervisor,
     mode: str,
     inner: str,
     training: bool = True,
-    cuts_again: bool = False,
-    pads: bool = True,
+    by_turn: dict[int, Any] | None = None,
 ) -> ScriptLoader:
     """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
 
-    With `pads`, an epoch has as many steps as under a `DistributedSampler`. `cuts_again` is for a stored run: see
-    `TrainingState.cuts_parts_again`.
+    If each virtual device follows loaders of its own, `by_turn` has them for this rank's.
     """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
     purpose = "train" if training else "evaluate"
-    sources = mapped(
-        loaders,
-        lambda path, each: _source(name_of(path, purpose), each, devices, seed, cuts_again, pads),
-    )
+
+    def source(path: KeyPath, loader: Any) -> Source:
+        if not by_turn:
+            return _source(name_of(path, purpose), loader, how, seed)
+        own = {turn: dict(leaves(each))[path] for turn, each in by_turn.items()}
+        return _joined(name_of(path, purpose), own, how, seed)
+
+    sources = mapped(loaders, source)
     flat = [loader for _, loader in leaves(loaders)]
     busiest = max(flat, key=lambda loader: loader.num_workers)  # all sources share one set of workers
     options = {
@@ -92,7 +106,7 @@ def convert(
     loader = ScriptLoader(
         Combination(sources, mode, inner, seed),
         (seed, purpose),
-        devices,
+        how.devices,
         supervisor,
         training,
         num_workers=busiest.num_workers,
@@ -120,10 +134,27 @@ def shards_by_rank(sampler: Any) -> bool:
     )
 
 
-def _source(
-    name: str, loader: Any, devices: VirtualDevices, seed: int, cuts_again: bool, pads: bool
-) -> Source:
+def is_plainly_distributed(loader: Any) -> bool:
+    """Whether it has torch's own `DistributedSampler`, for which one of our samplers stands in."""
+    is_cut = type(getattr(loader, "batch_sampler", None)) is torch_data.BatchSampler
+    return is_cut and type(own_sampler(loader)) is DistributedSampler
+
+
+def _joined(name: str, by_turn: dict[int, Any], how: Conversion, seed: int) -> Source:
+    alone = replace(how, devices=VirtualDevices(), ranks=Ranks())
+    made = {id(each): _source(name, each, alone, seed) for each in dict.fromkeys(by_turn.values())}
+    parts = {turn: made[id(each)] for turn, each in by_turn.items()}
+
+    sampler, first = (
+        Joined({turn: each.sampler for turn, each in parts.items()}, how.devices),
+        next(iter(parts.values())),
+    )
+    return replace(first, sampler=sampler, remake=None, batches_per_step=how.devices.count, by_device=parts)
+
+
+def _source(name: str, loader: Any, how: Conversion, seed: int) -> Source:
     _require_plain(name, loader)
+    devices = how.devices
     dataset, order, seed = loader.dataset, own_sampler(loader), derive_seed(seed, name)
     collate, batches = loader.collate_fn, loader.batch_sampler
     source = partial(
@@ -132,11 +163,15 @@ def _source(
     if batches is None:  # batch_size=None: each of the sampler's keys gives a whole batch
         collate = partial(_only_sample, collate)
     if is_stream(dataset):
-        size, workers = (loader.batch_size or 1) * devices.count, loader.num_workers
+        size, workers = max(1, int((loader.batch_size or 1) * how.scale)) * devices.count, loader.num_workers
         return source(Unplanned(size_of(dataset), size, seed, loader.drop_last, workers=workers), collate)
     is_cut = type(batches) is torch_data.BatchSampler  # from a sampler of single keys
-    if is_cut and _is_torchs_own(order, dataset, devices.ranks):
-        make = partial(_our_sampler, batches, dataset, devices, seed, pads)
+    if is_cut and how.scale != 1:
+        batches = torch_data.BatchSampler(
+            order, max(1, int(batches.batch_size * how.scale)), batches.drop_last
+        )
+    if is_cut and _is_torchs_own(order, dataset, (how.ranks.world_size, devices.count)):
+        make = partial(_our_sampler, batches, dataset, devices, seed, how.pads)
         return source(make(), collate, remake=make)
 
     options: dict[str, Any] = {"seed": seed, "batched": batches is not None and not is_cut}
@@ -146,15 +181,14 @@ def _source(
     if shards_by_rank(order):
         inner = getattr(order, "sampler", None)
         known = isinstance(order, DistributedSampler) or isinstance(inner, DistributedSampler)
-        again = cuts_again and not known and devices.ranks.world_size > 1
-        _warn_of_sharding(type(order).__name__, devices)
-        return source(
-            ShardedSampler(order, devices, again, **options), collate, batches_per_step=devices.count
-        )
+        again = how.cuts_again and not known and how.ranks.world_size > 1
+        _warn_of_sharding(type(order).__name__, how)
+        sampler = ShardedSampler(order, replace(devices, ranks=how.ranks), again, **options)
+        return source(sampler, collate, batches_per_step=devices.count)
     if is_cut:
         options["batch_size"] *= devices.count
-    sampler = LiveSampler(order, **options, shares=devices.count if is_cut and pads else 1)
-    return source(sampler, collate, batches_per_step=1 if is_cut else devices.count)
+    live = LiveSampler(order, **options, shares=devices.count if is_cut and how.pads else 1)
+    return source(live, collate, batches_per_step=1 if is_cut else devices.count)
 
 
 def _require_plain(name: str, loader: Any) -> None:
@@ -170,10 +204,10 @@ def _require_plain(name: str, loader: Any) -> None:
         require_samples(f"The data set of {name!r}", loader.dataset)
 
 
-def _is_torchs_own(order: Any, dataset: Any, ranks: Ranks) -> bool:
+def _is_torchs_own(order: Any, dataset: Any, world_sizes: tuple[int, ...]) -> bool:
     """Whether it takes each sample once, so that one of our samplers can stand in for it."""
     if type(order) is DistributedSampler:
-        return order.num_replicas == ranks.world_size and len(order.dataset) == len(dataset)  # type: ignore[arg-type]
+        return order.num_replicas in world_sizes and len(order.dataset) == len(dataset)  # type: ignore[arg-type]
     is_plain = type(order) in (torch_data.RandomSampler, torch_data.SequentialSampler)
     return (
         is_plain
@@ -199,11 +233,11 @@ def _our_sampler(batches: Any, dataset: Any, devices: VirtualDevices, seed: int,
     return Resized(whole, min(each, steps * batches.batch_size) * count)
 
 
-def _warn_of_sharding(name: str, devices: VirtualDevices) -> None:
-    if devices.fixed and devices.ranks.rank == 0:
+def _warn_of_sharding(name: str, how: Conversion) -> None:
+    if how.devices.count != how.ranks.world_size and how.ranks.rank == 0:
         log.warning(
-            f"{name} cuts the data by the real devices. Another count of them gives the same model only if their "
-            "parts, zipped, make the same order."
+            f"{name} was made for the real devices. Their parts are zipped and dealt again, which may not be the order "
+            f"that {how.devices.count} would have had. Make it in train_dataloader, which runs for each virtual device."
         )
 
 
@@ -256,7 +290,11 @@ class ConcatLoader(DataLoader[Any]):
             raise UserError(f"ConcatLoader takes a dict of DataLoaders, not a {type(self.loaders).__name__}.")
         epochs = _EpochCounter(arguments)
         self._loader = convert(
-            self.loaders, VirtualDevices(ranks, ranks.world_size), epochs, "concat", self.mode
+            self.loaders,
+            Conversion(VirtualDevices(ranks, ranks.world_size), ranks),
+            epochs,
+            "concat",
+            self.mode,
         )
         self._predicting = trainers.is_for_prediction(given)
         workers = self._loader.num_workers or 0

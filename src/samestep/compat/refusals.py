@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 
 from samestep.errors import RunError, UserError
 from samestep.lightnings import is_a
-from samestep.resume.internals import strategies
+from samestep.resume.internals import trainers
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def check(trainer: Any, model: Any) -> None:
         )
     check_callbacks(trainer.callbacks)
     strategy = trainer.strategy
-    spawns = strategies.start_method(trainer) in ("spawn", "forkserver")
+    spawns = trainers.start_method(trainer) in ("spawn", "forkserver")
     if spawns or is_a(strategy, *(f"strategies.{name}" for name in _SHARDED)):
         raise UserError(
             f"samestep.fit cannot resume a {type(strategy).__name__} that "
@@ -38,8 +38,6 @@ def check(trainer: Any, model: Any) -> None:
         )
     if not trainer.is_global_zero:
         return
-    if strategies.ddp_options(trainer).get("static_graph") and trainer.num_devices * trainer.num_nodes > 2:
-        log.warning("With static_graph=True, the first steps after a resume round in another way.")
     if not isinstance(trainer.val_check_interval, int | float):
         log.warning("val_check_interval is a time, so validations and all that they steer will not repeat.")
 

@@ -66,10 +66,10 @@ class TorchSampler(Sampler):
                 raise UserError(
                     f"The batch sampler {self.name} yielded an empty batch. Leave such batches out."
                 )
-            return _plan([key for batch in items for key in batch], np.cumsum([0, *map(len, items)]))
+            return plan_of([key for batch in items for key in batch], np.cumsum([0, *map(len, items)]))
         bounds = np.arange(self._batches_of(len(items)) + 1) * self.batch_size
         items = list(islice(cycle(items), bounds[-1])) if self.drop_last else items
-        return _plan(items, np.minimum(bounds, len(items)))
+        return plan_of(items, np.minimum(bounds, len(items)))
 
     def _items(self, turn: int) -> list[Any]:
         if self._first is not None and turn == 0:
@@ -177,7 +177,7 @@ class ShardedSampler(LiveSampler):
             steps = [order[start : start + size] for start in range(0, len(order), size)]
             steps = steps[: self._batches_of(math.ceil(len(order) / count))]
             order = [step[device::count] for step in steps for device in range(min(count, len(step)))]
-        return _plan([key for batch in order for key in batch], np.cumsum([0, *map(len, order)]))
+        return plan_of([key for batch in order for key in batch], np.cumsum([0, *map(len, order)]))
 
 
 class Resized(Sampler):
@@ -193,7 +193,7 @@ class Resized(Sampler):
         return Plan.cut(np.resize(self.base.order(turn), self.cut.size), self.cut.batch_size, len(self))
 
 
-def _plan(keys: list[Any], bounds: np.ndarray) -> Plan:
+def plan_of(keys: list[Any], bounds: np.ndarray) -> Plan:
     """A data set's keys are usually its indices, but may be anything."""
 
     def is_index(key: Any) -> bool:

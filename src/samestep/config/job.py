@@ -29,6 +29,7 @@ class Job:
     sweep_folder: Path | None = None
     number: int = 0  # within its sweep
     earlier_trials: int | None = None  # in a search, how many jobs had ended before this one was drawn
+    most_devices: int = 0  # in a sweep over the number of devices, the largest
     quiet: bool = False
     probes: Sequence[Any] = ()  # callbacks that only watch the run, and so are no part of its identity
     only_continues: bool = False  # for a guess at a stored run's defaults: see runs/earlier.py

@@ -184,10 +184,10 @@ class TrainerSettings:
     limit_test_batches: float | None = setting(identity="always")
     overfit_batches: float | None = setting(identity="always")
     use_distributed_sampler: bool = setting(identity="never")
-    """False gives every rank every row, and the same result."""
+    """False gives every virtual device every row. A run keeps the value that it began with."""
     sync_batchnorm: Switch = setting(identity="always", default=False)
     find_unused_parameters: bool = setting(identity="never", default=True)
-    """DDP's option. False is faster where every step uses every parameter, and reentrant checkpointing needs it."""
+    """DDP's option. It has no effect, as a step may leave any parameter unused."""
     fsdp: bool = setting(identity="never", default=False)
     """Whether the ranks shard the model between them. See docs/large-models.md."""
     activation_checkpointing: bool = setting(identity="never", default=False)
@@ -200,10 +200,15 @@ class TrainerSettings:
     """How often trackers such as wandb get the loss. metrics.csv has every step."""
     enable_progress_bar: Switch = setting(identity="never")
     num_sanity_val_steps: int | None = setting(identity="never", default=None)
-    deterministic: Switch | Literal["warn"] = setting(identity="never", default=None)
+    deterministic: Switch | Literal["warn"] = setting(identity="never", default=True)
+    """False gives up the same bits, for the fastest kernels and the back end's own all-reduce."""
     benchmark: Switch = setting(identity="never", default=None)
     detect_anomaly: Switch = setting(identity="never", default=False)
     profiler: str | None = setting(identity="never", default=None)
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.deterministic is None or bool(self.deterministic)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,7 +220,7 @@ class Settings:
     seed: Index = setting(identity="always")
     """Every random choice follows from it."""
     virtual_devices: VirtualCount = setting(identity="if changed", default=None)
-    """Compute what this many devices would, on any number of real ones. See docs/virtual-devices.md."""
+    """Compute what this many devices would. By default, those of the first start. See docs/virtual-devices.md."""
     init_from: OptionalPath = setting(identity="always")
     """A file of weights to start from. A run's own checkpoint takes precedence."""
     compile: bool = setting(identity="never")

@@ -1,6 +1,6 @@
 """Loading a rank's rows of one batch, and dealing with the samples that fail."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from samestep import failures
 from samestep.data.source import Source
 from samestep.data.splits import Split, hook, unwrapped
 from samestep.elastic.rows import Rows
-from samestep.elastic.seeding import cpu_states, generator, reseed
+from samestep.elastic.seeding import generator, reseed
 from samestep.hooks import overrides
 
 SUBSTITUTES_TRIED = 50
@@ -42,20 +42,19 @@ class Loaded:
     data: Any  # None if a bad sample had no substitute, or if `collate` has left all samples out
     indices: np.ndarray
     bad: list[BadSample] = field(default_factory=list)
-    drew: bool = False  # whether random numbers were drawn for the batch as a whole
 
 
 class _HoldsNone(Exception):
     pass
 
 
-def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool, watch: bool = False) -> Loaded:
+def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loaded:
     """Load the rows. A failure comes back as a value, so that all ranks can stop at the same step.
 
-    `indices` is an array of objects if the data set's keys are no numbers. `watch` asks for `Loaded.drew`.
+    `indices` is an array of objects if the data set's keys are no numbers.
     """
     try:
-        return _load_batch(source, indices, rows, watch)
+        return _load_batch(source, indices, rows)
     except Exception as error:
         _raise_if_the_machines(error)
         # Try each sample alone. If none fails, the fault was temporary or is in `collate`, and then
@@ -76,11 +75,7 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool, watch:
     return Loaded(_load_batch(source, indices, rows).data if whole else None, indices, bad)
 
 
-def _load_batch(source: Source, indices: np.ndarray, rows: Rows, watch: bool = False) -> Loaded:
-    def watched(make_batch: Callable[[], Any]) -> Loaded:
-        before = cpu_states() if watch else None
-        return Loaded(make_batch(), indices, drew=watch and cpu_states() != before)
-
+def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
     dataset, within = source.dataset, indices.tolist()
     if indices.dtype != object:
         dataset, within = unwrapped(dataset, within)
@@ -89,17 +84,15 @@ def _load_batch(source: Source, indices: np.ndarray, rows: Rows, watch: bool = F
     checked = (lambda value: value) if allows_none else _without_none
     if overrides(dataset, Split, "load_batch"):
         reseed(*rows.key, rows.start)
-        return watched(lambda: checked(dataset.load_batch(np.array(within), rows.part(0, len(rows)))))
+        return Loaded(checked(dataset.load_batch(np.array(within), rows.part(0, len(rows)))), indices)
     if source.in_batches and getattr(dataset, "__getitems__", None):
         reseed(*rows.key, rows.start)
-        return watched(lambda: source.collate(dataset.__getitems__(within)))
+        return Loaded(source.collate(dataset.__getitems__(within)), indices)
     samples = []
     for row, index in enumerate(within, rows.start):
         reseed(*rows.key, row)
         samples.append(checked(dataset[index]))
-    if not collates_itself:
-        return Loaded(default_collate(samples), indices)
-    return watched(lambda: source.collate(samples))
+    return Loaded(source.collate(samples), indices)
 
 
 def _without_none(value: Any, name: str = "sample") -> Any:

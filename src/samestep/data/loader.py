@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
@@ -20,7 +21,7 @@ from samestep.data.splits import hook
 from samestep.data.step import Step, edges_of, rows_of, steps_of_rank
 from samestep.data.workers import Loading
 from samestep.elastic.ranks import cores_per_rank
-from samestep.elastic.rows import Learnt, Scope
+from samestep.elastic.rows import Rows, Scope
 from samestep.elastic.seeding import Key, reseed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
@@ -64,19 +65,22 @@ class _Fetcher(Dataset[Any]):
         for turn in step.turns:
             batches.append({})
             for name, rows in turn.rows.items():
-                source = self.sources[name]
+                source = self.sources[name].by_device.get(turn.device, self.sources[name])
                 internals.show_worker(source.dataset)
                 if source.set_epoch:
                     source.set_epoch(step.epoch)
                 indices = turn.keys.get(name, turn.indices[name])
-                loaded = fetch(source, indices, rows, self.replace, step.watched)
+                if rows.placeholder and source is not self.sources[name] and indices.dtype != object:
+                    indices = indices % len(
+                        source.dataset
+                    )  # they are device 0's, whose data set may be larger
+                loaded = fetch(source, indices, rows, self.replace)
                 batches[-1][name] = loaded.data
                 if name not in turn.keys:
                     turn.indices[name] = loaded.indices
                 if loaded.data is None:
                     turn.emptied.add(name)
                 step.bad += [sample for sample in loaded.bad if sample not in step.bad]
-                step.collate_draws |= loaded.drew
         return step, batches
 
 
@@ -89,7 +93,7 @@ class Loader:
     """Yields batches nested like their sources; under `concat` and `mix`, as `(batch, label)`.
 
     `step` describes the batch that was yielded last. That is the batch of the rank's first virtual device. If
-    the rank has several, `batches` holds them all, and `OnVirtualDevices` lets each take its turn.
+    the rank has several, `batches` holds them all, and the strategy lets each take its turn.
     """
 
     combination: Combination
@@ -112,14 +116,12 @@ class Loader:
         self.pin_memory = self.pin_memory and torch.cuda.is_available()
         self.step: Step
         self.batches: list[Any] = []
-        self.learnt = Learnt()
         # Whether to leave some devices out of a short batch, so that none has a single row.
         self.needs_pairs = False
-        self.watches_collate = self.training  # until the `Observer` has seen enough
         self._rows_block = ExitStack()
         self._loadings: list[Loading] = []
-        fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
-        self._loading, self._streamed = self._new_loading(fetcher, sources), self._streamed_steps()
+        self._fetcher = _Fetcher({source.name: source for source in sources}, self.replace_bad)
+        self._loading, self._streamed = self._new_loading(self._fetcher, sources), self._streamed_steps()
         self._planned: int | None = None  # the epoch
 
     def _new_loading(self, dataset: Dataset[Any], sources: list[Source]) -> Loading:
@@ -139,7 +141,7 @@ class Loader:
         for source in self.combination.sources:
             loading = self._new_loading(Pieces(source, self.replace_bad, self._while_waiting), [source])
             kind = StreamFeed if source.is_stream else IndexedFeed
-            feeds[source.name] = kind(source, self.key, self.devices, loading)
+            feeds[source.name] = kind(source, self.key, self.devices.sharing, loading)
         return StreamedSteps(self.combination, self.key, self.devices, feeds)
 
     @property
@@ -188,25 +190,43 @@ class Loader:
             pulse.beat()
             self.step = step
             self.supervisor.before_batch(self, step)
-            self.batches = [self.combination.assemble(step.entry, own) for own in batches]
-            if self.training and (self.devices.takes_turns or not self.combination.sources[0].plain):
-                # For None, Lightning would skip the step on this rank, and the others would wait for it.
-                self.batches = [() if batch is None else batch for batch in self.batches]
-            self.begin_turn(step)
+            self._hold(step, batches)
+            self._pass = this = object()
             try:
                 yield self.batches[0]
             finally:
-                if self.step is step:  # an abandoned pass ends only when it is garbage-collected
+                if self._pass is this:  # an abandoned pass ends only when it is garbage-collected
                     self.end_step()
+
+    def _hold(self, step: Step, batches: list[dict[str, Any]]) -> None:
+        self.batches = [self.combination.assemble(step.entry, own) for own in batches]
+        if self.training and not (self.devices.is_single and self.combination.sources[0].plain):
+            # For None, Lightning would skip the step on this rank, and the others would wait for it.
+            self.batches = [() if batch is None else batch for batch in self.batches]
+        self.begin_turn(step)
+
+    def even_out(self, step: Step) -> bool:
+        """Load this batch again, with as many rows for each virtual device. Returns whether that has changed it."""
+        sizes, sources = step.rows_by_device.values(), self.combination.sources
+        is_even = len(set(sizes)) == 1 and len(sizes) == self.devices.count
+        counts_once = not (self.training or sources[0].plain)  # a task's evaluation
+        if is_even or counts_once or self._streamed or any(source.by_device for source in sources):
+            return False
+        self._hold(*self._fetcher[next(self.steps(step.epoch, step.batch, even=True))])
+        return True
 
     def begin_turn(self, step: Step) -> None:
         """Make these rows the current ones, and seed the generators for their virtual device."""
-        self.end_step()
-        self.step, self.scope = step, Scope(self.devices, self.learnt)
+        scope = Scope(self.devices)
         for rows in step.rows.values():
-            rows.scope = self.scope
-        self._rows_block.enter_context(next(iter(step.rows.values())))
-        self.reseed(step.device)
+            rows.scope = scope
+        self.resume_turn(step, next(iter(step.rows.values())))
+        self.reseed(self.devices.shown_as(step.device))
+
+    def resume_turn(self, step: Step, rows: Rows) -> None:
+        self.end_step()
+        self.step, self.scope = step, rows.scope
+        self._rows_block.enter_context(rows)
 
     def reseed(self, *key: int | str) -> None:
         """Seed the generators for a part of the step."""
@@ -223,18 +243,22 @@ class Loader:
         """Close the latest batch's `with rows:` block. Otherwise only asking for the next batch would."""
         self._rows_block.close()
 
-    def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
-        """This rank's steps from batch `start` on. Nothing is loaded."""
+    def steps(self, epoch: int, start: int = 0, even: bool = False) -> Iterator[Step]:
+        """This rank's steps from batch `start` on. Nothing is loaded. See `rows_of` for `even`."""
         planned = self.combination.steps(0 if self.repeat_first_epoch else epoch, start)
         for batch, (entry, picks) in enumerate(planned, start):
             checksum = sum(pick.plan.checksum + pick.source.batches_per_step for pick in picks)
-            edges = [edges_of(pick, self.devices.count, self.needs_pairs) for pick in picks]
-            first = steps_of_rank(self.devices, edges, epoch, batch, entry, checksum)
-            first.watched = self.watches_collate
+            edges = [edges_of(pick, self.devices.sharing.count, self.needs_pairs) for pick in picks]
+            shares = (
+                [[max(np.diff(each).tolist()) * n for n in range(len(each))] for each in edges]
+                if even
+                else edges
+            )
+            first = steps_of_rank(self.devices, shares, epoch, batch, entry, checksum)
             for step in first.turns:
                 for pick, own_edges in zip(picks, edges, strict=True):
                     name = pick.source.name
-                    rows = rows_of(step.device, own_edges, (*self.key, name, epoch, batch))
+                    rows = rows_of(step.device, own_edges, (*self.key, name, epoch, batch), even)
                     indices = pick.plan.indices[own_edges[0] + rows.start : own_edges[0] + rows.stop]
                     rows.may_shrink = pick.source.collate is not default_collate
                     step.rows[name], step.indices[name] = rows, indices
@@ -278,7 +302,7 @@ class Loader:
 
 
 def _start_worker(sources: list[Source], worker: int) -> None:
-    for source in sources:
+    for source in dict.fromkeys(part for each in sources for part in each.by_device.values() or [each]):
         if source.init_worker:
             internals.show_worker(source.dataset)
             source.init_worker(worker)

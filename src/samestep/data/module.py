@@ -97,7 +97,7 @@ class DataModule(LightningDataModule):
         loader = Loader(
             combination,
             (self.seed, "train" if training else "evaluate"),
-            devices if turns else replace(devices, count=devices.ranks.world_size, fixed=False),
+            devices if turns else replace(devices, count=devices.ranks.world_size),
             self.supervisor,
             training,
             self.num_workers,

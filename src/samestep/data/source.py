@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -51,6 +51,9 @@ class Source:
     plain: bool = False  # whether it is a DataLoader's, whose keys and samples only its own code can judge
     in_batches: bool = False  # whether to load through the data set's `__getitems__`, if it has one
     init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
+    by_device: dict[int, "Source"] = field(
+        default_factory=dict
+    )  # where each virtual device loads from its own
 
     def __post_init__(self) -> None:
         self.is_stream = isinstance(self.sampler, Unplanned)

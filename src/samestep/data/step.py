@@ -30,8 +30,6 @@ class Step:
     emptied: set[str] = field(default_factory=set)  # the sources of which `collate` has left no sample
     bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
     is_missing: bool = False  # whether loading has failed or was given up
-    watched: bool = False  # whether to find out `collate_draws`
-    collate_draws: bool = False  # whether making a batch of them has drawn random numbers
     later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
     # Only where a source is a stream, and in a rank's first step:
     cursors: dict[str, Any] = field(default_factory=dict)  # from which the loader goes on after this batch
@@ -45,7 +43,7 @@ class Step:
     def weight_of(self, source: str) -> float:
         """A factor for one source's mean loss, where this device's share of that source is not its share of all."""
         rows, own = self.rows[source], self.rows_by_device.get(self.device, 0)
-        if own == 0:
+        if own == 0 or not rows.split:
             return 1
         return 0 if rows.placeholder else len(rows) * sum(self.rows_by_device.values()) / (rows.total * own)
 
@@ -54,14 +52,11 @@ def steps_of_rank(
     devices: VirtualDevices, edges: list[list[int]], epoch: int, batch: int, entry: int, checksum: int = 0
 ) -> Step:
     """The first of this rank's turns, with the others in it. `edges` has those of each source."""
-    sizes = [sum(each[index + 1] - each[index] for each in edges) for index in range(devices.count)]
+    sizes = [sum(each[index + 1] - each[index] for each in edges) for index in range(devices.sharing.count)]
+    sizes = sizes if devices.split else sizes * devices.count
     rows_by_device = {index: size for index, size in enumerate(sizes) if size}
-    # A rank for which no row is left still takes a step, since Lightning's ranks go in lockstep.
-    own = [index for index in devices.own if index in rows_by_device] or [devices.own.start]
-    if devices.sharded:  # and every turn, since each needs its shards
-        real = devices.ranks.world_size
-        own = [first + devices.ranks.rank for first in range(0, max(rows_by_device) + 1, real)]
-    weights = {index: rows_by_device.get(index, 0) * len(sizes) / sum(sizes) for index in own}
+    # A device for which no row is left still takes its turn, since the others may wait for it.
+    weights = {index: rows_by_device.get(index, 0) * len(sizes) / sum(sizes) for index in devices.turns}
     first, *later = (Step(epoch, batch, entry, checksum, *each, rows_by_device) for each in weights.items())
     first.later = later
     return first
@@ -83,11 +78,19 @@ def edges_of(pick: Pick, count: int, needs_pairs: bool = False) -> list[int]:
         if needs_pairs and size < 2 * count <= len(pick.plan[0]):
             sharing = max(1, size // 2)
         edges = [edges[0] + edge for edge in even_edges(size, sharing)]
+    if count == 1:
+        return [edges[0], edges[-1]]
     return edges + [edges[-1]] * (count + 1 - len(edges))
 
 
-def rows_of(device: int, edges: list[int], key: Key) -> Rows:
+def rows_of(device: int, edges: list[int], key: Key, even: bool = False) -> Rows:
+    """With `even`, each device has as many rows as the one with the most, and so repeats some of its neighbour's."""
     first, count = edges[0], len(edges) - 1
+    if even:
+        most = int(np.diff(edges).max())
+        start = min(edges[device if device < count else 0], edges[-1] - most) - first
+        return Rows(key, start, start + most, most * count, split=True, placeholder=device >= count)
+    device = device if count > 1 else 0
     placeholder = device >= count or edges[device] == edges[device + 1]
     start, stop = edges[:2] if placeholder else edges[device : device + 2]
     return Rows(key, start - first, stop - first, edges[-1] - first, count > 1, placeholder)

@@ -64,7 +64,7 @@ class StreamedSteps:
     def is_known_to_all(self, error: Exception) -> bool:
         """torch raises a worker's death at whatever line this rank is. The others then wait for its next round."""
         is_reported = any(feed.reported is error for feed in self.feeds.values())
-        return is_reported or isinstance(error, RunError) or self.devices.ranks.world_size == 1
+        return is_reported or isinstance(error, RunError) or self.devices.sharing.ranks.world_size == 1
 
     def _step(
         self, epoch: int, batch: int, entry: int, taken: dict[str, Round]
@@ -86,7 +86,7 @@ class StreamedSteps:
                 if not feed.source.is_stream:
                     numbers = traced[name]
                 step.indices[name] = np.asarray(numbers[rows.start : rows.stop])
-                is_first = rows.placeholder or step.device == 0
+                is_first = rows.placeholder or step.device == 0 or not self.devices.split
                 batches[-1][name] = placeholders[name] if is_first else each.data[step.device]
                 if batches[-1][name] is None:
                     step.emptied.add(name)
@@ -95,7 +95,8 @@ class StreamedSteps:
     def _edges(self, taken: Round) -> list[int]:
         """Virtual device 0 must have rows, as all follow its buffers. If its lane has ended, it takes the next."""
         sizes = [
-            taken.pieces[device].rows if device in taken.pieces else 0 for device in range(self.devices.count)
+            taken.pieces[device].rows if device in taken.pieces else 0
+            for device in range(self.devices.sharing.count)
         ]
         first = next(device for device, size in enumerate(sizes) if size)
         sizes[first], sizes[0] = 0, sizes[first]
@@ -104,7 +105,7 @@ class StreamedSteps:
     def _first_data(self, taken: Round) -> Any:
         """That of the first lane with rows. It is also the placeholder of every device without any."""
         holders = [device for device, piece in taken.pieces.items() if piece.rows]
-        data, ranks = taken.data.get(holders[0]), self.devices.ranks
-        if len(holders) == self.devices.count and self.devices.deals_evenly:
+        data, devices = taken.data.get(holders[0]), self.devices.sharing
+        if len(holders) == devices.count and devices.deals_evenly:
             return data
-        return next((each for each in ranks.all_gather(data) if each is not None), None)
+        return next((each for each in devices.ranks.all_gather(data) if each is not None), None)

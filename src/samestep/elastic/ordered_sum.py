@@ -7,15 +7,17 @@ gradients are added in one fixed binary tree, such as ((0 + 1) + (2 + 3)) + 4:
 2. An all-to-all, which does no arithmetic, gives each rank one slice of every subtree.
 3. Each rank finishes the tree for its slice, and an all-gather joins the slices.
 
-That moves as much data as an all-reduce. As in DDP, a bucket of gradients sets out while backward is still at
-work on the earlier layers. DDP's own reducer cannot do this: it fails on a parameter that one turn uses and the
-last does not, and leaves out those that were frozen when it was built.
+That moves as much data as an all-reduce. Two terms have the same sum in any order, so two ranks with one subtree each
+use that. As in DDP, a bucket of gradients sets out while backward is still at work on the earlier layers. DDP's own
+reducer cannot do this: it fails on a parameter that one turn uses and the last does not, and leaves out those that were
+frozen when it was built.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.elastic.virtual import VirtualDevices
+from samestep.elastic.world import real_group
 
 BUCKET_BYTES = 25 * 2**20
 _ALIGNMENT = 128  # elements. A GPU's kernels, as for a gradient's norm, round by a tensor's alignment.
@@ -38,7 +41,7 @@ class Subtree:
     first: int
     size: int
     values: Gradients
-    is_ours: bool = False  # not autograd's, which may give two parameters one and the same gradient
+    is_ours: bool = False  # whether its values may be added to in place
 
 
 def push(stack: list[Subtree], subtree: Subtree) -> None:
@@ -75,20 +78,25 @@ def total_of(stack: list[Subtree]) -> Gradients:
     return stack.pop().values
 
 
-class _Bucket:
-    """Parameters of one dtype whose gradients travel together."""
+def in_order(values: Sequence[Tensor], add: Callable[[Tensor, Tensor], Tensor] = torch.add) -> Tensor:
+    """The same tree, over a value from each virtual device."""
+    if len(values) == 1:
+        return values[0]
+    half = 2 ** ((len(values) - 1).bit_length() - 1)
+    return add(in_order(values[:half], add), in_order(values[half:], add))
 
-    def __init__(self, parameters: list[Tensor], devices: VirtualDevices, spare: Spare) -> None:
-        self.parameters, self.devices, self.spare = parameters, devices, spare
-        self.stack: list[Subtree] = []
+
+class _Bucket:
+    """Parameters of one dtype whose gradients travel together. `numbers` are their places among all."""
+
+    def __init__(
+        self, numbers: list[int], parameters: list[Tensor], devices: VirtualDevices, spare: Spare
+    ) -> None:
+        self.numbers, self.parameters, self.devices, self.spare = numbers, parameters, devices, spare
         self.sizes = [math.ceil(each.numel() / _ALIGNMENT) * _ALIGNMENT for each in parameters]
         self.slice = math.ceil(sum(self.sizes) / devices.ranks.world_size)
         self._pending: list[Any] = []
-
-    def skip_to(self, device: int) -> None:
-        """Fill in for the virtual devices before this one that have given nothing, as they had no row."""
-        for skipped in range(self.devices.own.start + sum(subtree.size for subtree in self.stack), device):
-            push(self.stack, Subtree(skipped, 1, [None] * len(self.parameters)))
+        self._received: list[list[Subtree]] = []
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         slots = zip(flat[: sum(self.sizes)].split(self.sizes), self.parameters, strict=True)
@@ -101,7 +109,7 @@ class _Bucket:
             return first.new_empty(size)
         key = id(first), purpose
         if key not in self.spare or (len(self.spare[key]), self.spare[key].dtype) != (size, first.dtype):
-            self.spare[key] = first.new_empty(size)
+            self.spare[key] = first.new_zeros(size)
         return self.spare[key]
 
     def _flattened(self, gradients: Gradients, number: int) -> Tensor:
@@ -113,24 +121,32 @@ class _Bucket:
                 view.copy_(gradient)
         return flat
 
-    def scatter(self, shapes: list[list[Subtree]]) -> None:
-        """Step 2. `shapes` has each rank's subtrees. One all-to-all carries the first of each, and so on."""
+    def scatter(self, own: list[Subtree]) -> None:
+        """Step 2. One all-to-all carries the first subtree of each rank, and so on. It waits for no other rank."""
+        shapes: list[list[Subtree]] = [[] for _ in range(self.devices.ranks.world_size)]
+        for rank, stack in enumerate(shapes):
+            for device in self.devices.of_rank(rank):
+                push(stack, Subtree(device, 1, []))
+        if not self.devices.ordered or list(map(len, shapes)) == [1, 1]:
+            self._whole = self._flattened(total_of(own) if own else [None] * len(self.parameters), 0)
+            self._pending.append(dist.all_reduce(self._whole, group=real_group(), async_op=True))
+            return
         self._received = shapes
         for number in range(max(map(len, shapes))):
-            sent = (
-                self._flattened(self.stack.pop(0).values, number) if self.stack else self._buffer("none", 0)
-            )
+            sent = self._flattened(own.pop(0).values, number) if own else self._buffer("none", 0)
             sizes = [self.slice if number < len(theirs) else 0 for theirs in shapes]
             received = self._latest = self._buffer(f"received {number}", sum(map(bool, sizes)))
             own_sizes = [len(sent) // len(shapes)] * len(shapes)
-            self._pending.append(dist.all_to_all_single(received, sent, sizes, own_sizes, async_op=True))
+            self._pending.append(dist.all_to_all_single(received, sent, sizes, own_sizes, real_group(), True))
             for theirs, piece in zip(shapes, received.split(sizes), strict=True):
                 if number < len(theirs):
                     theirs[number].values, theirs[number].is_ours = [piece], True
 
     def gather(self) -> None:
         """Step 3."""
-        self._wait()
+        if not self._received:
+            return
+        self.wait()
         stack: list[Subtree] = []
         subtrees = [subtree for theirs in self._received for subtree in theirs]
         if all(len(theirs) == 1 and theirs[0].size == subtrees[0].size for theirs in self._received):
@@ -140,142 +156,160 @@ class _Bucket:
                 push(stack, subtree)
         (own_slice,), self._received = total_of(stack), []
         assert own_slice is not None
-        self._whole = self._buffer("whole 0", self.devices.ranks.world_size)
+        self._whole, group = self._buffer("whole 0", self.devices.ranks.world_size), real_group()
+        slices = list(self._whole.split(self.slice))
         if self._whole.is_cpu:  # gloo's all-gather would copy everything once more
-            slices = self._whole.split(self.slice)
             slices[self.devices.ranks.rank].copy_(own_slice)
-            self._pending += [dist.broadcast(each, rank, async_op=True) for rank, each in enumerate(slices)]
+            self._pending += [dist.broadcast(each, rank, group, True) for rank, each in enumerate(slices)]
         else:
-            self._pending.append(
-                dist.all_gather(list(self._whole.split(self.slice)), own_slice, async_op=True)
-            )
+            self._pending.append(dist.all_gather(slices, own_slice, group, async_op=True))
 
-    def result(self) -> Sequence[Tensor | None]:
-        if self.devices.ranks.world_size == 1:
-            self.skip_to(self.devices.count)
-            return total_of(self.stack)
-        self._wait()
-        return self._views(self._whole)
+    def result(self) -> dict[int, Tensor | None]:
+        self.wait()
+        return dict(zip(self.numbers, self._views(self._whole), strict=True))
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         while self._pending:
             self._pending.pop(0).wait()
 
 
 class OrderedSum:
-    """Call `add` for each of this rank's turns, in the virtual devices' order, and then `result`.
+    """Call `add` after the backward pass of each of this rank's turns, in their order, and then `result`.
 
-    This overwrites the result of an earlier sum that had the same `spare`.
+    The gradients of the `expected` parameters, by their numbers, may be sent early: see `overlapping`. This
+    overwrites the result of an earlier sum that had the same `spare`.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], devices: VirtualDevices, spare: Spare) -> None:
-        self.parameters, self.devices = parameters, devices
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        devices: VirtualDevices,
+        spare: Spare,
+        expected: Collection[int] = (),
+    ) -> None:
+        self.parameters, self.devices, self.spare = parameters, devices, spare
         self.is_sparse: dict[int, bool] = {}  # by their numbers, for the parameters that were used
         self.late = False  # whether a gradient grew after it had been sent
-        self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
-        self._buckets = [_Bucket(group, devices, spare) for group in _groups(parameters)]
-        self._sent = 0  # buckets
+        self._stack: list[Subtree] = []
+        # Where ranks exchange, the last turn's gradients stay apart. So what was sent too early can be sent again.
+        self._last: Gradients = [None] * len(parameters)
+        self._expected = set(expected) if devices.ranks.world_size > 1 else set()
+        self._buckets, self._sent = self._buckets_of(self._expected), 0
 
-    def goes_back(self, is_needed: bool, has_loss: bool) -> bool:
-        """Whether to call `add` in this turn. Each rank decides alone."""
-        return is_needed
+    def add(self, device: int) -> None:
+        """Move the parameters' gradients into the sum, as those of this virtual device."""
+        gradients = [self._gradient(number) for number in range(len(self.parameters))]
+        for parameter in self.parameters:
+            parameter.grad = None
+        if device not in self.devices.own:
+            return
+        if device == self.devices.own[-1] and self.devices.ranks.world_size > 1:
+            self._last = gradients
+        else:
+            push(self._stack, Subtree(device, 1, _owned(gradients), is_ours=True))
 
-    def add(
-        self,
-        backward: Callable[[Tensor], None],
-        loss: Tensor,
-        device: int,
-        weight: float,
-        is_last: bool,
-        may_send: Callable[[], bool],
-    ) -> None:
-        """Run backward, and move the parameters' gradients into the sum as those of this virtual device."""
-        sends = is_last and weight and self.devices.ranks.world_size > 1
-        with self._sending(device, weight, may_send) if sends else nullcontext():
-            backward(loss)
-        for bucket in self._buckets[self._sent :]:
-            self._take(bucket, device, weight)
-        for bucket in self._buckets[: self._sent]:
-            self.late |= any(parameter.grad is not None for parameter in bucket.parameters)
+    def _gradient(self, number: int) -> Tensor | None:
+        if (gradient := self.parameters[number].grad) is None or not self.devices.own:
+            return None
+        self.is_sparse[number] = gradient.is_sparse
+        return gradient.detach().to_dense()
 
     @contextmanager
-    def _sending(self, device: int, weight: float, may_send: Callable[[], bool]) -> Iterator[None]:
-        """Around the rank's last backward pass: take and send each bucket as soon as its gradients are there.
+    def overlapping(self, may_send: Callable[[], bool]) -> Iterator[None]:
+        """Around the rank's last backward pass: send each bucket as soon as its gradients are there.
 
         `may_send` is false while another collective is still to come, as all ranks must keep one order.
-        Reentrant checkpointing may add to a gradient twice. Then `late` is set, and the sum is void.
         """
         ready: set[int] = set()
 
-        def on_gradient(parameter: Tensor) -> None:
-            ready.add(id(parameter))
+        def on_gradient(number: int, _: Tensor) -> None:
+            # Reentrant checkpointing may add to a gradient twice.
+            self.late |= number in ready and any(
+                number in each.numbers for each in self._buckets[: self._sent]
+            )
+            ready.add(number)
             for bucket in self._buckets[self._sent :]:
-                if not (may_send() and all(id(each) in ready for each in reversed(bucket.parameters))):
+                if not (all(each in ready for each in reversed(bucket.numbers)) and may_send()):
                     break
-                self._take(bucket, device, weight)
-                self._send_next()
+                self._send_next([self._gradient(each) for each in bucket.numbers])
 
         with ExitStack() as hooks:
-            for parameter in self.parameters:
-                hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
+            for number in self._expected:
+                if (parameter := self.parameters[number]).requires_grad:
+                    hook = parameter.register_post_accumulate_grad_hook(partial(on_gradient, number))
+                    hooks.callback(hook.remove)
             yield
 
     def send_the_rest(self) -> None:
-        while self.devices.ranks.world_size > 1 and self._sent < len(self._buckets):
-            self._send_next()
+        """Other ranks may have begun to send, and a GPU could wait for this one to join them."""
+        for bucket in self._buckets[self._sent :]:
+            self._send_next([self._last[number] for number in bucket.numbers])
 
-    def result(self, is_sparse: dict[int, bool]) -> list[tuple[Tensor, Tensor]]:
-        """Each parameter that was used, with its sum. `is_sparse` is that of all ranks together."""
-        self.send_the_rest()
-        for bucket in self._buckets[: self._sent]:
-            bucket.gather()
-        sums, addresses = [], set()
-        for bucket in self._buckets:
-            for parameter, total in zip(bucket.parameters, bucket.result(), strict=True):
-                if (number := self._numbers[id(parameter)]) not in is_sparse or total is None:
-                    continue
-                # On one rank, a sum of one term is still autograd's tensor, which may be part of another.
-                is_own = self._sent or (total.storage_offset() == 0 and total.data_ptr() not in addresses)
-                addresses.add(total.data_ptr())
-                # Fused optimisers need the parameter's layout.
-                if not is_own or total.stride() != parameter.stride():
-                    total = torch.empty_like(parameter).copy_(total)
-                sums.append((parameter, total.to_sparse(1) if is_sparse[number] else total))
+    def result(self, is_sparse: dict[int, bool], late: bool = False) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that was used, with its sum. The arguments are those of all ranks together."""
+        if self.devices.ranks.world_size == 1:
+            totals = dict(enumerate(total_of(self._stack)))
+        else:
+            totals = self._exchanged(set(is_sparse), late)
+        sums = []
+        for number in sorted(is_sparse):
+            parameter, total = self.parameters[number], totals[number]
+            assert total is not None
+            if total.stride() != parameter.stride():  # fused optimisers need the parameter's layout
+                total = torch.empty_like(parameter).copy_(total)
+            sums.append((parameter, total.to_sparse(1) if is_sparse[number] else total))
         return sums
 
-    def _take(self, bucket: _Bucket, device: int, weight: float) -> None:
-        gradients: Gradients = []
-        for parameter in bucket.parameters:
-            gradient, parameter.grad = parameter.grad if weight else None, None
-            if gradient is not None:
-                self.is_sparse[self._numbers[id(parameter)]] = gradient.is_sparse
-                gradient = gradient.to_dense() if weight == 1 else gradient.to_dense() * weight
-            gradients.append(gradient)
-        if device in self.devices.own:
-            bucket.skip_to(device)
-            push(bucket.stack, Subtree(device, 1, gradients))
+    def _exchanged(self, used: set[int], late: bool) -> dict[int, Tensor | None]:
+        self.send_the_rest()
+        if late or not used <= self._expected:
+            for bucket in self._buckets:
+                bucket.wait()
+            self._buckets, self._sent = self._buckets_of(used), 0
+            self.send_the_rest()
+        self._stack, self._last = [], []
+        for bucket in self._buckets:
+            bucket.gather()
+        return {number: total for bucket in self._buckets for number, total in bucket.result().items()}
 
-    def _send_next(self) -> None:
-        """This waits for no other rank, which may get here only after its backward pass."""
+    def _send_next(self, of_the_last_turn: Gradients) -> None:
         bucket = self._buckets[self._sent]
-        bucket.skip_to(self.devices.own.stop)
-        shapes: list[list[Subtree]] = [[] for _ in range(self.devices.ranks.world_size)]
-        for rank, stack in enumerate(shapes):
-            for device in self.devices.of_rank(rank):
-                push(stack, Subtree(device, 1, []))
-        bucket.scatter(shapes)
+        own = [
+            Subtree(each.first, each.size, [each.values[n] for n in bucket.numbers]) for each in self._stack
+        ]
+        if self.devices.own:
+            push(own, Subtree(self.devices.own[-1], 1, of_the_last_turn))
+        bucket.scatter(own)
         self._sent += 1
 
+    def _buckets_of(self, numbers: set[int]) -> list[_Bucket]:
+        """In about the order in which backward reaches them, which is from the last layer to the first."""
+        groups: list[list[int]] = []
+        filling: dict[torch.dtype, tuple[list[int], int]] = {}
+        for number in sorted(numbers, reverse=True):
+            parameter = self.parameters[number]
+            group, size = filling.get(parameter.dtype, ([], BUCKET_BYTES))
+            if size >= BUCKET_BYTES:
+                groups.append(group := [])
+                size = 0
+            group.append(number)
+            filling[parameter.dtype] = group, size + parameter.nbytes
+        return [
+            _Bucket(each, [self.parameters[n] for n in each], self.devices, self.spare) for each in groups
+        ]
 
-def _groups(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Buckets in about the order in which backward reaches them, which is from the last layer to the first."""
-    groups: list[list[Tensor]] = []
-    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
-    for parameter in reversed(parameters):
-        group, size = filling.get(parameter.dtype, ([], BUCKET_BYTES))
-        if size >= BUCKET_BYTES:
-            groups.append(group := [])
-            size = 0
-        group.append(parameter)
-        filling[parameter.dtype] = group, size + parameter.nbytes
-    return groups
+
+def _owned(gradients: Gradients) -> Gradients:
+    """Tensors that nothing else will write to, so that the sum can be taken in place.
+
+    Autograd may give two parameters parts of one tensor. And on a GPU, the next replay of a CUDA graph overwrites
+    the gradients that it has returned.
+    """
+    owned, addresses = list[Tensor | None](), set()
+    for each in gradients:
+        if each is not None:
+            if not each.is_cpu or each.storage_offset() or each.data_ptr() in addresses:
+                each = each.clone()
+            addresses.add(each.data_ptr())
+        owned.append(each)
+    return owned

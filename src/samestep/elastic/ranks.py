@@ -4,19 +4,21 @@ import io
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from samestep.elastic import doubling
+from samestep.elastic import doubling, world
 from samestep.errors import PeerFailed, RunError, Stopped
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Of the collectives on the CPU: one rank may prepare data for hours. A dead peer is noticed at once regardless.
 TIMEOUT = timedelta(days=1)
@@ -24,8 +26,19 @@ MOST_IN_A_RING = 8  # gloo's collectives pass from each rank to the next. More r
 
 
 @cache
-def _cpu_group(world: object) -> Any:
+def _cpu_group(of: object) -> Any:
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+def _among_the_ranks(method: Method) -> Method:
+    """Within a step, torch would take a virtual device's number for the rank."""
+
+    @wraps(method)
+    def really(ranks: "Ranks", *args: Any) -> Any:
+        with nullcontext() if ranks.world_size == 1 or world.is_real() else world.showing_the_real():
+            return method(ranks, *args)
+
+    return cast(Method, really)
 
 
 class _Packer(pickle.Pickler):
@@ -64,8 +77,10 @@ class Ranks:
 
     @classmethod
     def world(cls) -> "Ranks":
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+        group = world.real_group()
+        return cls(group.rank(), group.size()) if group else cls()
 
+    @_among_the_ranks
     def all_reduce_max(self, values: np.ndarray) -> np.ndarray:
         """The element-wise maximum over the ranks, in place."""
         if self.world_size > MOST_IN_A_RING:
@@ -74,6 +89,7 @@ class Ranks:
             dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, _cpu_group(dist.group.WORLD))
         return values
 
+    @_among_the_ranks
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.world_size > MOST_IN_A_RING:
@@ -83,6 +99,7 @@ class Ranks:
             dist.all_gather_object(values, value, _cpu_group(dist.group.WORLD))
         return values
 
+    @_among_the_ranks
     def all_to_all(self, values: list[T]) -> list[T]:
         """Send `values[r]` to rank r, and return what each rank has sent to this one."""
         group, packed = _cpu_group(dist.group.WORLD), [doubling.packed(value) for value in values]
@@ -92,6 +109,7 @@ class Ranks:
         dist.all_to_all_single(received, torch.cat(packed), sizes.tolist(), sent.tolist(), group=group)
         return [doubling.unpacked(each) for each in received.split(sizes.tolist())]
 
+    @_among_the_ranks
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank zero, and an empty list on the others."""
         values = [value] * self.world_size if self.rank == 0 else []
@@ -99,6 +117,7 @@ class Ranks:
             dist.gather_object(value, values or None, group=_cpu_group(dist.group.WORLD))
         return values
 
+    @_among_the_ranks
     def broadcast(self, value: T) -> T:
         """Rank zero's value. Large tensors travel beside its pickle, so that no rank holds them twice."""
         if self.world_size == 1:
@@ -142,16 +161,19 @@ def is_local_rank_zero() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-def cores_per_rank() -> int:
+def cores_per_rank(local_ranks: int = 0) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == Ranks.world().world_size > 1:
         share = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # srun may have bound this process to its cores already.
         return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", max(1, share))))
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, cores // max(local_ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
-def set_threads(fixed: bool) -> None:
-    """Rounding depends on the number of threads. With `fixed` virtual devices, it must not follow the ranks."""
+def set_threads(named: bool, devices: int = 0) -> None:
+    """For a new run. Rounding depends on their number, so `named` virtual devices have one on any machine.
+
+    The jobs of a sweep all take as many as the one with the most `devices` does.
+    """
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1 if fixed else cores_per_rank())
+        torch.set_num_threads(1 if named else cores_per_rank(devices))

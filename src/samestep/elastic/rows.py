@@ -1,61 +1,34 @@
 """A device's rows of the global batch, and the operations that make a loss independent of how it is split."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from samestep.elastic.exchange import Exchange
+from samestep.elastic import lockstep
 from samestep.elastic.noise import random_bits
+from samestep.elastic.ordered_sum import in_order
 from samestep.elastic.seeding import Key, derive_seed, generator
 from samestep.elastic.virtual import VirtualDevices
-from samestep.elastic.watch import Watch
 from samestep.errors import UserError
 
 
 @dataclass
-class Learnt:
-    """What a loader's steps have shown of the model. A call for noise has a name such as "encoder.dropout 2"."""
-
-    unbatched: set[str] = field(default_factory=set)  # the calls whose tensor has no batch axis
-    time_first: set[str] = field(default_factory=set)  # those whose rows are on the second axis
-    exchanges_in_hooks: bool = False  # whether it calls `mean` or `gather` outside its step
-
-
-@dataclass
 class Scope:
-    """What the functions below share during one pass of the model over one virtual device's rows."""
+    """What the functions below share during one virtual device's turn."""
 
     devices: VirtualDevices = field(default_factory=VirtualDevices)
-    learnt: Learnt = field(default_factory=Learnt)
-    in_step: bool = False  # and not in a hook before or after it
-    exchange: Exchange | None = None  # where virtual devices take turns
-    watch: Watch | None = None
-    learning: bool = False  # whether what the watch sees goes into `learnt`
-    calls: Counter[str] = field(default_factory=Counter)  # for noise, by name
     tickets: dict[int, tuple["Rows", str]] = field(default_factory=dict)  # see `noise_bits`
     batch_wide: str = ""  # names a call that would give another result on a larger batch
-
-    def turns(self) -> Exchange | None:
-        """For `mean` and `gather`: the exchange among the turns, or None under plain DDP."""
-        self.learnt.exchanges_in_hooks |= not self.in_step
-        if self.devices.takes_turns and self.exchange is None:
-            raise UserError(
-                "A hook calls samestep.mean or samestep.gather, but virtual devices that take turns meet only "
-                "within a step. Call it there, and keep the result in an attribute for the hook."
-            )
-        return self.exchange
 
 
 @dataclass
 class Rows:
     """The rows that one virtual device holds: `start` to `stop` of a global batch of `total`.
 
-    Within `with rows:` they are the current rows, to which `mean`, `gather` and dropout refer.
+    Within `with rows:` they are the current rows, to which `mean`, `gather` and noise refer.
 
     A device for which no row is left holds a `placeholder`, a copy of the first rows, so that it runs the same
     collectives as the others. `mean`, `gather` and evaluation leave it out.
@@ -101,18 +74,47 @@ def current() -> Rows | None:
     return _entered[-1] if _entered else None
 
 
-class _AllReduce(torch.autograd.Function):
-    """A sum over the ranks. Every rank's loss depends on it, so its gradient is summed over them too."""
+def concatenated(what: str, part: Tensor, devices: VirtualDevices) -> Tensor:
+    """Every virtual device's part, joined on the first axis. Gradients flow back to each."""
+    meetings = lockstep.running() or lockstep.Meetings(devices, part.device)
+    if not (lockstep.running() or devices.are_the_ranks):
+        raise UserError(
+            f"A hook calls {what}, but virtual devices that take turns meet only within a step. Call it there, and "
+            "keep the result in an attribute for the hook."
+        )
+    return _Concatenate.apply(part, meetings, what)
+
+
+class _Concatenate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, meetings: lockstep.Meetings, what: str) -> Tensor:
+        parts = meetings.meet(what, part.detach().clone(memory_format=torch.contiguous_format))
+        if len(shapes := {tuple(each.shape[1:]) for each in parts}) > 1:
+            raise UserError(
+                f"{what} got rows of the shapes {' and '.join(map(str, sorted(shapes)))} from different virtual "
+                "devices. Pad them to one fixed size, or pool them first."
+            )
+        ctx.meetings, ctx.what, ctx.sizes, ctx.own = meetings, what, [len(each) for each in parts], len(part)
+        return torch.cat(parts)
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        values = values.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(values)
-        return values
+    def backward(ctx: Any, of_whole: Tensor) -> tuple[Tensor, None, None]:
+        # A filler has given nothing, and gets the gradient of device 0.
+        return _SumOfParts.apply(of_whole, ctx.meetings, ctx.what, ctx.sizes)[: ctx.own], None, None
+
+
+class _SumOfParts(torch.autograd.Function):
+    """This device's part of each device's whole, added up. Each of the two functions is the other's gradient."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _AllReduce.apply(gradient)
+    def forward(ctx: Any, whole: Tensor, meetings: lockstep.Meetings, what: str, sizes: list[int]) -> Tensor:
+        ctx.meetings, ctx.what = meetings, what
+        pieces = whole.detach().clone(memory_format=torch.contiguous_format).split(sizes)
+        return in_order(meetings.deal(f"the gradient of {what}", pieces)).clone()
+
+    @staticmethod
+    def backward(ctx: Any, of_part: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Concatenate.apply(of_part, ctx.meetings, ctx.what), None, None, None
 
 
 @torch.compiler.disable
@@ -158,21 +160,14 @@ def mean(values: Tensor, counts: Tensor | None = None, *, mask: Tensor | None = 
     total = values.sum(dtype=dtype)
     count = total.new_full((), values.numel()) if counts is None else counts.sum(dtype=dtype)
     if rows is not None and rows.split:
-        if exchange := rows.scope.turns():
-            return _shared(exchange.mean(total, count))
-        total, count = _AllReduce.apply(torch.stack([total, count]))
-    return _shared(total / torch.where(count == 0, 1, count))
+        total, count = concatenated(
+            "samestep.mean", torch.stack([total, count])[None], rows.scope.devices
+        ).sum(0)
+    return total / torch.where(count == 0, 1, count)
 
 
 def _aligned(mask: Tensor, values: Tensor) -> Tensor:
     return mask.reshape(*mask.shape, *[1] * (values.ndim - mask.ndim))
-
-
-def _shared(result: Tensor) -> Tensor:
-    """Tell any watch that this result is the same on all devices."""
-    if (rows := current()) is not None and rows.scope.watch:
-        rows.scope.watch.share(result)
-    return result
 
 
 @torch.compiler.disable
@@ -190,72 +185,38 @@ def gather(values: Tensor) -> Tensor:
         return values
     rows.scope.batch_wide = "samestep.gather"
     if not rows.split:
-        return _shared(values.view_as(values)) if rows.scope.watch else values
+        return values
     if len(values) > len(rows) or (len(values) < len(rows) and not rows.may_shrink):
         raise ValueError(f"gather() takes one entry per row: got {len(values)} for {len(rows)} rows.")
-    own = values[:0] if rows.placeholder else values
-    if exchange := rows.scope.turns():
-        return _shared(exchange.concatenate(own, rows.total))
-    # Summing zero-padded parts is exact, and unlike all_gather it needs no equal sizes.
-    before, after = rows.start, rows.total - rows.start - len(own)
-    if rows.may_shrink:
-        ranks = rows.scope.devices.ranks
-        counts = ranks.all_gather(len(own))
-        before, after = sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])
-    padded = torch.cat([own.new_zeros(before, *own.shape[1:]), own, own.new_zeros(after, *own.shape[1:])])
-    if padded.dtype == torch.bool:
-        return _shared(_AllReduce.apply(padded.byte()).bool())
-    return _shared(_AllReduce.apply(padded))
+    return concatenated("samestep.gather", values[:0] if rows.placeholder else values, rows.scope.devices)
 
 
-def draw_ticket(generator: torch.Generator | None = None) -> int:
-    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
-
-
-def noise_bits(values: Tensor, name: str) -> Tensor:
+def noise_bits(values: Tensor) -> Tensor:
     """Uniform int32 numbers in the shape of `values`. Each row gets the same ones on any number of devices."""
     # Activation checkpointing rewinds the global generator before it runs a block again. So a call that draws
     # a ticket which has been drawn before is such a repeat, and must get the same noise.
-    ticket, rows = draw_ticket(), current()
+    ticket, rows = int(torch.randint(2**62, (), device="cpu")), current()
     if rows is None:
         return random_bits(ticket, values.shape, values.device, {})
     scope = rows.scope
     if ticket not in scope.tickets:
-        scope.calls[name] += 1
         unscoped = Rows(rows.key, rows.start, rows.stop, rows.total)  # or the two would keep each other alive
-        scope.tickets[ticket] = unscoped, f"{name} {scope.calls[name]}"
+        scope.tickets[ticket] = unscoped, f"noise {len(scope.tickets) + 1}"
     rows, call = scope.tickets[ticket]
-    if scope.learning and scope.watch and scope.watch.is_shared(values):
-        scope.learnt.unbatched.add(call)
     seed, shape, count = derive_seed(*rows.key, call), values.shape, len(rows)
-    if call in scope.learnt.unbatched or isinstance(values, torch.nn.Parameter) or not shape:
+    if isinstance(values, torch.nn.Parameter) or not shape:
         return random_bits(seed, shape, values.device, {})
-    if _is_time_first(shape, count, call, scope):
+    if len(shape) >= 3 and shape[1] == count != shape[0]:  # [time, batch, ...], the default of torch's layers
         return random_bits(seed, shape, values.device, {1: rows.start})
     if shape[0] % count == 0:  # a row may have been flattened into several
         by_row = torch.Size([count, shape[0] // count, *shape[1:]])
         return random_bits(seed, by_row, values.device, {0: rows.start}).reshape(shape)
-    if scope.watch and not scope.watch.is_shared(values):
-        scope.watch.note("draws noise for a tensor whose rows are not the batch's")
     return random_bits(seed, shape, values.device, {})
-
-
-def _is_time_first(shape: torch.Size, count: int, call: str, scope: Scope) -> bool:
-    """As in [time, batch, ...], the default of torch's layers. If both axes fit, the run's first step decides."""
-    if len(shape) < 3 or shape[1] != count:
-        return False
-    if shape[0] == count:
-        return call in scope.learnt.time_first
-    if scope.learning:
-        scope.learnt.time_first.add(call)
-    elif scope.watch and call not in scope.learnt.time_first:
-        scope.watch.note("has its rows on the second axis, which the run's first step did not show")
-    return True
 
 
 def _uniform(values: Tensor) -> Tensor:
     """In float32, and strictly between 0 and 1."""
-    return ((noise_bits(values, "noise") >> 9).float() + (2**22 + 0.5)) / 2**23
+    return ((noise_bits(values) >> 9).float() + (2**22 + 0.5)) / 2**23
 
 
 @torch.compiler.disable

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -37,7 +38,15 @@ def torch_states() -> list[torch.Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
-def cpu_states() -> list[object]:
-    """Likewise, of those of torch on the CPU, Python and NumPy. A loader's worker may call this."""
-    _, numbers, *position = np.random.get_state()
-    return [torch.get_rng_state().numpy().tobytes(), random.getstate(), np.array(numbers).tobytes(), position]
+def generator_states() -> Callable[[], None]:
+    """A function that puts all global generators back as they are now."""
+    pythons, numpys, (of_cpu, *of_gpu) = random.getstate(), np.random.get_state(), torch_states()
+
+    def restore() -> None:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        torch.set_rng_state(of_cpu)
+        if of_gpu:
+            torch.cuda.set_rng_state(of_gpu[0])
+
+    return restore

@@ -37,7 +37,6 @@ from samestep.resume.prologue import Prologue
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import identifying_settings, short_digest
 from samestep.task import LossFunction
-from samestep.turns.callback import OnVirtualDevices
 
 log = logging.getLogger(__name__)
 
@@ -138,11 +137,7 @@ class Client:
         before, number, epochs = self._restore(request), request.info["round"], self.settings.local_epochs
         max_steps, this_round = self.job.settings.trainer.max_steps, _Round(before, (number - 1) * epochs)
         steps_left = max(max_steps - before.steps, 1) if max_steps > 0 else -1
-        callbacks = [
-            this_round,
-            OnVirtualDevices(compiled=self.job.settings.compile, say=None),
-            *build_callbacks(self.job),
-        ]
+        callbacks = [this_round, *build_callbacks(self.job)]
         trainer = self._trainer(callbacks, max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
         self._anchor = {k: v.detach().clone() for k, v in self.model.named_parameters() if k in self._shared}
         sources = Sources(training_sources(self.job, self.data.train))
@@ -249,7 +244,8 @@ class _Round(Prologue):
         self.before, self.rows, self.lr = before, 0, 0.0
         self.loss_sum: Any = 0.0
 
-    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
         optimizer = trainer.optimizers[0]
         optimizer.load_state_dict(optimizer.state_dict() | {"state": self.before.optimizer})
         if self.before.loss_scale:  # or each round would skip its first steps to find the scale again

@@ -43,7 +43,7 @@ def run_rounds(
             "best.split=val, but the data has no val split. Use best.split=null for the last round."
         )
     device = torch.device(devices.accelerator(trainer))
-    now = machine.described(device, str(devices.precision(trainer)), run.ranks, threads_count=True)
+    now = machine.described(device, str(devices.precision(trainer)), run.ranks)
     if run.folder.start:
         checkpoint = loading.load(run.folder.start)
         study = Study.of(saved := TrainingState.of(checkpoint))

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import itertools
+import math
 import os
 import re
 import sys
@@ -223,6 +224,22 @@ def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, h
         number=number,
         earlier_trials=number - number % at_once if at_once else None,
     )
+
+
+def most_devices(job: Job, hydra: Any) -> int:
+    """The largest world size among the jobs of its sweep, as its command and `hydra.sweeper.params` tell."""
+    swept = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    largest = {key: job.cfg["trainer"][key] for key in ("devices", "num_nodes")}
+    is_swept = False
+    for argument in (*swept, *job.command):
+        if (name := re.match(r"\+*trainer\.(devices|num_nodes)=", argument)) and job.sweep_folder:
+            (override,) = OverridesParser.create().parse_overrides([argument])
+            if override.is_discrete_sweep():
+                values = override.sweep_iterator()
+                counts = [len(each) if isinstance(each, list) else each for each in values]
+                largest[name[1]] = max((each for each in counts if isinstance(each, int)), default=0)
+                is_swept = True
+    return math.prod(largest.values()) if is_swept and isinstance(largest["devices"], int) else 0
 
 
 def explained(error: Exception) -> str:

@@ -12,17 +12,24 @@ from typing import Any, TypeVar
 
 from samestep import pulse, signals
 from samestep.errors import Crash, Lost, PeerFailed, RunError, Stopped
-from samestep.stacks import Stacks
+from samestep.reporting import streams
+from samestep.stacks import Stacks, answer_to
 from samestep.watchdog import GRACE, Watchdog
 
 T = TypeVar("T")
 
+# On macOS, Lightning probes Metal, which can abort a forked process.
+START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
+
 
 def run_forked(
-    work: Callable[[], T], environments: list[dict[str, str]], watchdog: Watchdog | None = None
+    work: Callable[[], T],
+    environments: list[dict[str, str]],
+    watchdog: Watchdog | None = None,
+    method: str = "",
 ) -> T:
     """Call `work` in one process for each set of environment variables, and return the first one's result."""
-    context, watchdog = multiprocessing.get_context("fork"), watchdog or Watchdog()
+    context, watchdog = multiprocessing.get_context(method or START_METHOD), watchdog or Watchdog()
     processes: dict[int, Any] = {}
     pipes: dict[int, Connection] = {}
     with signals.deferred(), watchdog.watching() as stacks:
@@ -30,9 +37,12 @@ def run_forked(
             for environment in environments:
                 rank = int(environment.get("RANK", os.environ.get("RANK", 0)))
                 pipes[rank], theirs = context.Pipe(duplex=False)
-                watchdog.pulses[rank] = pulse.shared()
-                arguments = (work, environment, theirs, watchdog.pulses[rank], os.getpid())
-                process: Any = context.Process(target=_child, args=arguments)
+                is_spawned = context.get_start_method() == "spawn"
+                watchdog.pulses[rank] = pulse.shared(context.RawValue(pulse.Pulse) if is_spawned else None)
+                arguments = (work, environment, theirs, watchdog.pulses[rank], stacks.writer, os.getpid())
+                process: Any = context.Process(  # type: ignore[attr-defined]
+                    target=_child, args=arguments
+                )
                 process.start()
                 theirs.close()
                 processes[rank], watchdog.pids[rank] = process, process.pid
@@ -102,9 +112,16 @@ def _cause_of_death(process: Any, rank: int) -> BaseException:
 
 
 def _child(
-    work: Callable[[], Any], environment: dict[str, str], pipe: Connection, own: pulse.Pulse, parent_pid: int
+    work: Callable[[], Any],
+    environment: dict[str, str],
+    pipe: Connection,
+    own: pulse.Pulse,
+    for_stacks: Connection,
+    parent_pid: int,
 ) -> None:
     pulse.own = own
+    answer_to(for_stacks)
+    streams.forgive()
     signals.die_at_once()
     signals.exit_with_parent(parent_pid)
     os.environ.update(environment)

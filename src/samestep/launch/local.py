@@ -34,6 +34,9 @@ def launch(job: Job, fork: bool = False) -> Result:
     With `fork` or restarts, one device gets a new process too. A process that has trained must never fork ranks.
     """
     trainer = job.settings.trainer
+    from samestep import memory  # not at the top: --help should not wait for psutil
+
+    memory.keep_freed()
     import_libraries()
     if cluster.under_launcher():
         return join_cluster(job, device_count(trainer) if cluster.one_task_per_node() else 1)
@@ -74,13 +77,15 @@ def _with_restarts(job: Job, count: int) -> Result:
             job = job.changed(trainer={"max_time": left})
 
 
-def fork_ranks(work: Callable[[int, str], Result], count: int, watchdog: Watchdog | None = None) -> Result:
+def fork_ranks(
+    work: Callable[[int, str], Result], count: int, watchdog: Watchdog | None = None, method: str = ""
+) -> Result:
     """Call `work(count, rendezvous)` in so many new processes, whose environment tells each its rank."""
     common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GROUP_RANK": "0"}
     common["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     environments = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
     with tempfile.TemporaryDirectory() as folder:
-        return run_forked(partial(work, count, f"file://{folder}/rendezvous"), environments, watchdog)
+        return run_forked(partial(work, count, f"file://{folder}/rendezvous"), environments, watchdog, method)
 
 
 def join_cluster(job: Job | UserError, count: int = 1) -> Result:

@@ -1,7 +1,5 @@
 """What each rank does around its job: take its device and cores, and join the process group."""
 
-import ctypes
-import platform
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from samestep.resume.internals import trainers
 def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
     """Returns the job with `trainer.devices=auto` resolved. `rendezvous` goes to `init_process_group`."""
     trainers.set_rank(ranks.rank)
+    _ = job.shareable_cfg  # a rank that is spawned thereby learns which secrets no message may show
     console.configure(ranks.rank == 0 and not job.quiet)
     trainer, rank, world_size = job.settings.trainer, ranks.rank, ranks.world_size
     count = devices.count(trainer)
@@ -29,12 +28,7 @@ def set_up(job: Job, ranks: Ranks, **rendezvous: Any) -> Job:
         devices.require_alike(trainer, ranks)
     if trainer.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = trainer.tf32
-    set_threads(fixed=bool(job.settings.virtual_devices))
-    # glibc may return a step's activations to the system and fault them in again: 40 % of a CPU step.
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    set_threads(bool(job.settings.virtual_devices), job.most_devices // trainer.num_nodes)
     return job if isinstance(trainer.devices, list) else job.changed(trainer={"devices": count})
 
 

@@ -31,7 +31,6 @@ from samestep.resume.restart import Restart
 from samestep.resume.snapshot import Snapshot
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import Store
-from samestep.turns.callback import OnVirtualDevices
 from samestep.watchdog import STOP_TIMEOUT
 
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
@@ -39,7 +38,7 @@ _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimi
 
 @dataclass
 class Policy:
-    """When to save, beyond the start of every epoch, what to keep or skip, and when to stop without a signal."""
+    """When to save, beyond the start of every epoch, what to keep, and when to stop without a signal."""
 
     mid_epoch: bool = True
     every_n_steps: int | None = None
@@ -50,7 +49,6 @@ class Policy:
     background: Background = "auto"
     keep_every_n_steps: int | None = None
     keep_best: int = 1
-    skip_steps: Sequence[range] = ()
 
     @property
     def upload_patience(self) -> float:
@@ -64,7 +62,7 @@ class ExactResume(Callback, Supervisor):
     To use it, make it the loaders' supervisor, put it `around` the other callbacks, and fit within
     `signals.deferred()`. A new fit begins with `state`. One that continues the checkpoint `start` takes its
     state from that, but for `state.devices`, which the caller has needed before. `on_save` is called on rank zero
-    once a checkpoint is whole. `compiled` says that the loss goes through `torch.compile`.
+    once a checkpoint is whole.
     """
 
     def __init__(
@@ -75,11 +73,9 @@ class ExactResume(Callback, Supervisor):
         history: History,
         start: Checkpoint | None = None,
         on_save: Callable[[TrainingState, Trainer], None] = lambda state, trainer: None,
-        compiled: bool = False,
     ) -> None:
         self.store, self.policy, self.state = store, policy, state
         self.history, self.start, self.on_save = history, start, on_save
-        self.turns = OnVirtualDevices(state.devices, compiled, skip_steps=policy.skip_steps)
         self.keeper, self.losses = Keeper(), Losses(history.record)
         self.epoch = self.batch = 0  # what has been trained on; the loader's workers have read further
         self._cursors: dict[str, Any] = {}  # of any streams, likewise
@@ -93,7 +89,7 @@ class ExactResume(Callback, Supervisor):
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
         """Generators must be seeded before any other hook runs, and checkpoints taken after all."""
-        return [self.keeper, Prologue(), self.turns, *others, self]
+        return [self.keeper, Prologue(), *others, self]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer, self.ranks = trainer, Ranks(trainer.global_rank, trainer.world_size)
@@ -115,9 +111,7 @@ class ExactResume(Callback, Supervisor):
     def before_batch(self, loader: Loader, step: Step) -> None:
         signal, save_due = signals.requested(self._deadline), time.monotonic() >= self._next_save
         urgent, diverged = self.cannot_wait() or step.is_missing, bool(self.losses.diverged)
-        # A script's ranks may each follow a sampler of their own.
-        is_alone = loader.devices.ranks != self.ranks and loader.combination.sources[0].plain
-        agreed = agree(self.ranks, step, signal, save_due, diverged, is_alone, urgent, self.store.activity)
+        agreed = agree(self.ranks, step, signal, save_due, diverged, urgent, self.store.activity)
         self.store.go_on(agreed.activity)
         if agreed.diverged:
             self._require_finite_losses()
@@ -163,8 +157,6 @@ class ExactResume(Callback, Supervisor):
                 self._save("batch", agreed.checksum, background=self.policy.background)
         if step.cursors:
             loops.follow_stream(trainer, self.batch + 1, step.is_last)
-        if not self._takes_turns():
-            self.keeper.ddp.before_step()
         lr = trainer.optimizers[0].param_groups[0]["lr"] if trainer.optimizers else 0
         self._training = TrainedBatch(trainer.global_step, step.epoch, step.batch, agreed.samples, float(lr))
         self._training.traced, self._cursors_after = step.traced, step.cursors
@@ -231,7 +223,6 @@ class ExactResume(Callback, Supervisor):
         """A stop within it saves the state from before it."""
         if self.trainer.sanity_checking:
             return run()
-        self.keeper.ddp.share_buffers()
         snapshot = self._snapshot("validation")
         snapshot.outlast_validation(self.trainer)
         self._before_validation = snapshot
@@ -246,13 +237,9 @@ class ExactResume(Callback, Supervisor):
         self._require_finite_losses()
         (self.ranks.on_all if self.store.mesh else self.ranks.on_rank_zero)(self._require_finite_weights)
         self.ranks.on_rank_zero(self.history.sync)
-        logged = state.logged if self._takes_turns() else self.ranks.all_gather(state.logged[0])
+        logged = self.keeper.gathered({"logged": state.logged})["logged"]
         by_rank, history = self.keeper.gathered(state.by_rank), self.history.unwritten()
         return replace(state, logged=logged, by_rank=by_rank, history=history).added_to(snapshot.lightning)
-
-    def _takes_turns(self) -> bool:
-        loader: Any = self.trainer.train_dataloader
-        return loader is not None and loader.devices.takes_turns
 
     def _require_finite_losses(self) -> None:
         self.losses.read(wait=True)
@@ -328,8 +315,7 @@ class ExactResume(Callback, Supervisor):
         if self._restart:
             self._restart.after_train_start()
         trainer: Any = self.trainer
-        fixed = trainer.train_dataloader.devices.fixed
-        now = machine.described(trainer.strategy.root_device, trainer.precision, self.ranks, fixed)
+        now = machine.described(trainer.strategy.root_device, trainer.precision, self.ranks)
         if trainer.is_global_zero:
             machine.warn_of_changes(self.state.machine, now)
         self.state.machine = now

@@ -23,9 +23,8 @@ from samestep.digests import digest
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.lightnings import has_hook, is_a
-from samestep.resume import attributes, data_check, hyperparameters, structure
+from samestep.resume import attributes, by_device, data_check, hyperparameters, structure
 from samestep.resume.attributes import Attributes
-from samestep.resume.ddp import FollowingDDP
 from samestep.resume.internals import checkpoints, loops
 from samestep.resume.replay import Replay, of_all_ranks
 from samestep.resume.slots import Slots
@@ -55,7 +54,7 @@ class Keeper(Callback):
         self._savers_without_folder = [each for each in savers if each.dirpath is None]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.attributes, self.ddp = Attributes(trainer), FollowingDDP(trainer)
+        self.attributes = Attributes(trainer)
         self.replay = Replay(trainer, self.attributes, on_loaders=lambda: self._sketch_data(pristine=False))
         self.replay.watch_loaders(self.cleanup)
 
@@ -113,6 +112,7 @@ class Keeper(Callback):
                 each[name] = copied(each[name], memo)
         own = {
             "attributes": self.attributes.capture(Slots(self.trainer)),
+            "by device": by_device.captured(self.trainer),
             "calls": list(self.replay.calls),
             "loaders' weights": dict(self.replay.weights),
             "gradients": {} if between_steps and self._clears_gradients() else self._gradients(),
@@ -171,11 +171,13 @@ class Keeper(Callback):
 
     def _own(self, saved: TrainingState, name: str, default: Any) -> Any:
         parts = saved.by_rank.get(name, [default])
-        if saved.world_size == self.ranks.world_size:
-            return parts[self.ranks.rank % len(parts)]
-        if name == "attributes":  # a single part stands for all the earlier ranks
+        if (
+            name == "attributes" and saved.world_size != self.ranks.world_size
+        ):  # a single part stands for all the earlier ranks
             return attributes.dealt_anew(parts * (saved.world_size // len(parts)), self.ranks.rank)
-        if name == "gradients":  # DDP would have averaged them
+        if (
+            name == "gradients" and len(parts) > 1
+        ):  # an earlier release left them to DDP, which would have averaged them
             names = dict.fromkeys(key for part in parts for key in part)
             return {key: sum(part[key] for part in parts if key in part) / len(parts) for key in names}
         return parts[self.ranks.rank % len(parts)]
@@ -202,7 +204,12 @@ class Keeper(Callback):
         if any(call["owner"] != "loaders" for call in calls):  # a hook may decide by how good the model is
             structure.load_what_fits(self.model, weights)
         self._failures = self.replay.repeat(calls)
+        is_another = (
+            saved.world_size != self.ranks.world_size and self.ranks.rank > 0
+        )  # of the virtual devices
         for name, earlier in self._own(saved, "data", {}).items():
+            if is_another and name in self._sources and self._sources[name].by_device:
+                continue
             if name in self._sources and data_check.take_earlier_split(earlier, self._sources[name]):
                 self._sketches[name][1]["size"] = earlier["size"]
             if name in self._sketches and (change := data_check.difference(earlier, self._sketches[name][1])):
@@ -248,6 +255,9 @@ class Keeper(Callback):
                 earlier |= {"fused": group["fused"]} if "fused" in group else {}
         checkpoints.restore_optimizers(trainer, checkpoint)
         self.attributes.restore(self._own(saved, "attributes", {}))
+        by_device.restore(
+            trainer, saved.by_rank.get("by device", []), saved.world_size == self.ranks.world_size
+        )
         gradients = self._own(saved, "gradients", {})
         for name, parameter in self._parameters().items():
             gradient = dtensors.like(parameter, gradients.get(name))

@@ -15,8 +15,8 @@ from samestep.elastic.ranks import Ranks
 log = logging.getLogger(__name__)
 
 
-def described(device: torch.device, precision: str, ranks: Ranks, threads_count: bool) -> dict[str, str]:
-    """On all ranks. With `threads_count`, the run is meant to have the same bits on any number of devices."""
+def described(device: torch.device, precision: str, ranks: Ranks) -> dict[str, str]:
+    """On all ranks."""
     own = {
         "torch": torch.__version__,
         "Lightning": pl.__version__,
@@ -29,8 +29,6 @@ def described(device: torch.device, precision: str, ranks: Ranks, threads_count:
             own["cuDNN"] = str(torch.backends.cudnn.version())
     else:
         own["device"] = _processor() if device.type == "cpu" else device.type
-    if device.type == "cpu":
-        own["threads" if threads_count else f"threads on {ranks.world_size}"] = str(torch.get_num_threads())
     everyones = ranks.all_gather(own)
     machine = {key: " and ".join(sorted({str(each.get(key)) for each in everyones})) for key in own}
     unlike = [f"{key} {machine[key]}" for key in own if machine[key] != own[key]]

@@ -1,7 +1,8 @@
 """All that the runs of earlier releases need. Other code knows only today's format. Nothing here imports torch.
 
 Format 1 had no virtual devices. Its runs, and those of format 2 under `virtual_devices=false`, drew one stream of
-random numbers for all devices. They go on with the same batches and today's random numbers.
+random numbers for all devices. Under `null`, `nn.Dropout` drew its masks by row. All go on with the same batches and
+today's random numbers.
 """
 
 import logging
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 Saved = dict[str, Any]  # a checkpoint's entry "samestep"
 
 OTHER_NOISE = "dropout and other noise come from other random numbers than before"
+
+_OF_THE_WATCH = ("watched", "dependence", "unbatched", "time_first", "obstacle")  # entries of "devices"
 
 UNCOUNTED_CALLBACKS = [
     f"callbacks.{name}" for name in ("learning_rate", "model_summary", "throughput", "probe")
@@ -50,19 +53,22 @@ _OUTPUTS = {
 
 def training_state(saved: Saved) -> Saved:
     """In today's format. `saved` stays as it is."""
-    had_shared_noise = _had_shared_noise(saved)
+    had_shared_noise, had_row_dropout = _had_shared_noise(saved), _had_row_dropout(saved)
     if saved.get("format") == 1:
         saved = _from_format_1(saved)
-    devices = _without(saved.get("devices", {}), "format_1", "finds_unused")
+    devices = _without(saved.get("devices", {}), "format_1", "finds_unused", *_OF_THE_WATCH)
+    threads = [each for name, each in saved.get("machine", {}).items() if name.startswith("threads")]
+    devices.setdefault("threads", int(threads[0]) if threads and threads[0].isdecimal() else 0)
     saved = saved | {"devices": devices, "study": saved.get("study") and _without(saved["study"], "format_1")}
     saved.setdefault("cuts_parts_again", True)
+    saved.setdefault("sets_up_by_ranks", True)
     if isinstance(settings := saved.get("run", {}).get("settings"), dict) and "config" in saved["run"]:
         saved["run"] = saved["run"] | {"settings": without_secrets(settings)}
-    if had_shared_noise and saved.get("position"):
+    if (had_shared_noise or had_row_dropout) and saved.get("position"):
         counts = [devices["count"]] * 2
         change = {"step": saved["position"]["step"], "virtual_devices": counts, "causes": [OTHER_NOISE]}
         devices["changes"] = [*devices.get("changes", []), change]
-        saved["pads_epochs"] = False
+        saved["pads_epochs"] = saved.get("pads_epochs", True) and not had_shared_noise
     return saved
 
 
@@ -76,7 +82,7 @@ def _from_format_1(saved: Saved) -> Saved:
         if run["config"].get("trainer", {}).get("use_distributed_sampler") is False:
             count = 1
     history = position and {"rows": [row] if row else [], "step": row["step"] if row else position["step"]}
-    return saved | {"run": run, "history": history, "devices": {"count": count, "watched": True}}
+    return saved | {"run": run, "history": history, "devices": {"count": count}}
 
 
 def _had_shared_noise(saved: Saved, virtual_devices: Any = None) -> bool:
@@ -85,13 +91,27 @@ def _had_shared_noise(saved: Saved, virtual_devices: Any = None) -> bool:
     return saved.get("format") == 1 or saved.get("devices", {}).get("format_1", False)
 
 
+def _had_row_dropout(saved: Saved) -> bool:
+    """A study has no record of its layers."""
+    devices, layers = saved.get("devices", {}), (saved.get("structure") or {}).get("layers", {})
+    has_dropout = saved.get("study") or any(str(kind).endswith("Dropout") for kind in layers.values())
+    return "watched" in devices and not devices["fixed"] and bool(has_dropout)
+
+
 def warn_of_other_noise(saved: Saved, virtual_devices: Any = None) -> None:
     """When training goes on from this checkpoint, under a command that says `virtual_devices`."""
-    if _had_shared_noise(saved, virtual_devices):
+    if _had_shared_noise(saved, virtual_devices) or _had_row_dropout(saved):
         log.warning(
             f"This run is from an earlier samestep. It goes on with the same batches, but {OTHER_NOISE}. So it "
             "will not end at the weights that it would have."
         )
+
+
+def with_a_device_per_rank(saved: Saved, devices: Any) -> None:
+    """For a script without sampler replacement. Each rank followed its own loader, and they counted as one device."""
+    if devices.count < saved.get("world_size", 1):
+        devices.count, saved["checksum"] = saved["world_size"], None
+        saved["by_rank"] = _without(saved["by_rank"], "plans")
 
 
 def type_name(hyperparameter: Any) -> str:

@@ -1,5 +1,7 @@
 """The first callback of every Trainer. It prepares the hooks that run between batches."""
 
+from typing import Any
+
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from samestep.data.loader import Loader, Supervisor
@@ -21,6 +23,23 @@ class Prologue(Callback, Supervisor):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer = trainer
         loops.take_over(trainer)
+
+    def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        trainer.strategy.close()  # type: ignore[attr-defined]
+
+    on_exception = teardown
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader: Any = trainer.train_dataloader
+        # BatchNorm fails on a single row.
+        loader.needs_pairs = any(hasattr(layer, "running_mean") for layer in pl_module.modules())
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        trainer.strategy.begin_batch(dataloader_idx)
+
+    on_validation_batch_start = on_test_batch_start = on_train_batch_start
 
     def position(self) -> tuple[int, int]:
         return self.earlier_epochs + self.trainer.current_epoch, 0

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 from pytorch_lightning import Trainer
 from torch.optim.lr_scheduler import LambdaLR
@@ -89,12 +88,10 @@ class Restart:
                 "data and the global batch size, or start a new run."
             )
         trainer.should_stop = saved.stopping
-        loader: Any = trainer.train_dataloader
-        holders = 1 if loader.devices.takes_turns else trainer.world_size
-        if len(saved.logged) == holders:
-            logs.restore_logged(trainer, saved.logged[trainer.global_rank % holders])
+        if len(saved.logged) == 1 or len(saved.logged) == trainer.world_size:
+            logs.restore_logged(trainer, saved.logged[trainer.global_rank % len(saved.logged)])
         else:
-            logs.restore_logged(trainer, dealt_anew(saved.logged, holders))
+            logs.restore_logged(trainer, dealt_anew(saved.logged, trainer.world_size))
         if trainer.is_global_zero:
             migrations.warn_of_other_noise(self.checkpoint[KEY])
         self.on_arrival()

@@ -34,6 +34,8 @@ class TrainingState:
     """Whether a script's epoch has the steps that `DistributedSampler` would add. Only a migration unsets it."""
     cuts_parts_again: bool = False
     """Whether a sampler that gives each rank its part is cut once more, as by Lightning. Only a migration sets it."""
+    sets_up_by_ranks: bool = False
+    """Whether a script's `setup` and loader hooks see the real ranks, and not the virtual devices. Likewise."""
     checksum: int | None = None
     """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)
@@ -46,7 +48,7 @@ class TrainingState:
     replaced: list[dict[str, Any]] = field(default_factory=list)
     """Each bad sample once, with its first substitute."""
     logged: list[dict[str, Any]] = field(default_factory=list)
-    """What `self.log` has gathered, by rank. Ranks that take turns all have the same, so there it stands once."""
+    """What `self.log` has gathered, by rank. If all have the same, it stands once."""
     devices: DeviceRecord = field(default_factory=DeviceRecord)
     structure: Structure | None = None
     weights: dict[str, Any] = field(default_factory=dict)

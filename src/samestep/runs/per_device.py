@@ -18,13 +18,13 @@ from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity
 
 
-def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take_turns: bool) -> int | None:
+def earlier_batch_factor(job: Job, identify: Callable[[int], Identity]) -> int | None:
     """The virtual devices of a run that this command continues, unless they are what a new run would have.
 
     A run's identity holds its global batch size, so the command alone does not name its folder.
     """
     settings = job.settings
-    if settings.virtual_devices is not None or settings.resume.policy == "never" or not can_take_turns:
+    if settings.virtual_devices is not None or settings.resume.policy == "never":
         return None
     if not (settings.loader.per_device and settings.trainer.use_distributed_sampler):
         return None
@@ -32,7 +32,7 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity], can_take
     def search() -> int | None:
         look_in_bucket(job)
         records = [TrainingState.of(read_outline(path)).devices for path in _checkpoints(job, identify)]
-        counts = [record.count for record in records if record.can_move]
+        counts = [record.count for record in records if record.count]
         return None if batch_factor(job) in counts else max(counts, default=None)
 
     return Ranks.world().on_rank_zero(search)

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 from samestep import dtensors
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.sharding.guards import guard_sharded_tensors
 from samestep.sharding.internals import is_view
@@ -101,6 +102,10 @@ class Sharded:
         self.require_one_way()
         return results.pop()
 
+    def give_up_turn(self) -> None:
+        """After an exception has left its forward or backward pass."""
+        self._root.reset_iter_state()
+
     def end_step(self) -> None:
         """Without a backward pass, the root's weights would stay gathered."""
         self._root.reshard()
@@ -111,15 +116,15 @@ class Sharded:
     def _is_careful(self) -> bool:
         return self._steps[self._kind] < CAREFUL_STEPS
 
-    def new_sum(self, parameters: list[Tensor]) -> ShardedSum:
+    def new_sum(self, parameters: list[Tensor], devices: VirtualDevices) -> ShardedSum:
         for each in parameters:
-            if each.ndim and not dtensors.is_sharded(each) and each not in self._noted:
+            if each.requires_grad and each.ndim and not dtensors.is_sharded(each) and each not in self._noted:
                 names = [name for name, other in self.model.named_parameters() if other is each]
                 raise UserError(
                     f"{names[0] if names else 'A parameter of the optimiser'} was not in the model when trainer.fsdp "
                     "sharded it, and would not be trained. Make it in the task's constructor."
                 )
-        self.sum = ShardedSum(parameters, self.ranks, lambda: self.anchor, self.require_one_way)
+        self.sum = ShardedSum(parameters, devices, lambda: self.anchor, self.require_one_way)
         return self.sum
 
     def require_one_way(self) -> None:

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.elastic.ordered_sum import Subtree, push, push_rows, total_of
-from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
+from samestep.elastic.world import real_group
 from samestep.errors import UserError
 
 _SCALARS = -1  # they go as one more block
@@ -34,18 +35,16 @@ class Reducer:
 
 
 class ShardedSum:
-    """It has the methods of `OrderedSum`. All ranks call them together."""
-
-    late = False
+    """All ranks call `add` together in each turn, and then `result`."""
 
     def __init__(
         self,
         parameters: list[Tensor],
-        ranks: Ranks,
+        devices: VirtualDevices,
         anchor: Callable[[], Tensor],
         require_one_way: Callable[[], None],
     ) -> None:
-        self.parameters, self.ranks = parameters, ranks
+        self.parameters, self.devices, self.ranks = parameters, devices, devices.ranks
         self.anchor, self.require_one_way = anchor, require_one_way
         # By their numbers, for the parameters that were used. None of them is sparse.
         self.is_sparse: dict[int, bool] = {}
@@ -53,58 +52,39 @@ class ShardedSum:
         # By block and visit, since backward passes twice through a block that is called twice.
         self._trees: dict[tuple[int, int], list[Subtree]] = defaultdict(list)
         self._visits: Counter[int] = Counter()
-        self._weight, self._first, self._is_last = 0.0, 0, False
-        self._idle: list[int] = []  # the ranks whose gradients do not count in this turn
+        self._turn = 0
 
-    def goes_back(self, is_needed: bool, has_loss: bool) -> bool:
-        """If any rank does, all must."""
-        needs, losses = zip(*self.ranks.all_gather((is_needed, has_loss)), strict=True)
-        if any(needs) and not all(losses):
+    def add(self, backward: Callable[[Tensor], None], loss: Tensor | None, turn: int) -> None:
+        losses = self.ranks.all_gather(loss is not None)
+        if any(losses) and not all(losses):
             raise UserError(
                 "Some devices have skipped their batch, and others have not. Under trainer.fsdp, return a loss "
                 "of zero instead, as in `0 * loss`."
             )
-        return any(needs)
-
-    def add(
-        self,
-        backward: Callable[[Tensor], None],
-        loss: Tensor,
-        device: int,
-        weight: float,
-        is_last: bool,
-        _: Any,
-    ) -> None:
-        self._weight, self._first, self._is_last = weight, device - self.ranks.rank, is_last
-        self._idle = [rank for rank, theirs in enumerate(self.ranks.all_gather(weight)) if theirs == 0]
-        self._visits = Counter()
+        if loss is None:
+            return
+        self._turn, self._visits = turn, Counter()
         backward(loss + self.anchor())
         self.require_one_way()
-        if scalars := [each for each in self.parameters if each.ndim == 0]:
+        if scalars := [each for each in self.parameters if each.ndim == 0 and each.requires_grad]:
             self._reduce_scalars(scalars)
-        for parameter in () if is_last else self.parameters:
+        for parameter in () if turn == self.devices.turns[-1] else self.parameters:
             parameter.grad = None
 
     def note_use(self, parameter: Tensor) -> None:
-        if self._weight and id(parameter) in self._numbers:
+        if self._turn < self.devices.count and id(parameter) in self._numbers:
             self.is_sparse[self._numbers[id(parameter)]] = False
 
     def reduce(self, block: int, output: Tensor, gradients: Tensor) -> None:
         """`gradients` has a slice for each rank. In the last turn, `output` gets the sum of this rank's."""
         self._visits[block] += 1
         tree, received = self._trees[block, self._visits[block]], torch.empty_like(gradients)
-        dist.all_to_all_single(received, gradients if self._weight == 1 else gradients.mul_(self._weight))
-        summed = sum(subtree.size for subtree in tree)
-        for device in range(summed, self._first):  # turns without a backward pass
+        dist.all_to_all_single(received, gradients, group=real_group())
+        first = self._turn - self.ranks.rank
+        for device in range(sum(subtree.size for subtree in tree), first):  # turns without a backward pass
             push(tree, Subtree(device, 1, [None], is_ours=True))
-        slices = received.view(self.ranks.world_size, -1)
-        start = 0
-        for idle in self._idle:
-            push_rows(tree, self._first + start, 1, slices[start:idle])
-            push(tree, Subtree(self._first + idle, 1, [None], is_ours=True))
-            start = idle + 1
-        push_rows(tree, self._first + start, 1, slices[start:])
-        if self._is_last:
+        push_rows(tree, first, 1, received.view(self.ranks.world_size, -1)[: self.devices.count - first])
+        if self._turn == self.devices.turns[-1]:
             (total,) = total_of(self._trees.pop((block, self._visits[block])))
             output.zero_() if total is None else output.copy_(total)
             return
@@ -120,9 +100,6 @@ class ShardedSum:
         self.reduce(_SCALARS, totals := torch.empty_like(own), own.repeat(self.ranks.world_size))
         for each, total in zip(scalars, totals, strict=True):
             each.grad = total.to(each.dtype, copy=True)
-
-    def send_the_rest(self) -> None:
-        """All has been sent within `add`."""
 
     def result(self, is_sparse: dict[int, bool]) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that any rank has used, with its sum."""

@@ -19,7 +19,7 @@ from samestep.lightnings import PACKAGES, has_hook
 from samestep.turns import internals
 from samestep.turns.collected import Collected
 from samestep.turns.logs import Call, Logs
-from samestep.turns.model_state import ModelState
+from samestep.turns.model_state import as_it_is
 
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -38,7 +38,7 @@ class Batches:
         owners = (self.model, trainer.datamodule)  # type: ignore[attr-defined]
         self._own_transfer = any(has_hook(owner, name) for owner in owners for name in _TRANSFER)
         self._changers: list[Callable[[Any], Any]] = []
-        self._before_transfer: list[ModelState | Collected] = []
+        self._before_transfer: list[Callable[[], Any]] = []
         self._has_readers = False
         self.evaluated: list[tuple[Step, Any, Any]] = []  # each turn with its batch and its output
         self.loader: Loader
@@ -67,11 +67,10 @@ class Batches:
 
     def _first_transfer(self, batch: Any) -> Any:
         """What the hooks do to Lightning's batch, or to the model on the way, must not reach the turns."""
-        if (rows := current()) is not None and rows.scope.devices.takes_turns:
+        if (rows := current()) is not None and not rows.scope.devices.is_single:
             batch = self._copied(batch)
             if self._own_transfer:
-                layers = list(self.model.modules())
-                self._before_transfer = [ModelState(layers, []), Collected(layers)]
+                self._before_transfer = [as_it_is(self.model), Collected(list(self.model.modules())).restore]
         return self._convert_input(batch)
 
     def begin(self, loader: Loader, dataloader_idx: int) -> None:
@@ -79,7 +78,7 @@ class Batches:
         self.loader, self.dataloader_idx, self._changers = loader, dataloader_idx, []
         self.evaluated.clear()
         while self._before_transfer:
-            self._before_transfer.pop().restore()
+            self._before_transfer.pop()()
 
     def prepared(self, loaded: Any, lightnings: Any = None) -> Any:
         """A turn's batch on the device, which its step may change. Call this after `loader.begin_turn`."""
@@ -98,8 +97,7 @@ class Batches:
 
     def _start_hook(self, owner: Any, hook: Callable[..., Any], batch: Any, *args: Any) -> Any:
         def call(batch: Any, again: bool = False) -> Any:
-            # Under plain DDP it runs once, with numbers that all ranks share. Only a fixed run can do better.
-            device = [self.loader.step.device] if again and self.loader.devices.fixed else []
+            device = [self.loader.step.device] if again else []
             self.loader.reseed("hook", type(owner).__name__, *device)
             return hook(batch, *args)
 
@@ -108,7 +106,7 @@ class Batches:
             attributes = [each for each in vars(self.model).values() if torch.is_tensor(each) and each.ndim]
             return _versions([batch, attributes])
 
-        if not self.loader.devices.takes_turns:
+        if self.loader.devices.is_single:
             return call(batch)
         before = versions()
         result = call(batch)
@@ -131,7 +129,7 @@ class Batches:
                 if step.device in rows:
                     logs.calls = calls[step.device] = []
                     hook(own_output, own_batch, *args)
-        logs.log(messages.all_gather(ranks, calls, logs.device, "a hook's logs"), rows)
+        logs.log(messages.all_gather(ranks, calls, logs.device), rows)
 
 
 def _versions(batch: Any) -> dict[Any, Tensor]:
@@ -139,10 +137,14 @@ def _versions(batch: Any) -> dict[Any, Tensor]:
     found: dict[Any, Tensor] = {}
 
     def note(tensor: Tensor) -> Tensor:
-        return found.setdefault((id(tensor), internals.version(tensor)), tensor)
+        return found.setdefault((id(tensor), internals.version(tensor), _address(tensor)), tensor)
 
     apply_to_collection(batch, Tensor, note, allow_frozen=True)
     return found
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if tensor.layout == torch.strided else 0
 
 
 def _copy(batch: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:

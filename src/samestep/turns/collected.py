@@ -1,21 +1,25 @@
 """What a model collects over all turns: its torchmetrics objects, and the lists and dicts that it fills."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from samestep.hooks import replaced
+from samestep.elastic.lockstep import Lockstep, running
+from samestep.elastic.rows import current
+from samestep.hooks import replaced, wrapped
 from samestep.turns import internals
+from samestep.turns.parts import MOST_ENTRIES, TORCHS_OWN
 
-_TORCHS_OWN = {*vars(nn.Module()), "_hparams", "_hparams_initial"}
+Sums = dict[tuple[int, str], Tensor]  # by the number of a metric, and the name of its state
 
 
 class Collected:
-    """All that as it is now, to undo a pass that does not count."""
+    """All that as it is now, to undo a turn that does not count."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
         metrics = [layer for layer in layers if isinstance(layer, Metric)]
@@ -23,10 +27,10 @@ class Collected:
             (each, {name: _copied(value) for name, value in vars(each).items()}) for each in metrics
         ]
         attributes = [
-            value for layer in layers for name, value in vars(layer).items() if name not in _TORCHS_OWN
+            value for layer in layers for name, value in vars(layer).items() if name not in TORCHS_OWN
         ]
         self._dicts = [
-            (each, dict(each)) for each in attributes if isinstance(each, dict) and len(each) < 1000
+            (each, dict(each)) for each in attributes if isinstance(each, dict) and len(each) < MOST_ENTRIES
         ]
         attributes += [value for _, kept in self._dicts for value in kept.values()]
         self._lists = [(each, len(each)) for each in attributes if type(each) is list]
@@ -49,39 +53,78 @@ def _copied(value: Any) -> Any:
 
 
 class MetricSums:
-    """torchmetrics' sums of floats, which would round by how the turns are dealt.
+    """torchmetrics' sums of floats, which would round by how the turns are dealt. Use it around a step.
 
     Each turn adds to zero. Rank zero then adds up all virtual devices' in order, and the others keep their zero.
     """
 
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self.layers = layers
-        self._before = self.take()
+    def __init__(self, layers: list[nn.Module], step: Lockstep) -> None:
+        self.metrics, self.step = [layer for layer in layers if isinstance(layer, Metric)], step
+        self.by_turn: dict[int, tuple[Sums, list[Any]]] = {}  # with each metric's value on the turn's batch
+        self._cleanup, self._computed = ExitStack(), None
 
-    def take(self) -> dict[tuple[int, str], Tensor]:
+    def __enter__(self) -> Self:
+        self._totals = self._take()
+        for metric in self.metrics:
+            self._cleanup.enter_context(replaced(metric, "distributed_available_fn", self._is_among_ranks))
+            self._cleanup.enter_context(wrapped(metric, "compute", partial(self._compute, metric)))
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._cleanup.close()
+        self._put(self._totals)
+        for metric in self.metrics:
+            internals.forget_result(metric)
+
+    def _is_among_ranks(self) -> bool:
+        return not running() and self.step.devices.ranks.world_size > 1
+
+    def _take(self) -> Sums:
         """The sums so far, which start again from zero."""
         sums = {}
-        for number, layer in enumerate(self.layers):
-            for name in internals.float_sums(layer) if isinstance(layer, Metric) else ():
-                sums[number, name] = getattr(layer, name)
-                setattr(layer, name, torch.zeros_like(sums[number, name]))
+        for number, metric in enumerate(self.metrics):
+            for name in internals.float_sums(metric):
+                sums[number, name] = getattr(metric, name)
+                setattr(metric, name, torch.zeros_like(sums[number, name]))
         return sums
 
-    def finish(self, by_device: list[dict[tuple[int, str], Tensor]], rank: int) -> None:
-        totals = dict(self._before)
-        for sums in by_device if rank == 0 else ():
-            totals |= {key: totals[key] + value if key in totals else value for key, value in sums.items()}
-        for (number, name), total in totals.items():
-            setattr(self.layers[number], name, total)
+    def _put(self, sums: Sums) -> None:
+        for (number, name), value in sums.items():
+            setattr(self.metrics[number], name, value)
 
+    def enter(self, turn: int) -> None:
+        sums, values = self.by_turn.pop(turn, ({}, []))
+        self._put(sums)
+        for metric, value in zip(self.metrics, values, strict=False):
+            internals.set_step_value(metric, value)
 
-@contextmanager
-def unsynchronised(layers: list[nn.Module]) -> Iterator[None]:
-    """A metric that is computed within a turn must not wait for other ranks, which may have fewer turns."""
-    metrics = [layer for layer in layers if isinstance(layer, Metric)]
-    with ExitStack() as stack:
-        for metric in metrics:
-            stack.enter_context(replaced(metric, "distributed_available_fn", lambda: False))
-        yield
-    for metric in metrics:
-        internals.forget_result(metric)
+    def leave(self, turn: int) -> None:
+        self.by_turn[turn] = self._take(), [internals.step_value(metric) for metric in self.metrics]
+
+    def of(self, turn: int) -> Sums:
+        return self.by_turn[turn][0]
+
+    def finish(self, by_device: list[Sums]) -> None:
+        for sums in by_device if self.step.devices.ranks.rank == 0 else ():
+            for key, value in sums.items():
+                self._totals[key] = self._totals[key] + value if key in self._totals else value
+
+    @torch.compiler.disable
+    def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
+        """Within a step, that is a collective. The rank's first turn computes it for all."""
+        step = self.step
+        if not (running() and internals.would_synchronise(metric)):
+            internals.forget_result(metric)
+            return compute()
+        own = self._take()
+        by_device = step.meet(
+            f"{type(metric).__name__}.compute", own if (rows := current()) and not rows.placeholder else {}
+        )
+        if step.turn == step.devices.turns[0]:
+            self.finish(by_device)
+            self._put(self._totals)
+            internals.forget_result(metric)
+            with step.outside():
+                self._computed = compute()
+            self._totals = self._take()
+        return self._computed

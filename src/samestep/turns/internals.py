@@ -1,16 +1,21 @@
 """The private parts of Lightning and torch that turns need. `tests/turns/test_internals.py` fails if they change."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from lightning_fabric.utilities import distributed, seed
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
-from samestep.hooks import wrapped
+from samestep.hooks import replaced, wrapped
+
+NORM, BATCH_NORM = _NormBase, _BatchNorm
 
 
 def transfer(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
@@ -36,20 +41,119 @@ def skipping(trainer: Trainer) -> AbstractContextManager[None]:
     return wrapped(loop, "_training_step", step)
 
 
+def testing_without_inference_mode(trainer: Trainer) -> AbstractContextManager[None]:
+    """A tensor made in that mode does not tell whether a hook has changed it."""
+    return replaced(trainer.test_loop, "inference_mode", False)
+
+
+def seed_again() -> None:
+    """From the seed of `seed_everything`, if that was called."""
+    seed.reset_seed()
+
+
+def all_gather(tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
+    """As Lightning's DDP does it, over the default group. So does the next."""
+    return distributed._all_gather_ddp_if_available(tensor, group, sync_grads)
+
+
+def all_reduce(tensor: Tensor, group: Any, how: Any) -> Tensor:
+    return distributed._sync_ddp_if_available(tensor, group, how)
+
+
 def weigh_logs_by(trainer: Trainer, rows: int) -> None:
     """For what hooks log in this step. Lightning would count the rows of this rank's first turn."""
     assert trainer._results is not None
     trainer._results.batch_size = rows
 
 
-def synchronises_batchnorm(trainer: Trainer) -> bool:
+def take_layer_sync(trainer: Trainer, cleanup: ExitStack) -> bool:
+    """Whether it has `sync_batchnorm`. Until `cleanup` closes, its strategy then leaves the layers as they are."""
+    cleanup.enter_context(replaced(trainer.strategy, "_layer_sync", None))
     return trainer._accelerator_connector._layer_sync is not None
 
 
-def version(tensor: Tensor) -> tuple[int, int]:
-    """It changes when the tensor is changed in place, or is given other data."""
-    in_place = 0 if tensor.is_inference() else tensor._version
-    return in_place, tensor.data_ptr() if tensor.layout == torch.strided else 0
+def lightning_optimizers(trainer: Trainer) -> list[Any]:
+    """What `self.optimizers()` gives a step."""
+    return trainer.strategy._lightning_optimizers
+
+
+def version(tensor: Tensor) -> int:
+    """It changes when the tensor is changed in place, unless that goes through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_versions(tensors: list[Tensor], versions: Iterable[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it holds its own values, as a subclass such as `DTensor` does not."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.device.type in (
+        "cpu",
+        "cuda",
+    )
+
+
+def can_copy_on_write(tensor: Tensor) -> bool:
+    """Not if its memory is NumPy's, a file's, or shared with other processes."""
+    return (
+        is_plain(tensor)
+        and tensor.untyped_storage().resizable()
+        and not (tensor.is_cpu and tensor.is_shared())
+    )
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until either is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Since its `copy_on_write`."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def end_copy_on_write(tensor: Tensor) -> None:
+    """Once its copy is gone. Asking for its address gives it its memory back."""
+    tensor.data_ptr()
+
+
+def has_memory(tensor: Tensor, other: Tensor) -> bool:
+    """Whether the two are views of the same values."""
+    return not is_plain(tensor) or (tensor.device == other.device and tensor.is_set_to(other))
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+@contextmanager
+def noting_assignments(note: Callable[[nn.Module, str, Any], None]) -> Iterator[None]:
+    """Call `note(layer, name, value)` before any layer's attribute is set."""
+    torchs = nn.Module.__setattr__
+
+    def assign(layer: nn.Module, name: str, value: Any) -> None:
+        note(layer, name, value)
+        torchs(layer, name, value)
+
+    nn.Module.__setattr__ = assign  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        nn.Module.__setattr__ = torchs  # type: ignore[method-assign]
+
+
+@contextmanager
+def around_initialisation(layer: Any, around: Callable[..., None]) -> Iterator[None]:
+    """If this lazy layer is first called within the block, it calls `around(its hook, *args)` to make its weights."""
+    hooks, number = layer._forward_pre_hooks, getattr(getattr(layer, "_initialize_hook", None), "id", None)
+    if hook := hooks.get(number):
+        hooks[number] = partial(around, hook)
+    try:
+        yield
+    finally:
+        if number in hooks:
+            hooks[number] = hook
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
@@ -87,6 +191,11 @@ def gathering_by(metric: Metric, gather: Callable[..., None]) -> AbstractContext
 def forget_result(metric: Metric) -> None:
     """It keeps what `compute` gave until its next update."""
     metric._computed = None
+
+
+def would_synchronise(metric: Metric) -> bool:
+    """Whether `compute` would, as it does not for the value of one batch."""
+    return metric._to_sync and not metric.dist_sync_on_step
 
 
 def step_value(metric: Metric) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from samestep.elastic.exchange import weighted_mean
 from samestep.hooks import replaced
 from samestep.lightnings import is_a
 from samestep.turns import internals
@@ -29,6 +28,7 @@ class Logs:
     def __init__(self, layers: list[nn.Module], device: torch.device) -> None:
         self.layers, self.device = layers, device
         self.calls: list[Call] = []  # since this list was last replaced
+        self.captures = True
 
     @contextmanager
     def captured(self) -> Iterator[None]:
@@ -40,6 +40,8 @@ class Logs:
 
     @torch.compiler.disable
     def _capture(self, layer: int, log: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.captures:
+            return log(*args, **kwargs)
         call = _SIGNATURE.bind(None, *args, **kwargs).arguments | {"self": layer, "sync_dist": False}
         call.pop("sync_dist_group", None)
         value = call["value"]
@@ -77,6 +79,15 @@ class Logs:
                 call["value"] = _reduced(values, weights, call.get("reduce_fx", "mean"))
             layer: Any = self.layers[call.pop("self")]
             layer.log(**call | {"batch_size": sum(weights)})
+
+
+def weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    """Added in the order given. Where all values are equal, it is that value to the last bit."""
+    first, mean = values[0], values[0] * (weights[0] / sum(weights))
+    equal = torch.ones_like(first, dtype=torch.bool)
+    for value, weight in zip(values[1:], weights[1:], strict=True):
+        mean, equal = mean + value * (weight / sum(weights)), equal & (value == first)
+    return torch.where(equal, first, mean)
 
 
 def _reduced(values: list[Tensor], weights: list[float], how: Any) -> Tensor:

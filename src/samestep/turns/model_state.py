@@ -1,94 +1,185 @@
-"""What a forward pass may change in a model, kept so that the next turn can start from the same state."""
+"""What each device would have for itself under DDP: a model's state at the start of a step, and a turn's changes."""
 
-from typing import Any, TypeGuard
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import Tensor
 
-from samestep.elastic import messages
-from samestep.elastic.ranks import Ranks
 from samestep.turns import internals
+from samestep.turns.parts import Key, Parts
 
-_SENDABLE = (type(None), bool, int, float, str, np.generic, np.ndarray, Tensor)
+MISSING = Ellipsis  # in place of an attribute that is not there
+
+_SMALL = (
+    2**16
+)  # bytes. Comparing a tensor waits for the device, so a small one that was touched counts as changed
+
+
+@dataclass
+class Changes:
+    """Since the step's start. Tensors are named by their paths in `Parts`."""
+
+    assigned: dict[Key, Any] = field(default_factory=dict)
+    written: dict[str, Tensor] = field(default_factory=dict)  # in place
+    rebound: dict[str, Tensor] = field(default_factory=dict)  # by `tensor.data = ...`
+    trainable: dict[str, bool] = field(default_factory=dict)  # `requires_grad`
+    versions: dict[str, int] = field(
+        default_factory=dict
+    )  # by which autograd knows that a saved tensor is intact
+
+    def of_tensors(self, wanted: Callable[[str], bool]) -> "Changes":
+        """Only the values of these."""
+        written, rebound = (
+            {path: value for path, value in each.items() if wanted(path)}
+            for each in (self.written, self.rebound)
+        )
+        return Changes(written=written, rebound=rebound)
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        for each in (self.written, self.rebound, self.versions):
+            for path in list(filter(unwanted, each)):
+                del each[path]
+
+
+@dataclass
+class _Watched:
+    tensor: Tensor
+    memory: Tensor  # its `data` at the start
+    old: Tensor  # the values that this had
+    version: int
 
 
 class ModelState:
-    """The buffers and attributes that each device would have for itself under DDP, as they are now."""
+    """Making it costs no copy of a tensor until that is written to. `touched` has the paths of those that earlier
+    steps wrote to. They are copied at once, and so keep their addresses, which a CUDA graph needs.
+    """
 
-    def __init__(self, layers: list[nn.Module], frozen: list[Tensor]) -> None:
-        layers = [layer for layer in layers if not isinstance(layer, Metric)]
-        self._buffers = [internals.buffers_of(layer) for layer in layers]
-        self._dicts = [(live, dict(live)) for live in (*self._buffers, *map(vars, layers))]
-        self._frozen = [each for each in frozen if _writable(each)]
-        buffers = dict.fromkeys(each for own in self._buffers for each in own.values() if _writable(each))
-        self._tensors = [*self._frozen, *buffers]
-        self._values = [torch.empty_like(each) for each in self._tensors]
-        internals.copy_all(self._values, self._tensors)
+    def __init__(self, find: Callable[[], Parts], touched: set[str]) -> None:
+        self._find, self.touched = find, touched
+        self._note()
+        self._trainable = {path: each.requires_grad for path, each in self.parts.tensors.items()}
 
-    def restore(self) -> None:
-        for live, kept in self._dicts:
-            live.update(kept)
-            for name in live.keys() - kept.keys():
-                del live[name]
-        internals.copy_all(self._tensors, self._values)
+    def _note(self) -> None:
+        self.parts = self._find()
+        self._kept = {path: dict(holder) for path, holder in self.parts.holders.items()}
+        self._watched: dict[str, _Watched] = {}
+        for path, tensor in self.parts.tensors.items():
+            if not (
+                path in self.touched or internals.can_copy_on_write(tensor) or self._prepare(path, tensor)
+            ):
+                continue
+            memory = tensor.data
+            old = memory.clone() if path in self.touched else internals.copy_on_write(memory)
+            self._watched[path] = _Watched(tensor, memory, old, internals.version(tensor))
 
-    def follow_rank_zero(self, ranks: Ranks, device: torch.device) -> None:
-        """Give all ranks what has changed on rank zero since, which is the work of the first virtual device."""
-        own = self._assigned()
-        message = (own, self._changed_in_place()) if ranks.rank == 0 else ({}, {})
-        assigned, changed = messages.broadcast(ranks, message, device)
-        if ranks.rank == 0:
-            return
-        for number, name in own:
-            live, kept = self._dicts[number]
-            live[name] = kept.get(name, live[name])
-        internals.copy_all(
-            self._tensors, [changed.get(number, old) for number, old in enumerate(self._values)]
-        )
-        for (number, name), (value, on_cpu) in assigned.items():
-            if isinstance(value, Tensor):
-                value = value.to("cpu" if on_cpu else device, copy=True)
-            self._dicts[number][0][name] = value
+    def _prepare(self, path: str, tensor: Tensor) -> bool:
+        """For one that cannot be copied on write. Returns whether it can be watched all the same."""
+        if not internals.is_plain(
+            tensor
+        ):  # a subclass: buffers are copied in each step, and weights are too large
+            if not isinstance(tensor, torch.nn.Parameter):
+                self.touched.add(path)
+            return path in self.touched
+        if path in self.parts.attribute_of and tensor.nbytes > _SMALL:  # such as a table in a mapped file
+            return False
+        tensor.data = tensor.data.clone()  # its memory was NumPy's, or a file's
+        return True
 
-    def _assigned(self) -> dict[tuple[int, str], tuple[Any, bool]]:
-        """The numbers and tensors that have been assigned, each with whether it is on the CPU."""
-        found = {}
-        for number, (live, kept) in enumerate(self._dicts):
-            for name, value in live.items():
-                is_new = name not in kept or value is not kept[name]
-                if (
-                    is_new
-                    and isinstance(value, _SENDABLE)
-                    and getattr(value, "layout", torch.strided) == torch.strided
-                ):
-                    found[number, name] = value, getattr(value, "is_cpu", True)
+    def at_start(self, key: Key) -> Any:
+        return self._kept[key[0]].get(key[1], MISSING)
+
+    def old_values(self, path: str) -> Tensor:
+        return self._watched[path].old
+
+    def changes(self) -> Changes:
+        """So far. It shares the model's tensors."""
+        found = Changes()
+        for path, live in self.parts.holders.items():
+            kept = self._kept[path]
+            if len(live) != len(kept) or not all(map(operator.is_, live.values(), kept.values())):
+                for name in {**kept, **live}:
+                    if live.get(name, MISSING) is not kept.get(name, MISSING):
+                        found.assigned[path, name] = live.get(name, MISSING)
+        for path, each in self._watched.items():
+            if each.tensor.requires_grad != self._trainable.setdefault(path, each.tensor.requires_grad):
+                found.trainable[path] = each.tensor.requires_grad
+            if not internals.has_memory(each.tensor, each.memory):
+                found.rebound[path] = each.tensor.data
+            if path in self.touched or not internals.is_unwritten(each.memory):
+                self.touched.add(path)
+                found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
+        large = [path for path, memory in found.written.items() if memory.nbytes > _SMALL]
+        differing = [(self._watched[path].memory != self._watched[path].old).any() for path in large]
+        for path, differs in zip(large, _as_booleans(differing), strict=True):
+            if not differs:  # a kernel may have asked for its address only to read it
+                del found.written[path]
         return found
 
-    def _changed_in_place(self) -> dict[int, Tensor]:
-        """All buffers, as in DDP. Frozen parameters may be large, so they are compared first."""
-        differing = [(now != old).any() for now, old in zip(self._frozen, self._values, strict=False)]
-        differs = torch.stack(differing).tolist() if differing else []
-        return {
-            number: each
-            for number, each in enumerate(self._tensors)
-            if number >= len(differs) or differs[number]
-        }
+    def take(self) -> Changes:
+        """Put the model back as it was at the start. Returns what `put` needs to undo that."""
+        found = self.changes()
+        found.written = {path: memory.clone() for path, memory in found.written.items()}
+        undoing = Changes(
+            {key: self.at_start(key) for key in found.assigned},
+            {path: self._watched[path].old for path in found.written},
+            {path: self._watched[path].memory for path in found.rebound},
+            {path: self._trainable[path] for path in found.trainable},
+            {path: self._watched[path].version for path in found.versions},
+        )
+        self.put(undoing)
+        return found
+
+    def put(self, changes: Changes) -> None:
+        """Into a model that is as it was at the start."""
+        for (path, name), value in changes.assigned.items():
+            assign(self.parts.holders[path], name, value)
+        watched = self._watched
+        self.touched.update(changes.written)
+        internals.copy_all([watched[path].memory for path in changes.written], list(changes.written.values()))
+        for path, memory in changes.rebound.items():
+            watched[path].tensor.data = memory
+        for path, requires_grad in changes.trainable.items():
+            watched[path].tensor.requires_grad_(requires_grad)
+        internals.set_versions([watched[path].tensor for path in changes.versions], changes.versions.values())
+
+    @contextmanager
+    def changing_the_start(self, follows: Callable[[str], bool]) -> Iterator[None]:
+        """What the block changes holds for every turn, and so do the tensors that `follows` names, as they are now."""
+        own = self.changes()
+        own.forget(follows)
+        starts = {key: self.at_start(key) for key in own.assigned}
+        watched = {path: self._watched[path] for path in (*own.versions, *own.rebound)}
+        self.close()
+        yield
+        self._note()
+        self._watched |= watched
+        for (path, name), value in starts.items():
+            assign(self._kept[path], name, value)
+
+    def close(self) -> None:
+        """Otherwise the optimiser's step would copy every weight."""
+        memories, self._watched = [each.memory for each in self._watched.values()], {}
+        for memory in memories:
+            internals.end_copy_on_write(memory)
 
 
-def teacher_of(model: nn.Module) -> list[Tensor]:
-    """The frozen parameters, if they might be a moving average that the step updates, as in MoCo and BYOL.
-
-    Far more of them than are trained are a backbone, which is not worth a copy.
-    """
-    frozen: list[Tensor] = [each for each in model.parameters() if not each.requires_grad]
-    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    return frozen if sum(each.numel() for each in frozen) <= 2 * trained else []
+def as_it_is(model: torch.nn.Module) -> Callable[[], Any]:
+    """A function that puts the model's buffers and attributes back as they are now."""
+    parts = Parts(model, parameters=False)
+    return ModelState(lambda: parts, touched=set(parts.tensors)).take
 
 
-def _writable(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    """Sparse and expanded tensors are not, and so the model does not change them in place either."""
-    if tensor is None or tensor.layout != torch.strided or tensor.is_inference():
-        return False
-    return all(stride or size <= 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+def assign(holder: dict[str, Any], name: str, value: Any) -> None:
+    if value is MISSING:
+        holder.pop(name, None)
+    else:
+        holder[name] = value
+
+
+def _as_booleans(flags: list[Tensor]) -> list[bool]:
+    """With one wait for the device."""
+    return torch.stack([each.to(flags[0].device) for each in flags]).tolist() if flags else []

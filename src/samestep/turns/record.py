@@ -1,12 +1,14 @@
-"""What a run remembers of its virtual devices, and how the next start chooses them."""
+"""What a run remembers of its virtual devices. They are chosen at its first start, and only a fork changes them."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.virtual import VirtualDevices
-from samestep.turns.obstacles import refusal
 
 log = logging.getLogger(__name__)
 
@@ -16,46 +18,57 @@ class DeviceRecord:
     """Part of the training state, so its field names are part of the checkpoint format."""
 
     count: int = 0
-    """Of virtual devices, or 0 before the first start. It and the next are as in `VirtualDevices`."""
+    """Of virtual devices, or 0 before the first start."""
     fixed: bool = False
+    """Whether the user has named that count."""
+    split: bool = True
+    """As in `VirtualDevices`."""
+    threads: int = 0
+    """Of each rank. A CPU's rounding depends on them."""
     batch_sizes: list[int | None] = field(default_factory=list)
     """Under `samestep.fit`, those of the training loaders. They count per virtual device."""
-    watched: bool = False
-    """Whether a step has been watched since `count` last changed."""
-    dependence: dict[str, str] = field(default_factory=dict)
-    """How the model has been seen to depend on `count`: see `Watch.findings`."""
-    unbatched: list[str] = field(default_factory=list)
-    """This and the next are learnt in the run's first step: see `Learnt`."""
-    time_first: list[str] = field(default_factory=list)
-    obstacle: str = ""
-    """What has been seen to keep the model from taking turns."""
+    ranks: int = 0
+    """How many there were when `batch_sizes` were noted."""
     changes: list[dict[str, Any]] = field(default_factory=list)
-    """Each change of `count`, with its `causes` if it changed the mathematics. result.json shows them."""
+    """The steps at which the mathematics have changed, as by a fork. result.json shows them."""
 
-    @property
-    def can_move(self) -> bool:
-        """Whether other real devices can stand in for these."""
-        return bool(self.count) and not self.obstacle
+    def choose(self, asked: int | None, otherwise: int, step: int = 0) -> None:
+        """For `virtual_devices=asked`, at a start from this step. A new run that names none has `otherwise`."""
+        count = asked or self.count or otherwise
+        if self.count and count != self.count:
+            self.changes.append({"step": step, "virtual_devices": [self.count, count], "causes": []})
+            self.threads = 0
+        self.count, self.fixed, self.threads = count, bool(asked), self.threads or torch.get_num_threads()
+
+    def devices(self, ranks: Ranks, deterministic: bool, sharded: bool = False) -> VirtualDevices:
+        """On these ranks, which get the run's threads."""
+        if deterministic and self.threads != torch.get_num_threads():
+            torch.set_num_threads(self.threads)
+        if (
+            self.count == 1 and not sharded
+        ):  # any other ranks repeat the first one's work, and exchange nothing
+            return VirtualDevices()
+        return VirtualDevices(ranks, self.count, sharded, self.split, ordered=deterministic)
 
 
-def choose(
-    asked: int | None,
-    ranks: Ranks,
-    earlier: DeviceRecord,
-    obstacle: str = "",
-    keeps_count: bool = False,
-) -> VirtualDevices:
-    """The virtual devices for `virtual_devices=asked`. `keeps_count` if the batches depend on their number."""
-    if asked:
-        if obstacle:
-            raise refusal(f"virtual_devices={asked}", obstacle)
-        return VirtualDevices(ranks, asked, fixed=True)
-    count = earlier.count if keeps_count and earlier.count else max(earlier.count, ranks.world_size)
-    if count != ranks.world_size and (obstacle := obstacle or earlier.obstacle):
-        if ranks.rank == 0:
-            log.warning(
-                f"This run has had {count} devices, but {ranks.world_size} cannot stand in for them in turns, "
-                f"because {obstacle}. It goes on with plain DDP."
-            )
-        count = ranks.world_size
-    return VirtualDevices(ranks, count)
+def deal(devices: VirtualDevices, real: int, rows: int) -> str:
+    """The line that says how the work is dealt among so many `real` devices."""
+    count, turns = devices.count, math.ceil(devices.count / real)
+    line = f"{_some(count, 'virtual device')} of up to {_some(rows, 'row')} on {_some(real, 'device')}"
+    line += f", in {turns} turns" if turns > 1 else ""
+    line += ", with FSDP." if devices.sharded else "."
+    if count > real and count % real:
+        even = max(number for number in range(1, real) if count % number == 0)
+        line += f" The deal is uneven, which wastes {1 - count / (turns * real):.0%} of the devices' time."
+        line += f" On {even} or {count} it is even."
+    return line
+
+
+def warn_of_idle(count: int, ranks: Ranks, way_out: str) -> None:
+    if ranks.world_size > count and ranks.rank == 0:
+        idle = f"{ranks.world_size - count} of the {ranks.world_size} devices idle"
+        log.warning(f"{idle}, as the run has {_some(count, 'virtual device')}. {way_out}")
+
+
+def _some(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

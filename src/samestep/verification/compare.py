@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-ROUNDING = 1e-7  # relative, at precision 64
-
 Event = dict[str, Any]  # a line of `Probe`'s
 Change = Literal["nothing", "stops", "devices", "moves"]  # how the second trial differs from the first
 
@@ -46,35 +44,35 @@ class Trial:
         return found
 
 
-def compare(reference: Trial, other: Trial, change: Change, exact: bool = True, on_gpu: bool = False) -> str:
+def compare(reference: Trial, other: Trial, change: Change) -> str:
     """The first difference with its cause, or nothing."""
     expected = {event["key"]: event for event in reference.ranks[0] if "key" in event}
-    tolerance, found = 0 if exact else ROUNDING, []
+    found = []
     order = {key: number for number, key in enumerate(expected)}
     for rank, events in enumerate(other.ranks):
         for number, event in enumerate(events):
             is_own = rank == 0 or event["kind"] in ("data", "input", "layer", "weights", "gradient")
             if not (event["kind"] in (*_RESULTS, "input", "layer") and is_own and event["key"] in expected):
                 continue
-            if name := next(_differing(expected[event["key"]]["values"], event["values"], tolerance), None):
+            if name := next(_differing(expected[event["key"]]["values"], event["values"]), None):
                 found.append((order[event["key"]], event | {"differs": name, "before": events[:number]}))
                 if event["kind"] in _RESULTS:
                     break
-    # A layer's values only explain a difference. They may also vary by the pass of a step.
+    # A layer's values only explain a difference.
     differences = [event for _, event in sorted(found, key=lambda each: each[0])]
     result = next((event for event in differences if event["kind"] in _RESULTS), None)
     if result is None:
-        return _compare_ends(reference, other, tolerance)
+        return _compare_ends(reference, other)
     first = next(event for event in differences if event["place"] == result["place"] or event is result)
     lines = [f"differs first at {result['place']}, in {result['differs']}.", _origin(first, reference)]
-    lines += _causes(reference, other, first, change, exact, on_gpu)
+    lines += _causes(reference, other, first, change)
     return "\n  ".join(filter(None, lines))
 
 
 def unrepeatable_metrics(one: Trial, other: Trial) -> set[str]:
     """Those that two like trials log with different values, and whose names say that they measure the machine."""
     pairs = zip(one.of_kind("metrics"), other.of_kind("metrics"), strict=False)
-    names = {name for ours, theirs in pairs for name in _differing(ours["values"], theirs["values"], 0)}
+    names = {name for ours, theirs in pairs for name in _differing(ours["values"], theirs["values"])}
     return {
         name
         for name in names
@@ -85,7 +83,7 @@ def unrepeatable_metrics(one: Trial, other: Trial) -> set[str]:
     }
 
 
-def _compare_ends(reference: Trial, other: Trial, tolerance: float) -> str:
+def _compare_ends(reference: Trial, other: Trial) -> str:
     phases = [
         {event["key"] for event in trial.of_kind("phase") if event["name"] == "end"}
         for trial in (reference, other)
@@ -93,30 +91,20 @@ def _compare_ends(reference: Trial, other: Trial, tolerance: float) -> str:
     if phases[0] != phases[1]:
         return f"its epochs end elsewhere, first at {min(phases[0] ^ phases[1]).partition('|')[0]}.\n  {_OWN_STATE}"
     for ours, theirs in zip(other.of_kind("final")[-1:], reference.of_kind("final"), strict=False):
-        for name in _differing(theirs["values"], ours["values"], tolerance):
+        for name in _differing(theirs["values"], ours["values"]):
             return f"training agrees, but on_train_end changes {name} in another way.\n  {_OWN_STATE}"
     for name, value in reference.metrics.items():
-        if next(_differing({name: [value]}, {name: [other.metrics.get(name, math.inf)]}, tolerance), None):
+        if next(_differing({name: [value]}, {name: [other.metrics.get(name, math.inf)]}), None):
             return (
                 f"training agrees, but {name} is {other.metrics.get(name)}, not {value}.\n  The test draws from a "
-                "generator of its own, or a row's result depends on the other rows. Set virtual_devices=N."
+                "generator of its own, or from state that a checkpoint lacks."
             )
     return ""
 
 
-def _differing(
-    expected: dict[str, list[float]], actual: dict[str, list[float]], tolerance: float
-) -> Iterator[str]:
-    """The names whose numbers differ by more than `tolerance` times the largest expected number."""
-    finite = [abs(value) for values in expected.values() for value in values if math.isfinite(value)]
-    allowed = tolerance * max(finite, default=0)
-    for name in {**expected, **actual}:
-        ones, others = expected.get(name, []), actual.get(name, [])
-        pairs = zip(ones, others, strict=False)
-        if len(ones) != len(others) or any(
-            repr(a) != repr(b) and not abs(a - b) <= allowed for a, b in pairs
-        ):
-            yield name
+def _differing(expected: dict[str, list[float]], actual: dict[str, list[float]]) -> Iterator[str]:
+    """As text, by which one NaN equals another."""
+    return (name for name in {**expected, **actual} if repr(expected.get(name)) != repr(actual.get(name)))
 
 
 def _origin(first: Event, reference: Trial) -> str:
@@ -138,9 +126,7 @@ def _origin(first: Event, reference: Trial) -> str:
     return ""
 
 
-def _causes(
-    reference: Trial, other: Trial, first: Event, change: Change, exact: bool, on_gpu: bool
-) -> list[str]:
+def _causes(reference: Trial, other: Trial, first: Event, change: Change) -> list[str]:
     if first["kind"] == "data" and any(event["loading"] for event in reference.of_kind("end")):
         return [f"{_GLOBAL} for each sample. In load_batch, use rows.uniform."]
     if change == "moves":
@@ -148,17 +134,6 @@ def _causes(
             f"{', '.join(_suspects(reference, other, first, change)) or 'Some state'} holds what one rank has "
             "gathered, and a move loses the other ranks' parts. Gather in a torchmetrics object, which keeps all."
         ]
-    if not exact:
-        seen = [
-            cause
-            for trial in (reference, other)
-            for event in trial.of_kind("end")
-            for cause in event["causes"]
-        ]
-        causes = list(dict.fromkeys(seen)) or [
-            "a row's result depends on its device, or on the other rows there"
-        ]
-        return [*(f"Likely cause: {cause}." for cause in causes), reference.of_kind("end")[0]["way out"]]
     suspects = _suspects(reference, other, first, change)
     named = (
         [f"{', '.join(suspects)} {'is' if len(suspects) == 1 else 'are'} not the same by then."]
@@ -171,9 +146,12 @@ def _causes(
             f"State like that is lost at a stop. {_OWN_STATE} A data set may not change as it loads.",
         ]
     if change == "devices":
-        return [*named, f"{_GLOBAL} for each virtual device, and do not read global_rank or world_size."]
-    way_out = " On a GPU, set trainer.deterministic=true." if on_gpu else ""
-    return [*named, f"{_GLOBAL}, and not from the clock or an unseeded one.{way_out}"]
+        return [
+            *named,
+            f"{_GLOBAL} for each virtual device. "
+            "Hooks, lists and dicts are each process's, so keep in an attribute what a step reads.",
+        ]
+    return [*named, f"{_GLOBAL}, and not from the clock or an unseeded one."]
 
 
 def _suspects(reference: Trial, other: Trial, first: Event, change: Change) -> list[str]:

@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.modules import module as torch_module
 
@@ -28,6 +27,7 @@ from samestep.resume.replay import BATCH_HOOKS, EPOCH_HOOKS
 from samestep.resume.slots import by_name
 from samestep.resume.structure import Structure
 from samestep.verification.suspects import all_state, unrepeatable_loading
+from samestep.verification.whole import FirstStep
 
 _HOOKS = [*EPOCH_HOOKS, *BATCH_HOOKS, "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"]
 _HOOKS += ["on_validation_batch_start", "on_validation_batch_end"]
@@ -43,11 +43,15 @@ class Orders:
     folder: Path
     epochs: int | None = None
     stop: tuple[int, str] | None = None  # an epoch, and "training", "validation" or "end"
-    exact: bool = True  # or else it records numbers that rounding hardly moves
+    first_step: Literal["in turns", "whole"] | None = None  # for a trial of only that: see `whole.py`
+    virtual_devices: int = 1
     compiled: bool = False  # then its layers cannot be watched
 
     def file(self, rank: int) -> Path:
         return self.folder / f"events-{rank}.jsonl"
+
+    def probe(self) -> Callback:
+        return FirstStep(self.file(0), self.first_step == "whole") if self.first_step else Probe(self)
 
 
 class Probe(Callback):
@@ -72,7 +76,7 @@ class Probe(Callback):
             for hook in _HOOKS:
                 if has_hook(owner, hook):
                     cleanup.enter_context(wrapped(owner, hook, partial(self._around_hook, f"{name}.{hook}")))
-        if self.orders.exact and not self.orders.compiled:
+        if not self.orders.compiled:
             cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
             cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
 
@@ -89,17 +93,7 @@ class Probe(Callback):
         self._file.write(json.dumps(event | {"epoch": trainer.current_epoch, "values": values()}) + "\n")
 
     def _summary(self, value: Any) -> list[float]:
-        value = dtensors.whole(value)
-        if self.orders.exact:
-            return [digest(value, whole=True, other=lambda each: getattr(each, "__dict__", None))]
-        flat = torch.as_tensor(value).detach().cpu()
-        flat = (
-            flat.to_dense().abs().double().flatten()
-            if flat.is_complex()
-            else flat.to_dense().double().flatten()
-        )
-        waves = torch.arange(len(flat), dtype=torch.float64).cos()
-        return [flat.nan_to_num().norm().item(), (flat.nan_to_num() * waves).sum().item()]
+        return [digest(dtensors.whole(value), whole=True, other=lambda each: getattr(each, "__dict__", None))]
 
     def _weights(self) -> dict[str, list[float]]:
         found = {
@@ -125,7 +119,7 @@ class Probe(Callback):
 
     def _note_batch(self) -> None:
         """Once, before any hook can change it."""
-        loader = self.resume.turns.loader
+        loader = self.trainer.strategy.loader  # type: ignore[attr-defined]
         if loader is None or loader.step is self._step or not loader.batches:
             return
         self._step = loader.step
@@ -134,18 +128,7 @@ class Probe(Callback):
             if step.device not in step.rows_by_device or step.emptied:
                 continue
             name = f"batch {step.batch}, device {step.device}"
-            if self.orders.exact:
-                self._note("data", name, lambda batch=batch: {"the data": self._summary(batch)})  # type: ignore[misc]
-                continue
-            for source, part in loader.combination.take_apart(step.entry, batch).items():
-                tensors: list[torch.Tensor] = []
-                apply_to_collection(part, torch.Tensor, tensors.append, allow_frozen=True)
-                rows = step.rows.get(source)
-                by_row = [each for each in tensors if rows and each.shape[:1] == (len(rows),)]
-                for row in range(len(rows) if rows and not rows.placeholder and not rows.may_shrink else 0):
-                    # The plain sum, since padding to a device's longest sample must not count as a difference.
-                    sums = {"the data": [each[row].double().nansum().item() for each in by_row]}
-                    self._note("data", f"batch {step.batch}, row {rows.start + row} of {source}", sums.copy)  # type: ignore[union-attr]
+            self._note("data", name, partial(dict, {"the data": self._summary(batch)}))
 
     def _changed_state(self) -> dict[str, int]:
         earlier, self._state = self._state, all_state(self.trainer)
@@ -170,7 +153,7 @@ class Probe(Callback):
                 )
             return found
 
-        if not self.orders.exact or name.endswith(("on_train_start", "on_save_checkpoint")):
+        if name.endswith(("on_train_start", "on_save_checkpoint")):
             return hook()
         if "batch_start" in name:
             self._note_batch()
@@ -186,11 +169,11 @@ class Probe(Callback):
         self._note_layer("layer", layer, output)
 
     def _note_layer(self, kind: str, layer: torch.nn.Module, value: Any) -> None:
-        loader = self.resume.turns.loader
-        if loader is None or not hasattr(loader, "scope") or not loader.scope.in_step or layer is self.model:
+        loader = self.trainer.strategy.loader  # type: ignore[attr-defined]
+        if not self.trainer.strategy.in_step or layer is self.model:  # type: ignore[attr-defined]
             return
         if name := self._names.get(id(layer)):
-            label = f"{name} ({type(layer).__name__.removeprefix('Row')}) on device {loader.step.device}"
+            label = f"{name} ({type(layer).__name__}) on device {loader.step.device}"
             try:
                 summary = self._summary(value)
             except RuntimeError:  # as within `vmap`
@@ -210,10 +193,9 @@ class Probe(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         terms = outputs.get("terms", outputs) if isinstance(outputs, dict) else {}
-        if "loss" in terms and ("terms" in outputs or self.orders.exact):
+        if "loss" in terms:
             self._note("loss", "", lambda: {"the loss": self._summary(terms["loss"])})
-        if self.orders.exact:  # otherwise not: Adam turns the rounding in a gradient of zero into whole steps
-            self._note("weights", "", self._weights)
+        self._note("weights", "", self._weights)
         shape, self._shape = self._shape, (Structure.of(trainer), len(self.resume.keeper.replay.calls))
         if shape and shape != self._shape:
             self._note("change", "", dict)
@@ -236,10 +218,10 @@ class Probe(Callback):
         self._note_metrics()
 
     def _note_metrics(self) -> None:
-        """Under plain DDP, what training logs may be rank zero's alone."""
         metrics = self.trainer.callback_metrics
-        names = [name for name in metrics if self.orders.exact or name.startswith("val/")]
-        self._note("metrics", "", lambda: {name: metrics[name].double().flatten().tolist() for name in names})
+        self._note(
+            "metrics", "", lambda: {name: metrics[name].double().flatten().tolist() for name in metrics}
+        )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reach("end")
@@ -250,12 +232,10 @@ class Probe(Callback):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.orders.exact:
-            self._file.write(json.dumps({"kind": "final", "values": self._weights()}) + "\n")
-        causes = list(self.resume.state.devices.dependence.values())
+        self._file.write(json.dumps({"kind": "final", "values": self._weights()}) + "\n")
         loading = unrepeatable_loading(trainer) if self.orders.epochs is None else ""
-        end = {"kind": "end", "causes": causes, "loading": loading, "steps": trainer.global_step}
-        self._file.write(json.dumps(end | {"way out": self.resume.turns.observer.way_out(trainer)}) + "\n")
+        end = {"kind": "end", "loading": loading, "steps": trainer.global_step}
+        self._file.write(json.dumps(end) + "\n")
 
     def _reach(self, phase: str) -> None:
         self._note("phase", phase, dict)

@@ -17,7 +17,7 @@ from samestep.errors import RunError, Stopped, UserError
 from samestep.launch.local import fork_ranks
 from samestep.lightnings import is_a
 from samestep.resume.internals import modules, trainers
-from samestep.verification.probe import Orders, Probe
+from samestep.verification.probe import Orders
 from samestep.verification.trials import Subject, run_trials, short_epochs
 
 
@@ -53,14 +53,10 @@ def verify(
         options = short_epochs(
             trainer.accumulate_grad_batches, trainer.val_check_interval, trainer.check_val_every_n_epoch
         )
-        on_gpu = trainer.strategy.root_device.type == "cuda"
-        start = partial(_start, trainer, arguments, options, virtual_devices)
-        subject = Subject(start, options["limit_train_batches"], bool(virtual_devices), on_gpu=on_gpu)
+        count = virtual_devices or trainer.num_devices * trainer.num_nodes
+        subject = Subject(partial(_start, trainer, arguments, options), options["limit_train_batches"], count)
         subject.compiled = any(modules.is_compiled(layer) for layer in model.modules())
-        if virtual_devices:
-            subject.for_two = {"on_cpu": True} if on_gpu and torch.cuda.device_count() < 2 else {}
-        else:
-            subject.not_covered.append("other device counts. Pass virtual_devices=N to have two compared")
+        subject.has_one_gpu = trainer.strategy.root_device.type == "cuda" and torch.cuda.device_count() < 2
         seeded = "" if "PL_GLOBAL_SEED" in os.environ else ", which has not called seed_everything"
         subject.not_covered.append(f"the script before this call{seeded}")
         run_trials(subject)
@@ -75,7 +71,6 @@ def _start(
     trainer: Any,
     arguments: tuple[Any, ...],
     options: dict[str, Any],
-    virtual_devices: Any,
     orders: Orders,
     devices: int,
     on_cpu: bool = False,
@@ -99,16 +94,19 @@ def _start(
         ]
         for saver in trainer.checkpoint_callbacks:
             saver.dirpath = str(orders.folder / "model_checkpoints")
-        trainer.callbacks.append(Probe(orders))
+        trainer.callbacks.append(orders.probe())
         try:
             with redirect_stderr(
                 io.StringIO()
             ):  # each start would repeat the warnings, and say that it stopped
                 fit(
-                    trainer, *arguments, folder=orders.folder / "checkpoints", virtual_devices=virtual_devices
+                    trainer,
+                    *arguments,
+                    folder=orders.folder / "checkpoints",
+                    virtual_devices=orders.virtual_devices,
                 )
         except SystemExit as stop:
             raise Stopped(int(stop.code or 0) - 128) from None
         return {}
 
-    return fork_ranks(work, devices)
+    return fork_ranks(work, devices, method="fork")  # the script's own objects cannot be spawned

@@ -1,5 +1,6 @@
 """Which trials are run, and what is said of them."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import cycle
@@ -7,11 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from samestep import signals
 from samestep.errors import RunError, Stopped, UserError
 from samestep.verification.compare import Trial, compare, unrepeatable_metrics
 from samestep.verification.probe import Orders
-
-EPOCHS_UP_TO_ROUNDING = 12  # beyond which training could make too much of it
+from samestep.verification.whole import differences
 
 
 @dataclass
@@ -20,11 +21,9 @@ class Subject:
 
     start: Callable[..., dict[str, float]]
     batches: int  # in a short epoch
-    fixed: bool  # whether it names its virtual devices
+    count: int  # of its virtual devices
     compiled: bool = False
-    on_gpu: bool = False
-    # What must change to run it on two devices: `on_cpu` and `precision`. None if it cannot be.
-    for_two: dict[str, Any] | None = None
+    has_one_gpu: bool = False  # then two devices are CPU ranks
     not_covered: list[str] = field(default_factory=list)
 
 
@@ -41,12 +40,37 @@ def short_epochs(accumulate: int, interval: Any, every_n_epochs: int | None) -> 
 def run_trials(subject: Subject) -> None:
     with TemporaryDirectory() as scratch:
         findings, not_covered = _findings(subject, Path(scratch))
+        effects = _effects_of_the_count(subject, Path(scratch), not_covered) if subject.count > 1 else None
     for name, finding in findings.items():
         print(f"{name}: {finding or 'the same.'}")
+    if effects is not None:
+        verdict = "they differ, as under DDP." if effects else "the same, up to rounding."
+        title = f"The first step on {subject.count} virtual devices and on one: {verdict}"
+        print("\n  ".join([title, *(f"- {each}" for each in effects)]))
     print("\n  ".join(["Not covered:", *(f"- {each}" for each in not_covered)]), flush=True)
     if any(findings.values()):
         raise RunError("The promise does not hold for this code.")
-    print("The promise holds for all that was run.")
+    but = f" But {subject.count} virtual devices do not compute what one would: see above." if effects else ""
+    print(f"The promise holds for all that was run.{but}")
+
+
+def _effects_of_the_count(subject: Subject, scratch: Path, not_covered: list[str]) -> list[str] | None:
+    print("Running the first step in turns, and on one device ...", flush=True)
+    found = []
+    for how in ("in turns", "whole"):
+        orders = Orders(scratch / how, first_step=how, virtual_devices=subject.count)
+        reason = "each device has data of its own"
+        try:
+            subject.start(orders, 1)
+        except Stopped:
+            signals.raise_if_requested()  # the user's signal, not the probe's
+        except RunError as error:
+            reason = f"that fails: {str(error).splitlines()[-1]}"
+        if not orders.file(0).exists():
+            not_covered.append(f"{subject.count} virtual devices against one, as {reason}")
+            return None
+        found.append(json.loads(orders.file(0).read_text()))
+    return differences(*found)
 
 
 def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str]]:
@@ -65,7 +89,7 @@ def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str
                 break  # it has gone another way, and has missed this stop
         return Trial.read(files, subject.start(orders, next(counts), **changes))
 
-    orders = Orders(scratch, compiled=subject.compiled)
+    orders = Orders(scratch, compiled=subject.compiled, virtual_devices=subject.count)
     reference = trial("without a stop", orders)
     if len(reference.of_kind("weights")) < 2:
         raise UserError("Verifying needs a model that trains for at least 2 batches.")
@@ -86,38 +110,27 @@ def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str
     if findings[name]:
         if timings := unrepeatable_metrics(reference, again := trial("once more", orders)):
             not_covered.append(f"{', '.join(sorted(timings))}, which no two runs log alike")
-        if finding := compare(
-            reference.forget(timings), again.forget(timings), "nothing", on_gpu=subject.on_gpu
-        ):
+        if finding := compare(reference.forget(timings), again.forget(timings), "nothing"):
             not_covered.append("stops and device counts, until that is mended")
             return {"Run twice without a stop": finding}, not_covered
         if stopped:
             findings[name] = compare(reference, stopped.forget(timings), "stops")
 
-    if (changes := subject.for_two) is not None:
-        if not subject.fixed:
-            orders = replace(orders, exact=False, epochs=min(epochs, EPOCHS_UP_TO_ROUNDING))
-            not_covered.append(
-                f"two devices bit for bit. Without virtual_devices=N, {orders.epochs} epochs were compared up to "
-                f"rounding, at precision {changes.get('precision', 32)}"
-            )
-        if changes.get("on_cpu"):
-            not_covered.append("two GPUs. One and two CPU ranks were compared instead")
-        name = "On two devices"
-        try:
-            on_one = trial("on one device", orders, **changes) if changes or not subject.fixed else reference
-            on_two = trial("on two devices", orders, devices=[2], **changes)
-            if on_one is not reference:
-                on_one.ranks[0] += [event | {"causes": []} for event in reference.of_kind("end")]
-            findings[name] = compare(
-                on_one.forget(timings), on_two.forget(timings), "devices", exact=subject.fixed
-            )
-            if not findings[name]:
-                name, moves = "Moved from two devices to one and back", [(0, "training"), (1, "training")]
-                moved = trial("with moves", orders, moves[: orders.epochs], devices=[2, 1], **changes)
-                findings[name] = compare(on_one, moved.forget(timings), "moves", exact=subject.fixed)
-        except RunError as error:
-            findings[name] = f"it fails.\n{error}"
+    # One virtual device would leave a second real one idle.
+    orders, on_cpu = replace(orders, virtual_devices=max(2, subject.count)), subject.has_one_gpu
+    if on_cpu:
+        not_covered.append("two GPUs. One and two CPU ranks were compared instead")
+    name = "On two devices"
+    try:
+        on_one = trial("on one device", orders, on_cpu=on_cpu) if on_cpu or subject.count == 1 else reference
+        on_two = trial("on two devices", orders, devices=[2], on_cpu=on_cpu)
+        findings[name] = compare(on_one.forget(timings), on_two.forget(timings), "devices")
+        if not findings[name]:
+            name, moves = "Moved from two devices to one and back", [(0, "training"), (1, "training")]
+            moved = trial("with moves", orders, moves[: orders.epochs], devices=[2, 1], on_cpu=on_cpu)
+            findings[name] = compare(on_one, moved.forget(timings), "moves")
+    except RunError as error:
+        findings[name] = f"it fails.\n{error}"
     not_covered.append("other machines and library versions, and an order that follows PYTHONHASHSEED")
     return findings, not_covered + subject.not_covered
 

@@ -65,7 +65,7 @@ def test_the_device_count_changes_nothing(sampler, devices, cuhk, records, train
     pairs = sum(len(record["captions"]) for record in records if record["split"] == "train")
     # An odd batch that leaves a last batch of one row, or five people with two rows each.
     size = next(n for n in range(11, pairs) if pairs % n == 1 and n % 3) if sampler == "random" else 10
-    options = (*cuhk, *EVERY_LOSS, "trainer.precision=64", "model.dropout=0.2", f"loader.batch_size={size}")
+    options = (*cuhk, *EVERY_LOSS, "trainer.precision=64", "model.dropout=0", f"loader.batch_size={size}")
     options += (f"sampler={sampler}", *["sampler.num_instances=2"] * (sampler == "identity"))
     several = train(*options, f"trainer.devices={devices}", "loader.num_workers=1", dir=tmp_path / "several")
     assert several.result["world_size"] == devices

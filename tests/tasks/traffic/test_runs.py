@@ -69,7 +69,7 @@ def test_metrics_do_not_depend_on_batches_devices_or_clients(setting, train, flo
     ],
 )
 def test_the_device_count_changes_only_rounding(model, devices, train):
-    settings = (*SHORT, f"model={model}", "trainer.precision=64")
+    settings = (*SHORT, f"model={model}", "trainer.precision=64", *["model.dropout=0"] * (model != "agcrn"))
     reference = train(*settings)
     assert len(reference.trace[4]["samples"]["train"]) == 1
     assert_equivalent(

@@ -8,8 +8,6 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.overrides.distributed import UnrepeatedDistributedSampler
 from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 
-from samestep.resume.internals.strategies import ddp_options
-
 
 def set_rank(rank: int) -> None:
     """Lightning reads the rank when it is imported, which is before the ranks are forked."""
@@ -21,6 +19,10 @@ def rank() -> int:
     return rank_zero_only.rank  # type: ignore[attr-defined]
 
 
+def start_method(trainer: Trainer) -> str:
+    return getattr(trainer.strategy, "_start_method", "")
+
+
 def let_ranks_exit(trainer: Trainer) -> None:
     """Lightning takes a stopped rank's exit code for a failure, and would kill rank zero amid its last upload."""
     getattr(trainer.strategy.launcher, "procs", []).clear()
@@ -28,7 +30,7 @@ def let_ranks_exit(trainer: Trainer) -> None:
 
 def move_to_devices(trainer: Any, accelerator: str, count: int, folder: Path) -> None:
     """For a trial: give a Trainer that has not run yet other devices, whose ranks exist already, and another folder."""
-    old, options = trainer._accelerator_connector, ddp_options(trainer)
+    old = trainer._accelerator_connector
     environments = import_module(f"{type(old).__module__.partition('.trainer.')[0]}.plugins.environments")
     environment = environments.TorchElasticEnvironment() if count > 1 else environments.LightningEnvironment()
     trainer._accelerator_connector = type(old)(
@@ -39,7 +41,6 @@ def move_to_devices(trainer: Any, accelerator: str, count: int, folder: Path) ->
         sync_batchnorm=old._layer_sync is not None,
         use_distributed_sampler=old.use_distributed_sampler,
     )
-    ddp_options(trainer).update(options)
     trainer._default_root_dir = str(folder)
 
 

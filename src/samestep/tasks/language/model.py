@@ -26,8 +26,10 @@ class LanguageModel(samestep.Task):
         return {"sum": losses.view_as(targets).sum(dim=1), "count": (targets >= 0).sum(dim=1)}
 
     def loss(self, batch: Tensor) -> Tensor:
-        rows = self.evaluate(batch)
-        return samestep.mean(rows["sum"], rows["count"])
+        """The mean over all devices' tokens. They are counted first, so that no device waits with its activations."""
+        precise = torch.float64 if self.dtype == torch.float64 else torch.float32
+        tokens_per_row = samestep.mean((batch[:, 1:] >= 0).sum(dim=1, dtype=precise))
+        return self.evaluate(batch)["sum"].mean() / torch.where(tokens_per_row == 0, 1, tokens_per_row)
 
     def score(self, outputs: dict[str, Tensor], dataset: Any) -> dict[str, float]:
         loss = outputs["sum"].double().sum() / outputs["count"].sum()

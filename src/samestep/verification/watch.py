@@ -1,4 +1,4 @@
-"""Watches one pass of a model, to learn whether its result depends on how the batch is cut.
+"""Watches one pass of a model, to name what makes its result depend on how the batch is cut.
 
 It sees each torch function that the model calls, so it needs to know no layer's class.
 """
@@ -16,9 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.elastic.seeding import torch_states
 
-RANDOM = "draws random numbers"
+RANDOM, STATISTICS = "draws random numbers", "uses batch statistics"
+COMPARES, COUNTS = (
+    "compares a device's rows with each other",
+    "averages over a count that differs between devices",
+)
 
-_OURS = {f"samestep.elastic.{name}" for name in ("rows", "noise", "dropout", "exchange", "messages")}
+_OURS = ("samestep.elastic.", "samestep.turns.")
 _REDUCTIONS = {"mean", "sum", "std", "var", "std_mean", "var_mean", "max", "min", "amax", "amin", "median"}
 _REDUCTIONS |= {"nanmean", "nansum", "logsumexp", "quantile", "count_nonzero"}
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__rtruediv__", "__rdiv__"}
@@ -40,13 +44,11 @@ class Watch(TorchFunctionMode):
         for tensor in _tensors([*model.parameters(), *model.buffers(), *filter(torch.is_tensor, attributes)]):
             self.share(tensor)
 
-    def share(self, tensor: Tensor) -> None:
-        """Note that this tensor is the same on all devices."""
-        self._shared[tensor] = True
-        self._statistics.pop(tensor, None)
-
-    def is_shared(self, tensor: Tensor) -> bool:
-        return tensor in self._shared or isinstance(tensor, nn.Parameter)
+    def share(self, *tensors: Tensor) -> None:
+        """Note that these are the same on all devices."""
+        for tensor in tensors:
+            self._shared[tensor] = True
+            self._statistics.pop(tensor, None)
 
     def note(self, what: str) -> None:
         """Name the innermost of the model's modules that is running."""
@@ -74,7 +76,7 @@ class Watch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         outputs = list(_tensors(args[0] if name == "__setitem__" else result))
         if not outputs or _called_by_samestep():
-            return
+            return self.share(*outputs)
         if drew or kwargs.get("generator") is not None:
             self.note(RANDOM)
         inputs = list(_tensors([args, kwargs]))
@@ -85,11 +87,11 @@ class Watch(TorchFunctionMode):
         by_row = [each for each in own if self._has_rows(each)]
         statistics = [each for each in inputs if each in self._statistics]
         if by_row and (statistics or _uses_batch_statistics(func, name, args, kwargs)):
-            self.note("uses batch statistics")
+            self.note(STATISTICS)
         elif (name in _DIVISIONS and len(statistics) == 2) or _counts_its_labels(func, args, kwargs):
-            self.note("averages over a count that differs between devices")
+            self.note(COUNTS)
         elif by_row and self._compares_rows(name, args, kwargs, by_row):
-            self.note("compares a device's rows with each other")
+            self.note(COMPARES)
 
         sums_up = bool(by_row) and name in _REDUCTIONS and len(inputs) == 1 and _over_rows(args, kwargs)
         grows = name in _REPEATS or (not inputs and name != "arange")
@@ -128,9 +130,14 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 def _called_by_samestep() -> bool:
     """Our own `mean`, `gather` and noise are the same on any devices."""
     frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__") in (__name__, "torch.overrides", "torch._tensor"):
+    while frame.f_globals.get("__name__") in (
+        __name__,
+        "torch.overrides",
+        "torch._tensor",
+        "torch.autograd.function",
+    ):
         frame = frame.f_back
-    return frame.f_globals.get("__name__") in _OURS
+    return frame.f_globals.get("__name__", "").startswith(_OURS)
 
 
 def _over_rows(args: Any, kwargs: Any) -> bool:

@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_equivalent
 from torch import nn
 
 import samestep
-from samestep.elastic.rows import Rows, Scope
-from samestep.elastic.watch import Watch
+from samestep.elastic.rows import Rows
+from samestep.verification.watch import Watch
 
 
 class Model(nn.Module):
@@ -23,7 +22,7 @@ class Model(nn.Module):
 def findings(inner):
     model = Model(inner)
     watch, values = Watch(model, {4}), torch.randn(4, 4)
-    with Rows((), 0, 4, 4, scope=Scope(watch=watch)), watch:
+    with Rows((), 0, 4, 4), watch:
         model(values)
     return list(watch.findings.values())
 
@@ -63,14 +62,7 @@ def test_a_dependence_is_named(inner, finding):
         lambda x: x.square().mean() + 0.1 * x.abs().mean(),
         lambda x: F.cross_entropy(x, LABELS.clamp(min=0)),
         lambda x: x - samestep.mean(x) + samestep.randn_like(x),
-        lambda x: x @ samestep.gather(x).T - samestep.gather(x).mean(0),
     ],
 )
 def test_none_is_made_up(inner):
     assert findings(inner) == []
-
-
-def test_dropout_knows_a_tensor_without_a_batch_axis(train, tmp_path):
-    settings = ("dataset=toy", "trainer.precision=64", "model._target_=toy.broken.Tabled")
-    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3")
-    assert_equivalent(train(*settings, dir=tmp_path / "run"), train(*settings))

@@ -1,0 +1,96 @@
+"""After a step, buffers follow device 0, as they follow rank zero under DDP. So do parameters that the step changes."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.elastic.virtual import VirtualDevices
+from samestep.turns import internals
+from samestep.turns.model_state import MISSING, Changes, ModelState
+from samestep.turns.own_attributes import is_own
+from samestep.turns.parts import Parts
+
+log = logging.getLogger(__name__)
+
+_SENDABLE = (type(None), type(MISSING), bool, int, float, str, np.generic, Tensor)
+
+
+def part_to_follow(changes: Changes, parts: Parts) -> Changes:
+    """Of device 0's changes, all but its own attributes."""
+    part = changes.of_tensors(lambda path: path not in parts.attribute_of)
+    part.trainable = changes.trainable
+    for key, value in changes.assigned.items():
+        if not is_own(key, parts) and isinstance(value, _SENDABLE):
+            part.assigned[key] = value
+    return part
+
+
+def merged(of_first: Changes, of_device_zero: Changes, start: ModelState) -> Changes:
+    """The attributes of the rank's first device, and the rest from device 0."""
+    parts, own = start.parts, of_first.of_tensors(start.parts.attribute_of.__contains__)
+    result = in_place(of_device_zero, start)
+    result.written, result.rebound = result.written | own.written, result.rebound | own.rebound
+    result.assigned = {
+        key: value
+        for key, value in of_first.assigned.items()
+        if is_own(key, parts) or not isinstance(value, _SENDABLE)
+    } | result.assigned
+    return result
+
+
+def in_place(changes: Changes, start: ModelState) -> Changes:
+    """Where it can, a tensor keeps its memory. A layout, which kernels round by, does not travel between ranks."""
+    result = Changes(dict(changes.assigned), dict(changes.written), trainable=changes.trainable)
+    for path, values in changes.rebound.items():
+        old = start.old_values(path)
+        fits = (values.shape, values.dtype, values.device) == (old.shape, old.dtype, old.device)
+        (result.written if fits else result.rebound)[path] = values
+    return result
+
+
+def warn_of_dropped(
+    of_device_zero: Changes,
+    by_turn: dict[int, Changes],
+    start: ModelState,
+    devices: VirtualDevices,
+    compared: set[str],
+) -> None:
+    """On all ranks. Each buffer is compared in the first step that changes it, and its path is added to `compared`."""
+    followed = {path: each for path, each in _values(of_device_zero).items() if path not in compared}
+    compared.update(followed)
+    owners = start.parts.owners
+    followed = {
+        path: each
+        for path, each in followed.items()
+        if not isinstance(owners.get(path.rpartition(".")[0]), internals.NORM)
+    }
+    if not followed:
+        return
+    counting = [_values(changes) for turn, changes in by_turn.items() if turn < devices.count]
+    own = [
+        path
+        for path, first in followed.items()
+        if not all(_equal(each.get(path), first) for each in counting)
+    ]
+    if (paths := sorted(set().union(*devices.ranks.all_gather(own)))) and devices.ranks.rank == 0:
+        log.warning(
+            f"Each of the {devices.count} virtual devices changes {', '.join(paths[:3])} in its own way. As under "
+            "DDP, only the first device's change is kept. If it is to cover the whole batch, as a queue of keys is, "
+            "compute it from samestep.gather(...)."
+        )
+
+
+def _values(changes: Changes) -> dict[str, Tensor]:
+    assigned = {
+        f"{path.removesuffix(Parts.BUFFERS)}.{name}": value
+        for (path, name), value in changes.assigned.items()
+        if isinstance(value, Tensor)
+    }
+    return changes.written | changes.rebound | assigned
+
+
+def _equal(one: Any, other: Tensor) -> bool:
+    return one is not None and one.shape == other.shape and torch.equal(one.nan_to_num(), other.nan_to_num())

@@ -1,0 +1,114 @@
+"""The parts of a model that its step could change, each by a path that is the same on all ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
+from torchmetrics import Metric
+
+from samestep.digests import is_installed
+from samestep.lightnings import is_a, is_ours
+from samestep.turns import internals
+
+Key = tuple[str, str]  # a holder's path, and a name in it
+
+TORCHS_OWN = frozenset({*vars(nn.Module()), "_hparams", "_hparams_initial", "_trainer"})
+MOST_ENTRIES = 1000  # of a list or dict that is searched
+_DEEPEST = 3  # objects within objects
+
+
+class Parts:
+    """`holders` are dicts in which a step may assign: the attributes of each layer and of the objects in those,
+    each layer's buffers, and the optimisers' groups. Without `parameters`, those are left out of `tensors`.
+    """
+
+    BUFFERS = "'s buffers"  # what follows a layer's path in that of its buffers
+
+    def __init__(
+        self, model: nn.Module, optimizers: list[Optimizer] | None = None, parameters: bool = True
+    ) -> None:
+        self.holders: dict[str, dict[str, Any]] = {}
+        self.owners: dict[str, Any] = {}  # of the holders that are attributes
+        self.tensors: dict[str, Tensor] = {}
+        self.attribute_of: dict[str, Key] = {}  # for the tensors that are one
+        self.steppers: list[Any] = []  # the optimisers and schedulers that lie in attributes
+        self._parameters, self._seen = parameters, set[int]()
+        self._add_layers("model", model, depth=0)
+        for number, group in enumerate(group for each in optimizers or () for group in each.param_groups):
+            self.holders[f"parameter group {number}"] = group
+
+    def _add_layers(self, prefix: str, model: nn.Module, depth: int) -> None:
+        layers = {
+            path: layer
+            for path, layer in model.named_modules(prefix=prefix)
+            if id(layer) not in self._seen and not isinstance(layer, Metric)
+        }
+        self._seen.update(map(id, layers.values()))
+        for path, layer in layers.items():
+            buffers = self.holders[path + self.BUFFERS] = internals.buffers_of(layer)
+            for name, tensor in (
+                buffers | internals.parameters_of(layer) if self._parameters else buffers
+            ).items():
+                self._add_tensor(f"{path}.{name}", tensor)
+        for path, layer in layers.items():
+            self._add_attributes(path, layer, depth)
+
+    def _add_attributes(self, path: str, owner: Any, depth: int) -> None:
+        self.owners[path], self.holders[path] = owner, vars(owner)
+        for name, value in vars(owner).items():
+            if name in TORCHS_OWN or isinstance(value, int | float | str | None):
+                continue
+            if isinstance(value, Tensor) and id(value) not in self._seen and not value.requires_grad:
+                self.attribute_of[f"{path}.{name}"] = path, name
+            self._add(f"{path}.{name}", value, depth)
+
+    def _add(self, path: str, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            return self._add_tensor(path, value)
+        if id(value) in self._seen or depth == _DEEPEST:
+            return
+        if isinstance(value, list | tuple | dict):
+            if len(value) <= MOST_ENTRIES:
+                for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
+                    if not isinstance(entry, int | float | str | None):
+                        self._add(f"{path}[{key!r}]", entry, depth + 1)
+        elif isinstance(value, nn.Module):
+            self._add_layers(path, value, depth + 1)
+        elif isinstance(value, Optimizer | LRScheduler):
+            self.steppers.append(value)
+        elif _is_a_helper(value):
+            self._seen.add(id(value))
+            self._add_attributes(path, value, depth + 1)
+
+    def _add_tensor(self, path: str, tensor: Tensor | None) -> None:
+        if tensor is None or id(tensor) in self._seen:
+            return
+        self._seen.add(id(tensor))
+        is_wanted = self._parameters or not isinstance(tensor, nn.Parameter)
+        if is_wanted and _writable(tensor):
+            self.tensors[path] = tensor
+
+
+def _is_a_helper(value: Any) -> bool:
+    """Such as a meter, or an average of the weights. Of a library's objects, only those that have a state."""
+    if not hasattr(value, "__dict__") or isinstance(value, type | Dataset) or is_ours(value):
+        return False
+    is_the_fits = is_a(value, "LightningDataModule", "Callback", "loggers.Logger")
+    return not is_the_fits and (hasattr(type(value), "state_dict") or not is_installed(type(value)))
+
+
+def _writable(tensor: Tensor) -> bool:
+    """Sparse and expanded tensors are not, and so the model does not change them in place either."""
+    if (
+        nn.parameter.is_lazy(tensor)
+        or tensor.layout != torch.strided
+        or tensor.is_inference()
+        or tensor.is_nested
+    ):
+        return False
+    return tensor.is_contiguous() or all(
+        stride or size <= 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
