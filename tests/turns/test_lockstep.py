@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from harness import on_ranks
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from toy import ddp, scripts
 from turns.test_mathematics import EXACT, assert_same_weights
 
@@ -262,7 +263,7 @@ def test_a_setup_that_reads_its_rank_is_refused_where_devices_take_turns():
             self.part = dist.get_rank()
 
     line = Sharding.setup.__code__.co_firstlineno + 2
-    with pytest.raises(UserError, match=rf"Sharding.setup reads its rank at \S+py:{line}"):
+    with pytest.raises(UserError, match=rf"reads its rank, at \S+py:{line}"):
         scripts.fit(Sharding, 2)
 
 
@@ -292,3 +293,38 @@ def test_a_new_group_works_only_with_a_device_for_each():
     assert on_ranks(2, scripts.fit, InGroups, 2)["weights"] == scripts.fit(scripts.Quiet, 2)["weights"]
     with pytest.raises(UserError, match=r"new_group at \S+test_lockstep.py:\d+ needs a real device for each"):
         scripts.fit(InGroups, 2)
+
+
+def test_a_loader_hook_that_reads_its_rank_for_another_purpose_still_shares_each_batch():
+    class Seeding(scripts.Quiet):
+        def train_dataloader(self):
+            generator = torch.Generator().manual_seed(self.global_rank)
+            return DataLoader(scripts.points(38), 3, shuffle=True, generator=generator)
+
+    class InSetup(scripts.Quiet):
+        def setup(self, stage):
+            self.sampler = DistributedSampler(scripts.points(38))
+
+        def train_dataloader(self):
+            return DataLoader(self.sampler.dataset, 3, sampler=self.sampler)
+
+    for kind in (Seeding, InSetup):
+        assert scripts.fit(kind, 4, limit_val_batches=0) == scripts.fit(scripts.Quiet, 4, limit_val_batches=0)
+
+
+def test_a_stream_that_was_made_for_one_rank_is_refused():
+    class Part(IterableDataset):
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __iter__(self):
+            return (scripts.points(8)[row] for row in self.rows)
+
+    class Slicing(scripts.Quiet):
+        def train_dataloader(self):
+            return DataLoader(Part(range(self.global_rank, 8, self.trainer.world_size)), 2)
+
+    with pytest.raises(
+        UserError, match=r"A stream was made by code that reads its rank, at \S+test_lockstep.py"
+    ):
+        scripts.fit(Slicing, 2)

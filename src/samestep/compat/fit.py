@@ -3,9 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from fractions import Fraction
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -15,22 +13,11 @@ import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.utilities import rank_zero_info
 
-from samestep import memory, pulse, signals
+from samestep import memory, signals
 from samestep.compat import refusals
-from samestep.compat.loaders import (
-    ConcatLoader,
-    Conversion,
-    convert,
-    is_plainly_distributed,
-    own_sampler,
-    shards_by_rank,
-)
-from samestep.compat.per_device import made_for_each
+from samestep.compat.loader_hooks import LoaderHooks
 from samestep.config.types import Index, Seconds, VirtualCount, checked
 from samestep.credentials import hidden
-from samestep.data.loader import Loader
-from samestep.data.source import is_stream, leaves
-from samestep.elastic import world
 from samestep.elastic.ranks import Ranks, set_threads
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, Stopped, UserError
@@ -129,8 +116,6 @@ class _ScriptResume(ExactResume):
     def __init__(self, folder: Path, policy: Policy, asked: int | None) -> None:
         super().__init__(store.Store(folder), policy, TrainingState(), History())
         self.cleanup, self.asked = ExitStack(), asked
-        self._scale: Fraction | int = 1  # see `Conversion`
-        self._in_use: dict[bool, list[Loader]] = {True: [], False: []}  # by whether they are for training
 
     def attach(
         self, trainer: Any, model: Any, datamodule: Any, given: dict[str, Any], deterministic: bool
@@ -139,6 +124,7 @@ class _ScriptResume(ExactResume):
         cleanup = self.cleanup
         way_out = "samestep.fit(..., deterministic=False)"
         self.options = Options(partial(self.virtual_devices, trainer), deterministic, way_out, rank_zero_info)
+        self.options.judges_setup = False
         use_lockstep(trainer, self.options, cleanup)
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         if self.asked and "OMP_NUM_THREADS" not in os.environ:
@@ -158,8 +144,8 @@ class _ScriptResume(ExactResume):
             lambda: setattr(trainer, "callbacks", [*filter(self._is_users, trainer.callbacks), *timers])
         )
         cleanup.enter_context(checkpoints.without_own_resume(trainer))
-        for training in self._in_use:
-            cleanup.callback(self._close, training)
+        hooks = LoaderHooks(trainer, self)
+        cleanup.callback(hooks.close)
 
         # The loaders can be converted only once Lightning has started the ranks and has set up the user's
         # datamodule. It has no hook for that, so the user's own two hooks are wrapped for this one fit.
@@ -168,7 +154,7 @@ class _ScriptResume(ExactResume):
             if loaders is None and not has_hook(owner, hook):
                 continue
             make = getattr(owner, hook) if loaders is None else lambda loaders=loaders: loaders
-            ours = self._training_loader if hook == "train_dataloader" else self._validation_loaders
+            ours = hooks.for_training if hook == "train_dataloader" else hooks.for_validation
             cleanup.enter_context(wrapped(owner, hook, partial(ours, make)))
 
     def _is_users(self, callback: Callback) -> bool:
@@ -191,8 +177,7 @@ class _ScriptResume(ExactResume):
             f"To use all, start anew in another folder, with virtual_devices={self.ranks.world_size} or none."
         )
         warn_of_idle(record.count, self.ranks, way_out)
-        self.devices = record.devices(self.ranks, self.options.deterministic)
-        return self.devices
+        return record.devices(self.ranks, self.options.deterministic)
 
     def _continue(self, path: Path) -> None:
         self.start = self.store.load_start(path)
@@ -227,86 +212,3 @@ class _ScriptResume(ExactResume):
         if isinstance(exception, Stopped):
             trainers.let_ranks_exit(trainer)
         super().on_exception(trainer, pl_module, exception)
-
-    def _training_loader(self, make: Callable[[], Any], _: Any) -> Loader:
-        pulse.rest()
-        self._close(training=True)
-        by_turn, is_by_rank = self._made(make)
-        sizes = [
-            getattr(each, "batch_size", None)
-            for _, each in leaves(_unpacked(next(iter(by_turn.values())))[0])
-        ]
-        record = self.state.devices
-        if not record.ranks:
-            record.batch_sizes = record.batch_sizes or sizes
-            record.ranks = record.count if self.state.sets_up_by_ranks else self.ranks.world_size
-        # A script may divide a global batch size by its real devices, outside any hook.
-        is_divided = sizes != record.batch_sizes and [
-            size and size * self.ranks.world_size for size in sizes
-        ] == [size and size * record.ranks for size in record.batch_sizes]
-        return self._convert(
-            by_turn, is_by_rank, True, Fraction(self.ranks.world_size, record.ranks) if is_divided else 1
-        )
-
-    def _validation_loaders(self, make: Callable[[], Any], _: Any) -> Loader | list[Loader]:
-        pulse.rest()
-        self._close(training=False)
-        by_turn, is_by_rank = self._made(make)
-        for turn, loaders in by_turn.items():
-            if is_a(loaders, "utilities.CombinedLoader") and trainers.mode_of(loaders) == "sequential":
-                by_turn[turn] = loaders.iterables
-        if not isinstance(next(iter(by_turn.values())), dict | list | tuple):
-            return self._convert(by_turn, is_by_rank, False, self._scale)
-        alike = zip(*([each for _, each in leaves(loaders)] for loaders in by_turn.values()), strict=True)
-        return [
-            self._convert(dict(zip(by_turn, each, strict=True)), is_by_rank, False, self._scale)
-            for each in alike
-        ]
-
-    def _close(self, training: bool) -> None:
-        while self._in_use[training]:
-            self._in_use[training].pop().close()
-
-    def _made(self, make: Callable[[], Any]) -> tuple[dict[int, Any], bool]:
-        """The user's loaders by turn, and whether each virtual device follows its own."""
-        groups, state = self.trainer.strategy.between.groups, self.state  # type: ignore[attr-defined]
-        if state.sets_up_by_ranks:
-            with world.showing_the_real():
-                by_turn, has_read = dict.fromkeys(self.devices.turns, make()), False
-        else:
-            by_turn, has_read = made_for_each(groups, make)
-        flat = [each for _, each in leaves(_unpacked(next(iter(by_turn.values())))[0])]
-        has_lanes = any(is_stream(getattr(each, "dataset", None)) for each in flat)
-        if self.devices.count == 1 or has_lanes:
-            return by_turn, False
-        if any(shards_by_rank(own_sampler(each)) for each in flat):  # one made outside the hook is dealt anew
-            return by_turn, has_read and not all(map(is_plainly_distributed, flat))
-        is_whole = not trainers.splits_batches(self.trainer) and not (
-            state.sets_up_by_ranks and state.devices.fixed
-        )
-        return by_turn, has_read or groups.setup_read_the_rank or is_whole
-
-    def _convert(
-        self, by_turn: dict[int, Any], is_by_rank: bool, training: bool, scale: Fraction | int
-    ) -> Loader:
-        unpacked = {turn: _unpacked(each) for turn, each in by_turn.items()}
-        loaders, mode, inner = unpacked[self.devices.turns[0]]
-        again = self.state.cuts_parts_again and trainers.splits_batches(self.trainer)
-        how = Conversion(self.devices, self.ranks, again, self.state.pads_epochs, scale)
-        own = {turn: each[0] for turn, each in unpacked.items()} if is_by_rank else {}
-        self._scale = scale
-        with world.showing_the_real():
-            loader = convert(loaders, how, self, mode, inner, training, own)
-        if self.trainer.overfit_batches:  # type: ignore[attr-defined]
-            loader.overfit()
-        self._in_use[training].append(loader)
-        return loader
-
-
-def _unpacked(loaders: Any) -> tuple[Any, str, str]:
-    """Plain nested DataLoaders, with the `mode` and `inner` of a `Combination`."""
-    if isinstance(loaders, ConcatLoader):
-        return loaders.loaders, "concat", loaders.mode
-    if is_a(loaders, "utilities.CombinedLoader"):
-        return loaders.iterables, trainers.mode_of(loaders), "min_size"
-    return loaders, "max_size_cycle", "min_size"  # what nested loaders mean to Lightning

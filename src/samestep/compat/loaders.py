@@ -29,10 +29,12 @@ from samestep.data.source import (
     require_samples,
     size_of,
 )
+from samestep.digests import digest
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.seeding import derive_seed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
+from samestep.resume.data_check import sketch
 from samestep.resume.internals import trainers
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,7 @@ class ScriptLoader(Loader):
 class Conversion:
     devices: VirtualDevices
     ranks: Ranks  # the real ones, also where all but the first idle
+    cuts: bool = True  # `use_distributed_sampler`
     cuts_again: bool = False  # for a stored run: see `TrainingState.cuts_parts_again`
     pads: bool = True  # whether an epoch has as many steps as under a `DistributedSampler`
     scale: Fraction | int = 1  # of each batch size, for a script that divides it by its real devices
@@ -86,7 +89,7 @@ def convert(
 ) -> ScriptLoader:
     """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
 
-    If each virtual device follows loaders of its own, `by_turn` has them for this rank's.
+    If the virtual devices may have different ones, `by_turn` has them for this rank's.
     """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
     purpose = "train" if training else "evaluate"
@@ -95,7 +98,7 @@ def convert(
         if not by_turn:
             return _source(name_of(path, purpose), loader, how, seed)
         own = {turn: dict(leaves(each))[path] for turn, each in by_turn.items()}
-        return _joined(name_of(path, purpose), own, how, seed)
+        return _by_device(name_of(path, purpose), own, how, seed)
 
     sources = mapped(loaders, source)
     flat = [loader for _, loader in leaves(loaders)]
@@ -140,15 +143,18 @@ def is_plainly_distributed(loader: Any) -> bool:
     return is_cut and type(own_sampler(loader)) is DistributedSampler
 
 
-def _joined(name: str, by_turn: dict[int, Any], how: Conversion, seed: int) -> Source:
+def _by_device(name: str, by_turn: dict[int, Any], how: Conversion, seed: int) -> Source:
+    """Where all have the same samples, they share each batch as ever. Otherwise each follows its own sampler."""
     alone = replace(how, devices=VirtualDevices(), ranks=Ranks())
     made = {id(each): _source(name, each, alone, seed) for each in dict.fromkeys(by_turn.values())}
     parts = {turn: made[id(each)] for turn, each in by_turn.items()}
 
-    sampler, first = (
-        Joined({turn: each.sampler for turn, each in parts.items()}, how.devices),
-        next(iter(parts.values())),
-    )
+    loader, first = next(iter(by_turn.values())), next(iter(parts.values()))
+    if how.cuts and not shards_by_rank(own_sampler(loader)):
+        own = {digest(sketch(each, training=False, pristine=True)) for each in made.values()}
+        if len(own.union(*how.devices.ranks.all_gather(own))) == 1:
+            return replace(_source(name, loader, how, seed), by_device=parts)
+    sampler = Joined({turn: each.sampler for turn, each in parts.items()}, how.devices)
     return replace(first, sampler=sampler, remake=None, batches_per_step=how.devices.count, by_device=parts)
 
 

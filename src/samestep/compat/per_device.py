@@ -39,18 +39,18 @@ class _Making(Lockstep):
         self._paused[self.turn]()
 
 
-def made_for_each(groups: Groups, make: Callable[[], Any]) -> tuple[dict[int, Any], bool]:
-    """By turn, what a `*_dataloader` hook returns, and whether it has read its rank. If not, it has run only once."""
+def made_for_each(groups: Groups, make: Callable[[], Any]) -> tuple[dict[int, Any], str]:
+    """By turn, what a `*_dataloader` hook returns, and a line that has read the rank. Without one, it runs once."""
     devices, at_start = groups.devices, generator_states()
     with groups.noting_the_rank() as readings:
         first = make()
-    has_read = any(devices.ranks.all_gather(bool(readings)))
-    if not has_read or devices.count <= devices.ranks.world_size:
-        return dict.fromkeys(devices.turns, first), has_read
+    reading = next((each[0] for each in devices.ranks.all_gather(readings) if each), "")
+    if not reading or devices.count <= devices.ranks.world_size:
+        return dict.fromkeys(devices.turns, first), reading
     with ThreadPoolExecutor(len(devices.turns)) as threads, groups.showing():
         making = _Making(groups, threads, make, at_start)
         making.run()
-    return making.made, True
+    return making.made, reading
 
 
 class Joined(Sampler):

@@ -210,7 +210,12 @@ class Loader:
         sizes, sources = step.rows_by_device.values(), self.combination.sources
         is_even = len(set(sizes)) == 1 and len(sizes) == self.devices.count
         counts_once = not (self.training or sources[0].plain)  # a task's evaluation
-        if is_even or counts_once or self._streamed or any(source.by_device for source in sources):
+        if (
+            is_even
+            or counts_once
+            or self._streamed
+            or any(each.by_device and each.batches_per_step > 1 for each in sources)
+        ):
             return False
         self._hold(*self._fetcher[next(self.steps(step.epoch, step.batch, even=True))])
         return True

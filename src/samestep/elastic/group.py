@@ -44,7 +44,7 @@ class Groups:
     def __init__(self, devices: VirtualDevices, device: torch.device, cleanup: ExitStack) -> None:
         self.devices, self.device = devices, device
         self.readings: list[str] = []  # the lines of the user's code that have read the rank, outside a step
-        self.setup_read_the_rank = False
+        self.read_in_setup = ""  # one such line of a hook that sets the fit up
         self._groups = {turn: VirtualGroup(self, devices.shown_as(turn)) for turn in devices.turns}
         like = world.real_group() if devices.are_the_ranks else None
         for group in self._groups.values():

@@ -76,9 +76,19 @@ def copied(dataset: Any, must_be_own: bool) -> Any:
     return _for_one_rank(own)
 
 
+def keeps_its_rank(dataset: Any) -> bool:
+    """Whether it does so where a lane's copy can be given another."""
+    return _has_rank_and_world_size(dataset) or internals.is_split_by_node(dataset)
+
+
+def _has_rank_and_world_size(dataset: Any) -> bool:
+    names = getattr(dataset, "__dict__", {}).keys()
+    return bool(names & _RANKS and names & _WORLD_SIZES)
+
+
 def _for_one_rank(dataset: Any) -> Any:
     attributes = getattr(dataset, "__dict__", {})
-    if attributes.keys() & _RANKS and attributes.keys() & _WORLD_SIZES:
+    if _has_rank_and_world_size(dataset):
         attributes |= dict.fromkeys(attributes.keys() & _RANKS, 0)
         attributes |= dict.fromkeys(attributes.keys() & _WORLD_SIZES, 1)
     internals.undo_split_by_node(dataset)

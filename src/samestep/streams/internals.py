@@ -14,6 +14,10 @@ def as_worker(info: Any) -> AbstractContextManager[None]:
     return replaced(worker, "_worker_info", info)
 
 
+def is_split_by_node(dataset: Any) -> bool:
+    return getattr(dataset, "_distributed", None) is not None
+
+
 def undo_split_by_node(dataset: Any) -> None:
     """Hugging Face's `split_dataset_by_node`."""
     if _is_hugging_faces(dataset) and getattr(dataset, "_distributed", None):

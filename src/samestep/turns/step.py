@@ -137,7 +137,9 @@ class StepInTurns(Lockstep):
             reports = self._run_to_the_end()
             self._settle_the_model(reports)
             self._metric_sums.finish([report.sums for report in reports])
+        batch_wide = self.loader.scope.batch_wide
         self.loader.begin_turn(self.first)
+        self.loader.scope.batch_wide = batch_wide
         between.seconds = time.monotonic() - began if self.training else between.seconds
 
         counting = {device: reports[device] for device in self.first.rows_by_device}

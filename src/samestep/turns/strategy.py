@@ -53,6 +53,7 @@ class Options:
     way_out: str = "trainer.deterministic=false"  # how the user switches that off
     say: Callable[[str], None] | None = log.info  # gets the line on how the work is dealt
     skip_steps: Sequence[range] = ()  # no model or hook sees their batches. They count as steps all the same
+    judges_setup: bool = True  # if not, the caller judges a `setup` that reads its rank, by its loaders
     sets_up_by_ranks: bool = False  # see `TrainingState`
 
 
@@ -65,6 +66,21 @@ def use_lockstep(trainer: Trainer, options: Options, cleanup: ExitStack | None =
             cleanup.callback(setattr, owner, "__class__", type(owner))
         owner.__class__ = _mixed(mixin, owner.__class__)
     strategy.options, strategy.trainer, strategy.cleanup = options, trainer, ExitStack()
+
+
+def require_a_device_each(groups: Groups, warns: bool) -> None:
+    """For a hook that has read its rank, and runs only once in each process."""
+    devices, problem = (
+        groups.devices,
+        f"The fit is set up by code that reads its rank, at {groups.read_in_setup}",
+    )
+    way_out = "Read the rank in train_dataloader or in the step, or ask trainer.is_global_zero."
+    if not devices.are_the_ranks:
+        raise UserError(
+            f"{problem}. That needs a real device for each of the {devices.count} virtual ones. {way_out}"
+        )
+    if warns and devices.ranks.rank == 0:
+        log.warning(f"{problem}. So this run can go on only on {devices.count} devices. {way_out}")
 
 
 @cache
@@ -169,20 +185,16 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         internals.seed_again() if devices.count > 1 else restore_generators()
         for owner in (self.lightning_module, trainer.datamodule, *acting_callbacks(trainer)):
             for name in (name for name in _SETUP_HOOKS if has_hook(owner, name)):
-                wrap(wrapped(owner, name, partial(self._set_up_for_all, f"{type(owner).__name__}.{name}")))
+                wrap(wrapped(owner, name, partial(self._set_up_for_all, name)))
 
     def _set_up_for_all(self, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """It runs once on each rank, and finds the world size of the virtual devices."""
         groups = self.between.groups
         with groups.noting_the_rank() as readings:
             result = hook(*args, **kwargs)
-        if readings and not groups.devices.are_the_ranks:
-            raise UserError(
-                f"{name} reads its rank at {readings[0]}. It runs once in each process, and so not for each of the "
-                f"{groups.devices.count} virtual devices. Read the rank in train_dataloader or in the step, ask "
-                f"trainer.is_global_zero, or run on {groups.devices.count} devices."
-            )
-        groups.setup_read_the_rank |= bool(readings)
+        groups.read_in_setup = groups.read_in_setup or "".join(readings)
+        if readings and (self.options.judges_setup or name != "setup"):
+            require_a_device_each(groups, warns=self.trainer.state.fn == "fit")
         return result
 
     def configure_ddp(self) -> None:
@@ -206,6 +218,8 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         self.batches = None if fetching.fetches_its_own(model) else Batches(trainer, self.cleanup)
         if not self.batches:
             fetching.check(self.between.groups.devices, bool(self.options.skip_steps))
+        turns = len(self.between.groups.devices.turns)
+        internals.allow_more_compilations(8 * turns)  # code that reads its rank is compiled for each
         self.between.expected.overlap = not has_hook(model, "backward")  # it may look at the gradients
         self.cleanup.callback(self.between.attributes.take_from_hooks)
         wrap(internals.skipping(trainer))
