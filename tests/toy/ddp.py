@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
@@ -271,9 +272,10 @@ class PlainBackward(Quiet):
 
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers(use_pl_optimizer=False)
-        optimizer.zero_grad()
         (loss := self.loss(*batch)).backward()
-        optimizer.step()
+        if batch_idx % 2:
+            optimizer.step()
+            optimizer.zero_grad()
         return loss
 
 
@@ -285,6 +287,84 @@ class Sometimes(Quiet):
         if self.global_step % 3 == 2:
             features = with_gradients.all_reduce(features.mean(0)) + features
         return F.cross_entropy(self.head(features), y)
+
+
+class Distilling(Quiet):
+    """Forward hooks store features, which the step reads after a collective."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_name, self.in_order = {}, []
+        self.body.register_forward_hook(lambda _, __, output: self.by_name.update(body=output))
+        self.head.register_forward_hook(lambda _, __, output: self.in_order.append(output))
+
+    def loss(self, x, y):
+        self.in_order.clear()
+        everyones = gathered(self(x).detach())
+        own = everyones[self.local_rank * len(x) :][: len(x)]
+        return F.cross_entropy(self.in_order[0] + own, y) + self.by_name["body"].square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+class Bookkeeping(Quiet):
+    """State in an array, a list, the hyperparameters and a new parameter, and a buffer that rank zero's hook sets."""
+
+    def __init__(self, temperature=1.0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.counts, self.memory = np.ones(3), [torch.zeros(8)]
+        self.codes = nn.Parameter(torch.ones(6), requires_grad=False)
+        self.register_buffer("shift", torch.zeros(()))
+
+    def on_train_batch_end(self, *_):
+        self.memory = [each.detach() for each in self.memory]
+        if self.trainer.is_global_zero:
+            self.shift += 0.1
+
+    def loss(self, x, y):
+        self.counts += np.bincount(y.cpu(), minlength=3)
+        self.hparams.temperature *= 0.9
+        self.codes = nn.Parameter(0.9 * self.codes, requires_grad=False)
+        features = self.body(x * self.codes + self.shift) + self.memory[0].to(x)
+        self.memory = [features.mean(0)]
+        logits = self.head(features) / self.hparams.temperature
+        return F.cross_entropy(logits, y, torch.tensor(1 / self.counts).to(x))
+
+
+class Sharpness(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.SGD(self.param_groups, 0.1, 0.9)
+
+    def climb(self):
+        for each in self.param_groups[0]["params"]:
+            self.state[each]["old"] = each.data.clone()
+            each.data.add_(0.05 * each.grad)
+        self.zero_grad()
+
+    def descend(self):
+        for each in self.param_groups[0]["params"]:
+            each.data = self.state[each]["old"]
+        self.inner.step()
+        self.zero_grad()
+
+
+class Sam(Quiet):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(*batch))
+        self.optimizers().climb()
+        self.manual_backward(loss := self.loss(*batch))
+        self.optimizers().descend()
+        return loss
+
+    def configure_optimizers(self):
+        return Sharpness(self.parameters())
 
 
 class ByRank(DistributedSampler):
@@ -315,6 +395,7 @@ class EveryRow(Quiet):
 
 
 AS_UNDER_DDP = [Clip, Dino, Swav, Moco, Gan, Closures, ScaledRate, Truncated, Ring, Averaging, Sometimes]
+AS_UNDER_DDP += [Distilling, Bookkeeping, Sam]
 WITH_OWN_LOADERS = [OwnSampler, OwnPart, EveryRow]
 
 

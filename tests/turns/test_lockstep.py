@@ -4,13 +4,16 @@ import logging
 import threading
 import traceback
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torchmetrics
 from harness import on_ranks
+from pytorch_lightning.utilities import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from toy import ddp, scripts
 from turns.test_mathematics import EXACT, assert_same_weights
@@ -58,7 +61,7 @@ def test_four_turns_give_the_weights_of_stock_ddp():
 
 @pytest.mark.parametrize("kind", [ddp.Synchronised, ddp.WithSyncLayer, ddp.PlainBackward], ids=name_of)
 def test_what_stock_ddp_cannot_do_here_is_that_of_the_whole_batch(kind):
-    alike = scripts.Quiet if kind is ddp.PlainBackward else scripts.Normalised
+    alike = kind if kind is ddp.PlainBackward else scripts.Normalised
     whole = scripts.fit(alike, 1, batch_size=12, size=43, **EXACT)
     assert_same_weights(scripts.fit(kind, 4, size=43, **EXACT)["weights"], whole["weights"])
 
@@ -85,7 +88,15 @@ def test_also_when_killed_and_moved(tmp_path):
 
 @pytest.mark.parametrize(
     "kind",
-    [ddp.Clip, ddp.Moco, ddp.Swav, ddp.Synchronised, scripts.Chained, scripts.StatefulGathering],
+    [
+        ddp.Clip,
+        ddp.Moco,
+        ddp.Swav,
+        ddp.Synchronised,
+        ddp.Distilling,
+        scripts.Chained,
+        scripts.StatefulGathering,
+    ],
     ids=name_of,
 )
 def test_dropping_activations_changes_no_bit(kind, monkeypatch, caplog):
@@ -234,16 +245,18 @@ def test_a_metric_that_is_computed_in_the_step_covers_all_devices():
     class Measuring(scripts.Quiet):
         def __init__(self):
             super().__init__()
-            self.rows = torchmetrics.SumMetric()
+            self.rows, self.others = torchmetrics.SumMetric(), {"latest": torchmetrics.SumMetric()}
 
         def loss(self, x, y):
-            self.rows.update(len(x))
-            counts.append(self.rows.compute().item())
+            self.others["latest"].reset()
+            for metric in (self.rows, self.others["latest"]):
+                metric(len(x))
+            counts.append([self.rows.compute().item(), self.others["latest"].compute().item()])
             return super().loss(x, y)
 
     counts = []
     scripts.fit(Measuring, 4, size=30, max_epochs=1)
-    assert counts == np.repeat([12, 24, 30], 4).tolist()
+    assert counts == np.repeat([[12, 12], [24, 12], [30, 6]], 4, axis=0).tolist()
 
 
 @pytest.mark.parametrize(("kind", "warnings"), [(ddp.Moco, 0), (ddp.ForgetfulMoco, 1), (ddp.Dino, 0)])
@@ -328,3 +341,93 @@ def test_a_stream_that_was_made_for_one_rank_is_refused():
         UserError, match=r"A stream was made by code that reads its rank, at \S+test_lockstep.py"
     ):
         scripts.fit(Slicing, 2)
+
+
+def test_a_list_collects_from_all_turns_in_order_also_where_they_wait():
+    class Listing(scripts.Quiet):
+        def __init__(self):
+            super().__init__()
+            self.ranks = collected
+
+        def loss(self, x, y):
+            self.ranks.append(self.global_rank)
+            dist.barrier()
+            self.ranks.append(-self.ranks[-1])
+            return super().loss(x, y)
+
+    collected = []
+    scripts.fit(Listing, 3, size=17, max_epochs=1)
+    assert collected == [0, 0, 1, -1, 2, -2] * 2
+
+
+class Totalling(scripts.Quiet):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(()))
+
+    def validation_step(self, batch, batch_idx):
+        self.rows += len(batch[0])
+
+    def on_validation_epoch_end(self):
+        self.log("rows", self.all_gather(self.rows).sum())
+        self.rows.zero_()
+
+
+def test_an_evaluation_keeps_each_devices_buffers_and_says_so_where_a_hook_would_miss_some(caplog):
+    assert on_ranks(2, scripts.fit, Totalling, 2)["metrics"][-1]["rows"] == "17.0"
+    scripts.fit(Totalling, 2)
+    assert caplog.text.count("its own model.rows, and on_validation_epoch_end sees only") == 1
+
+
+class Centring(scripts.Quiet):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+
+    @property
+    def options(self):
+        strategy = pl.strategies.DDPStrategy(broadcast_buffers=False)
+        return {"strategy": strategy} if dist.is_initialized() else {}
+
+    def loss(self, x, y):
+        self.centre.lerp_(x.mean(0), 0.5)
+        return super().loss(x - self.centre, y)
+
+
+def test_buffers_stay_each_devices_own_if_the_strategy_says_so():
+    ours = on_ranks(2, scripts.fit_each, {0: (Centring, {"virtual_devices": 2, "size": 36, **EXACT})})[0]
+    assert_same_weights(ours["weights"], on_ranks(2, scripts.fit_stock, Centring, 3, 36))
+
+
+class Writing(scripts.Quiet):
+    def setup(self, stage):
+        if self.trainer.is_global_zero:
+            self.note()
+
+    def loss(self, x, y):
+        rank_zero_only(self.note)()
+        return super().loss(x, y)
+
+    def note(self):
+        with open(Path(self.trainer.default_root_dir, "notes"), "a") as file:
+            file.write("x")
+
+
+def test_a_rank_that_idles_does_not_do_what_is_for_rank_zero(tmp_path):
+    options = {"virtual_devices": 2, "size": 12, "max_epochs": 1, "default_root_dir": tmp_path}
+    on_ranks(3, scripts.fit_each, {0: (Writing, options)})
+    assert (tmp_path / "notes").read_text() == "xxx"
+
+
+class Growing(scripts.Quiet):
+    options = {"reload_dataloaders_every_n_epochs": 1}  # noqa: RUF012
+
+    def train_dataloader(self):
+        return DataLoader(scripts.points(24), 3 * 2**self.current_epoch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batches", [1, 3, 4, 5])
+def test_a_batch_size_that_doubles_is_not_taken_for_one_divided_by_the_devices(batches, tmp_path):
+    on_ranks(2, scripts.die_in_each, [Growing], tmp_path, batches)
+    assert scripts.fit(Growing, None, tmp_path / "Growing")["hash"] == scripts.fit(Growing, 2)["hash"]

@@ -35,12 +35,14 @@ class LoaderHooks:
 
     trainer: Any
     resume: ExactResume
-    _scale: Fraction | int = 1  # see `Conversion`
+    _scale: Fraction | int = 0  # see `Conversion`. It is known once there are training loaders
     _in_use: list[Loader] = field(default_factory=list)
 
     def for_training(self, make: Callable[[], Any], _: Any) -> Loader:
         by_turn, is_by_rank = self._made(make, training=True)
-        self._scale = self._scale_of([getattr(each, "batch_size", None) for each in _flat(by_turn)])
+        sizes = [getattr(each, "batch_size", None) for each in _flat(by_turn)]
+        self._scale = self._scale or self._scale_of(sizes)
+        self.resume.state.devices.batch_sizes = [size and int(size * self._scale) for size in sizes]
         return self._converted(by_turn, is_by_rank, training=True)
 
     def for_validation(self, make: Callable[[], Any], _: Any) -> Loader | list[Loader]:
@@ -105,7 +107,12 @@ class LoaderHooks:
         state, cuts = self.resume.state, trainers.splits_batches(self.trainer)
         devices = self.trainer.strategy.between.groups.devices
         how = Conversion(
-            devices, self.resume.ranks, cuts, cuts and state.cuts_parts_again, state.pads_epochs, self._scale
+            devices,
+            self.resume.ranks,
+            cuts,
+            cuts and state.cuts_parts_again,
+            state.pads_epochs,
+            self._scale or 1,
         )
         loaders, mode, inner = _unpacked(by_turn[devices.turns[0]])
         own = {turn: _unpacked(each)[0] for turn, each in by_turn.items()} if is_by_rank else {}

@@ -30,7 +30,7 @@ _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BXOR": torch.bitwise_xor,
 }
 _ProcessGroup: Any = dist.ProcessGroup  # torch calls fewer forms of each method than it declares
-_GIVE_THE_RANK = ("rank", "get_rank", "global_rank")
+_GIVE_THE_RANK = ("rank", "get_rank", "global_rank", "local_rank")
 _KNOW_THEIR_RANK = ("torch.distributed.distributed_c10d", "samestep.", "lightning.", "lightning_", *PACKAGES)
 
 
@@ -42,7 +42,7 @@ class Groups:
     """A group for each of this rank's turns, until `cleanup` closes."""
 
     def __init__(self, devices: VirtualDevices, device: torch.device, cleanup: ExitStack) -> None:
-        self.devices, self.device = devices, device
+        self.devices, self.device, self._real_rank = devices, device, world.shown_rank()
         self.readings: list[str] = []  # the lines of the user's code that have read the rank, outside a step
         self.read_in_setup = ""  # one such line of a hook that sets the fit up
         self._groups = {turn: VirtualGroup(self, devices.shown_as(turn)) for turn in devices.turns}
@@ -51,8 +51,8 @@ class Groups:
             cleanup.enter_context(internals.registered(group, group.getBackendName(), like))
 
     def _of(self, turn: int) -> tuple[Any, int]:
-        """A run on one device has no group."""
-        return (self._groups[turn], self.devices.shown_as(turn)) if self.devices.count > 1 else (None, 0)
+        """A run on one device has no group. What is for rank zero only is not for a turn that repeats it."""
+        return (self._groups[turn], turn) if self.devices.count > 1 else (None, self._real_rank)
 
     def showing(self) -> AbstractContextManager[None]:
         """That of the first turn."""

@@ -19,15 +19,20 @@ def is_real() -> bool:
     return not _beneath or dist.group.WORLD is _beneath[0][0]
 
 
+def shown_rank() -> int:
+    """The one that `rank_zero_only` goes by."""
+    return getattr(rank_zero_only, "rank", 0)
+
+
 def show(group: Any, rank: int) -> None:
     """Within `showing`, go over to another."""
     dist.group.WORLD, rank_zero_only.rank = group, rank  # type: ignore[attr-defined]
 
 
 @contextmanager
-def showing(group: Any, rank: int = 0) -> Iterator[None]:
+def showing(group: Any, rank: int) -> Iterator[None]:
     """With None, the block seems to run on a single device."""
-    _beneath.append((dist.group.WORLD, getattr(rank_zero_only, "rank", 0)))
+    _beneath.append((dist.group.WORLD, shown_rank()))
     show(group, rank)
     try:
         yield
@@ -36,11 +41,9 @@ def showing(group: Any, rank: int = 0) -> Iterator[None]:
 
 
 def showing_the_real() -> AbstractContextManager[None]:
-    return (
-        showing(*_beneath[0]) if _beneath else showing(dist.group.WORLD, getattr(rank_zero_only, "rank", 0))
-    )
+    return showing(*_beneath[0]) if _beneath else showing(dist.group.WORLD, shown_rank())
 
 
 def hidden() -> AbstractContextManager[None]:
-    """For code that stock Lightning would run before there is a group. It cannot then keep the real one."""
-    return showing(None, getattr(rank_zero_only, "rank", 0))
+    """For code that stock Lightning would run without a group. It cannot then keep the real one."""
+    return showing(None, shown_rank())

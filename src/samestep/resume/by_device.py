@@ -10,12 +10,17 @@ from samestep.turns.parts import Parts
 Saved = dict[int, list[list[Any]]]  # by device: each attribute's owner, its name, and its value if it has one
 
 
+def _parts(trainer: Any) -> Parts:
+    own_buffers = not trainer.strategy.between.broadcasts_buffers
+    return Parts(trainer.lightning_module, parameters=False, own_buffers=own_buffers)
+
+
 def captured(trainer: Any) -> Saved:
     """Those of this rank's devices."""
     between, saved = trainer.strategy.between, Saved()
     if not between.attributes.keys:
         return saved
-    parts = Parts(trainer.lightning_module, parameters=False)
+    parts = _parts(trainer)
     for device, own in between.attributes.by_device(between.groups.devices.own, parts).items():
         saved[device] = []
         for key, value in own.items():
@@ -42,4 +47,4 @@ def restore(trainer: Any, by_rank: list[Saved], has_its_first: bool) -> None:
         }
         for turn in devices.turns
     }
-    between.attributes.restore(by_turn, Parts(trainer.lightning_module, parameters=False), has_its_first)
+    between.attributes.restore(by_turn, _parts(trainer), has_its_first)

@@ -1,5 +1,6 @@
 """What a model collects over all turns: its torchmetrics objects, and the lists and dicts that it fills."""
 
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -52,22 +53,60 @@ def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value.copy() if type(value) is list else value
 
 
+class Contents:
+    """The short lists and dicts. A turn that waits takes its entries aside, since it may read them again, as it does
+    the features that a forward hook has stored.
+    """
+
+    def __init__(self, containers: list[Any]) -> None:
+        self.containers = list({id(each): each for each in containers}.values())
+        self.at_start = self.now()
+
+    def now(self) -> list[Any]:
+        return [dict(each) if isinstance(each, dict) else list(each) for each in self.containers]
+
+    def put(self, contents: list[Any]) -> None:
+        for live, wanted in zip(self.containers, contents, strict=True):
+            if isinstance(live, list):
+                live[:] = wanted
+            elif list(live) != list(wanted) or not all(map(operator.is_, live.values(), wanted.values())):
+                live.clear()
+                live.update(wanted)
+
+    def add_to(self, earlier: list[Any]) -> None:
+        """At such a turn's end: as if it had begun with what the earlier turns have left."""
+        self.put([_joined(*each) for each in zip(self.at_start, earlier, self.now(), strict=True)])
+
+
+def _joined(start: Any, earlier: Any, own: Any) -> Any:
+    if isinstance(own, dict):
+        kept = {key: value for key, value in earlier.items() if key in own or key not in start}
+        return kept | {
+            key: value for key, value in own.items() if key not in start or value is not start[key]
+        }
+    has_only_added = len(own) >= len(start) and all(map(operator.is_, start, own))
+    return earlier + own[len(start) :] if has_only_added else own
+
+
 class MetricSums:
     """torchmetrics' sums of floats, which would round by how the turns are dealt. Use it around a step.
 
     Each turn adds to zero. Rank zero then adds up all virtual devices' in order, and the others keep their zero.
     """
 
-    def __init__(self, layers: list[nn.Module], step: Lockstep) -> None:
-        self.metrics, self.step = [layer for layer in layers if isinstance(layer, Metric)], step
+    def __init__(self, metrics: list[Metric], step: Lockstep, before_acting: Callable[[str], None]) -> None:
+        self.metrics, self.step, self._before_acting = metrics, step, before_acting
         self.by_turn: dict[int, tuple[Sums, list[Any]]] = {}  # with each metric's value on the turn's batch
-        self._cleanup, self._computed = ExitStack(), None
+        self._cleanup, self._is_inside = ExitStack(), False  # of a metric's own method
+        self._outcomes: dict[int, Any] = {}  # by meeting
 
     def __enter__(self) -> Self:
         self._totals = self._take()
         for metric in self.metrics:
             self._cleanup.enter_context(replaced(metric, "distributed_available_fn", self._is_among_ranks))
             self._cleanup.enter_context(wrapped(metric, "compute", partial(self._compute, metric)))
+            self._cleanup.enter_context(wrapped(metric, "reset", partial(self._reset, metric)))
+            self._cleanup.enter_context(wrapped(metric, "forward", self._forward))
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -110,21 +149,37 @@ class MetricSums:
                 self._totals[key] = self._totals[key] + value if key in self._totals else value
 
     @torch.compiler.disable
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """It resets the metric for the value of one batch, and then puts the states back."""
+        with replaced(self, "_is_inside", True):
+            return forward(*args, **kwargs)
+
+    @torch.compiler.disable
     def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
-        """Within a step, that is a collective. The rank's first turn computes it for all."""
-        step = self.step
-        if not (running() and internals.would_synchronise(metric)):
-            internals.forget_result(metric)
-            return compute()
-        own = self._take()
-        by_device = step.meet(
-            f"{type(metric).__name__}.compute", own if (rows := current()) and not rows.placeholder else {}
-        )
-        if step.turn == step.devices.turns[0]:
+        internals.forget_result(metric)
+        is_shared = running() and internals.would_synchronise(metric)
+        return self._once(metric, "compute", compute) if is_shared else compute()
+
+    @torch.compiler.disable
+    def _reset(self, metric: Metric, reset: Callable[[], None]) -> None:
+        if self._is_inside or not running():
+            return reset()
+        if internals.would_synchronise(metric):
+            return self._once(metric, "reset", reset)
+        self._totals = {key: each for key, each in self._totals.items() if self.metrics[key[0]] is not metric}
+        reset()
+
+    def _once(self, metric: Metric, name: str, method: Callable[[], Any]) -> Any:
+        """Within a step, that is a collective. The rank's first turn does it for all."""
+        step, what = self.step, f"{type(metric).__name__}.{name}"
+        own, meeting, rows = self._take(), step.passed[step.turn], current()
+        by_device = step.meet(what, own if rows and not rows.placeholder else {})
+        if meeting not in self._outcomes:
+            self._before_acting(what)
             self.finish(by_device)
             self._put(self._totals)
             internals.forget_result(metric)
             with step.outside():
-                self._computed = compute()
+                self._outcomes[meeting] = method()
             self._totals = self._take()
-        return self._computed
+        return self._outcomes[meeting]

@@ -5,17 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.elastic.virtual import VirtualDevices
 from samestep.turns import internals
 from samestep.turns.model_state import MISSING, Changes, ModelState
 from samestep.turns.own_attributes import is_own
-from samestep.turns.parts import Parts
+from samestep.turns.parts import Parts, is_writable, name_of
 
 log = logging.getLogger(__name__)
 
 _SENDABLE = (type(None), type(MISSING), bool, int, float, str, np.generic, Tensor)
+
+
+def broadcast_buffers(model: nn.Module, device: torch.device) -> None:
+    """Before a step, as DDP does it. A hook may have changed them on one rank alone."""
+    buffers = [each for each in model.buffers() if is_writable(each) and internals.is_plain(each)]
+    if buffers := [each.detach() for each in buffers if each.device == device]:
+        internals.broadcast_all(buffers)
 
 
 def part_to_follow(changes: Changes, parts: Parts) -> Changes:
@@ -30,14 +37,17 @@ def part_to_follow(changes: Changes, parts: Parts) -> Changes:
 
 def merged(of_first: Changes, of_device_zero: Changes, start: ModelState) -> Changes:
     """The attributes of the rank's first device, and the rest from device 0."""
-    parts, own = start.parts, of_first.of_tensors(start.parts.attribute_of.__contains__)
+    parts, tensors = start.parts, of_first.of_tensors(start.parts.attribute_of.__contains__)
     result = in_place(of_device_zero, start)
-    result.written, result.rebound = result.written | own.written, result.rebound | own.rebound
+    result.written, result.rebound = result.written | tensors.written, result.rebound | tensors.rebound
     result.assigned = {
         key: value
         for key, value in of_first.assigned.items()
         if is_own(key, parts) or not isinstance(value, _SENDABLE)
     } | result.assigned
+    for key, value in result.assigned.items():  # a new parameter travels as a tensor
+        if isinstance(own := of_first.assigned.get(key), nn.Parameter) and type(value) is Tensor:
+            result.assigned[key] = nn.Parameter(value, own.requires_grad)
     return result
 
 
@@ -70,25 +80,22 @@ def warn_of_dropped(
     if not followed:
         return
     counting = [_values(changes) for turn, changes in by_turn.items() if turn < devices.count]
+    old = {path: start.old_values(path) for path in followed.keys() & of_device_zero.written}
     own = [
         path
         for path, first in followed.items()
-        if not all(_equal(each.get(path), first) for each in counting)
+        if not all(_equal(each.get(path, old.get(path)), first) for each in counting)
     ]
     if (paths := sorted(set().union(*devices.ranks.all_gather(own)))) and devices.ranks.rank == 0:
         log.warning(
-            f"Each of the {devices.count} virtual devices changes {', '.join(paths[:3])} in its own way. As under "
-            "DDP, only the first device's change is kept. If it is to cover the whole batch, as a queue of keys is, "
-            "compute it from samestep.gather(...)."
+            f"Each of the {devices.count} virtual devices changes {', '.join(paths[:3])} in its own way, and only "
+            "the first device's change is kept. If it is to cover the whole batch, as a queue of keys is, compute "
+            "it from samestep.gather(...)."
         )
 
 
 def _values(changes: Changes) -> dict[str, Tensor]:
-    assigned = {
-        f"{path.removesuffix(Parts.BUFFERS)}.{name}": value
-        for (path, name), value in changes.assigned.items()
-        if isinstance(value, Tensor)
-    }
+    assigned = {name_of(key): value for key, value in changes.assigned.items() if isinstance(value, Tensor)}
     return changes.written | changes.rebound | assigned
 
 

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
+from samestep.elastic.world import real_group
 from samestep.hooks import replaced, wrapped
 
 NORM, BATCH_NORM = _NormBase, _BatchNorm
@@ -159,6 +160,15 @@ def around_initialisation(layer: Any, around: Callable[..., None]) -> Iterator[N
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own dict of them."""
     return module._buffers
+
+
+def broadcast_all(tensors: list[Tensor]) -> None:
+    """From rank zero, in a few messages."""
+    torch.distributed._broadcast_coalesced(real_group(), tensors, 2**28, 0)
+
+
+def broadcasts_buffers(strategy: Any) -> bool:
+    return getattr(strategy, "_ddp_kwargs", {}).get("broadcast_buffers", True) is not False
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from samestep.elastic.ordered_sum import in_order
 from samestep.hooks import replaced
@@ -24,6 +25,7 @@ class ManualOptimization:
         self._gradients: Gradients | None = None
         self._totals: list[tuple[Tensor, Tensor]] = []
         self._averaged: set[Tensor] = set()  # since their optimiser's last step
+        self._stepped: set[Tensor] = set()
         self._outcome: tuple[Any, list[Tensor | None]] = None, []  # of the first turn's latest act
 
     @contextmanager
@@ -36,6 +38,10 @@ class ManualOptimization:
             *trainer.optimizers,
             *schedulers,
             *in_attributes,
+        ]
+        # Such as the one that SAM has within its own.
+        steppers += [
+            each for outer in steppers for each in vars(outer).values() if isinstance(each, Optimizer)
         ]
         with ExitStack() as stack:
             for each in {id(each): each for each in steppers}.values():
@@ -92,10 +98,18 @@ class ManualOptimization:
         if not parameters:  # a scheduler. If it follows a loss, that must be the same on all ranks
             args, kwargs = self.step.meet(what, (args, kwargs))[0]
             return self._once(what, partial(method, *args, **kwargs))
+        self._stepped.update(parameters)
         if closure := kwargs.pop("closure", None) or (args[0] if args and callable(args[0]) else None):
             return self._with_closure(what, partial(method, **kwargs), closure, parameters)
         self._average(what, parameters)
         return self._once(what, partial(method, *args, **kwargs), parameters)
+
+    def finish(self) -> None:
+        """At a turn's end. Gradients that are left for a later step must be the same on all devices."""
+        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+        done = self._stepped | self._averaged
+        if left := [each for group in groups for each in group["params"] if each not in done]:
+            self._average("the end of its backward passes", left)
 
     def _average(self, what: str, parameters: list[Tensor]) -> None:
         """A plain `loss.backward()` has left each device its own gradients, and the weights are the same on all."""

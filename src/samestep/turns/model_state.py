@@ -10,13 +10,9 @@ import torch
 from torch import Tensor
 
 from samestep.turns import internals
-from samestep.turns.parts import Key, Parts
+from samestep.turns.parts import SMALL, Key, Parts
 
 MISSING = Ellipsis  # in place of an attribute that is not there
-
-_SMALL = (
-    2**16
-)  # bytes. Comparing a tensor waits for the device, so a small one that was touched counts as changed
 
 
 @dataclass
@@ -66,6 +62,7 @@ class ModelState:
     def _note(self) -> None:
         self.parts = self._find()
         self._kept = {path: dict(holder) for path, holder in self.parts.holders.items()}
+        self._arrays = {key: array.copy() for key, array in self.parts.arrays.items()}
         self._watched: dict[str, _Watched] = {}
         for path, tensor in self.parts.tensors.items():
             if not (
@@ -84,7 +81,7 @@ class ModelState:
             if not isinstance(tensor, torch.nn.Parameter):
                 self.touched.add(path)
             return path in self.touched
-        if path in self.parts.attribute_of and tensor.nbytes > _SMALL:  # such as a table in a mapped file
+        if path in self.parts.attribute_of and tensor.nbytes > SMALL:  # such as a table in a mapped file
             return False
         tensor.data = tensor.data.clone()  # its memory was NumPy's, or a file's
         return True
@@ -104,6 +101,8 @@ class ModelState:
                 for name in {**kept, **live}:
                     if live.get(name, MISSING) is not kept.get(name, MISSING):
                         found.assigned[path, name] = live.get(name, MISSING)
+        for key in self._written_arrays():
+            found.assigned.setdefault(key, self.parts.arrays[key].copy())
         for path, each in self._watched.items():
             if each.tensor.requires_grad != self._trainable.setdefault(path, each.tensor.requires_grad):
                 found.trainable[path] = each.tensor.requires_grad
@@ -112,17 +111,23 @@ class ModelState:
             if path in self.touched or not internals.is_unwritten(each.memory):
                 self.touched.add(path)
                 found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
-        large = [path for path, memory in found.written.items() if memory.nbytes > _SMALL]
+        # Comparing a tensor waits for the device, so a small one that was touched counts as changed.
+        large = [path for path, memory in found.written.items() if memory.nbytes > SMALL]
         differing = [(self._watched[path].memory != self._watched[path].old).any() for path in large]
         for path, differs in zip(large, _as_booleans(differing), strict=True):
             if not differs:  # a kernel may have asked for its address only to read it
                 del found.written[path]
         return found
 
+    def _written_arrays(self) -> list[Key]:
+        return [key for key, old in self._arrays.items() if self.parts.arrays[key].tobytes() != old.tobytes()]
+
     def take(self) -> Changes:
         """Put the model back as it was at the start. Returns what `put` needs to undo that."""
         found = self.changes()
         found.written = {path: memory.clone() for path, memory in found.written.items()}
+        for key in self._written_arrays():
+            self.parts.arrays[key][...] = self._arrays[key]
         undoing = Changes(
             {key: self.at_start(key) for key in found.assigned},
             {path: self._watched[path].old for path in found.written},
@@ -153,6 +158,7 @@ class ModelState:
         own.forget(follows)
         starts = {key: self.at_start(key) for key in own.assigned}
         watched = {path: self._watched[path] for path in (*own.versions, *own.rebound)}
+        starts |= {key: self._arrays[key] for key in self._written_arrays()}
         self.close()
         yield
         self._note()

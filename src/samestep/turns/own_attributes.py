@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
 from samestep.turns import internals
 from samestep.turns.model_state import MISSING, Changes, ModelState, assign
-from samestep.turns.parts import Key, Parts
+from samestep.turns.parts import SMALL, Key, Parts
 
 _LIGHTNINGS_OWN = frozenset(vars(LightningModule()))
 
@@ -28,8 +30,8 @@ class OwnAttributes:
 
     def of(self, device: int, parts: Parts) -> Changes:
         """What gives the model this device's. A tensor is copied, as the turn may have to be run again."""
-        own = {key: value for key, value in self._later.get(device, {}).items() if key[0] in parts.holders}
-        return Changes({key: each.clone() if type(each) is Tensor else each for key, each in own.items()})
+        own = {key: value for key, value in self._later.get(device, {}).items() if key[0] in parts.owners}
+        return Changes({key: _copied(each) for key, each in own.items()})
 
     def changed_by(self, changes: Changes, start: ModelState) -> dict[Key, Any]:
         """The attributes that a turn has assigned, or has changed in place."""
@@ -47,7 +49,7 @@ class OwnAttributes:
 
     def leave_to_hooks(self, parts: Parts) -> None:
         """Once the model has the first device's."""
-        keys = {key for own in self._later.values() for key in own if key[0] in parts.holders}
+        keys = {key for own in self._later.values() for key in own if key[0] in parts.owners}
         values = {key: parts.holders[key[0]].get(key[1], MISSING) for key in keys}
         self._left = {key: (parts.holders[key[0]], value, _version(value)) for key, value in values.items()}
         if keys:
@@ -56,7 +58,7 @@ class OwnAttributes:
             def note(layer: nn.Module, name: str, value: Any) -> None:
                 # Such as a reset to None, where the first device has None already.
                 if (key := (paths.get(id(layer), ""), name)) in keys and not isinstance(
-                    value, Tensor | tuple
+                    value, Tensor | tuple | list
                 ):
                     self._share([key])
 
@@ -83,9 +85,10 @@ class OwnAttributes:
         """For a checkpoint."""
         self.take_from_hooks()
         self.leave_to_hooks(parts)
-        keys = sorted(key for key in self.keys if key[0] in parts.holders)
+        keys = sorted(key for key in self.keys if key[0] in parts.owners)
         first = {key: parts.holders[key[0]].get(key[1], MISSING) for key in keys}
-        return {device: first | self._later.get(device, {}) for device in devices}
+        later = {device: self._later.get(device, {}) for device in devices}
+        return {device: {key: own.get(key, first[key]) for key in keys} for device, own in later.items()}
 
     def restore(self, by_turn: dict[int, dict[Key, Any]], parts: Parts, has_its_first: bool) -> None:
         self.take_from_hooks()
@@ -102,20 +105,22 @@ def is_own(key: Key, parts: Parts) -> bool:
 
 
 def _copied(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value.copy()
     return value.clone() if type(value) is Tensor else value
 
 
 def _version(value: Any) -> int:
+    if type(value) is np.ndarray and value.nbytes <= SMALL:
+        return hash(value.tobytes())
     return internals.version(value) if isinstance(value, Tensor) else 0
 
 
 def _is_detached(now: Any, before: Any) -> bool:
-    if isinstance(before, tuple) and isinstance(now, tuple):  # an LSTM's state is a pair
-        return len(now) == len(before) and all(map(_is_detached, now, before))
+    if isinstance(before, tuple | list) and isinstance(now, tuple | list):  # an LSTM's state is a pair
+        return len(now) == len(before) > 0 and all(map(_is_detached, now, before))
     return isinstance(before, Tensor) and isinstance(now, Tensor) and internals.has_memory(now, before)
 
 
 def _detached(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_detached, value))
-    return value.detach() if isinstance(value, Tensor) else value
+    return apply_to_collection(value, Tensor, Tensor.detach)

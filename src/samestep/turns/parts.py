@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,44 +18,60 @@ Key = tuple[str, str]  # a holder's path, and a name in it
 
 TORCHS_OWN = frozenset({*vars(nn.Module()), "_hparams", "_hparams_initial", "_trainer"})
 MOST_ENTRIES = 1000  # of a list or dict that is searched
+SMALL = 2**16  # bytes
 _DEEPEST = 3  # objects within objects
 
 
 class Parts:
     """`holders` are dicts in which a step may assign: the attributes of each layer and of the objects in those,
-    each layer's buffers, and the optimisers' groups. Without `parameters`, those are left out of `tensors`.
+    each layer's buffers and parameters, the hyperparameters, and the optimisers' groups. Without `parameters`,
+    those are left out. With `own_buffers`, all buffers but a norm's count as attributes.
     """
 
-    BUFFERS = "'s buffers"  # what follows a layer's path in that of its buffers
-
     def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer] | None = None, parameters: bool = True
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer] | None = None,
+        parameters: bool = True,
+        own_buffers: bool = False,
     ) -> None:
         self.holders: dict[str, dict[str, Any]] = {}
         self.owners: dict[str, Any] = {}  # of the holders that are attributes
         self.tensors: dict[str, Tensor] = {}
         self.attribute_of: dict[str, Key] = {}  # for the tensors that are one
+        self.arrays: dict[Key, np.ndarray] = {}  # the small ones that are attributes
+        self.containers: list[Any] = []  # the short lists and dicts
+        self.metrics: list[Metric] = []
         self.steppers: list[Any] = []  # the optimisers and schedulers that lie in attributes
-        self._parameters, self._seen = parameters, set[int]()
+        self._parameters, self._own_buffers, self._seen = parameters, own_buffers, set[int]()
         self._add_layers("model", model, depth=0)
+        if isinstance(hyperparameters := vars(model).get("_hparams"), dict):
+            self.holders["model.hparams"] = hyperparameters
         for number, group in enumerate(group for each in optimizers or () for group in each.param_groups):
             self.holders[f"parameter group {number}"] = group
 
     def _add_layers(self, prefix: str, model: nn.Module, depth: int) -> None:
-        layers = {
-            path: layer
-            for path, layer in model.named_modules(prefix=prefix)
-            if id(layer) not in self._seen and not isinstance(layer, Metric)
+        found = {
+            path: each for path, each in model.named_modules(prefix=prefix) if id(each) not in self._seen
         }
-        self._seen.update(map(id, layers.values()))
+        self._seen.update(map(id, found.values()))
+        self.metrics += [each for each in found.values() if isinstance(each, Metric)]
+        layers = {path: each for path, each in found.items() if not isinstance(each, Metric)}
         for path, layer in layers.items():
-            buffers = self.holders[path + self.BUFFERS] = internals.buffers_of(layer)
-            for name, tensor in (
-                buffers | internals.parameters_of(layer) if self._parameters else buffers
-            ).items():
-                self._add_tensor(f"{path}.{name}", tensor)
+            self._add_weights(path, layer)
         for path, layer in layers.items():
             self._add_attributes(path, layer, depth)
+
+    def _add_weights(self, path: str, layer: nn.Module) -> None:
+        buffers = self.holders[f"{path}'s buffers"] = internals.buffers_of(layer)
+        if self._own_buffers and not isinstance(layer, internals.NORM):
+            self.owners[f"{path}'s buffers"] = buffers
+            self.attribute_of |= {f"{path}.{name}": (f"{path}'s buffers", name) for name in buffers}
+        parameters = internals.parameters_of(layer) if self._parameters else {}
+        if parameters:
+            self.holders[f"{path}'s parameters"] = parameters
+        for name, tensor in (buffers | parameters).items():
+            self._add_tensor(f"{path}.{name}", tensor)
 
     def _add_attributes(self, path: str, owner: Any, depth: int) -> None:
         self.owners[path], self.holders[path] = owner, vars(owner)
@@ -63,6 +80,8 @@ class Parts:
                 continue
             if isinstance(value, Tensor) and id(value) not in self._seen and not value.requires_grad:
                 self.attribute_of[f"{path}.{name}"] = path, name
+            if type(value) is np.ndarray and value.nbytes <= SMALL:
+                self.arrays[path, name] = value
             self._add(f"{path}.{name}", value, depth)
 
     def _add(self, path: str, value: Any, depth: int) -> None:
@@ -72,6 +91,7 @@ class Parts:
             return
         if isinstance(value, list | tuple | dict):
             if len(value) <= MOST_ENTRIES:
+                self.containers += [] if isinstance(value, tuple) else [value]
                 for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
                     if not isinstance(entry, int | float | str | None):
                         self._add(f"{path}[{key!r}]", entry, depth + 1)
@@ -88,8 +108,13 @@ class Parts:
             return
         self._seen.add(id(tensor))
         is_wanted = self._parameters or not isinstance(tensor, nn.Parameter)
-        if is_wanted and _writable(tensor):
+        if is_wanted and is_writable(tensor):
             self.tensors[path] = tensor
+
+
+def name_of(key: Key) -> str:
+    """As the user would write it."""
+    return key[0].removesuffix("'s buffers").removesuffix("'s parameters") + f".{key[1]}"
 
 
 def _is_a_helper(value: Any) -> bool:
@@ -100,7 +125,7 @@ def _is_a_helper(value: Any) -> bool:
     return not is_the_fits and (hasattr(type(value), "state_dict") or not is_installed(type(value)))
 
 
-def _writable(tensor: Tensor) -> bool:
+def is_writable(tensor: Tensor) -> bool:
     """Sparse and expanded tensors are not, and so the model does not change them in place either."""
     if (
         nn.parameter.is_lazy(tensor)

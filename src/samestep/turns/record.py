@@ -26,9 +26,9 @@ class DeviceRecord:
     threads: int = 0
     """Of each rank. A CPU's rounding depends on them."""
     batch_sizes: list[int | None] = field(default_factory=list)
-    """Under `samestep.fit`, those of the training loaders. They count per virtual device."""
+    """Under `samestep.fit`, those of the latest training loaders. They count per virtual device."""
     ranks: int = 0
-    """How many there were when `batch_sizes` were noted."""
+    """How many there were at the first start."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     """The steps at which the mathematics have changed, as by a fork. result.json shows them."""
 

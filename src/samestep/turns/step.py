@@ -21,14 +21,15 @@ from samestep.elastic.lockstep import Again, Lockstep
 from samestep.elastic.seeding import generator_states
 from samestep.errors import UserError
 from samestep.hooks import replaced
+from samestep.lightnings import has_hook
 from samestep.turns import following, layers, recompute
 from samestep.turns.batches import Batches
-from samestep.turns.collected import Collected, MetricSums
+from samestep.turns.collected import Collected, Contents, MetricSums
 from samestep.turns.gradients import Expected, Gradients, Use, parameters_of
 from samestep.turns.logs import Call, Logs, mean_terms, terms_of, with_terms
 from samestep.turns.model_state import Changes, ModelState
 from samestep.turns.own_attributes import OwnAttributes
-from samestep.turns.parts import Key, Parts
+from samestep.turns.parts import Key, Parts, name_of
 
 if TYPE_CHECKING:
     from samestep.sharding.fsdp import Sharded
@@ -46,7 +47,9 @@ class Between:
     threads: ThreadPoolExecutor
     sync_batchnorm: bool
     sharded: "Sharded | None"
+    broadcasts_buffers: bool  # if not, they stay each device's own, as they do in an evaluation
     attributes: OwnAttributes = field(default_factory=OwnAttributes)
+    has_trained: bool = True  # since the buffers were last broadcast
     # None of these changes a bit.
     expected: Expected = field(default_factory=Expected)
     touched: set[str] = field(default_factory=set)  # see `ModelState`
@@ -62,6 +65,7 @@ class _Turn:
     logs: list[Call] = field(default_factory=list)
     changes: Changes = field(default_factory=Changes)
     resume: Callable[[], None] | None = None  # puts back all else that it had when it paused
+    earlier_contents: list[Any] | None = None  # of lists and dicts, when it last went on
     uncounted: Collected | None = None  # for a placeholder: what had been collected before it
     activations: recompute.Activations | None = None
     goes_back: bool = False
@@ -125,15 +129,23 @@ class StepInTurns(Lockstep):
         """
         between, began, self._first_batch = self.between, time.monotonic(), first_batch
         between.attributes.take_from_hooks()
+        if self.devices.ranks.world_size > 1 and between.broadcasts_buffers:
+            if self.training or between.has_trained:
+                following.broadcast_buffers(self.model, self.device)
+            between.has_trained = self.training
         with ExitStack() as stack:
             stack.enter_context(self.logs.captured())
             stack.enter_context(layers.synchronised(self.layers, between.sync_batchnorm))
             stack.enter_context(layers.initialised_for_all(self.layers, self.for_all))
-            self._metric_sums = stack.enter_context(MetricSums(self.layers, self))
-            find = partial(Parts, self.model, self.trainer.optimizers, parameters=not between.sharded)
+            own_buffers = not (self.training and between.broadcasts_buffers)
+            find = partial(Parts, self.model, self.trainer.optimizers, not between.sharded, own_buffers)
             self.start = ModelState(find, between.touched)
             stack.callback(self.start.close)
-            stack.enter_context(intercepting(self.start.parts.steppers))
+            parts = self.start.parts
+            self.layers = list(dict.fromkeys([*self.layers, *parts.metrics]))
+            self._contents = Contents(parts.containers if len(self.devices.turns) > 1 else [])
+            self._metric_sums = stack.enter_context(MetricSums(parts.metrics, self, self._forbid_a_rerun))
+            stack.enter_context(intercepting(parts.steppers))
             reports = self._run_to_the_end()
             self._settle_the_model(reports)
             self._metric_sums.finish([report.sums for report in reports])
@@ -243,6 +255,8 @@ class StepInTurns(Lockstep):
         return batch, self.forward(batch)
 
     def _end(self, turn: _Turn, batch: Any, output: Any) -> _Report:
+        if turn.earlier_contents:
+            self._contents.add_to(turn.earlier_contents)
         self._leave(turn)
         if self.is_first and not self._is_automatic:
             self._gradients_of_first = self.swap_gradients(None)
@@ -269,12 +283,24 @@ class StepInTurns(Lockstep):
         assert of_device_zero is not None
         if self.training:
             following.warn_of_dropped(of_device_zero, changes, start, self.devices, self.between.compared)
-        attributes.keys.update(*(report.new_attributes for report in reports))
+        attributes.keys.update(new := set().union(*(report.new_attributes for report in reports)))
+        if not self.training and len(changes) > 1 and self.devices.ranks.rank == 0:
+            self._warn_of_totals(new)
         attributes.keep(
             {device: attributes.changed_by(each, start) for device, each in changes.items()}, start
         )
         start.put(following.merged(changes[self.first.device], of_device_zero, start))
         attributes.leave_to_hooks(start.parts)
+
+    def _warn_of_totals(self, keys: set[Key]) -> None:
+        hook = f"on_{'test' if self.trainer.testing else 'validation'}_epoch_end"
+        names = sorted(name for name in map(name_of, keys) if name.count(".") == 1)
+        if names and has_hook(self.model, hook):
+            log.warning(
+                f"Each virtual device evaluates with its own {', '.join(names[:3])}, and {hook} sees only the first "
+                "device's in each process. For a total over all rows, use self.log, a torchmetrics object, or a list "
+                "that you make outside the step."
+            )
 
     # Handing over.
 
@@ -289,8 +315,9 @@ class StepInTurns(Lockstep):
     def _put_aside(self, turn: _Turn) -> None:
         current, dtype, restore_generators = rows.current(), torch.get_default_dtype(), generator_states()
         assert current is not None
-        gradients = self.swap_gradients(None)
+        gradients, contents = self.swap_gradients(None), self._contents.now()
         self._leave(turn)
+        self._contents.put(self._contents.at_start)
 
         def resume() -> None:
             self.start.put(turn.changes)
@@ -299,6 +326,7 @@ class StepInTurns(Lockstep):
             restore_generators()
             self.swap_gradients(gradients)
             self._enter(turn)
+            self._contents.put(contents)
 
         turn.resume = resume
         torch.set_default_dtype(self._default_dtype)
@@ -306,6 +334,7 @@ class StepInTurns(Lockstep):
     def resume(self) -> None:
         turn = self._turns[self.turn]
         assert turn.resume
+        turn.earlier_contents = self._contents.now()
         resume, turn.resume = turn.resume, None
         resume()
         if self.is_first and self._free is not None:
@@ -353,6 +382,7 @@ class StepInTurns(Lockstep):
     def _recompute(self, stage: int) -> None:
         """Run this turn's forward pass up to that meeting, with the answers that it had, and leave no trace."""
         turn, passed = self._turns[self.turn], self.passed[self.turn]
+        earlier_contents = turn.earlier_contents
         self._put_aside(turn)
         collected, again = Collected(self.layers), _Turn(turn.step, turn.loaded)
         self.passed[self.turn], self._recomputing_up_to = 0, stage
@@ -365,6 +395,15 @@ class StepInTurns(Lockstep):
         self.start.take()
         collected.restore()
         self.resume()
+        turn.earlier_contents = earlier_contents
+
+    def _forbid_a_rerun(self, call: str) -> None:
+        """A metric's states must be those of all the rank's turns."""
+        self._has_acted = True
+        if not self.threads and len(self._turns) > 1:
+            raise UserError(
+                f"The step calls {call}, and under FSDP its turns cannot wait. Call it in a hook."
+            )
 
     def require_one_run(self, call: str) -> None:
         """For what cannot be undone."""

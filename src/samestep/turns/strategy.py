@@ -27,7 +27,7 @@ from samestep.elastic.ranks import Ranks
 from samestep.elastic.seeding import generator_states
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
-from samestep.hooks import wrapped
+from samestep.hooks import replaced, wrapped
 from samestep.lightnings import acting_callbacks, has_hook
 from samestep.turns import fetching, internals, record
 from samestep.turns.batches import Batches
@@ -80,7 +80,12 @@ def require_a_device_each(groups: Groups, warns: bool) -> None:
             f"{problem}. That needs a real device for each of the {devices.count} virtual ones. {way_out}"
         )
     if warns and devices.ranks.rank == 0:
-        log.warning(f"{problem}. So this run can go on only on {devices.count} devices. {way_out}")
+        _warn_once(f"{problem}. So this run can go on only on {devices.count} devices. {way_out}")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 @cache
@@ -91,7 +96,7 @@ def _mixed(mixin: type, base: type) -> type:
 
 
 class _CountingVirtualDevices:
-    """Many a script takes the product of these two for the world size."""
+    """The virtual devices seem to be those of one machine."""
 
     @property
     def num_devices(self) -> int:
@@ -100,6 +105,21 @@ class _CountingVirtualDevices:
     @property
     def num_nodes(self) -> int:
         return super().num_nodes if world.is_real() else 1  # type: ignore[misc]
+
+    @property
+    def local_rank(self) -> int:
+        rank = self.global_rank  # type: ignore[attr-defined]
+        return rank if self._is_on_one_machine else super().local_rank  # type: ignore[misc]
+
+    @property
+    def node_rank(self) -> int:
+        return 0 if self._is_on_one_machine else super().node_rank  # type: ignore[misc]
+
+    @property
+    def _is_on_one_machine(self) -> bool:
+        """Where it can, `setup` keeps the real machines, so that it may copy data to each."""
+        strategy = self.strategy  # type: ignore[attr-defined]
+        return not world.is_real() and (strategy.in_step or not strategy.between.groups.devices.are_the_ranks)
 
 
 class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
@@ -126,7 +146,10 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
 
     @property
     def is_global_zero(self) -> bool:
-        return self.global_rank == 0
+        """Not in a turn that only repeats device 0's."""
+        return self.global_rank == 0 and (
+            world.is_real() or not dist.is_initialized() or world.shown_rank() == 0
+        )
 
     # Collectives. On one real device, Lightning's own would do nothing.
 
@@ -177,7 +200,8 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         groups = Groups(devices, self.root_device, self.cleanup)
         threads = wrap(ThreadPoolExecutor(len(devices.turns), "turn"))
         sharded = self.sharded if devices.sharded else None
-        self.between = Between(groups, threads, internals.take_layer_sync(trainer, self.cleanup), sharded)
+        syncs = internals.take_layer_sync(trainer, self.cleanup)
+        self.between = Between(groups, threads, syncs, sharded, internals.broadcasts_buffers(self))
         wrap(deterministic_kernels() if self.options.deterministic else nullcontext())
         if self.options.sets_up_by_ranks:
             return
@@ -190,8 +214,14 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
     def _set_up_for_all(self, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """It runs once on each rank, and finds the world size of the virtual devices."""
         groups = self.between.groups
+        # Ranks that idle beside a single device cannot tell that they do. They find what rank zero has written.
+        goes_after = name == "setup" and groups.devices.is_single
+        if goes_after and self.global_rank > 0:
+            self.barrier()
         with groups.noting_the_rank() as readings:
             result = hook(*args, **kwargs)
+        if goes_after and self.global_rank == 0:
+            self.barrier()
         groups.read_in_setup = groups.read_in_setup or "".join(readings)
         if readings and (self.options.judges_setup or name != "setup"):
             require_a_device_each(groups, warns=self.trainer.state.fn == "fit")
@@ -200,6 +230,7 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
     def configure_ddp(self) -> None:
         """No wrapper: it would run the gradients' hooks on a side stream. But all begin with rank zero's weights."""
         model: Any = self.lightning_module
+        self.cleanup.enter_context(replaced(model, "no_sync", nullcontext))  # it would only save time
         for each in (*model.parameters(), *model.buffers()):
             if not torch.nn.parameter.is_lazy(each) and each.layout == torch.strided:
                 dist.broadcast(first := each.detach().clone(memory_format=torch.contiguous_format), 0)
@@ -306,7 +337,10 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         self.loader.reseed("forward", self.loader.devices.shown_as(self.loader.step.device))
         step = partial(getattr(super(), _STEPS[kind]), batch, *args)
         if not (sharded := self.between.sharded):
-            return step()
+            output = step()
+            if self._manual and not self.trainer.lightning_module.automatic_optimization:
+                self._manual.finish()
+            return output
         with getattr(self.precision_plugin, f"{kind}_step_context")():
             return sharded.take_turn(kind, step)
 
@@ -314,7 +348,7 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         if not world.real_group():
             return forward(batch)
         before = None if self.is_global_zero else Collected([*self.trainer.lightning_module.modules()])
-        with world.showing(None):
+        with world.hidden():
             output = forward(batch)
         if before:  # this rank idles
             before.restore(only_metrics=True)
