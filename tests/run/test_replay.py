@@ -78,11 +78,11 @@ def test_so_is_a_step_that_is_still_to_come(data, train, seen, tmp_path):
 
 
 @pytest.mark.slow
-def test_each_step_is_cut_for_the_devices_that_it_had(train, seen, tmp_path):
+def test_each_step_is_cut_for_the_runs_virtual_devices(train, seen, tmp_path):
     settings = ("dataset=toy", *WATCHED, "best.split=null", "trainer.limit_test_batches=0")
-    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
-    run = train(*settings, "trainer.devices=2", "loader.num_workers=1", dir=tmp_path / "run")
-    assert [len(seen(step)) for step in (2, 3)] == [1, 2]
+    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3")
+    run = train(*settings, "loader.num_workers=1", dir=tmp_path / "run")
+    assert [len(seen(step)) for step in (2, 3)] == [2, 2]
     for step in (2, 3, 4):
         assert_replayed(run.dir, step, seen(step))
 

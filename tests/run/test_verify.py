@@ -44,11 +44,11 @@ FAULTS = {
     ),
     "a rank's own list": (
         "+callbacks.listing._target_=toy.faults.Listing",
-        *("two devices: the same", "Moved from two", "Listing.rows", "torchmetrics"),
+        *("times: the same", "On two devices: differs", "Listing.on_train_epoch_end", "each process's"),
     ),
     "a model's generator": (
         "model._target_=toy.broken.PrivateGenerator",
-        *("times: the same", "Moved from two", "global generators"),
+        *("times: the same", "On two devices: differs", "global generators"),
     ),
     "a transform without a seed": (transform("Jitter"), "Run twice", "Jitter.__call__", "global generators"),
     "a transform's generator": (

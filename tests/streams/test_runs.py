@@ -195,15 +195,6 @@ def test_the_lanes_are_those_of_the_first_start(train, tmp_path):
     ]
 
 
-@pytest.mark.slow
-def test_a_stream_whose_model_cannot_take_turns_cannot_move(train, tmp_path):
-    settings = ("dataset=stream", "model._target_=toy.streams.Talking")
-    train(*settings, dir=tmp_path / "run", stop_at="train after 2")
-    with pytest.raises(UserError, match="in 1 lanes, and cannot go on with 2"):
-        train(*settings, "trainer.devices=2", dir=tmp_path / "run")
-    assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
-
-
 def test_a_run_that_is_made_longer_goes_on_in_its_stream(train, tmp_path):
     settings = ("dataset=stream", "trainer.max_epochs=null", "best.split=null")
     for steps in (3, 4, 7):

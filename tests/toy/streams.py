@@ -228,8 +228,3 @@ class Noting(samestep.Task):
     def score(self, outputs, dataset):
         numbers = outputs["number"].tolist()
         return {"loss": outputs["loss"].double().mean(), "count": len(numbers), "distinct": len(set(numbers))}
-
-
-class Talking(Noting):
-    def loss(self, batch):
-        return super().loss(batch) * self.all_gather(batch.new_ones(())).mean()

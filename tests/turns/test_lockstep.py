@@ -33,6 +33,7 @@ KINDS = [
 CASES = {kind: (kind, {"virtual_devices": 4, "size": 36}) for kind in KINDS}
 CASES["uneven shares"] = (ddp.Clip, {"virtual_devices": 4, "size": 43})
 CASES["fewer rows than devices"] = (ddp.Clip, {"virtual_devices": 4, "size": 38})
+CASES["a new collective, with uneven turns"] = (ddp.Sometimes, {"virtual_devices": 9, "size": 108})
 CASES["autocast"] = (ddp.Clip, {"virtual_devices": 4, "size": 36, "precision": "bf16-mixed"})
 CASES["ranks that idle"] = (ddp.Gan, {"virtual_devices": 2, "size": 36})
 CASES["ranks that idle in a gather"] = (ddp.Clip, {"virtual_devices": 2, "size": 36})

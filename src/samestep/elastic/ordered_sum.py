@@ -133,7 +133,9 @@ class _Bucket:
             return
         self._received = shapes
         for number in range(max(map(len, shapes))):
-            sent = self._flattened(own.pop(0).values, number) if own else self._buffer("none", 0)
+            sent = self._buffer("none", 0)
+            if number < len(shapes[self.devices.ranks.rank]):  # `own` lacks some if it is sent too early
+                sent = self._flattened(own.pop(0).values if own else [None] * len(self.parameters), number)
             sizes = [self.slice if number < len(theirs) else 0 for theirs in shapes]
             received = self._latest = self._buffer(f"received {number}", sum(map(bool, sizes)))
             own_sizes = [len(sent) // len(shapes)] * len(shapes)

@@ -105,6 +105,8 @@ class Sharded:
     def give_up_turn(self) -> None:
         """After an exception has left its forward or backward pass."""
         self._root.reset_iter_state()
+        for gathered in self._noted:
+            gathered.grad = None
 
     def end_step(self) -> None:
         """Without a backward pass, the root's weights would stay gathered."""

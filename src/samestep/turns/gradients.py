@@ -89,6 +89,11 @@ class Gradients:
             self._sum.send_the_rest()
             self._sum.late = True
 
+    @property
+    def is_under_way(self) -> bool:
+        """Then this rank cannot begin the step again without the others."""
+        return self._sum.late
+
     def use(self, turn: int) -> Use | None:
         """After `add`. The rank's last virtual device speaks for all its others."""
         if turn not in self.devices.own[-1:] and self.devices.own:

@@ -174,8 +174,14 @@ def broadcasts_buffers(strategy: Any) -> bool:
 @torch.no_grad()
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """On a GPU, in a few kernels."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    together = []
+    for target, source in zip(targets, sources, strict=True):
+        if target.is_cuda and source.device == target.device and is_plain(target):
+            together.append((target, source))
+        else:
+            target.copy_(source)
+    if together:
+        torch._foreach_copy_([target for target, _ in together], [source for _, source in together])
 
 
 def float_sums(metric: Metric) -> list[str]:

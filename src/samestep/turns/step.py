@@ -372,7 +372,8 @@ class StepInTurns(Lockstep):
             self._drop_from_now_on()
 
     def _drop_from_now_on(self) -> None:
-        if self._is_automatic and self.threads and not self._has_acted and not self.between.drops:
+        can_rerun = self._is_automatic and not (self._has_acted or self._sum.is_under_way)
+        if can_rerun and self.threads and not self.between.drops:
             self.between.drops = True
             log.info(
                 "Memory is short, so a turn that waits computes its activations again. That changes no bit."
