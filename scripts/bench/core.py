@@ -30,10 +30,12 @@ from samestep.data.loader import Loader, Supervisor
 from samestep.data.module import DataModule, Sources
 from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler
 from samestep.data.source import Source
+from samestep.elastic.virtual import VirtualDevices
 from samestep.reporting.history import History
 from samestep.resume.callback import ExactResume, Policy
 from samestep.resume.state import TrainingState
 from samestep.resume.store import Store
+from samestep.turns.strategy import Options, use_lockstep
 
 PAIRS, PEOPLE, BATCH, K = 68_126, 11_003, 64, 4  # CUHK-PEDES's training split
 
@@ -214,6 +216,7 @@ def step(width: int, target: float | None, device: str = "cpu") -> Row:
         resume = ExactResume(Store(Path(folder)), Policy(every_n_seconds=600), TrainingState(), history)
         source = Source("train", dataset, SequentialSampler(len(dataset), BATCH))
         guarded = pl.Trainer(callbacks=resume.around([mine]), logger=history, **options)
+        use_lockstep(guarded, Options(VirtualDevices, say=None))
         plain = pl.Trainer(callbacks=[theirs], logger=pl.loggers.CSVLogger(folder), **options)
 
         def fit(trainer: pl.Trainer, model: pl.LightningModule, data: Any) -> None:
@@ -221,6 +224,7 @@ def step(width: int, target: float | None, device: str = "cpu") -> Row:
             trainer.fit(model, data)
 
         first = pool.submit(fit, guarded, ours, DataModule(Sources(Combination(source)), resume))
+        first.add_done_callback(lambda _: theirs.turn.release())
         theirs.turn.acquire()  # the first has reached its first batch, and waits there for the second
         second = pool.submit(fit, plain, stock, DataLoader(batches, batch_size=None))
         first.result(), second.result()

@@ -13,7 +13,7 @@ from samestep.tasks.traffic.datasets import roads
 from samestep.tasks.traffic.ddgcrn import DDGCRN
 from samestep.tasks.traffic.forecaster import weekday_rows
 from samestep.tasks.traffic.metrics import error_sums, scores
-from samestep.tasks.traffic.stid import STID, Dense
+from samestep.tasks.traffic.stid import STID, Dense, Dropout
 
 DATA = roads(sensors=3, days=11)
 
@@ -144,6 +144,14 @@ def test_the_fast_dense_layer_is_a_linear_one(shape):
     torch.testing.assert_close(*outputs)
     wanted = [features, *layer.parameters()]
     torch.testing.assert_close(*(torch.autograd.grad(output.square().mean(), wanted) for output in outputs))
+
+
+def test_the_fast_dropout_drops_its_share_and_scales_the_rest():
+    torch.manual_seed(0)
+    layer, ones = Dropout(0.2), torch.ones(64, 50, 32)
+    dropped = layer(ones)
+    assert dropped.unique().tolist() == [0, 1.25] and abs(dropped.mean() - 1) < 0.01
+    assert torch.equal(layer.eval()(ones), ones)
 
 
 def test_a_sensor_without_links_leaves_ddgcrn_finite():

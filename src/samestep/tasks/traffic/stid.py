@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from samestep.elastic.rows import rand_like
 from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
 from samestep.tasks.traffic.windows import Batch
 
@@ -25,6 +26,15 @@ class Dense(nn.Linear):
         return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)
 
 
+class Dropout(nn.Dropout):
+    """On the CPU, torch's own takes four times as long to draw its mask, which is a third of a step."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not (self.training and features.is_cpu and 0 < self.p < 1):
+            return super().forward(features)
+        return features * rand_like(features).ge_(self.p) / (1 - self.p)
+
+
 class STID(Forecaster):
     private = ("sensor_table",)
 
@@ -41,7 +51,7 @@ class STID(Forecaster):
             nn.Sequential(
                 Dense(hidden, hidden),
                 nn.ReLU(),
-                nn.Dropout(dropout),
+                Dropout(dropout),
                 Dense(hidden, hidden),
             )
             for _ in range(layers)
