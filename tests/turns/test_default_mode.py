@@ -18,6 +18,7 @@ EXACT = "trainer.precision=64"
 GAN = f"hydra.searchpath=[{ROOT}/examples/conf] dataset=gan dataset.size=800 trainer.max_epochs=2"
 
 
+@pytest.mark.slow
 def test_a_run_from_four_devices_goes_on_with_one(train, tmp_path, caplog):
     reference = train("dataset=toy", "trainer.devices=4", dir=tmp_path / "reference")
     train("dataset=toy", "trainer.devices=4", dir=tmp_path / "run", stop_at="train after 2")

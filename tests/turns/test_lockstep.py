@@ -67,7 +67,13 @@ def test_what_stock_ddp_cannot_do_here_is_that_of_the_whole_batch(kind):
     assert_same_weights(scripts.fit(kind, 4, size=43, **EXACT)["weights"], whole["weights"])
 
 
-@pytest.mark.parametrize("ranks", [3, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 4))])
+def test_two_ranks_give_the_bits_of_one():
+    cases = {kind: CASES[kind] for kind in (ddp.Moco, ddp.Gan, ddp.Bookkeeping)}
+    assert on_ranks(2, scripts.fit_each, cases) == scripts.fit_each(cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_any_ranks_give_the_same_bits(ranks):
     for name, result in on_ranks(ranks, scripts.fit_each, CASES).items():
         assert result == on_one()[name], name
@@ -344,21 +350,22 @@ def test_a_stream_that_was_made_for_one_rank_is_refused():
         scripts.fit(Slicing, 2)
 
 
-def test_a_list_collects_from_all_turns_in_order_also_where_they_wait():
+def test_lists_and_dicts_collect_from_all_turns_in_order_also_where_they_wait():
     class Listing(scripts.Quiet):
         def __init__(self):
             super().__init__()
-            self.ranks = collected
+            self.ranks, self.totals = collected, totals
 
         def loss(self, x, y):
             self.ranks.append(self.global_rank)
+            self.totals["rows"] += len(x)
             dist.barrier()
             self.ranks.append(-self.ranks[-1])
             return super().loss(x, y)
 
-    collected = []
+    collected, totals = [], {"rows": 0}
     scripts.fit(Listing, 3, size=17, max_epochs=1)
-    assert collected == [0, 0, 1, -1, 2, -2] * 2
+    assert collected == [0, 0, 1, -1, 2, -2] * 2 and totals == {"rows": 17}
 
 
 class Totalling(scripts.Quiet):

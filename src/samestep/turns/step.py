@@ -281,8 +281,7 @@ class StepInTurns(Lockstep):
         attributes, start, of_device_zero = self.between.attributes, self.start, reports[0].changes
         changes = {device: turn.changes for device, turn in self._turns.items()}
         assert of_device_zero is not None
-        if self.training:
-            following.warn_of_dropped(of_device_zero, changes, start, self.devices, self.between.compared)
+        following.warn_of_dropped(of_device_zero, changes, start, self.devices, self.between.compared)
         attributes.keys.update(new := set().union(*(report.new_attributes for report in reports)))
         if not self.training and len(changes) > 1 and self.devices.ranks.rank == 0:
             self._warn_of_totals(new)
