@@ -5,7 +5,6 @@ import hashlib
 import os
 from dataclasses import replace
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -67,20 +66,6 @@ class Ignoring(toy.Net):
 class LocalNoise(toy.Net):
     def loss(self, batch):
         return samestep.mean(self.head(F.dropout(self.body(batch["image"]))).square())
-
-
-class _NoisyPoints(toy.Points):
-    own = np.random.default_rng(0)
-
-    def __getitem__(self, index):
-        sample = super().__getitem__(index)
-        return sample | {"image": sample["image"] + self.own.normal()}
-
-
-def noisy_data(**settings):
-    data = toy.read(**settings)
-    data.train.__class__ = _NoisyPoints
-    return data
 
 
 def stale_copy(**settings):

@@ -271,12 +271,31 @@ class PlainBackward(Quiet):
         self.automatic_optimization = False
 
     def training_step(self, batch, batch_idx):
-        optimizer = self.optimizers(use_pl_optimizer=False)
         (loss := self.loss(*batch)).backward()
         if batch_idx % 2:
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in self.optimizers(use_pl_optimizer=False):
+                optimizer.step()
+                optimizer.zero_grad()
+            self.loss(*batch).backward()
         return loss
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(each.parameters(), 0.1) for each in (self.body, self.head)]
+
+
+class Caching(Quiet):
+    """A table that grows in an evaluation, by each device's rows, beside a constant buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(1), persistent=False)
+        self.register_buffer("scale", torch.arange(1.0, 7))
+
+    def forward(self, x):
+        return super().forward(x / self.scale)
+
+    def validation_step(self, batch, batch_idx):
+        self.table = batch[0].new_zeros(2 + int(batch[0].abs().sum()))
 
 
 class Sometimes(Quiet):
@@ -294,15 +313,17 @@ class Distilling(Quiet):
 
     def __init__(self):
         super().__init__()
-        self.by_name, self.in_order = {}, []
+        self.by_name, self.in_order = {"extra": 0}, []
         self.body.register_forward_hook(lambda _, __, output: self.by_name.update(body=output))
         self.head.register_forward_hook(lambda _, __, output: self.in_order.append(output))
 
     def loss(self, x, y):
         self.in_order.clear()
+        self.by_name["extra"] = self.by_name["extra"] + self.head.weight.square().sum() * x.std()
         everyones = gathered(self(x).detach())
         own = everyones[self.local_rank * len(x) :][: len(x)]
-        return F.cross_entropy(self.in_order[0] + own, y) + self.by_name["body"].square().mean()
+        extra, self.by_name["extra"] = self.by_name["extra"], 0
+        return F.cross_entropy(self.in_order[0] + own, y) + extra / 10 + self.by_name["body"].square().mean()
 
     def validation_step(self, batch, batch_idx):
         pass
@@ -315,6 +336,7 @@ class Bookkeeping(Quiet):
         super().__init__()
         self.save_hyperparameters()
         self.counts, self.memory = np.ones(3), [torch.zeros(8)]
+        self.views = [self.counts[:]]
         self.codes = nn.Parameter(torch.ones(6), requires_grad=False)
         self.register_buffer("shift", torch.zeros(()))
 
@@ -330,7 +352,7 @@ class Bookkeeping(Quiet):
         features = self.body(x * self.codes + self.shift) + self.memory[0].to(x)
         self.memory = [features.mean(0)]
         logits = self.head(features) / self.hparams.temperature
-        return F.cross_entropy(logits, y, torch.tensor(1 / self.counts).to(x))
+        return F.cross_entropy(logits, y, torch.tensor(1 / self.views[0]).to(x))
 
 
 class Sharpness(torch.optim.Optimizer):
@@ -354,13 +376,15 @@ class Sharpness(torch.optim.Optimizer):
 class Sam(Quiet):
     def __init__(self):
         super().__init__()
-        self.automatic_optimization = False
+        self.automatic_optimization, self.calls = False, np.ones(2)
 
     def training_step(self, batch, batch_idx):
+        self.calls[0] += 1
         self.manual_backward(self.loss(*batch))
         self.optimizers().climb()
-        self.manual_backward(loss := self.loss(*batch))
+        self.manual_backward(loss := self.loss(*batch) * self.calls[1] / self.calls[0])
         self.optimizers().descend()
+        self.calls[1] += 1
         return loss
 
     def configure_optimizers(self):

@@ -29,6 +29,7 @@ KINDS = [
     ddp.WithSyncLayer,
     ddp.Lazy,
     ddp.PlainBackward,
+    ddp.Caching,
 ]
 CASES = {kind: (kind, {"virtual_devices": 4, "size": 36}) for kind in KINDS}
 CASES["uneven shares"] = (ddp.Clip, {"virtual_devices": 4, "size": 43})
@@ -358,14 +359,29 @@ def test_lists_and_dicts_collect_from_all_turns_in_order_also_where_they_wait():
 
         def loss(self, x, y):
             self.ranks.append(self.global_rank)
-            self.totals["rows"] += len(x)
             dist.barrier()
+            self.totals["rows"] += len(x)
             self.ranks.append(-self.ranks[-1])
             return super().loss(x, y)
 
     collected, totals = [], {"rows": 0}
     scripts.fit(Listing, 3, size=17, max_epochs=1)
     assert collected == [0, 0, 1, -1, 2, -2] * 2 and totals == {"rows": 17}
+
+
+def test_a_total_that_a_waiting_turn_would_overwrite_is_named(caplog):
+    class Adding(scripts.Quiet):
+        def __init__(self):
+            super().__init__()
+            self.totals = {"rows": 0}
+
+        def loss(self, x, y):
+            self.totals["rows"] += len(x)
+            dist.barrier()
+            return super().loss(x, y)
+
+    scripts.fit(Adding, 2)
+    assert caplog.text.count("changes model.totals['rows'] before a collective") == 1
 
 
 class Totalling(scripts.Quiet):
@@ -414,6 +430,7 @@ class Writing(scripts.Quiet):
 
     def loss(self, x, y):
         rank_zero_only(self.note)()
+        assert self.trainer.strategy.broadcast("sent" if self.trainer.is_global_zero else None) == "sent"
         return super().loss(x, y)
 
     def note(self):

@@ -1,6 +1,5 @@
 """What a model collects over all turns: its torchmetrics objects, and the lists and dicts that it fills."""
 
-import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -51,51 +50,6 @@ class Collected:
 def _copied(value: Any) -> Any:
     """A metric adds to its tensors and lists in place."""
     return value.clone() if isinstance(value, Tensor) else value.copy() if type(value) is list else value
-
-
-class Contents:
-    """The short lists and dicts. A turn that waits takes its entries aside, since it may read them again, as it does
-    the features that a forward hook has stored. A dict's plain numbers stay in place, as they may be totals.
-    """
-
-    def __init__(self, containers: list[Any]) -> None:
-        self.containers = list({id(each): each for each in containers}.values())
-        self.at_start = self.now()
-
-    def now(self) -> list[Any]:
-        return [dict(each) if isinstance(each, dict) else list(each) for each in self.containers]
-
-    def put(self, contents: list[Any]) -> None:
-        for live, wanted in zip(self.containers, contents, strict=True):
-            if isinstance(live, list):
-                live[:] = wanted
-                continue
-            others = {key: each for key, each in wanted.items() if key in live or not _is_a_number(each)}
-            whole = others | {key: each for key, each in live.items() if _is_a_number(each)}
-            if list(live) != list(whole) or not all(map(operator.is_, live.values(), whole.values())):
-                live.clear()
-                live.update(whole)
-
-    def add_to(self, earlier: list[Any]) -> None:
-        """At such a turn's end: as if it had begun with what the earlier turns have left."""
-        self.put([_joined(*each) for each in zip(self.at_start, earlier, self.now(), strict=True)])
-
-
-def _is_a_number(value: Any) -> bool:
-    return isinstance(value, int | float)
-
-
-def _joined(start: Any, earlier: Any, own: Any) -> Any:
-    if isinstance(own, list):
-        has_only_added = len(own) >= len(start) and all(map(operator.is_, start, own))
-        return earlier + own[len(start) :] if has_only_added else own
-    joined = {key: value for key, value in earlier.items() if key in own or key not in start}
-    for key, value in own.items():
-        if key not in start and isinstance(value, list) and isinstance(joined.get(key), list):
-            joined[key] = joined[key] + value  # as in a defaultdict(list)
-        elif key not in start or value is not start[key]:
-            joined[key] = value
-    return joined
 
 
 class MetricSums:

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep.elastic import messages
+from samestep.elastic.ranks import Ranks
 from samestep.elastic.virtual import VirtualDevices
 from samestep.turns import internals
-from samestep.turns.model_state import MISSING, Changes, ModelState
+from samestep.turns.model_state import MISSING, Changes, ModelState, assign
 from samestep.turns.own_attributes import is_own
 from samestep.turns.parts import Parts, is_writable, name_of
 
@@ -18,8 +20,25 @@ log = logging.getLogger(__name__)
 _SENDABLE = (type(None), type(MISSING), bool, int, float, str, np.generic, Tensor)
 
 
+def take_first_ranks_shapes(layers: list[nn.Module], ranks: Ranks, device: torch.device) -> None:
+    """In an evaluation, each rank may have grown a cache in a buffer. A broadcast needs one shape."""
+    holders = [internals.buffers_of(layer) for layer in layers]
+    own = {
+        (number, name, each.shape)
+        for number, buffers in enumerate(holders)
+        for name, each in buffers.items()
+        if each is not None and not nn.parameter.is_lazy(each)
+    }
+    by_rank = ranks.all_gather(own)
+    if differing := set.union(*by_rank) - set.intersection(*by_rank):
+        values = {(number, name): holders[number].get(name, MISSING) for number, name, _ in differing}
+        (of_first,) = messages.all_gather(ranks, {0: values} if ranks.rank == 0 else {}, device).values()
+        for (number, name), value in of_first.items() if ranks.rank else ():
+            assign(holders[number], name, value)
+
+
 def broadcast_buffers(model: nn.Module, device: torch.device) -> None:
-    """Before a step, as DDP does it. A hook may have changed them on one rank alone."""
+    """A hook may have changed them on one rank alone."""
     buffers = [each for each in model.buffers() if is_writable(each) and internals.is_plain(each)]
     if buffers := [each.detach() for each in buffers if each.device == device]:
         internals.broadcast_all(buffers)
@@ -39,6 +58,7 @@ def merged(of_first: Changes, of_device_zero: Changes, start: ModelState) -> Cha
     """The attributes of the rank's first device, and the rest from device 0."""
     parts, tensors = start.parts, of_first.of_tensors(start.parts.attribute_of.__contains__)
     result = in_place(of_device_zero, start)
+    result.arrays = of_first.arrays
     result.written, result.rebound = result.written | tensors.written, result.rebound | tensors.rebound
     result.assigned = {
         key: value

@@ -1,6 +1,6 @@
 """A step that steps optimisers itself. All turns meet, and what changes the weights then happens once on each rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from samestep.elastic.ordered_sum import in_order
-from samestep.hooks import replaced
+from samestep.hooks import replaced, wrapped
 from samestep.lightnings import has_hook
 from samestep.turns import internals
 from samestep.turns.gradients import Expected, Gradients, accumulate
@@ -25,7 +25,7 @@ class ManualOptimization:
         self._gradients: Gradients | None = None
         self._totals: list[tuple[Tensor, Tensor]] = []
         self._averaged: set[Tensor] = set()  # since their optimiser's last step
-        self._stepped: set[Tensor] = set()
+        self._plain: set[int] = set()  # the turns that have run a plain `backward` since the latest average
         self._outcome: tuple[Any, list[Tensor | None]] = None, []  # of the first turn's latest act
 
     @contextmanager
@@ -43,20 +43,26 @@ class ManualOptimization:
         steppers += [
             each for outer in steppers for each in vars(outer).values() if isinstance(each, Optimizer)
         ]
-        with ExitStack() as stack:
+        with wrapped(torch.autograd, "backward", self._noting), ExitStack() as stack:
             for each in {id(each): each for each in steppers}.values():
                 stack.enter_context(
                     replaced(each, "step", wraps(each.step)(partial(self._step, each, each.step)))
                 )
             yield
 
+    def _noting(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._plain.add(self.step.turn)
+        backward(*args, **kwargs)
+
     @torch.compiler.disable
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         step, precision, model = self.step, self.trainer.precision_plugin, self.trainer.lightning_module
         step.require_one_run("manual_backward")
+        self.average("manual_backward")
         earlier = step.swap_gradients(None)
         gradients = self._sum(step.parameters)
         gradients.add(step.turn, loss, step.weight, lambda: 0, *args, **kwargs)
+        self._plain.discard(step.turn)
         step.swap_gradients(earlier)
         totals = self._mean("manual_backward", gradients)
         owners = [model, *self.trainer.callbacks]  # type: ignore[attr-defined]
@@ -96,28 +102,32 @@ class ManualOptimization:
         self.step.require_one_run(what)
         parameters = [each for group in getattr(stepper, "param_groups", ()) for each in group["params"]]
         if not parameters:  # a scheduler. If it follows a loss, that must be the same on all ranks
+            self.average(what)
             args, kwargs = self.step.meet(what, (args, kwargs))[0]
             return self._once(what, partial(method, *args, **kwargs))
-        self._stepped.update(parameters)
         if closure := kwargs.pop("closure", None) or (args[0] if args and callable(args[0]) else None):
             return self._with_closure(what, partial(method, **kwargs), closure, parameters)
-        self._average(what, parameters)
+        self.average(what, parameters)
         return self._once(what, partial(method, *args, **kwargs), parameters)
 
-    def finish(self) -> None:
-        """At a turn's end. Gradients that are left for a later step must be the same on all devices."""
-        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-        done = self._stepped | self._averaged
-        if left := [each for group in groups for each in group["params"] if each not in done]:
-            self._average("the end of its backward passes", left)
-
-    def _average(self, what: str, parameters: list[Tensor]) -> None:
-        """A plain `loss.backward()` has left each device its own gradients, and the weights are the same on all."""
-        if self._averaged.isdisjoint(parameters):
-            for gradient in (each.grad for each in parameters if each.grad is not None):
-                gradient.mul_(self.step.weight / self.step.devices.count)
-            (gradients := self._sum(parameters)).add(self.step.turn, None, 1, lambda: 0)
-            accumulate(self._mean(what, gradients))
+    def average(self, what: str, stepped: Sequence[Tensor] = ()) -> None:
+        """A plain `loss.backward()` leaves each device its own gradients, and the weights are the same on all. So do
+        gradients that the step has assigned for the `stepped` parameters.
+        """
+        step = self.step
+        if step.turn in self._plain:
+            self._plain.remove(step.turn)
+            parameters = list(dict.fromkeys([*step.parameters, *stepped]))
+        elif stepped and self._averaged.isdisjoint(stepped):
+            parameters = [
+                each for each in dict.fromkeys([*step.parameters, *stepped]) if each not in self._averaged
+            ]
+        else:
+            return
+        for gradient in (each.grad for each in parameters if each.grad is not None):
+            gradient.mul_(step.weight / step.devices.count)
+        (gradients := self._sum(parameters)).add(step.turn, None, 1, lambda: 0)
+        accumulate(self._mean(what, gradients))
 
     def _once(self, what: str, act: Callable[[], Any], stepped: list[Tensor] | None = None) -> Any:
         with self._acting(what) as acts:
@@ -156,7 +166,7 @@ class ManualOptimization:
         def in_this_turn() -> Any:
             with torch.enable_grad():
                 loss = closure()
-            self._average(what, parameters)
+            self.average(what, parameters)
             return step.meet(
                 what, None if loss is None else torch.as_tensor(loss).detach() * step.weight, _mean
             )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class Changes:
     versions: dict[str, int] = field(
         default_factory=dict
     )  # by which autograd knows that a saved tensor is intact
+    arrays: dict[Key, np.ndarray] = field(default_factory=dict)  # written in place
 
     def of_tensors(self, wanted: Callable[[str], bool]) -> "Changes":
         """Only the values of these."""
@@ -101,8 +103,9 @@ class ModelState:
                 for name in {**kept, **live}:
                     if live.get(name, MISSING) is not kept.get(name, MISSING):
                         found.assigned[path, name] = live.get(name, MISSING)
-        for key in self._written_arrays():
-            found.assigned.setdefault(key, self.parts.arrays[key].copy())
+        for key, array in self.parts.arrays.items():
+            if array.tobytes() != self._arrays[key].tobytes():
+                found.arrays[key] = array.copy()
         for path, each in self._watched.items():
             if each.tensor.requires_grad != self._trainable.setdefault(path, each.tensor.requires_grad):
                 found.trainable[path] = each.tensor.requires_grad
@@ -119,21 +122,17 @@ class ModelState:
                 del found.written[path]
         return found
 
-    def _written_arrays(self) -> list[Key]:
-        return [key for key, old in self._arrays.items() if self.parts.arrays[key].tobytes() != old.tobytes()]
-
     def take(self) -> Changes:
         """Put the model back as it was at the start. Returns what `put` needs to undo that."""
         found = self.changes()
         found.written = {path: memory.clone() for path, memory in found.written.items()}
-        for key in self._written_arrays():
-            self.parts.arrays[key][...] = self._arrays[key]
         undoing = Changes(
             {key: self.at_start(key) for key in found.assigned},
             {path: self._watched[path].old for path in found.written},
             {path: self._watched[path].memory for path in found.rebound},
             {path: self._trainable[path] for path in found.trainable},
             {path: self._watched[path].version for path in found.versions},
+            {key: self._arrays[key] for key in found.arrays},
         )
         self.put(undoing)
         return found
@@ -142,6 +141,8 @@ class ModelState:
         """Into a model that is as it was at the start."""
         for (path, name), value in changes.assigned.items():
             assign(self.parts.holders[path], name, value)
+        for key, values in changes.arrays.items():
+            self.parts.arrays[key][...] = values
         watched = self._watched
         self.touched.update(changes.written)
         internals.copy_all([watched[path].memory for path in changes.written], list(changes.written.values()))
@@ -158,11 +159,12 @@ class ModelState:
         own.forget(follows)
         starts = {key: self.at_start(key) for key in own.assigned}
         watched = {path: self._watched[path] for path in (*own.versions, *own.rebound)}
-        starts |= {key: self._arrays[key] for key in self._written_arrays()}
+        arrays = {key: self._arrays[key] for key in own.arrays}
         self.close()
         yield
         self._note()
         self._watched |= watched
+        self._arrays |= arrays
         for (path, name), value in starts.items():
             assign(self._kept[path], name, value)
 

@@ -31,14 +31,19 @@ class OwnAttributes:
     def of(self, device: int, parts: Parts) -> Changes:
         """What gives the model this device's. A tensor is copied, as the turn may have to be run again."""
         own = {key: value for key, value in self._later.get(device, {}).items() if key[0] in parts.owners}
-        return Changes({key: _copied(each) for key, each in own.items()})
+        arrays = {key: each for key, each in own.items() if _fits(each, parts.arrays.get(key))}
+        return Changes({key: _copied(each) for key, each in own.items() if key not in arrays}, arrays=arrays)
 
     def changed_by(self, changes: Changes, start: ModelState) -> dict[Key, Any]:
         """The attributes that a turn has assigned, or has changed in place."""
         parts = start.parts
         tensors = changes.of_tensors(parts.attribute_of.__contains__)
         found = {parts.attribute_of[path]: each for path, each in (tensors.written | tensors.rebound).items()}
-        return found | {key: value for key, value in changes.assigned.items() if is_own(key, parts)}
+        return (
+            found
+            | changes.arrays
+            | {key: value for key, value in changes.assigned.items() if is_own(key, parts)}
+        )
 
     def keep(self, by_turn: dict[int, dict[Key, Any]], start: ModelState) -> None:
         """At a step's end, while the model is as at its start. `by_turn` has the `changed_by` of each."""
@@ -102,6 +107,13 @@ class OwnAttributes:
 def is_own(key: Key, parts: Parts) -> bool:
     """All else that a step assigns follows device 0: buffers, an optimiser's options, and `training`."""
     return key[0] in parts.owners and key[1] not in _LIGHTNINGS_OWN
+
+
+def _fits(value: Any, array: np.ndarray | None) -> bool:
+    """Then it is written into that array, of which the model may have views."""
+    if array is None or type(value) is not np.ndarray:
+        return False
+    return array.flags.writeable and (value.shape, value.dtype) == (array.shape, array.dtype)
 
 
 def _copied(value: Any) -> Any:

@@ -40,7 +40,7 @@ class Parts:
         self.tensors: dict[str, Tensor] = {}
         self.attribute_of: dict[str, Key] = {}  # for the tensors that are one
         self.arrays: dict[Key, np.ndarray] = {}  # the small ones that are attributes
-        self.containers: list[Any] = []  # the short lists and dicts
+        self.containers: dict[str, Any] = {}  # the short lists and dicts
         self.metrics: list[Metric] = []
         self.steppers: list[Any] = []  # the optimisers and schedulers that lie in attributes
         self._parameters, self._own_buffers, self._seen = parameters, own_buffers, set[int]()
@@ -91,7 +91,9 @@ class Parts:
             return
         if isinstance(value, list | tuple | dict):
             if len(value) <= MOST_ENTRIES:
-                self.containers += [] if isinstance(value, tuple) else [value]
+                if not isinstance(value, tuple):
+                    self._seen.add(id(value))
+                    self.containers[path] = value
                 for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
                     if not isinstance(entry, int | float | str | None):
                         self._add(f"{path}[{key!r}]", entry, depth + 1)

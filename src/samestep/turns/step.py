@@ -24,7 +24,8 @@ from samestep.hooks import replaced
 from samestep.lightnings import has_hook
 from samestep.turns import following, layers, recompute
 from samestep.turns.batches import Batches
-from samestep.turns.collected import Collected, Contents, MetricSums
+from samestep.turns.collected import Collected, MetricSums
+from samestep.turns.contents import Contents
 from samestep.turns.gradients import Expected, Gradients, Use, parameters_of
 from samestep.turns.logs import Call, Logs, mean_terms, terms_of, with_terms
 from samestep.turns.model_state import Changes, ModelState
@@ -49,11 +50,11 @@ class Between:
     sharded: "Sharded | None"
     broadcasts_buffers: bool  # if not, they stay each device's own, as they do in an evaluation
     attributes: OwnAttributes = field(default_factory=OwnAttributes)
-    has_trained: bool = True  # since the buffers were last broadcast
+    was_training: bool | None = None  # in the latest step
     # None of these changes a bit.
     expected: Expected = field(default_factory=Expected)
     touched: set[str] = field(default_factory=set)  # see `ModelState`
-    compared: set[str] = field(default_factory=set)  # see `following.warn_of_dropped`
+    compared: set[str] = field(default_factory=set)  # the paths that need no more warning
     drops: bool = False  # whether a turn that waits drops its activations
     seconds: float = _QUICK  # that the latest training step took
 
@@ -130,9 +131,7 @@ class StepInTurns(Lockstep):
         between, began, self._first_batch = self.between, time.monotonic(), first_batch
         between.attributes.take_from_hooks()
         if self.devices.ranks.world_size > 1 and between.broadcasts_buffers:
-            if self.training or between.has_trained:
-                following.broadcast_buffers(self.model, self.device)
-            between.has_trained = self.training
+            self._broadcast_buffers()
         with ExitStack() as stack:
             stack.enter_context(self.logs.captured())
             stack.enter_context(layers.synchronised(self.layers, between.sync_batchnorm))
@@ -143,7 +142,9 @@ class StepInTurns(Lockstep):
             stack.callback(self.start.close)
             parts = self.start.parts
             self.layers = list(dict.fromkeys([*self.layers, *parts.metrics]))
-            self._contents = Contents(parts.containers if len(self.devices.turns) > 1 else [])
+            self._contents = Contents(
+                parts.containers if len(self.devices.turns) > 1 else {}, between.compared
+            )
             self._metric_sums = stack.enter_context(MetricSums(parts.metrics, self, self._forbid_a_rerun))
             stack.enter_context(intercepting(parts.steppers))
             reports = self._run_to_the_end()
@@ -160,6 +161,14 @@ class StepInTurns(Lockstep):
             {device: each.terms for device, each in counting.items()}, self.first.rows_by_device
         )
         return with_terms(self._turns[self.first.device].output, terms)
+
+    def _broadcast_buffers(self) -> None:
+        """As DDP does: before each training step, and before an evaluation's first."""
+        was_training, self.between.was_training = self.between.was_training, self.training
+        if self.training or was_training is not False:
+            if not was_training:
+                following.take_first_ranks_shapes(self.layers, self.devices.ranks, self.device)
+            following.broadcast_buffers(self.model, self.device)
 
     def _run_to_the_end(self) -> list[_Report]:
         collected = Collected(self.layers)
@@ -325,7 +334,7 @@ class StepInTurns(Lockstep):
             restore_generators()
             self.swap_gradients(gradients)
             self._enter(turn)
-            self._contents.put(contents)
+            self._contents.go_on_with(contents)
 
         turn.resume = resume
         torch.set_default_dtype(self._default_dtype)
@@ -382,7 +391,7 @@ class StepInTurns(Lockstep):
     def _recompute(self, stage: int) -> None:
         """Run this turn's forward pass up to that meeting, with the answers that it had, and leave no trace."""
         turn, passed = self._turns[self.turn], self.passed[self.turn]
-        earlier_contents = turn.earlier_contents
+        earlier_contents, uncounted = turn.earlier_contents, turn.uncounted
         self._put_aside(turn)
         collected, again = Collected(self.layers), _Turn(turn.step, turn.loaded)
         self.passed[self.turn], self._recomputing_up_to = 0, stage
@@ -394,8 +403,9 @@ class StepInTurns(Lockstep):
         self.passed[self.turn], self._recomputing_up_to = passed, -1
         self.start.take()
         collected.restore()
+        self._contents.put(self._contents.at_start)
         self.resume()
-        turn.earlier_contents = earlier_contents
+        turn.earlier_contents, turn.uncounted = earlier_contents, uncounted
 
     def _forbid_a_rerun(self, call: str) -> None:
         """A metric's states must be those of all the rank's turns."""

@@ -5,6 +5,7 @@ one device and several, both names of Lightning's package, and a user's own subc
 """
 
 import logging
+import pickle
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -160,8 +161,8 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if world.is_real() or not dist.is_initialized():
             return super().broadcast(obj, src)
-        dist.broadcast_object_list(message := [obj], src)
-        return message[0]
+        message = pickle.dumps(obj if self.global_rank == src else None)  # so that each gets a copy
+        return pickle.loads(self.between.groups.meetings().meet(f"broadcast from {src}", message)[src])
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if world.is_real() or not dist.is_initialized():
@@ -339,7 +340,7 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         if not (sharded := self.between.sharded):
             output = step()
             if self._manual and not self.trainer.lightning_module.automatic_optimization:
-                self._manual.finish()
+                self._manual.average("the end of a step with a plain backward")
             return output
         with getattr(self.precision_plugin, f"{kind}_step_context")():
             return sharded.take_turn(kind, step)
