@@ -215,14 +215,14 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
     def _set_up_for_all(self, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """It runs once on each rank, and finds the world size of the virtual devices."""
         groups = self.between.groups
-        # Ranks that idle beside a single device cannot tell that they do. They find what rank zero has written.
-        goes_after = name == "setup" and groups.devices.is_single
-        if goes_after and self.global_rank > 0:
-            self.barrier()
-        with groups.noting_the_rank() as readings:
-            result = hook(*args, **kwargs)
-        if goes_after and self.global_rank == 0:
-            self.barrier()
+
+        def run() -> tuple[Any, list[str]]:
+            with groups.noting_the_rank() as readings:
+                return hook(*args, **kwargs), readings
+
+        # Ranks that idle beside a single device cannot tell that they do. They find what the first has written.
+        is_repeated = name == "setup" and groups.devices.is_single
+        result, readings = Ranks.world().local_rank_zero_first(run) if is_repeated else run()
         groups.read_in_setup = groups.read_in_setup or "".join(readings)
         if readings and (self.options.judges_setup or name != "setup"):
             require_a_device_each(groups, warns=self.trainer.state.fn == "fit")
