@@ -12,6 +12,7 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import Dataset, Sampler
 
+from samestep.data.internals import loaders_of
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
 from samestep.digests import GENERATORS, SCALARS, is_installed
@@ -180,8 +181,8 @@ def by_name(callbacks: list[Any]) -> dict[str, Any]:
 
 
 def _data(trainer: Trainer) -> Iterator[tuple[str, Any, bool]]:
-    for kind, loaders in (("train", trainer.train_dataloader), ("val", trainer.val_dataloaders)):
-        for path, loader in leaves(loaders):
+    for kind in ("train", "val"):
+        for path, loader in leaves(loaders_of(trainer, kind)):
             for source in loader.combination.sources if isinstance(loader, Loader) else ():
                 name = kind if source.name == "train" else f"{kind}{list(path)}[{source.name!r}]"
                 yield f"{name}.dataset", source.dataset, True

@@ -11,6 +11,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from samestep.data.fetch import fetch
+from samestep.data.internals import loaders_of
 from samestep.data.source import leaves
 from samestep.digests import digest, is_installed
 from samestep.lightnings import is_ours
@@ -49,7 +50,7 @@ def _hidden_state(value: Any) -> Any:
 
 def unrepeatable_loading(trainer: Trainer) -> str:
     """The innermost function that returns something else when a batch is loaded a second time, or nothing."""
-    for _, loader in leaves([trainer.train_dataloader, trainer.val_dataloaders or []]):
+    for _, loader in leaves([loaders_of(trainer, "train"), loaders_of(trainer, "val") or []]):
         if loader.combination.is_streamed:
             continue
         step = next(loader.steps(0))
