@@ -12,7 +12,7 @@ from harness import COLD, Command, Run, assert_identical, lines_in
 from omegaconf import OmegaConf
 
 from samestep.errors import UserError
-from samestep.launch.room import Room
+from samestep.launch.room import Scheduler
 
 LOCAL = ("--multirun", "hydra/launcher=local")
 
@@ -94,17 +94,19 @@ def asking(devices=1, accelerator="auto", **more):
 
 def test_jobs_get_the_gpus_that_no_job_or_program_has(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    room = Room([1.0, 0.1, 0.95, 1.0], max_jobs=None)
-    pair, single = room.take(asking(2)), room.take(asking())
+    scheduler = Scheduler([1.0, 0.1, 0.95, 1.0], max_jobs=None)
+    pair, single = scheduler.take(asking(2)), scheduler.take(asking())
     assert [place.environment["CUDA_VISIBLE_DEVICES"] for place in (pair, single)] == ["4,6", "7"]
     assert (
-        room.take(asking()) is None and room.take(asking("auto")) is None and room.take(asking([3])) is None
+        scheduler.take(asking()) is None
+        and scheduler.take(asking("auto")) is None
+        and scheduler.take(asking([3])) is None
     )
-    room.give_back(pair)
-    again = room.take(asking())
+    scheduler.give_back(pair)
+    again = scheduler.take(asking())
     assert again.environment == {"CUDA_VISIBLE_DEVICES": "4"}
-    room.give_back(again), room.give_back(single)
-    assert room.take(asking(4)).environment == {"CUDA_VISIBLE_DEVICES": "4,7,6,5"}
+    scheduler.give_back(again), scheduler.give_back(single)
+    assert scheduler.take(asking(4)).environment == {"CUDA_VISIBLE_DEVICES": "4,7,6,5"}
 
 
 @pytest.mark.parametrize(
@@ -120,8 +122,8 @@ def test_jobs_get_the_gpus_that_no_job_or_program_has(monkeypatch):
 )
 def test_jobs_share_sixteen_cores(threads, job, max_jobs, at_once, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", threads) if threads else monkeypatch.delenv("OMP_NUM_THREADS")
-    (room := Room([], max_jobs)).cores = 16
-    assert sum(room.take(job) is not None for _ in range(40)) == at_once
+    (scheduler := Scheduler([], max_jobs)).cores = 16
+    assert sum(scheduler.take(job) is not None for _ in range(40)) == at_once
 
 
 SEARCH = (

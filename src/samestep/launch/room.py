@@ -2,8 +2,10 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+
+from omegaconf import DictConfig
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +33,12 @@ class Place:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-class Room:
+class Scheduler:
     def __init__(self, free_shares: list[float], max_jobs: int | None) -> None:
         self.free_shares, self.max_jobs, self.taken = free_shares, max_jobs, list[Place]()
         self.cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-    def take(self, config: Any) -> Place | None:
+    def take(self, config: DictConfig) -> Place | None:
         """None if the job has to wait for others. Alone, it always starts, and says itself what it lacks."""
         if len(self.taken) == self.max_jobs:
             return None
@@ -49,7 +51,7 @@ class Room:
     def give_back(self, place: Place) -> None:
         self.taken.remove(place)
 
-    def _on_cores(self, config: Any) -> Place | None:
+    def _on_cores(self, config: DictConfig) -> Place | None:
         """A job keeps the threads that it would have alone, because rounding depends on their number."""
         ranks = devices if type(devices := config.trainer.devices) is int else 1
         threads = os.environ.get("OMP_NUM_THREADS", "1" if config.get("virtual_devices") else "")
@@ -57,7 +59,7 @@ class Room:
         fits = self.max_jobs or sum(place.cores for place in self.taken) + cores <= self.cores
         return Place(cores) if fits or not self.taken else None
 
-    def _on_gpus(self, devices: Any) -> Place | None:
+    def _on_gpus(self, devices: int | str | float | Iterable[int] | None) -> Place | None:
         every, busy = range(len(self.free_shares)), {gpu for place in self.taken for gpu in place.gpus}
         if type(devices) is not int or not 0 < devices <= len(every):  # all of them, or those that it names
             named = list(every) if isinstance(devices, int | str | float | None) else list(devices)

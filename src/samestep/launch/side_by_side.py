@@ -1,26 +1,26 @@
 """Runs a sweep's jobs at the same time, each in a forked process that then starts its ranks as any job does."""
 
 import logging
-import multiprocessing
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from functools import partial
+from multiprocessing.connection import wait
 
 from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 from samestep import signals
+from samestep.children import Child, Killed
 from samestep.config.types import Count, checked
 from samestep.errors import Stopped, UserError
 from samestep.launch import cluster
 from samestep.launch.fork import run_forked
 from samestep.launch.local import import_libraries
-from samestep.launch.room import Place, Room, free_shares_of_gpus
+from samestep.launch.room import Place, Scheduler, free_shares_of_gpus
 from samestep.remote import urls
 from samestep.reporting import console
 from samestep.runs.sweep_files import write_summary
@@ -31,25 +31,27 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Running:
     number: int
-    process: Any
+    child: Child[object]
     place: Place
 
 
 class SideBySide:
     """The first three arguments are those that Hydra gives a launcher."""
 
-    def __init__(self, context: Any, task: Any, config: DictConfig, max_jobs: int | None) -> None:
+    def __init__(
+        self, context: HydraContext, task: TaskFunction, config: DictConfig, max_jobs: int | None
+    ) -> None:
         self.context, self.task, self.config = context, task, config
         self.max_jobs = checked("hydra.launcher.max_jobs", Count | None, max_jobs)
-        self.room: Room | None = None
+        self.scheduler: Scheduler | None = None
 
     def run(self, overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         """The jobs start in their order. A stop signal, to the command or to any job, stops them all."""
         setup_globals()
-        self.room = self.room or self._prepare(len(overrides))
+        self.scheduler = self.scheduler or self._prepare(len(overrides))
         waiting = [(number, self._config(number, each)) for number, each in enumerate(overrides, first)]
-        running: dict[Any, _Running] = {}
-        scores: dict[int, Any] = {}
+        running: list[_Running] = []
+        scores: dict[int, object] = {}
         stop = forwarded = 0
         try:
             with signals.deferred():
@@ -57,15 +59,18 @@ class SideBySide:
                     stop = stop or signals.requested()
                     if stop and not forwarded:
                         forwarded = stop
-                        for job in running.values():
-                            job.process.terminate()
-                    elif waiting and not stop and (place := self.room.take(waiting[0][1])):
-                        running |= self._start(*waiting.pop(0), place)
+                        for job in running:
+                            job.child.process.terminate()
+                    elif waiting and not stop and (place := self.scheduler.take(waiting[0][1])):
+                        number, config = waiting.pop(0)
+                        child = Child(partial(self._run_job, number, config, place))
+                        running.append(_Running(number, child, place))
                         continue
-                    for pipe in wait(list(running), timeout=0.05):
-                        answer = _answer(pipe, job := running.pop(pipe))
-                        self.room.give_back(job.place)
-                        scores[job.number] = answer
+                    ready = wait([job.child.pipe for job in running], timeout=0.05)
+                    for job in [job for job in running if job.child.pipe in ready]:
+                        running.remove(job)
+                        answer = scores[job.number] = _answer(job)
+                        self.scheduler.give_back(job.place)
                         stop = stop or (answer.exit_code - 128 if isinstance(answer, Stopped) else 0)
                 if stop:
                     raise Stopped(stop)
@@ -76,7 +81,7 @@ class SideBySide:
             JobReturn(status=JobStatus.COMPLETED, _return_value=scores[number]) for number in sorted(scores)
         ]
 
-    def _prepare(self, jobs: int) -> Room:
+    def _prepare(self, jobs: int) -> Scheduler:
         if cluster.under_launcher():
             raise UserError(
                 "hydra/launcher=local starts each job's ranks itself. Run it without torchrun or srun."
@@ -89,7 +94,7 @@ class SideBySide:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         import_libraries()
         # Asking about GPUs initialises CUDA, after which this process could no longer fork a rank that uses it.
-        return Room(run_forked(free_shares_of_gpus, [{}]), self.max_jobs)
+        return Scheduler(run_forked(free_shares_of_gpus, [{}]), self.max_jobs)
 
     def _config(self, number: int, overrides: Sequence[str]) -> DictConfig:
         config = self.context.config_loader.load_sweep_config(self.config, list(overrides))
@@ -98,49 +103,30 @@ class SideBySide:
             config.trainer.enable_progress_bar = False  # several would overwrite each other
         return config
 
-    def _start(self, number: int, config: DictConfig, place: Place) -> dict[Any, _Running]:
-        context = multiprocessing.get_context("fork")
-        ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=self._child, args=(number, config, place, theirs, os.getpid()))
-        process.start()
-        theirs.close()
-        return {ours: _Running(number, process, place)}
-
-    def _child(
-        self, number: int, config: DictConfig, place: Place, pipe: Connection, parent_pid: int
-    ) -> None:
+    def _run_job(self, number: int, config: DictConfig, place: Place) -> object:
         signals.die_at_once()
-        signals.exit_with_parent(parent_pid)
-        os.register_at_fork(after_in_child=pipe.close)  # or a rank would hide this process's death
         os.environ.update(place.environment)
         console.label_messages(f"[job {number}] ")
         try:
-            answer = run_job(
+            return run_job(
                 self.task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context
             ).return_value
         except Stopped as stop:
-            answer = stop
+            return stop
         except SystemExit:  # it has said why
-            answer = None
+            return None
         except Exception:
             log.error(traceback.format_exc().rstrip())
-            answer = None
-        sys.stdout.flush()
-        pipe.send(answer)
+            return None
+        finally:
+            sys.stdout.flush()
 
 
-def _answer(pipe: Any, job: _Running) -> Any:
+def _answer(job: _Running) -> object:
     """The job's score, None if it has failed, or `Stopped`."""
-    try:
-        return pipe.recv()
-    except EOFError:
-        job.process.join()
-        code = job.process.exitcode
-        if (number := -code if code < 0 else code - 128) in signals.STOP_SIGNALS:
-            return Stopped(number)
-        how = f"by {signal.Signals(number).name}" if code < 0 else f"with exit code {code}"
-        log.error(f"Job {job.number} was killed {how}. The same command continues it.")
+    answer = job.child.answer()
+    job.child.process.join()
+    if isinstance(answer, Killed):
+        log.error(f"Job {job.number} was killed {answer.how}. The same command continues it.")
         return None
-    finally:
-        job.process.join()
-        pipe.close()
+    return answer

@@ -1,11 +1,10 @@
 """A data set by its content, with no help from its reader: its indices, its columns and a few of its samples."""
 
-import multiprocessing
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from PIL.Image import Image
 from torch.utils.data import Subset
 
-from samestep import signals
+from samestep.children import Child
 from samestep.data.source import leaves
 from samestep.digests import digest
 from samestep.elastic.seeding import generator, reseed
@@ -78,22 +77,16 @@ def of_loaded(sets: Mapping[str, Any]) -> Digests:
 
     They are loaded in a process of their own, since that may open files, fill caches or use up random numbers.
     """
-    ours, theirs = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=_load, args=(sets, theirs, os.getpid()))
-    process.start()
-    theirs.close()
+    child = Child(partial(_load, sets))
     try:
-        return ours.recv() if ours.poll(MOST_SECONDS) else {}
-    except EOFError:
-        return {}
+        answer = child.answer() if child.pipe.poll(MOST_SECONDS) else None
+        return answer if isinstance(answer, dict) else {}
     finally:
-        ours.close()
-        process.kill()
-        process.join()
+        child.process.kill()
+        child.process.join()
 
 
-def _load(sets: Mapping[str, Any], pipe: Connection, parent_pid: int) -> None:
-    signals.exit_with_parent(parent_pid)
+def _load(sets: Mapping[str, Any]) -> Digests:
     torch.set_num_threads(1)
     found = Digests()
     for name, dataset in sets.items():
@@ -101,7 +94,7 @@ def _load(sets: Mapping[str, Any], pipe: Connection, parent_pid: int) -> None:
             first, second = (_of_fields(name, dataset) for _ in range(2))
             # A field that comes from a generator of the data set's own says nothing.
             found |= {field: value for field, value in first.items() if second.get(field) == value}
-    pipe.send(found)
+    return found
 
 
 def _of_fields(name: str, dataset: Any) -> Digests:
