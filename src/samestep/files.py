@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,8 +26,10 @@ RUN_FILES: tuple[str, ...] = (
     "report.html",
     "checkpoints",
     "provenance",
+    "clients",
+    "clients.csv",
 )
-RUN_FILES += ("clients", "clients.csv")
+SHARD_FOLDER, LISTING = re.compile(r"shards-\d+-[0-9a-f]{8}"), "files.json"  # see resume/shards.py
 _TRACKERS = ("wandb", "tensorboard", "csv")
 
 _fences: list[tuple[Path, str]] = []

@@ -1,29 +1,31 @@
-"""From a bucket to the local paths that stand for it. For any other path, nothing here does anything."""
+"""From a bucket to the local paths that stand for it."""
 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from samestep import checksums, leases
 from samestep.checksums import Entry
 from samestep.files import atomic_write, write_text
-from samestep.remote import manifest
+from samestep.remote import lease, manifest
 from samestep.remote.bucket import AT_ONCE, Bucket, Refused
 from samestep.remote.manifest import MARK, PARTS, SUSPECTS, Manifest
 from samestep.remote.urls import root, shown, url_of
 
 log = logging.getLogger(__name__)
 
+Key = TypeVar("Key")
+
 _FOR_FINDING = ("run.json", "result.json", "config.yaml", "provenance/commands.txt")
 
 
 def fetch(path: Path) -> None:
-    """Bring a file that a user has named up to date: a run's, or any other object. If there is none, remove it."""
+    """From the run that the file belongs to, or else as an object of its own."""
     if not url_of(path):
         return
     folders = [folder for folder in path.parents[:3] if url_of(folder)]
@@ -71,8 +73,6 @@ def _fetch_object(bucket: Bucket, path: Path) -> bool:
 
 def fetch_shard(path: Path, entry: Entry) -> bool:
     """Whether it could be had. It lies in <run>/checkpoints/<its folder>/."""
-    if not url_of(path):
-        return False
     if url_of(run := path.parents[2]) and download(Bucket(run), entry, path):
         return True
     return _fetch_object(Bucket(path.parent), path) and checksums.matches(path, entry)
@@ -99,7 +99,7 @@ def download(bucket: Bucket, entry: Entry, path: Path) -> bool:
     return False
 
 
-def _in_order(get: Callable[[Any], bytes], keys: Iterable[Any]) -> Iterator[bytes]:
+def _in_order(get: Callable[[Key], bytes], keys: Iterable[Key]) -> Iterator[bytes]:
     """A few at once. `map` would fetch them all, however slow the disk is."""
     waiting: deque[Future[bytes]] = deque()
     with ThreadPoolExecutor(AT_ONCE) as pool:
@@ -115,10 +115,17 @@ def is_current(folder: Path, found: Manifest) -> bool:
     return (folder / MARK).is_file() and found.holder in (folder / MARK).read_text().split()
 
 
+def runs_in(folder: Path, files: Sequence[str], depth: int = 2) -> Iterator[tuple[Path, bool]]:
+    if manifest.newest(bucket := Bucket(folder)):
+        for name in files:
+            fetch(folder / name)
+        yield folder, lease.is_held(bucket)
+    elif depth:
+        for name in bucket.folders():
+            yield from runs_in(folder / name, files, depth - 1)
+
+
 def look_for_runs(first: Path, prefix: str) -> None:
-    """Fetch what tells runs apart: of `first`, and of the folders beside it whose names begin with `prefix`."""
-    if not url_of(first):
-        return
     names = {first.name}
     if url_of(first.parent):
         with suppress(Refused):

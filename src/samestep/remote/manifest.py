@@ -17,12 +17,12 @@ from pathlib import Path, PurePosixPath
 
 from samestep.checksums import Entry
 from samestep.errors import UserError
+from samestep.files import LISTING, SHARD_FOLDER
 from samestep.remote.bucket import Bucket
 
 STORE, PARTS, RECEIPTS = "store", "store/parts", "store/sent"
 MARK = ".mirror"  # in the local folder: the tokens of the last holders who worked in it
 SUSPECTS = ".suspects"  # there too: an empty file for each part that has failed its checksum
-SHARD_FOLDER, LISTING = re.compile(r"shards-\d+-[0-9a-f]{8}"), "files.json"  # see resume/shards.py
 KEPT = re.compile(r"checkpoints/step-\d+\.ckpt")
 PART_NAME = re.compile(r"[0-9a-f]{64}")
 

@@ -11,17 +11,16 @@ from pathlib import Path
 from samestep import pulse
 from samestep.checksums import PART, Entry
 from samestep.errors import RunError, Stopped, UserError
-from samestep.files import write_text
-from samestep.remote import fetching, manifest, sender
+from samestep.files import LISTING, SHARD_FOLDER, write_text
+from samestep.remote import PATIENCE, fetching, manifest, sender
 from samestep.remote.bucket import Bucket
 from samestep.remote.lease import Lease
-from samestep.remote.manifest import KEPT, LISTING, MARK, PARTS, RECEIPTS, SHARD_FOLDER, STORE, Manifest
+from samestep.remote.manifest import KEPT, MARK, PARTS, RECEIPTS, STORE, Manifest
 from samestep.remote.sender import Incomplete, Round, Sender
 
 log = logging.getLogger(__name__)
 
 READABLE = ("result.json", "config.yaml", "metrics.csv", "report.html")  # these get a plain copy too
-PATIENCE = 600  # seconds without progress, where no stop is under way
 
 
 class Mirror(Sender):

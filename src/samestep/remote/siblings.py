@@ -3,7 +3,7 @@
 from glob import escape
 from pathlib import Path
 
-from samestep.remote.fetching import look_for_runs
+from samestep.remote.storage import look_for_runs
 
 
 def siblings_of(base: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.resume import archives, shards
 from samestep.resume.state import KEY, Checkpoint
 

@@ -26,9 +26,8 @@ from torch import Tensor
 from samestep import checksums, dtensors, pulse
 from samestep.checksums import Entry
 from samestep.errors import UserError
-from samestep.files import require_to_hold, write_json
-from samestep.remote.fetching import fetch, fetch_shard
-from samestep.remote.manifest import LISTING, SHARD_FOLDER
+from samestep.files import LISTING, SHARD_FOLDER, require_to_hold, write_json
+from samestep.remote.storage import fetch, fetch_shard
 from samestep.remote.urls import shown, url_of
 from samestep.resume import archives
 from samestep.resume.archives import Damaged

@@ -20,7 +20,7 @@ from samestep.data.internals import copy_layer_versions
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.errors import UserError
 from samestep.files import delete, link, move, set_aside
-from samestep.remote.mirror import PATIENCE, mirrored
+from samestep.remote import PATIENCE, storage
 from samestep.remote.urls import shown, url_of
 from samestep.resume import archives, shards
 from samestep.resume.archives import Damaged, write
@@ -28,7 +28,6 @@ from samestep.resume.background import Background, Copies, Write
 from samestep.resume.loading import load_on, read_model, read_outline, verify
 from samestep.resume.loading import read as read  # the manual names it here
 from samestep.resume.state import KEY, Checkpoint
-from samestep.resume.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +63,11 @@ class Store:
         self.folder, self.ranks, self.mesh = folder, ranks, mesh
         self.last, self.previous = folder / "last.ckpt", folder / "previous.ckpt"
         self.best = folder / "best.ckpt"
-        self.uploads = Uploads(folder, has_shards=mesh is not None)
+        self.uploads = None
+        if url_of(folder):
+            from samestep.resume.uploads import Uploads  # a run on a disk needs no bucket code
+
+            self.uploads = Uploads(folder, has_shards=mesh is not None)
         self._copies = Copies()
         self._pending: list[_Pending] = []  # at most two: a best or kept one, and the `last.ckpt` after it
         self._removal: Write | None = None  # of old shards
@@ -155,13 +158,13 @@ class Store:
         """This rank's alone."""
         if not all(each.write.is_done for each in self._pending):
             return Activity.WRITING
-        return Activity.UPLOADING if self.uploads.is_busy else Activity.IDLE
+        return Activity.UPLOADING if self.uploads and self.uploads.is_busy else Activity.IDLE
 
     def go_on(self, highest: int) -> None:
         """Before each batch, with the highest `activity` of any rank. It never waits for a write or an upload."""
         if self._pending and highest < Activity.WRITING:
             self._commit()
-        elif highest == Activity.IDLE:
+        elif self.uploads and highest == Activity.IDLE:
             self.uploads.start_if_owed(self.ranks)
 
     def finish(self) -> None:
@@ -180,13 +183,15 @@ class Store:
                 if self.ranks.rank == 0:
                     save.then()
             self._remove_old_shards()
-            self.uploads.offer(self.ranks)
+            if self.uploads:
+                self.uploads.offer(self.ranks)
 
     def flush(self, patience: float = PATIENCE) -> None:
         """Before the ranks end: `finish`, and send what only other nodes hold. See `Uploads.flush`."""
         self.finish()
         self._copies = Copies()
-        self.uploads.flush(self.ranks, patience)
+        if self.uploads:
+            self.uploads.flush(self.ranks, patience)
 
     def finish_alone(self) -> None:
         """After an exception, when the other ranks may be gone. Shards are lost then, but a single file is not."""
@@ -341,8 +346,7 @@ def locked(folder: Path, patience: float = 3, upload_patience: float = 30) -> It
     with ExitStack() as cleanup:
         try:
             lease = cleanup.enter_context(leases.holding(folder, patience))
-            if url_of(folder):
-                cleanup.enter_context(mirrored(folder, upload_patience))
+            cleanup.enter_context(storage.mirrored(folder, upload_patience))
         except leases.Taken:
             raise UserError(
                 f"Another process is training in {shown(folder)}. Wait for it, stop it, or choose another run.dir."

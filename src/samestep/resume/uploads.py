@@ -1,4 +1,4 @@
-"""When the ranks upload a run that lives in a bucket. For any other run, nothing here does anything.
+"""When the ranks upload a run that lives in a bucket.
 
 A *round* sends the folder as it stands. Under FSDP on several nodes, each node's first rank sends that node's shards,
 so all must begin a round together. A checkpoint that comes during a round is owed, and goes with the next.
@@ -11,13 +11,12 @@ from pathlib import Path
 from samestep import pulse
 from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.remote.sender import Sender, held_around
-from samestep.remote.urls import url_of
 
 
 class Uploads:
     def __init__(self, checkpoints: Path, has_shards: bool) -> None:
         self.folder, self.has_shards = checkpoints, has_shards
-        self._is_remote, self._is_owed = url_of(checkpoints) is not None, False
+        self._is_owed = False
         self._helper: Sender | None = None
         self._helpers = 0
 
@@ -27,12 +26,12 @@ class Uploads:
 
     @property
     def is_busy(self) -> bool:
-        return self._is_remote and self._sender is not None and self._sender.is_busy
+        return self._sender is not None and self._sender.is_busy
 
     def offer(self, ranks: Ranks) -> None:
         """There is a new checkpoint."""
-        self._is_owed = self._is_remote
-        if self._is_remote and not any(ranks.all_gather(self.is_busy)):
+        self._is_owed = True
+        if not any(ranks.all_gather(self.is_busy)):
             self.start_if_owed(ranks)
 
     def start_if_owed(self, ranks: Ranks) -> None:

@@ -13,8 +13,7 @@ from samestep.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
 from samestep.files import copy, set_aside, write_json
-from samestep.remote.fetching import fetch
-from samestep.remote.mirror import PATIENCE, upload
+from samestep.remote.storage import fetch, upload
 from samestep.remote.urls import shown
 from samestep.resume import migrations, shards, store
 from samestep.resume.callback import Policy
@@ -89,7 +88,7 @@ def claim(
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}
     anew |= {key: run.about[key] for key in ("parent", "accepted_changes") if key in run.about}
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
-    upload(run.path, PATIENCE)
+    upload(run.path)
     return run
 
 

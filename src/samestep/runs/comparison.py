@@ -10,7 +10,7 @@ from typing import Any
 
 from samestep.errors import UserError
 from samestep.files import write_text
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.reporting import console, curves, report, salvage
 from samestep.runs.entries import Entry
 from samestep.runs.outputs import Output

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep import leases
-from samestep.remote import lease, manifest, urls
-from samestep.remote.bucket import Bucket
-from samestep.remote.fetching import fetch
+from samestep.remote import storage, urls
 from samestep.runs.folder import RunFolder
 
 _COMMANDS = "provenance/commands.txt"
@@ -51,7 +49,7 @@ class Entry:
 
 def entries_in(folder: Path) -> list[Entry]:
     """The run in this folder, or else those in it and in its sweeps, the oldest first."""
-    found = list(_in_a_bucket(Bucket(folder)) if urls.url_of(folder) else _on_disk(folder))
+    found = list(_in_a_bucket(folder) if urls.url_of(folder) else _on_disk(folder))
     return sorted(found, key=lambda entry: entry.started or datetime.min.replace(tzinfo=UTC))
 
 
@@ -64,14 +62,9 @@ def _on_disk(folder: Path) -> Iterator[Entry]:
         yield _entry(path.parent, is_held)
 
 
-def _in_a_bucket(bucket: Bucket, depth: int = 2) -> Iterator[Entry]:
-    if manifest.newest(bucket):
-        for name in ("run.json", "result.json", _COMMANDS):
-            fetch(bucket.folder / name)
-        yield _entry(bucket.folder, lease.is_held(bucket))
-    elif depth:
-        for name in bucket.folders():
-            yield from _in_a_bucket(Bucket(bucket.folder / name), depth - 1)
+def _in_a_bucket(folder: Path) -> Iterator[Entry]:
+    for run, is_held in storage.runs_in(folder, ("run.json", "result.json", _COMMANDS)):
+        yield _entry(run, is_held)
 
 
 def _entry(folder: Path, is_held: bool | None) -> Entry:

@@ -13,8 +13,8 @@ from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.errors import UserError
 from samestep.files import RUN_FILES
-from samestep.remote.fetching import look_for_runs
 from samestep.remote.siblings import siblings_of
+from samestep.remote.storage import look_for_runs
 from samestep.remote.urls import shown
 from samestep.resume import migrations, store
 from samestep.resume.loading import read_outline

@@ -13,8 +13,8 @@ from samestep.config.settings import PathSettings
 from samestep.errors import RunError
 from samestep.files import is_of_a_run
 from samestep.remote import urls
-from samestep.remote.fetching import fetch
 from samestep.remote.siblings import newest_sibling
+from samestep.remote.storage import fetch
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import short_digest
 from samestep.streams import digests, files

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from samestep.errors import UserError
 from samestep.files import write_text
-from samestep.remote.bucket import Bucket
-from samestep.remote.fetching import fetch
-from samestep.remote.urls import shown, url_of
+from samestep.remote import storage
+from samestep.remote.urls import shown
 from samestep.resume import migrations
 
 log = logging.getLogger(__name__)
@@ -54,12 +53,11 @@ class Output:
             for name in names:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (made / name).replace(self.folder / name)
-                self._upload(name)
+                storage.put(self.folder, name)
             for checksum, name in old:
                 if name not in names and self._found(name) == checksum:
                     (self.folder / name).unlink()
-                    if url_of(self.folder):
-                        Bucket(self.folder).remove([name])
+                    storage.remove(self.folder, name)
             self._record(new)
 
     @contextmanager
@@ -89,7 +87,7 @@ class Output:
 
     def _found(self, name: str) -> str | None:
         """The checksum of what is there now. None if nothing would be lost, as of an empty file or of /dev/stdout."""
-        fetch(path := self.folder / name)
+        storage.fetch(path := self.folder / name)
         try:
             if path.is_dir() or (path.is_symlink() and not path.exists()):
                 return "no file"
@@ -98,7 +96,7 @@ class Output:
             raise UserError(f"{path} cannot be checked: {error.strerror}. Name another {self.key}.") from None
 
     def _listed(self) -> Listed:
-        fetch(self.receipt)
+        storage.fetch(self.receipt)
         if self.receipt.is_file():
             lines = [line.partition("  ") for line in self.receipt.read_text(errors="replace").splitlines()]
             listed = {(checksum, name or self.name) for checksum, _, name in lines}
@@ -111,11 +109,7 @@ class Output:
 
     def _record(self, listed: Listed) -> None:
         write_text(self.receipt, "".join(f"{checksum}  {name}\n" for checksum, name in sorted(listed)))
-        self._upload(self.receipt.name)
-
-    def _upload(self, name: str) -> None:
-        if url_of(self.folder):
-            Bucket(self.folder).put(name, (self.folder / name).read_bytes())
+        storage.put(self.folder, self.receipt.name)
 
 
 def _checksum(path: Path) -> str:

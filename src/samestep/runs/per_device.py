@@ -9,7 +9,7 @@ from samestep.build.data import batch_factor
 from samestep.build.model import Description
 from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.resume.loading import read_outline
 from samestep.resume.state import Checkpoint, TrainingState

@@ -1,0 +1,78 @@
+"""What other packages ask of a bucket. For a path that stands for no URL, nothing here does anything.
+
+Each function imports the bucket code only once it has such a path, so a run on a disk does not load it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from samestep.checksums import Entry
+from samestep.remote import PATIENCE
+from samestep.remote.urls import url_of
+
+
+def fetch(path: Path) -> None:
+    """Bring a file that a user has named up to date: a run's, or any other object. If there is none, remove it."""
+    if url_of(path):
+        from samestep.remote import fetching
+
+        fetching.fetch(path)
+
+
+def fetch_shard(path: Path, entry: Entry) -> bool:
+    """Whether it could be had."""
+    if url_of(path):
+        from samestep.remote import fetching
+
+        return fetching.fetch_shard(path, entry)
+    return False
+
+
+def look_for_runs(first: Path, prefix: str) -> None:
+    """Fetch what tells runs apart: of `first`, and of the folders beside it whose names begin with `prefix`."""
+    if url_of(first):
+        from samestep.remote import fetching
+
+        fetching.look_for_runs(first, prefix)
+
+
+def runs_in(folder: Path, files: Sequence[str]) -> Iterator[tuple[Path, bool]]:
+    """Fetch these files of each run in or below `folder`. Yields its folder, and whether a machine holds it."""
+    if url_of(folder):
+        from samestep.remote import fetching
+
+        yield from fetching.runs_in(folder, files)
+
+
+def put(folder: Path, name: str) -> None:
+    """Upload one file that is no part of a run."""
+    if url_of(folder):
+        from samestep.remote.bucket import Bucket
+
+        Bucket(folder).put(name, (folder / name).read_bytes())
+
+
+def remove(folder: Path, name: str) -> None:
+    """Undo a `put`."""
+    if url_of(folder):
+        from samestep.remote.bucket import Bucket
+
+        Bucket(folder).remove([name])
+
+
+def mirrored(folder: Path, patience: float) -> AbstractContextManager[None]:
+    """Hold a run in its bucket. The folder is first brought up to date, and is uploaded when the block ends."""
+    if url_of(folder):
+        from samestep.remote import mirror
+
+        return mirror.mirrored(folder, patience)
+    return nullcontext()
+
+
+def upload(folder: Path, patience: float = PATIENCE) -> None:
+    """Within `mirrored`: send the run as it is now, and wait for that."""
+    if url_of(folder):
+        from samestep.remote import mirror
+
+        mirror.upload(folder, patience)
