@@ -4,7 +4,8 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Literal
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from samestep.resume.values import memory_key, with_tensors
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Background = bool | Literal["auto"]
 
 
@@ -74,37 +76,22 @@ def _fits(spare: Tensor | None, tensor: Tensor) -> bool:
     return (spare.shape, spare.dtype, spare.stride()) == (tensor.shape, tensor.dtype, tensor.stride())
 
 
-class Write:
-    """Does `work` in a thread, or else at once. Either way, a failure is raised by `result`.
+def start(work: Callable[[], T], in_a_thread: bool, after: Future[T] | None = None) -> Future[T]:
+    """Do `work` in a thread or else at once, as soon as `after` has succeeded. The future holds any failure."""
+    future: Future[T] = Future()
 
-    It begins once the write `after` has succeeded.
-    """
-
-    def __init__(self, work: Callable[[], Any], in_a_thread: bool, after: "Write | None" = None) -> None:
-        self._result: Any = None
-        self._error: Exception | None = None
-        self._done = threading.Event()
-        if in_a_thread:
-            threading.Thread(target=self._run, args=(work, after), daemon=True).start()
-        else:
-            self._run(work, after)
-
-    def _run(self, work: Callable[[], Any], after: "Write | None") -> None:
+    def run() -> None:
         try:
             if after:
                 after.result()
-            self._result = work()
-        except Exception as error:
-            self._error = error
-        finally:
-            self._done.set()
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):  # Ctrl-C must not wait until somebody asks for the result
+                raise
 
-    @property
-    def is_done(self) -> bool:
-        return self._done.is_set()
-
-    def result(self) -> Any:
-        self._done.wait()
-        if self._error:
-            raise self._error
-        return self._result
+    if in_a_thread:  # not an executor's, for which Python would wait at its exit even if the disk hangs
+        threading.Thread(target=run, daemon=True).start()
+    else:
+        run()
+    return future

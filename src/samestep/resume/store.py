@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -24,7 +25,7 @@ from samestep.remote import PATIENCE, storage
 from samestep.remote.urls import shown, url_of
 from samestep.resume import archives, shards
 from samestep.resume.archives import Damaged, write
-from samestep.resume.background import Background, Copies, Write
+from samestep.resume.background import Background, Copies, start
 from samestep.resume.loading import load_on, read_model, read_outline, verify
 from samestep.resume.loading import read as read  # the manual names it here
 from samestep.resume.state import KEY, Checkpoint
@@ -46,7 +47,7 @@ class Activity(IntEnum):
 class _Pending:
     """A save that has begun."""
 
-    write: Write  # of this rank's part
+    write: Future[Any]  # of this rank's part
     commit: Callable[[list[Any]], None] | None  # of shards: on rank zero, given what each rank has written
     then: Callable[[], None]
     is_last: bool
@@ -70,7 +71,7 @@ class Store:
             self.uploads = Uploads(folder, has_shards=mesh is not None)
         self._copies = Copies()
         self._pending: list[_Pending] = []  # at most two: a best or kept one, and the `last.ckpt` after it
-        self._removal: Write | None = None  # of old shards
+        self._removal: Future[None] | None = None  # of old shards
 
     # Saving.
 
@@ -149,14 +150,14 @@ class Store:
             work = partial(shards.write, folder, tensors, self.ranks.rank)
             commit = partial(shards.commit, folder, index, write_file)
         after = self._pending[0].write if self._pending else None
-        self._pending.append(_Pending(Write(work, bool(copy), after), commit, then, is_last))
+        self._pending.append(_Pending(start(work, bool(copy), after), commit, then, is_last))
         if not background:
             self.finish()
 
     @property
     def activity(self) -> Activity:
         """This rank's alone."""
-        if not all(each.write.is_done for each in self._pending):
+        if not all(each.write.done() for each in self._pending):
             return Activity.WRITING
         return Activity.UPLOADING if self.uploads and self.uploads.is_busy else Activity.IDLE
 
@@ -208,7 +209,7 @@ class Store:
         self._await_removal()
         has_a_disk = is_local_rank_zero() if url_of(self.folder) else self.ranks.rank == 0
         if old := self.ranks.on_all(lambda: has_a_disk and shards.discard_others(self.folder, in_use)):
-            self._removal = Write(partial(shutil.rmtree, old, ignore_errors=True), in_a_thread=True)
+            self._removal = start(partial(shutil.rmtree, old, ignore_errors=True), in_a_thread=True)
 
     def _await_removal(self) -> None:
         if self._removal:
