@@ -1,4 +1,7 @@
-"""Short numbers that tell whether a value has changed."""
+"""Short numbers that tell whether a value has changed, and the rule for which objects hold a run's state.
+
+Every object does, wherever its code lies, unless `LIBRARIES` or `MACHINERY` names it.
+"""
 
 import random
 import sys
@@ -22,6 +25,38 @@ from samestep import dtensors
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
+# Packages, or modules of them, whose objects are left alone. So are those of Python's own library.
+LIBRARIES = {
+    # They save their state themselves, or describe the process.
+    *("torch", "torchmetrics", "pytorch_lightning", "lightning", "lightning_fabric", "accelerate"),
+    # Tables, pictures, tokenizers and configs are large, and what changes in them is a cache.
+    *("numpy", "scipy", "pandas", "polars", "pyarrow", "h5py", "datasets.arrow_dataset", "PIL", "matplotlib"),
+    *("transformers", "tokenizers", "tiktoken", "sentencepiece", "open_clip", "omegaconf", "hydra"),
+    # Loggers, displays and connections belong to one process.
+    *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboard", "tensorboardX", "optuna"),
+    *("loguru", "tqdm", "rich", "fsspec", "boto3", "botocore", "requests", "httpx", "huggingface_hub"),
+}
+
+# The classes of samestep that your objects may refer to. They and their subclasses follow from a run's position.
+MACHINERY = {
+    "samestep.build.activations._AsBefore",
+    "samestep.build.activations._Recomputed",
+    "samestep.build.data._TrainingSet",
+    "samestep.compat.loaders.ConcatLoader",
+    "samestep.data.loader.Loader",
+    "samestep.data.loader.Supervisor",
+    "samestep.data.module.DataModule",
+    "samestep.data.source.Source",
+    "samestep.data.splits.Data",
+    "samestep.elastic.group.VirtualGroup",
+    "samestep.elastic.rows.Rows",
+    "samestep.hooks.Wrapped",
+    "samestep.optimizers.Together",
+    "samestep.sharding.fsdp.Sharded",
+    "samestep.streams.formats.Format",
+    "samestep.streams.stream.Stream",
+}
+
 _MOST_ENTRIES, _MOST_ELEMENTS, _DEEPEST = 10_000, 2**24, 12
 
 
@@ -37,22 +72,38 @@ def digest(value: Any, whole: bool = False, other: Callable[[Any], Any] = id) ->
     return checksum
 
 
-def is_installed(code: Any) -> bool:
-    """Whether this class or function is a library's or Python's, and not from the user's own files."""
-    module = code.__module__ or ""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_pythons = module.partition(".")[0] in sys.stdlib_module_names
-    return is_pythons or "site-packages" in file or "dist-packages" in file
+def is_library(module: str | None) -> bool:
+    """Whether the module of this name is Python's own, or one of `LIBRARIES`."""
+    package = (module or "").partition(".")[0]
+    return package in sys.stdlib_module_names or package in LIBRARIES or module in LIBRARIES
+
+
+@cache
+def is_machinery(kind: type) -> bool:
+    return any(f"{base.__module__}.{base.__qualname__}" in MACHINERY for base in kind.__mro__)
+
+
+def holds_state(kind: type) -> bool:
+    """Whether the attributes of its objects count as state of the run."""
+    return not (is_library(kind.__module__) or is_machinery(kind))
+
+
+class _Bare:
+    """An object that is larger than one of these holds more than its attributes: slots, or the fields of C code."""
 
 
 @cache
 def makes_records(kind: type) -> bool:
-    """Whether its objects are just their attributes: a dataclass, or a plain class of the user's, such as a meter."""
+    """Whether its objects are just their attributes: a dataclass, or a plain class such as a meter.
+
+    A checkpoint may name any such class. So one with `__del__` does not count, as loading it would run that code.
+    """
     if is_dataclass(kind):
         return True
-    behaves = any(hasattr(kind, name) for name in ("state_dict", "__getitem__", "__iter__"))
-    is_plain = not any(is_installed(base) or "__call__" in vars(base) for base in kind.__mro__[:-1])
-    return kind is not object and is_plain and not behaves and not kind.__module__.startswith("samestep.")
+    if kind is object or kind.__basicsize__ > _Bare.__basicsize__:
+        return False
+    behaviours = {"state_dict", "__getitem__", "__iter__", "__call__", "__del__"}
+    return all(holds_state(base) and behaviours.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
 def generator_state(generator: Any) -> Any:

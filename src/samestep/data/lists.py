@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from samestep.data.source import leaves
-from samestep.lightnings import is_ours
+from samestep.digests import is_machinery
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def with_lists_as_sets(tree: Any) -> Any:
 
 def _holds_samples(entries: Any) -> bool:
     parts = [leaf for _, leaf in leaves(entries[:1])]
-    if not parts or any(isinstance(part, Dataset) or is_ours(part) for part in parts):
+    if not parts or any(isinstance(part, Dataset) or is_machinery(part.__class__) for part in parts):
         return False
     if len(entries) > MOST_SOURCES or not all(map(_could_be_a_set, parts)):
         return True

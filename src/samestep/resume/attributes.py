@@ -204,8 +204,8 @@ def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], de
         is_another = slot is None or slot.value is not value
         if slot and not isinstance(slot.holder, tuple):
             slot.holder[slot.key] = value
-        elif owner in slots.owners and name.isidentifier():  # it was made later
-            vars(slots.owners[owner])[name] = value
+        elif name.isidentifier() and (holder := slots.owner_at(owner)) is not None:
+            vars(holder)[name] = value  # it was made later, or has another path now
         if is_another and hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | dict):
             slots = Slots(fit)  # the paths below this one now lead to that object
 

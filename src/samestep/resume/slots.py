@@ -1,11 +1,13 @@
 """Finds the attributes of all that takes part in a fit: the model, its layers, callbacks, data sets and samplers."""
 
+import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
@@ -15,9 +17,9 @@ from torch.utils.data import Dataset, Sampler
 from samestep.data.internals import loaders_of
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
-from samestep.digests import GENERATORS, SCALARS, is_installed
+from samestep.digests import GENERATORS, SCALARS, holds_state, is_machinery
 from samestep.hooks import Wrapped
-from samestep.lightnings import acting_callbacks, is_a, is_ours
+from samestep.lightnings import acting_callbacks, is_a
 from samestep.resume.internals import modules
 from samestep.resume.values import is_plain
 
@@ -50,26 +52,50 @@ class Slots:
         self.owners: dict[str, Any] = {}
         self.stateful: dict[str, Any] = {}  # objects with a `state_dict` that Lightning knows nothing of
         self.everything, self._depth = everything, 0
+        self._data: dict[str, object] = {}  # the loaders' parts, also those that were found by another path
         model = trainer if isinstance(trainer, nn.Module) else trainer.lightning_module
-        layers = {f"model.{name}".rstrip("."): layer for name, layer in model.named_modules()}
+        roots = {f"model.{name}".rstrip("."): layer for name, layer in model.named_modules()}
+        self._seen = set(map(id, roots.values()))
         if isinstance(trainer, nn.Module):
-            self._seen = set(map(id, layers.values()))
-            for path, layer in layers.items():
+            for path, layer in roots.items():
                 self._search(path, layer, of_data=False)
             return
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        roots = layers | by_name(acting_callbacks(trainer))
-        if (datamodule := trainer.datamodule) and not is_ours(datamodule):  # type: ignore[attr-defined]
+        roots |= by_name(acting_callbacks(trainer))
+        if (datamodule := trainer.datamodule) and not is_machinery(datamodule.__class__):  # type: ignore[attr-defined]
             roots["datamodule"] = datamodule
         for number, optimizer in enumerate(trainer.optimizers):
-            if not (is_installed(type(optimizer)) or is_ours(optimizer)):
+            if holds_state(type(optimizer)):
                 roots[f"optimizer {number}"] = optimizer
-        self._seen = set(map(id, [*roots.values(), *trainer.callbacks, *trainer.optimizers, *schedulers]))  # type: ignore[attr-defined]
+        self._seen.update(map(id, [*roots.values(), *trainer.callbacks, *trainer.optimizers, *schedulers]))  # type: ignore[attr-defined]
         for path, root in roots.items():
             self._search(path, root, of_data=False)
         for path, part, of_data in _data(trainer):
+            self._data[path] = part
             if id(part) not in self._seen and hasattr(part, "__dict__"):
                 self._search(path, part, of_data)
+
+    def owner_at(self, path: str) -> object | None:
+        """An object can have several paths, and a checkpoint may name it by another one than `owners` does."""
+        if path in self.owners:
+            return self.owners[path]
+        found = self._follow(path)
+        return found if self.is_owner(found) or self._is_searched(found) else None
+
+    def _follow(self, path: str) -> object | None:
+        if path in self.by_path:
+            return self.by_path[path].value
+        if path in self._data:
+            return self._data[path]
+        if match := re.fullmatch(r"(.+)\[(.+?)\]", path):
+            container = self._follow(match[1])
+            if not isinstance(container, dict | list | tuple):
+                return None
+            entries = container.items() if isinstance(container, dict) else enumerate(container)
+            return next((entry for key, entry in entries if repr(key) == match[2]), None)
+        outer, _, name = path.rpartition(".")
+        owner = self.owner_at(outer) if outer else None
+        return None if owner is None else vars(owner).get(name)
 
     def is_owner(self, value: Any) -> bool:
         return id(value) in self._seen and hasattr(value, "__dict__")
@@ -126,22 +152,20 @@ class Slots:
         )
 
     def _is_searched(self, value: Any, owner: Any = None) -> bool:
-        """The user's own objects are, with data sets, samplers and transforms. Other libraries' are not."""
+        """All that hold state are. So are a library's data sets, samplers, and the helpers of its own layers."""
+        kind: type = type(value)
         if (
             not hasattr(value, "__dict__")
             or isinstance(value, (*_NOT_OBJECTS, *GENERATORS))
-            or is_ours(value)
+            or is_machinery(kind)
         ):
             return False
-        package = type(value).__module__.partition(".")[0]
-        if package in sys.stdlib_module_names and package not in ("types", "argparse"):
+        if holds_state(kind) or isinstance(value, Dataset | Sampler | SimpleNamespace | Namespace):
+            return True
+        package = kind.__module__.partition(".")[0]
+        if package == "torch" or package in sys.stdlib_module_names:
             return False
-        if self.everything or isinstance(value, Dataset | Sampler) or package == "torchvision":
-            return package != "torch" or isinstance(value, Dataset | Sampler)
-        is_beside_its_owner = (
-            package in ("types", "argparse") or package == type(owner).__module__.partition(".")[0] != "torch"
-        )
-        return is_beside_its_owner or not is_installed(type(value))
+        return self.everything or package == type(owner).__module__.partition(".")[0]
 
 
 _NOT_OBJECTS = (type, Enum, ModuleType, FunctionType, dict, list, tuple, int, str)

@@ -193,7 +193,7 @@ def _class(module: str, name: str) -> Any:
 
 
 def _record(module: str, name: str, content: Any, into: Any) -> Any:
-    """A named tuple, a dataclass or a plain object of the user's. Its constructor is not run."""
+    """A named tuple, a dataclass or a plain object. Its constructor is not run."""
     if (kind := _class(module, name)) is None:
         return content
     if issubclass(kind, tuple):

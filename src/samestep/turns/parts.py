@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from samestep.digests import is_installed
-from samestep.lightnings import is_a, is_ours
+from samestep.digests import holds_state, is_machinery
+from samestep.lightnings import is_a
 from samestep.turns import internals
 
 Key = tuple[str, str]  # a holder's path, and a name in it
@@ -121,10 +121,14 @@ def name_of(key: Key) -> str:
 
 def _is_a_helper(value: Any) -> bool:
     """Such as a meter, or an average of the weights. Of a library's objects, only those that have a state."""
-    if not hasattr(value, "__dict__") or isinstance(value, type | Dataset) or is_ours(value):
+    kind: type = type(value)
+    if not hasattr(value, "__dict__") or isinstance(value, type | Dataset) or is_machinery(kind):
         return False
-    is_the_fits = is_a(value, "LightningDataModule", "Callback", "loggers.Logger")
-    return not is_the_fits and (hasattr(type(value), "state_dict") or not is_installed(type(value)))
+    if not (holds_state(kind) or hasattr(kind, "state_dict")):
+        return False
+    return not is_a(
+        value, "Trainer", "LightningDataModule", "Callback", "loggers.Logger", "strategies.Strategy"
+    )
 
 
 def is_writable(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from samestep.data.fetch import fetch
 from samestep.data.internals import loaders_of
 from samestep.data.source import leaves
-from samestep.digests import digest, is_installed
+from samestep.digests import digest, holds_state, is_library
 from samestep.lightnings import is_ours
 from samestep.resume.slots import Slots
 
@@ -24,7 +24,7 @@ def all_state(trainer: Trainer) -> dict[str, int]:
     found = {path: slot.value for path, slot in slots.by_path.items() if path not in slots.owners}
     for kind in dict.fromkeys(type(owner) for owner in slots.owners.values()):
         for base in kind.__mro__:
-            if not (is_installed(base) or is_ours(base)) and base.__module__ in sys.modules:
+            if holds_state(base) and base.__module__ in sys.modules:
                 for holder in (base, sys.modules[base.__module__]):
                     variables = {
                         name: value for name, value in vars(holder).items() if not name.startswith("__")
@@ -36,7 +36,7 @@ def all_state(trainer: Trainer) -> dict[str, int]:
 def _hidden_state(value: Any) -> Any:
     if isinstance(value, GeneratorType):
         return list(inspect.getgeneratorlocals(value).values())
-    if isinstance(value, FunctionType) and not is_installed(value) and not is_ours(value):
+    if isinstance(value, FunctionType) and not is_library(value.__module__) and not is_ours(value):
         with suppress(ValueError):  # a variable that is not set yet
             return [
                 cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)
@@ -73,9 +73,7 @@ def _returns(*arguments: Any) -> list[tuple[str, int]]:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
         if event != "return" or value is None or (module.startswith("samestep.") and ".tasks." not in module):
             return
-        is_users = not any(
-            part in code.co_filename for part in ("site-packages", "dist-packages", "/lib/python", "<")
-        )
+        is_users = not is_library(module) and "<" not in code.co_filename
         if is_users or code.co_name in ("__call__", "forward", "__getitem__"):
             owner = frame.f_locals.get("self")
             name = code.co_qualname if owner is None else f"{type(owner).__name__}.{code.co_name}"
