@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from samestep.build.model import Description
 from samestep.errors import UserError
 from samestep.files import atomic_write, write_text
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.remote.urls import shown
 from samestep.resume import archives
 from samestep.resume.state import Checkpoint

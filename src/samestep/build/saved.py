@@ -17,8 +17,8 @@ from samestep.config.settings import LOCATIONS, EvalSettings
 from samestep.credentials import HIDDEN
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.remote.fetching import fetch
 from samestep.remote.siblings import newest_sibling
+from samestep.remote.storage import fetch
 from samestep.remote.urls import shown
 from samestep.resume import migrations
 from samestep.resume.attributes import Saved, restore_model

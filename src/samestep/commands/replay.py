@@ -23,7 +23,7 @@ from samestep.elastic.ranks import set_threads
 from samestep.errors import Diverged, UserError
 from samestep.files import write_json
 from samestep.launch.command_line import CONF, project_conf
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.remote.urls import shown
 from samestep.reporting import report, salvage
 from samestep.resume.loading import read_outline

@@ -18,9 +18,7 @@ from samestep.config.nodes import flattened
 from samestep.errors import RunError, Stopped, UserError
 from samestep.files import write_json
 from samestep.launch import cluster
-from samestep.remote import urls
-from samestep.remote.bucket import Bucket
-from samestep.remote.lease import Lease
+from samestep.remote import storage, urls
 from samestep.reporting import console
 from samestep.reporting.summary import retire_records
 from samestep.resume.migrations import UNCOUNTED_CALLBACKS
@@ -98,8 +96,7 @@ class Summary(Callback):
             urls.check("paths.outputs", config.paths.outputs)
             try:
                 cleanup.enter_context(leases.holding(Summary.folder))
-                if urls.url_of(Summary.folder):
-                    cleanup.enter_context(Lease(Bucket(Summary.folder)).held())
+                cleanup.enter_context(storage.leased(Summary.folder))
             except leases.Taken:
                 raise UserError(f"This sweep is running already, in {urls.shown(Summary.folder)}.") from None
             require_free(Summary.folder)

@@ -61,6 +61,16 @@ def remove(folder: Path, name: str) -> None:
         Bucket(folder).remove([name])
 
 
+def leased(folder: Path) -> AbstractContextManager[None]:
+    """Keep other machines out of a folder that is no run. Raises `leases.Taken` if one is there."""
+    if url_of(folder):
+        from samestep.remote.bucket import Bucket
+        from samestep.remote.lease import Lease
+
+        return Lease(Bucket(folder)).held()
+    return nullcontext()
+
+
 def mirrored(folder: Path, patience: float) -> AbstractContextManager[None]:
     """Hold a run in its bucket. The folder is first brought up to date, and is uploaded when the block ends."""
     if url_of(folder):

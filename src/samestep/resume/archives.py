@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from samestep import pulse
 from samestep.errors import RunError, UserError
 from samestep.files import atomic_write, link
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.remote.urls import shown
 from samestep.resume.state import FORMAT, KEY, READABLE, Checkpoint
 

@@ -12,7 +12,7 @@ from samestep.config.fields import declared_keys, parse
 from samestep.config.nodes import Config, flattened, targets
 from samestep.config.settings import Settings, is_location, observers
 from samestep.credentials import without_secrets
-from samestep.remote.fetching import fetch
+from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.runs.code import source_files
 

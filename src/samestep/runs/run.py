@@ -16,7 +16,7 @@ from samestep.credentials import hidden_in
 from samestep.elastic.ranks import Ranks
 from samestep.errors import Displaced, Lost, PeerFailed, Stopped, UserError
 from samestep.files import fenced
-from samestep.remote.mirror import PATIENCE, upload
+from samestep.remote.storage import PATIENCE, upload
 from samestep.remote.urls import local_path, shown, url_of
 from samestep.reporting import console, report, tracking
 from samestep.resume.store import Store
