@@ -9,7 +9,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,16 +25,15 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import samestep
 from samestep import signals
 from samestep.data.combine import Combination
-from samestep.data.loader import Loader, Supervisor
+from samestep.data.loader import Loader, Place
 from samestep.data.module import DataModule, Sources
 from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler
 from samestep.data.source import Source
-from samestep.elastic.virtual import VirtualDevices
 from samestep.reporting.history import History
-from samestep.resume.callback import ExactResume, Policy
-from samestep.resume.state import TrainingState
 from samestep.resume.store import Store
-from samestep.turns.strategy import Options, use_lockstep
+from samestep.trainer.checkpointer import Checkpointer, Policy
+from samestep.trainer.script import trainer_class
+from samestep.trainer.trainer import Options
 
 PAIRS, PEOPLE, BATCH, K = 68_126, 11_003, 64, 4  # CUHK-PEDES's training split
 
@@ -90,20 +88,14 @@ class Samples(Dataset[Tensor]):
         return torch.full((3, 32, 32), float(index))
 
 
-@dataclass
-class StartAt(Supervisor):
-    batch: int
-
-    def position(self) -> tuple[int, int]:
-        return 0, self.batch
-
-
 def first_batch() -> Iterator[Row]:
     late = int(0.99 * PAIRS / BATCH)
 
     def ours(start: int) -> Any:
         source = Source("train", Samples(), RandomSampler(PAIRS, BATCH))
-        return next(iter(Loader(Combination(source), (0,), supervisor=StartAt(start), num_workers=0)))
+        loader = Loader(Combination(source), (0,), num_workers=0)
+        loader.start = Place(0, start)
+        return next(iter(loader))
 
     def stock(kind: Any = DataLoader) -> Any:
         return kind(Samples(), BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
@@ -213,17 +205,17 @@ def step(width: int, target: float | None, device: str = "cpu") -> Row:
     mine.other, theirs.other = theirs, mine
     with tempfile.TemporaryDirectory() as folder, signals.deferred(), ThreadPoolExecutor(2) as pool:
         history, dataset = History(Path(folder)), Ready(batches)
-        resume = ExactResume(Store(Path(folder)), Policy(every_n_seconds=600), TrainingState(), history)
         source = Source("train", dataset, SequentialSampler(len(dataset), BATCH))
-        guarded = pl.Trainer(callbacks=resume.around([mine]), logger=history, **options)
-        use_lockstep(guarded, Options(VirtualDevices, say=None))
+        guarded = trainer_class("pytorch_lightning")(callbacks=[mine], logger=history, **options)
+        guarded.options = Options(say=None, policy=Policy(every_n_seconds=600))
+        guarded.options.checkpointer = Checkpointer(Store(Path(folder)), history)
         plain = pl.Trainer(callbacks=[theirs], logger=pl.loggers.CSVLogger(folder), **options)
 
         def fit(trainer: pl.Trainer, model: pl.LightningModule, data: Any) -> None:
             torch.set_num_threads(1)
             trainer.fit(model, data)
 
-        first = pool.submit(fit, guarded, ours, DataModule(Sources(Combination(source)), resume))
+        first = pool.submit(fit, guarded, ours, DataModule(Sources(Combination(source))))
         first.add_done_callback(lambda _: theirs.turn.release())
         theirs.turn.acquire()  # the first has reached its first batch, and waits there for the second
         second = pool.submit(fit, plain, stock, DataLoader(batches, batch_size=None))

@@ -18,7 +18,6 @@ import psutil
 import pytorch_lightning as pl
 from measure import Row
 
-from samestep.resume.callback import ExactResume
 from samestep.resume.store import Activity
 
 DATA = ("dataset=text_windows", f"dataset.path='{Path(__file__).resolve()}'", "dataset.context=16")
@@ -31,7 +30,7 @@ class Pauses(pl.Callback):
     """Saves go to the background and the foreground in turn. Each begins when the one before is done."""
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        (resume,) = (each for each in trainer.callbacks if isinstance(each, ExactResume))
+        resume = trainer.checkpointer
         while resume.store.activity != Activity.IDLE:
             time.sleep(0.05)
         trainer.strategy.barrier()

@@ -1,6 +1,6 @@
 """Short numbers that tell whether a value has changed, and the rule for which objects hold a run's state.
 
-Every object does, wherever its code lies, unless `LIBRARIES` or `MACHINERY` names it.
+Every object does, wherever its code lies, unless it is from one of `LIBRARIES`, or its class declares `is_machinery`.
 """
 
 import random
@@ -37,26 +37,6 @@ LIBRARIES = {
     *("loguru", "tqdm", "rich", "fsspec", "boto3", "botocore", "requests", "httpx", "huggingface_hub"),
 }
 
-# The classes of samestep that your objects may refer to. They and their subclasses follow from a run's position.
-MACHINERY = {
-    "samestep.build.activations._AsBefore",
-    "samestep.build.activations._Recomputed",
-    "samestep.build.data._TrainingSet",
-    "samestep.compat.loaders.ConcatLoader",
-    "samestep.data.loader.Loader",
-    "samestep.data.loader.Supervisor",
-    "samestep.data.module.DataModule",
-    "samestep.data.source.Source",
-    "samestep.data.splits.Data",
-    "samestep.elastic.group.VirtualGroup",
-    "samestep.elastic.rows.Rows",
-    "samestep.hooks.Wrapped",
-    "samestep.optimizers.Together",
-    "samestep.sharding.fsdp.Sharded",
-    "samestep.streams.formats.Format",
-    "samestep.streams.stream.Stream",
-}
-
 _MOST_ENTRIES, _MOST_ELEMENTS, _DEEPEST = 10_000, 2**24, 12
 
 
@@ -78,9 +58,9 @@ def is_library(module: str | None) -> bool:
     return package in sys.stdlib_module_names or package in LIBRARIES or module in LIBRARIES
 
 
-@cache
 def is_machinery(kind: type) -> bool:
-    return any(f"{base.__module__}.{base.__qualname__}" in MACHINERY for base in kind.__mro__)
+    """Some classes of samestep declare it. Your objects may refer to theirs, which follow from a run's position."""
+    return getattr(kind, "is_machinery", False)
 
 
 def holds_state(kind: type) -> bool:

@@ -49,8 +49,32 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
+def mixed(mixin: type, base: type) -> type:
+    return base if issubclass(base, mixin) else _mixed(mixin, base)  # type: ignore[arg-type]
+
+
+@cache
+def _mixed(mixin: type, base: type) -> type:
+    """An object's class can be swapped only for one whose first base has the same layout, as `alike` has."""
+    alike = type(base.__name__, (base,), {})
+    return type(base.__name__, (alike, mixin, base), {"__module__": base.__module__})
+
+
+@contextmanager
+def mixed_in(owner: object, mixin: type) -> Iterator[None]:
+    """Within the block, `owner` is of a subclass that has the methods of `mixin`."""
+    own = owner.__class__
+    owner.__class__ = mixed(mixin, own)
+    try:
+        yield
+    finally:
+        owner.__class__ = own
+
+
 class Wrapped:
     """Stands in for a method. A copy or a pickle of its owner, as callbacks make of a model, has the plain method."""
+
+    is_machinery = True
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self.owner, self.name, self.around, self.method = owner, name, around, getattr(owner, name)

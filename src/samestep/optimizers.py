@@ -18,6 +18,8 @@ class Together(Optimizer):
     ([0.0, 0.0], 0.5)
     """
 
+    is_machinery = True
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers = optimizers
         super().__init__([group for each in optimizers for group in each.param_groups], {})

@@ -4,7 +4,7 @@ A handler can run between any two lines, even within an optimiser step. So it ne
 
 1. At start-up there is nothing to save, and a stop signal ends the process: `exit_at_once`, `die_at_once`.
 2. From `Run.begin` on, it is only noted: `deferred`. Before each batch the ranks exchange what `requested`
-   returns. If any has a signal, they all save a checkpoint and raise `Stopped` (see `resume/callback.py`).
+   returns. If any has a signal, they all save a checkpoint and raise `Stopped` (see `trainer/fit_loop.py`).
 3. A process that has forked ranks defers signals too, and sends its ranks SIGTERM (see `launch/fork.py`).
    If they do not stop in time, `watchdog.py` ends them.
 4. Loader workers must last until the checkpoint is written, so they start with the signals `blocked`.

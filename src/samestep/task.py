@@ -13,6 +13,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from samestep.data.loader import Loader
+from samestep.data.source import leaves
 from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.rows import Rows
@@ -60,6 +61,9 @@ class Task(LightningModule):
 
     block_types: tuple[type, ...] = ()
     """The classes of the layers that `trainer.fsdp` gathers one at a time. A transformer's are found without it."""
+
+    steps_schedulers: bool | None = None
+    """Under manual optimisation, the run steps any scheduler that the task has left behind, unless this is True."""
 
     sharded: "Sharded | None" = None
     """A run sets it under `trainer.fsdp`. A hook can then use the model on all ranks: `self.sharded.run(work)`."""
@@ -173,7 +177,7 @@ class Task(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any] | None:
         """The mean of the losses of the sources that are in this step."""
-        loader: Any = self.trainer.train_dataloader
+        loader = self._loaders("train")[0]
         results = [None if part is None else self.loss(part) for part in loader.parts(batch)]
         named = []
         for result, weight in zip(results, map(loader.step.weight_of, loader.step.rows), strict=True):
@@ -187,23 +191,27 @@ class Task(LightningModule):
         return {"loss": terms["loss"], "terms": {name: value.detach() for name, value in terms.items()}}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate_and_keep(self.trainer.val_dataloaders, batch, dataloader_idx)
+        self._evaluate_and_keep(self._loaders("val"), batch, dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate_and_keep(self.trainer.test_dataloaders, batch, dataloader_idx)
+        self._evaluate_and_keep(self._loaders("test"), batch, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
-        """This rank's rows of `evaluate`, and their `index` in the data set. No sample comes twice."""
-        loader: Loader = self.trainer.predict_dataloaders[dataloader_idx]  # type: ignore[index]
+        """The rows of `evaluate`, and their `index` in the data set."""
+        loader = self._loaders("predict")[dataloader_idx]
         ((name, rows),) = loader.step.rows.items()
-        outputs = {**self._evaluate_rows(rows, batch), "index": torch.tensor(loader.step.indices[name])}
-        return {key: values[:0] if rows.placeholder else values for key, values in outputs.items()}
+        return {**self._evaluate_rows(rows, batch), "index": torch.tensor(loader.step.indices[name])}
 
     def on_validation_epoch_end(self) -> None:
-        self._gather_and_score("val", self.trainer.val_dataloaders)
+        self._gather_and_score("val", self._loaders("val"))
 
     def on_test_epoch_end(self) -> None:
-        self.outputs = self._gather_and_score("test", self.trainer.test_dataloaders) or self.outputs
+        self.outputs = self._gather_and_score("test", self._loaders("test")) or self.outputs
+
+    def _loaders(self, kind: str) -> list[Loader]:
+        if not hasattr(self.trainer, "loaders"):
+            raise UserError(f"{type(self).__name__} is a samestep.Task, and so needs a samestep.Trainer.")
+        return [each for _, each in leaves(getattr(self.trainer.loaders, kind))]
 
     def _evaluate_rows(self, rows: Rows, batch: Any) -> Outputs:
         outputs, counts = self.evaluate(batch), {len(rows)}
@@ -219,14 +227,14 @@ class Task(LightningModule):
         # A copy, since a batch from a loader worker keeps a file open for as long as it lives.
         return {name: values.to("cpu", copy=True) for name, values in outputs.items()}
 
-    def _evaluate_and_keep(self, loaders: Any, batch: Any, index: int) -> None:
+    def _evaluate_and_keep(self, loaders: list[Loader], batch: Any, index: int) -> None:
         step = loaders[index].step
         (rows,) = step.rows.values()
         outputs = {} if step.emptied else self._evaluate_rows(rows, batch)
         if not rows.placeholder and (rows.split or self.global_rank == 0):
             self._evaluated[index, step.batch, rows.start] = len(rows), outputs
 
-    def _gather_and_score(self, split: str, loaders: Any) -> dict[str, Outputs]:
+    def _gather_and_score(self, split: str, loaders: list[Loader]) -> dict[str, Outputs]:
         """Gather every rank's outputs on rank zero, score each set there, and log the scores everywhere."""
         ranks = Ranks(self.global_rank, self.trainer.world_size)
         pieces = {key: outputs for own in ranks.gather(self._evaluated) for key, outputs in own.items()}
@@ -239,6 +247,7 @@ class Task(LightningModule):
             by_set = {}
             for index, loader in enumerate(loaders):
                 (source,) = loader.combination.sources
+                name = (split if len(loaders) == 1 else f"{split}/{index}") if source.plain else source.name
                 counts, outputs = zip(
                     *(pieces[key] for key in sorted(pieces) if key[0] == index), strict=True
                 )
@@ -249,8 +258,8 @@ class Task(LightningModule):
                     log.warning(
                         f"collate leaves {sum(counts) - scored} of {sum(counts)} samples out of {source.name}."
                     )
-                joined[source.name] = {key: torch.cat([each[key] for each in ordered]) for key in ordered[0]}
-                by_set[source.name] = self.score(joined[source.name], source.dataset)
+                joined[name] = {key: torch.cat([each[key] for each in ordered]) for key in ordered[0]}
+                by_set[name] = self.score(joined[name], source.dataset)
             by_set.setdefault(split, _averaged(list(by_set.values())))
             return {f"{name}/{key}": float(value) for name in by_set for key, value in by_set[name].items()}
 

@@ -7,7 +7,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from samestep.data.combine import MODES, ZIPS, Combination
-from samestep.data.loader import Loader, Supervisor
+from samestep.data.loader import Loader, Place
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import Source, mapped, name_of
 from samestep.elastic.ranks import Ranks
@@ -31,17 +31,13 @@ def loader(nesting, mode, ranks=Ranks(), sampler=RandomSampler, inner="min_size"
         size, batch = map(int, shape.split("/"))
         return Source(name_of(place), range(size), sampler(size, batch))
 
-    class StartingAt(Supervisor):
-        def position(self):
-            return at
-
     made = Loader(
         Combination(mapped(nesting, source), mode, inner),
         (0,),
         VirtualDevices(ranks, ranks.world_size),
-        StartingAt(),
         num_workers=0,
     )
+    made.start = Place(*at)
     return made
 
 

@@ -129,15 +129,6 @@ def test_a_collate_function_may_drop_samples_and_batches(virtual_devices, tmp_pa
     )  # a short batch is shared
 
 
-def test_a_loader_that_iterates_in_its_own_way_is_refused(tmp_path):
-    class Doubling(data.DataLoader):
-        def __iter__(self):
-            return (2 * batch for batch in super().__iter__())
-
-    with pytest.raises(samestep.UserError, match="Doubling, whose own __iter__"):
-        fit(Doubling(range(4)), tmp_path)
-
-
 def test_overfitting_repeats_the_first_batches(tmp_path):
     first, second = fit(data.DataLoader(range(20), 2, shuffle=True), tmp_path, overfit_batches=2).epochs
     assert first == second and len(first) == 2

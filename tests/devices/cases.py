@@ -44,7 +44,7 @@ def settings_on(device, name, *options):
         importlib.import_module("devices.pretend")
         return [*options, "++optimizer.fused=null"]
     if "trainer.precision=16-mixed" in options:
-        building.Trainer = partial(_with_loss_scale, building.Trainer)
+        building.trainer_class = with_loss_scale(building.trainer_class)
     return options
 
 
@@ -59,6 +59,10 @@ def _share_the_gpu():
     os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     devices.take, devices.count = take_as_a_host, lambda trainer: trainer.devices
     devices.require_alike = lambda *_: None
+
+
+def with_loss_scale(trainer_class):
+    return lambda package: partial(_with_loss_scale, trainer_class(package))
 
 
 def _with_loss_scale(lightnings, plugins, **options):

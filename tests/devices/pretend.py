@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from samestep.build import trainer as building
+from samestep.trainer.script import trainer_class
 
 aten = torch.ops.aten
 _setup_privateuseone_for_python_backend("pretend")
@@ -156,5 +157,5 @@ def _trainer(lightnings, **options):
     return lightnings(**options | own)
 
 
-building.Trainer = partial(_trainer, building.Trainer)
+building.trainer_class = lambda package: partial(_trainer, trainer_class(package))
 torch.__future__.set_overwrite_module_params_on_conversion(True)

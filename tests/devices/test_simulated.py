@@ -1,7 +1,6 @@
 """What goes wrong only on GPUs, with the GPU's part played by a few lines."""
 
 import math
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 from devices import cases
 from harness import Run, assert_identical, in_a_fresh_process, job, on_ranks
-from toy import gpus
+from toy import gpus, scripts
 
 from samestep import dtensors
 from samestep.build import devices
@@ -17,13 +16,13 @@ from samestep.build import trainer as building
 from samestep.build.data import build_datamodule, build_sources, read_data
 from samestep.build.model import build_model
 from samestep.build.optimizer import build_optimizer
-from samestep.data.loader import Supervisor
 from samestep.data.workers import _pinnable
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
 from samestep.launch import rank
 from samestep.resume import machine
+from samestep.trainer.trainer import Options
 
 
 def test_no_ddp_wrapper_is_built(train):
@@ -54,7 +53,7 @@ def test_a_checkpoints_rows_go_to_the_meshs_device_before_they_are_gathered():
 
 @pytest.fixture
 def fp16(monkeypatch):
-    monkeypatch.setattr(building, "Trainer", partial(cases._with_loss_scale, building.Trainer))
+    monkeypatch.setattr(building, "trainer_class", cases.with_loss_scale(building.trainer_class))
     return ("dataset=toy", "model._target_=toy.broken.Overflowing", "trainer.max_epochs=3")
 
 
@@ -134,7 +133,7 @@ def test_a_rank_that_sees_only_its_own_gpu_takes_that(cuda, monkeypatch):
     monkeypatch.setattr(Ranks, "world", lambda: Ranks(6, 8))
     own = job(*ON_CUDA, "trainer.devices=4", "trainer.num_nodes=2")
     devices.take(own.settings.trainer, Ranks(6, 8))
-    trainer = building.build_trainer(own)
+    trainer = building.build_trainer(own, scripts.Quiet(), Options())
     assert cuda.chosen == [0] and trainer.strategy.root_device == torch.device("cuda", 0)
     assert (trainer.global_rank, trainer.local_rank, trainer.world_size) == (6, 2, 8)
 
@@ -209,7 +208,7 @@ def test_a_federated_client_leaves_a_skipped_step_out_of_its_loss(fp16, train):
 def test_pinning_is_a_setting(asked, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     own = job("dataset=toy", f"loader.pin_memory={asked}")
-    module = build_datamodule(own, build_sources(own, read_data(own)), Supervisor(), VirtualDevices())
+    module = build_datamodule(own, build_sources(own, read_data(own)), VirtualDevices())
     strategy = SimpleNamespace(root_device=torch.device("cuda"))
     module.trainer = SimpleNamespace(
         strategy=strategy, overfit_batches=0, reload_dataloaders_every_n_epochs=0

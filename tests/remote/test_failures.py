@@ -62,7 +62,7 @@ def test_training_goes_on_through_an_outage(bucket, train, caplog):
 def test_an_ending_that_is_not_uploaded_is_an_error(ending, bucket, train, caplog, capsys, monkeypatch):
     monkeypatch.setattr(lease, "DURATION", 0)  # in the outage it cannot be given up
     monkeypatch.setattr("samestep.runs.run.PATIENCE", 1)
-    monkeypatch.setattr("samestep.resume.callback.Policy.upload_patience", 1)
+    monkeypatch.setattr("samestep.trainer.checkpointer.Policy.upload_patience", 1)
     acts = {3: bucket.stop} | ({4: lambda: os.kill(os.getpid(), signal.SIGTERM)} if ending == "stop" else {})
     with pytest.raises(RunError, match="NOT in the bucket") as raised:
         train_with(bucket, acts)

@@ -12,15 +12,18 @@ import torch
 import toy
 from pytorch_lightning import Trainer
 from pytorch_lightning.loops import (
+    _AutomaticOptimization,
     _EvaluationLoop,
-    _FitLoop,
     _ManualOptimization,
     _PredictionLoop,
-    _TrainingEpochLoop,
 )
-from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.trainer.connectors.data_connector import _get_distributed_sampler
+from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from pytorch_lightning.trainer.connectors.data_connector import (
+    _get_distributed_sampler,
+    _process_dataloader,
+    _request_dataloader,
+)
 from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 from torch.utils.data import DataLoader
@@ -34,20 +37,17 @@ from samestep.resume.internals import checkpoints, trainers
     ("caller", "use"),
     [
         (Trainer._run, "self._signal_connector.register_signal_handlers()"),
-        (_TrainingEpochLoop.advance, "self._broadcast_sigterm_tensor()"),
-        (_TrainingEpochLoop.run, "self.on_run_start(data_fetcher)"),
-        (_TrainingEpochLoop.on_advance_end, "self._skip_next_val"),
-        (_TrainingEpochLoop.advance, "_logger_connector.update_train_step_metrics()"),
-        (_TrainingEpochLoop.on_advance_end, "self.val_loop.run()"),
-        (_TrainingEpochLoop.update_lr_schedulers, "self._update_learning_rates("),
-        (_FitLoop.run, "self.on_run_start()"),
-        (_FitLoop.run, "self.on_run_end()"),
-        (_FitLoop.on_advance_start, "self.setup_data()"),
-        (_EvaluationLoop, "self.reset()"),
-        (_PredictionLoop, "self.reset()"),
-        (_PrefetchDataFetcher.__iter__, "range(self.prefetch_batches)"),
-        (_ManualOptimization.on_run_start, "= self._on_after_step"),
+        (Trainer._run, "self._checkpoint_connector._restore_modules_and_callbacks("),
+        (Trainer._run_stage, "self.fit_loop.run()"),
         (Trainer._fit_impl, "_checkpoint_connector._select_ckpt_path("),
+        (_CheckpointConnector._select_ckpt_path, "self._parse_ckpt_path("),
+        (_CheckpointConnector._restore_modules_and_callbacks, "self.resume_start("),
+        (_request_dataloader, "data_source.dataloader()"),
+        (_process_dataloader, "_data_connector._prepare_dataloader("),
+        (_AutomaticOptimization._make_step_fn, "self._training_step"),
+        (_ManualOptimization.on_run_start, "= self._on_after_step"),
+        (_EvaluationLoop.on_run_end, "self._on_evaluation_end()"),
+        (_PredictionLoop._predict_step, "self._store_data_for_prediction_writer("),
         (DDPStrategy._setup_model, "**self._ddp_kwargs"),
     ],
 )

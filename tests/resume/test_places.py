@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import pkgutil
 import sys
 
 import numpy as np
@@ -15,7 +14,6 @@ from toy import habits
 from tqdm import tqdm
 
 import samestep.callbacks
-from samestep.digests import MACHINERY
 from samestep.resume.attributes import restore_model
 from samestep.resume.slots import Slots
 from samestep.resume.state import TrainingState
@@ -133,9 +131,3 @@ def test_an_object_that_is_more_than_its_attributes_is_neither_saved_nor_made():
         encode(Slotted())
     record = ["record", __name__, "Closing", encode({"a": 1})]
     assert Decoder(torch.device("cpu")).decode(record) == {"a": 1} and Closing.closed == 0
-
-
-@pytest.mark.parametrize("name", sorted(MACHINERY))
-def test_the_machinery_is_where_it_is_declared(name):
-    kind = pkgutil.resolve_name(name)
-    assert f"{kind.__module__}.{kind.__qualname__}" == name

@@ -44,7 +44,7 @@ def is_optional(parts):
 
 @pytest.mark.parametrize("task", [path.parent.name for path in PACKAGE.glob("tasks/*/__init__.py")])
 def test_a_task_counts_only_where_it_is_used(task, tmp_path, monkeypatch):
-    assert PACKAGE / "resume/callback.py" in source_files(set())
+    assert PACKAGE / "trainer/fit_loop.py" in source_files(set())
     assert optional_packages({"toy.Net", "samestep.data.samplers.RandomSampler"}) == set()
     assert optional_packages({f"samestep.tasks.{task}.module.Model"}) == {task}
     (tmp_path / "mine.py").write_text(f"from samestep.tasks import {task}")

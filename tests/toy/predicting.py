@@ -5,14 +5,16 @@ import torch
 from samestep.build.data import build_datamodule, evaluation_sources, read_data
 from samestep.build.model import build_model
 from samestep.build.trainer import build_trainer
-from samestep.data.loader import Supervisor
 from samestep.data.module import Sources
 from samestep.elastic.ranks import Ranks
+from samestep.elastic.virtual import VirtualDevices
+from samestep.trainer.trainer import Options
 
 
 def run(job):
-    data = read_data(job)
-    datamodule = build_datamodule(job, Sources(test=evaluation_sources(job, "test", data.test)), Supervisor())
-    batches = build_trainer(job).predict(build_model(job, data.facts)[0], datamodule=datamodule)
+    data, devices = read_data(job), VirtualDevices(Ranks.world(), 3)
+    datamodule = build_datamodule(job, Sources(test=evaluation_sources(job, "test", data.test)), devices)
+    model = build_model(job, data.facts)[0]
+    batches = build_trainer(job, model, Options(devices=devices)).predict(model, datamodule=datamodule)
     assert all(len(batch["loss"]) == len(batch["index"]) for batch in batches)
     return Ranks.world().all_gather(torch.cat([batch["index"] for batch in batches]).tolist())

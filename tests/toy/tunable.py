@@ -159,3 +159,33 @@ class Swapping(Callback):
     def on_train_epoch_start(self, trainer, module):
         if trainer.current_epoch == 1:
             trainer.train_dataloader.dataset.dataset.transform = doubled
+
+
+def decorated(method):
+    return lambda *args: method(*args)
+
+
+class StepsUnderADecorator(Manual):
+    @decorated
+    def on_train_batch_end(self, *_):
+        self.lr_schedulers().step()
+
+
+class StepsAtTheEpochsEnd(Manual):
+    def on_train_epoch_end(self):
+        self.trainer.lr_scheduler_configs[0].scheduler.step()
+
+
+class OnlyReadsItsRate(Manual):
+    def on_train_batch_end(self, *_):
+        self.log("rate", self.lr_schedulers().get_last_lr()[0])
+
+
+class StepsRarely(Manual):
+    def on_train_epoch_end(self):
+        if self.current_epoch % 2:
+            self.lr_schedulers().step()
+
+
+class DeclaresIt(StepsRarely):
+    steps_schedulers = True

@@ -1,7 +1,6 @@
 """Each test fails if Lightning, torch or torchmetrics changes a private part that `turns/internals.py` uses."""
 
 import inspect
-from contextlib import ExitStack
 
 import numpy as np
 import pytorch_lightning as pl
@@ -28,11 +27,7 @@ def test_synchronised_batch_norm_shows():
         trainer = pl.Trainer(
             accelerator="cpu", devices=2, strategy="ddp", sync_batchnorm=wanted, logger=False
         )
-        assert (trainer.strategy._layer_sync is not None) == wanted
-        with ExitStack() as cleanup:
-            assert (
-                internals.take_layer_sync(trainer, cleanup) == wanted and trainer.strategy._layer_sync is None
-            )
+        assert (trainer.strategy._layer_sync is not None) == internals.syncs_batch_norm(trainer) == wanted
 
 
 def test_a_version_counts_changes_and_can_be_put_back():

@@ -29,6 +29,8 @@ def recompute_activations(model: Task) -> None:
 
 
 class _Recomputed:
+    is_machinery = True
+
     def __init__(self, block: nn.Module) -> None:
         self.block = block
 
@@ -52,6 +54,8 @@ class _AsBefore:
 
     A class, since a second backward pass enters it again.
     """
+
+    is_machinery = True
 
     def __init__(self, block: nn.Module) -> None:
         self.block, self.restore_before = block, _kept(block)

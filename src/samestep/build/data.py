@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+from pytorch_lightning import LightningDataModule
+
 from samestep import earlier_defaults, pulse
 from samestep.build import sharding
 from samestep.compat.samplers import TorchSampler
@@ -16,8 +18,7 @@ from samestep.config.nodes import Config, targets
 from samestep.config.types import Count, checked
 from samestep.data.combine import Combination
 from samestep.data.lists import with_lists_as_sets
-from samestep.data.loader import Supervisor
-from samestep.data.module import DataModule, Sources
+from samestep.data.module import DataModule, OfDataModule, Sources
 from samestep.data.plan import Sampler
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import (
@@ -39,6 +40,7 @@ from samestep.elastic.seeding import derive_seed, reseed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.hooks import warn_of_near_misses
+from samestep.lightnings import is_a
 from samestep.turns.record import DeviceRecord
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,8 @@ log = logging.getLogger(__name__)
 @dataclass
 class _TrainingSet:
     """One of several sources, with the keys in its config that are not arguments of its reader."""
+
+    is_machinery = True
 
     dataset: Any
     sampler: Config | None = None
@@ -101,6 +105,9 @@ def _read_one(key: str, node: Config, epoch: int | None) -> Data:
     parameter = inspect.signature(target(key, node)).parameters.get("epoch")
     keeps_its_default = epoch is None and parameter and parameter.default is not parameter.empty
     data = instantiate(key, node) if keeps_its_default else instantiate(key, node, epoch=epoch or 0)
+    if is_a(data, "LightningDataModule") and key == "dataset":
+        data.prepare_data()  # as Lightning will again. But what it downloads is part of the run's data
+        return OfDataModule(None, datamodule=data)
     if not isinstance(data, Data):
         raise UserError(f"{key}._target_ returned a {type(data).__name__}. A reader returns samestep.Data.")
     return data
@@ -152,6 +159,8 @@ def for_cross_validation(job: Job, data: Data) -> tuple[Job, Data]:
 def build_sources(job: Job, data: Data, factor: int | None = None) -> Sources:
     """The sources of a training run. `best.split` says which split it validates on. See `batch_factor`."""
     split = job.settings.best.split
+    if isinstance(data, OfDataModule):
+        return Sources(datamodule=data.datamodule)
     if data.train is None:
         raise UserError(f"{job.chosen('dataset')} has no samples to train on. Check the dataset.* settings.")
     if split and getattr(data, split) is None:
@@ -280,15 +289,15 @@ def prepare(sources: Sources) -> None:
 def build_datamodule(
     job: Job,
     sources: Sources,
-    supervisor: Supervisor,
-    devices: VirtualDevices | None = None,
+    devices: VirtualDevices,
     reload: Callable[[int], Sources] | None = None,
-) -> DataModule:
+) -> LightningDataModule:
+    if sources.datamodule:
+        return sources.datamodule
     loader = job.settings.loader
     replace_bad = loader.on_bad_sample == "replace"
     return DataModule(
         sources,
-        supervisor,
         job.settings.seed,
         devices,
         loader.num_workers,

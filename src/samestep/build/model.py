@@ -1,4 +1,4 @@
-"""From the `model` group to a `Task`, and the description from which a checkpoint can build it again."""
+"""From the `model` group to a module, and the description from which a checkpoint can build it again."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch_lightning import LightningModule
 
 from samestep.build import sharding
-from samestep.build.activations import recompute_activations
 from samestep.build.optimizer import configure_optimizers
 from samestep.config.instantiate import Instantiate, MissingArgument, blaming_config
 from samestep.config.job import Job
@@ -19,6 +19,7 @@ from samestep.elastic import world
 from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
 from samestep.hooks import warn_of_near_misses
+from samestep.lightnings import is_a
 from samestep.resume import store
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.task import Task
@@ -56,7 +57,7 @@ class Description:
         return store.plain({name: value for name, value in vars(self).items() if value is not None})
 
 
-def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -> tuple[Task, Description]:
+def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -> tuple[Any, Description]:
     node, instantiate = job.cfg["model"], Instantiate(facts, facts_in_kwargs)
     reseed(job.settings.seed, "model")
     try:
@@ -67,12 +68,22 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
             f"{job.chosen('model')} does not fit {job.chosen('dataset')}: {error} The data set gives "
             f"{', '.join(facts) or 'nothing'}.\nChoose a model of the data set's task, or leave model= out."
         ) from error
-    if not isinstance(model, Task):
-        raise UserError(f"model._target_={node['_target_']} must be a subclass of samestep.Task.")
-    warn_of_near_misses(model, Task)
+    if not is_a(model, "LightningModule"):
+        raise UserError(
+            f"model._target_={node['_target_']} must give a samestep.Task or any LightningModule."
+        )
     if str(job.settings.trainer.precision).startswith("64"):
         model.double()  # ahead of Lightning, so that loaded weights keep their digits
+    if isinstance(model, Task):
+        _equip(job, model)
+    return model, Description(_absolute(job.shareable_cfg), job.choices, instantiate.taken, facts_in_kwargs)
+
+
+def _equip(job: Job, model: Task) -> None:
+    warn_of_near_misses(model, Task)
     if job.trains and job.settings.trainer.activation_checkpointing:
+        from samestep.build.activations import recompute_activations
+
         recompute_activations(model)
     if job.settings.compile:
         # Left alone, the compiler would draw other random numbers than the same code does uncompiled.
@@ -84,17 +95,18 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
             compiled = partial(compiled, dynamic=False)
         model.wrap_loss(compiled)
     model.optimizers_for = partial(configure_optimizers, replace(job, probes=()))  # callbacks copy the model
-    return model, Description(_absolute(job.shareable_cfg), job.choices, instantiate.taken, facts_in_kwargs)
 
 
-def learns(model: Task) -> bool:
-    """False for a baseline without parameters, which is only scored."""
-    return any(parameter.requires_grad for parameter in model.parameters())
+def learns(model: LightningModule) -> bool:
+    """False for a task without parameters, which is only scored."""
+    return not isinstance(model, Task) or any(parameter.requires_grad for parameter in model.parameters())
 
 
-def load_weights(model: Task, path: Path, checkpoint: Checkpoint) -> list[str]:
+def load_weights(model: LightningModule, path: Path, checkpoint: Checkpoint) -> list[str]:
     """Returns the names of the model's tensors that the file did not fill."""
-    if problems := model.load_weights(store.weights_in(checkpoint)):
+    model.configure_model()
+    load = model.load_weights if isinstance(model, Task) else partial(Task.load_weights, model)  # type: ignore[arg-type]
+    if problems := load(store.weights_in(checkpoint)):
         log.warning("Not every tensor of %s has a place in the model:\n  %s", path, "\n  ".join(problems))
     own = model.state_dict()
     return [name for line in problems if (name := line.partition(":")[0]) in own]

@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from typing import Any
+from typing import Any, cast
 
 from pytorch_lightning import Callback
 from torch.optim import Optimizer
@@ -25,8 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def configure_optimizers(job: Job, model: Task) -> Any:
-    trainer = job.settings.trainer
-    batches = batches_per_epoch(trainer, model.trainer.datamodule.sources.train.length)  # type: ignore[attr-defined]
+    trainer, fit = job.settings.trainer, cast(Any, model.trainer)
+    if fit.options.has_own_loaders:
+        combination = fit.datamodule.sources.train
+    else:
+        fit.fit_loop.setup_data()
+        combination = fit.loaders.train.combination
+    batches = batches_per_epoch(trainer, combination.length)
     optimizers = (
         [build_optimizer(job, model)] if model.automatic_optimization else build_optimizers(job, model)
     )
@@ -173,6 +178,8 @@ def warn_of_misfit(job: Job, steps_per_epoch: int | None) -> None:
 class ScheduleWatch(Callback):
     """Warns if the epochs change their length under a schedule that has counted its steps by the first."""
 
+    only_observes = True
+
     def __init__(self, job: Job, planned: int) -> None:
         node, trainer = job.settings.scheduler or {}, job.settings.trainer
         self.name, self.first = job.chosen("scheduler"), batches_per_epoch(trainer, planned)
@@ -187,11 +194,31 @@ class ScheduleWatch(Callback):
             )
 
 
-def steps_its_schedulers(model: Task) -> bool:
-    """Under manual optimisation, Lightning leaves that to the model. A run does it for one that does not."""
-    classes = type(model).__mro__[: type(model).__mro__.index(Task)]
-    codes = [getattr(each, "__code__", None) for cls in classes for each in vars(cls).values()]
-    return any(code and {"lr_schedulers", "lr_scheduler_configs"} & set(code.co_names) for code in codes)
+def step_schedulers(trainer: Any, interval: str) -> None:
+    """Under manual optimisation, after a step's or an epoch's hooks: step those that the task has not."""
+    model: Task = trainer.lightning_module
+    ticks = trainer.global_step if interval == "step" else trainer.current_epoch
+    due = [
+        each
+        for each in trainer.lr_scheduler_configs
+        if each.interval == interval and ticks % each.frequency == 0
+    ]
+    if model.steps_schedulers or not due:
+        return
+    behind = [each for each in due if getattr(each.scheduler, "last_epoch", 0) < ticks // each.frequency]
+    if behind:
+        model.steps_schedulers = False
+    elif model.steps_schedulers is False:
+        raise UserError(
+            f"{type(model).__name__} has stepped a scheduler that the run has stepped before. If it is to do that "
+            "alone, give its class steps_schedulers = True, and start anew."
+        )
+    elif interval == "step":  # so that it is not stepped for a batch that is skipped
+        model.steps_schedulers = True
+    for each in behind:
+        model.lr_scheduler_step(
+            each.scheduler, trainer.callback_metrics[each.monitor] if each.monitor else None
+        )
 
 
 def steps_of(trainer: TrainerSettings, batches: int | None) -> int | None:

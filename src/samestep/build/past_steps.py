@@ -10,7 +10,7 @@ from samestep.build.data import build_sources, prepare, reloading
 from samestep.build.model import Description
 from samestep.build.optimizer import batches_per_epoch
 from samestep.config.job import Job, Result
-from samestep.data.loader import Loader, Supervisor
+from samestep.data.loader import Loader, Place
 from samestep.data.splits import Data
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
@@ -22,17 +22,11 @@ _TRAINER = ("accumulate_grad_batches", "limit_train_batches", "overfit_batches",
 
 
 @dataclass
-class _Place(Supervisor):
+class _Place:
     epoch: int = 0
     batch: int = 0
     step: int = 0
     streams: dict[str, Any] = field(default_factory=dict)
-
-    def position(self) -> tuple[int, int]:
-        return self.epoch, self.batch
-
-    def cursors(self) -> dict[str, Any]:
-        return self.streams
 
 
 class PastSteps:
@@ -70,6 +64,7 @@ class PastSteps:
             if not is_streamed:  # a plan needs no reading
                 skipped = min(step - place.step, math.ceil((length - place.batch) / accumulate))
                 place.step, place.batch = place.step + skipped, place.batch + skipped * accumulate
+            loader.start = Place(place.epoch, place.batch, place.streams)
             try:
                 for batch, _ in zip(
                     count(place.batch + 1), loader if place.batch < length else (), strict=False
@@ -107,7 +102,6 @@ class PastSteps:
             sources.train,
             (settings.seed, "train"),
             self._devices(step),
-            place,
             num_workers=0,
             replace_bad=settings.loader.on_bad_sample == "replace",
             repeat_first_epoch=bool(settings.trainer.overfit_batches),

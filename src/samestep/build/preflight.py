@@ -11,7 +11,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from samestep import pulse
-from samestep.build import sharding
+from samestep.build import plain, sharding
 from samestep.build.model import learns
 from samestep.build.optimizer import (
     batches_per_epoch,
@@ -28,23 +28,27 @@ from samestep.data.combine import Combination
 from samestep.data.loader import Loader
 from samestep.data.module import Sources
 from samestep.data.source import Source, in_order
+from samestep.data.splits import hook
 from samestep.errors import UserError
 from samestep.hooks import overrides, replaced
-from samestep.lightnings import is_a
-from samestep.streams.lanes import is_live
+from samestep.lightnings import is_a, package_of
 from samestep.task import Task
+from samestep.trainer.trainer import Options
 
 log = logging.getLogger(__name__)
 
 
-def check(job: Job, model: Task, sources: Sources) -> None:
+def check(job: Job, model: Any, sources: Sources) -> None:
     """Try now what Lightning would try only once the run has begun."""
-    if not (learns(model) and sources.train):
+    plain.check(job, model, sources.datamodule)
+    if not learns(model):
         return
     trainer, best = job.settings.trainer, job.settings.best
-    callbacks = build_callbacks(job)
-    build_trainer(job, callbacks)
+    callbacks = build_callbacks(job, package_of(model))
+    build_trainer(job, model, Options(), callbacks)
     sharding.check(job, callbacks)
+    if not (isinstance(model, Task) and sources.train):
+        return
     if sharding.is_sharded(job) and not model.automatic_optimization:
         raise UserError("trainer.fsdp does not go with automatic_optimization=False. Leave one of them out.")
     batches = batches_per_epoch(trainer, sources.train.length)
@@ -86,14 +90,14 @@ def check(job: Job, model: Task, sources: Sources) -> None:
     own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
     is_too_large = sharding.is_sharded(job)  # to be tried whole
     if validates and not (
-        own_callbacks or is_too_large or any(overrides(model, Task, hook) for hook in hooks)
+        own_callbacks or is_too_large or any(overrides(model, Task, name) for name in hooks)
     ):
         _check_metric(str(best.metric), model, sources.val[0])
 
 
 def _check_metric(metric: str, model: Task, source: Source) -> None:
     """Score a few samples, since a wrong name would otherwise cost an epoch."""
-    if is_live(source.dataset):
+    if hook(source.dataset, "is_live"):
         return
     dtype = model.dtype
     try:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning import LightningModule
+
 from samestep.build import sharding
 from samestep.build.data import read_data
 from samestep.build.model import Description, build_model, load_weights
@@ -17,10 +19,11 @@ from samestep.config.settings import LOCATIONS, EvalSettings
 from samestep.credentials import HIDDEN
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
+from samestep.lightnings import has_hook
 from samestep.remote.siblings import newest_sibling
 from samestep.remote.storage import fetch
 from samestep.remote.urls import shown
-from samestep.resume import migrations
+from samestep.resume import foreign_objects, migrations, store
 from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.loading import read_model
 from samestep.resume.state import KEY, Checkpoint, TrainingState
@@ -45,7 +48,7 @@ def checkpoint_in(path: Path, name: str) -> Path:
 
 def restore(
     job: Job, in_a_run: str = "best", with_samplers: bool = False, reads_data: bool = True
-) -> tuple[Job, Task, Description, TrainingState]:
+) -> tuple[Job, Any, Description, TrainingState]:
     """The job, completed from its checkpoint, with that checkpoint's model, description and state.
 
     `in_a_run` names the checkpoint to take from a run's folder.
@@ -110,17 +113,27 @@ def of_the_model(state: TrainingState) -> Saved:
     }
 
 
-def fill(model: Task, checkpoint: Checkpoint, path: Path | str, strict: bool | None = None) -> None:
+def fill(
+    model: LightningModule, checkpoint: Checkpoint, path: Path | str, strict: bool | None = None
+) -> None:
     """Load the weights as Lightning does, with `on_load_checkpoint` and `strict_loading`, and then the attributes."""
-    if KEY in checkpoint:  # an export may have only the weights
+
+    def fill_anew() -> Checkpoint:
+        model.on_save_checkpoint(
+            new := {"state_dict": model.state_dict(), "hyper_parameters": dict(model.hparams)}
+        )
+        return store.plain(new)
+
+    if KEY in checkpoint and has_hook(model, "on_load_checkpoint"):  # an export may have only the weights
         try:
-            model.on_load_checkpoint(checkpoint)
+            model.on_load_checkpoint(foreign_objects.with_objects(checkpoint, fill_anew, or_fail=False))
         except (KeyError, RuntimeError) as error:
             if not re.search("not attached to a `Trainer`|optimizer_states|callbacks", str(error)):
                 raise
             log.warning(
                 f"on_load_checkpoint needs a fit, and there is none here, so it has ended early: {error}"
             )
+    model.configure_model()
     try:
         result = model.load_state_dict(
             checkpoint["state_dict"], model.strict_loading if strict is None else strict
@@ -151,7 +164,7 @@ def _from_foreign_weights(job: Job, path: Path, checkpoint: Checkpoint) -> Task:
     model, _ = build_model(job, read_data(job).facts)
     sharding.shard(job, model)
     unfilled = load_weights(model, path, checkpoint)
-    if needed := [name for name in unfilled if not name.startswith(model.training_only)]:
+    if needed := [name for name in unfilled if not name.startswith(getattr(model, "training_only", ()))]:
         raise UserError(
             f"{path} leaves {len(needed)} tensors of {job.chosen('model')} at random, such as {needed[0]}. "
             "Choose the model= and sizes that it was trained with."

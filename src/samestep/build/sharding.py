@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from pytorch_lightning import LightningModule
 
 from samestep import dtensors
 from samestep.build import devices
@@ -12,8 +13,6 @@ from samestep.config.job import Job
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.lightnings import is_a
-from samestep.sharding.blocks import blocks_of, with_own_weights
-from samestep.sharding.scratch import parameters_on_disk
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -32,7 +31,11 @@ def mesh_of(job: Job) -> Any:
 
 def building(job: Job) -> AbstractContextManager[None]:
     """Around code that makes or fills a model which is still whole."""
-    return parameters_on_disk() if is_sharded(job) else nullcontext()
+    if not is_sharded(job):
+        return nullcontext()
+    from samestep.sharding.scratch import parameters_on_disk
+
+    return parameters_on_disk()
 
 
 def check(job: Job, callbacks: list[Any]) -> None:
@@ -56,7 +59,7 @@ def check(job: Job, callbacks: list[Any]) -> None:
             )
 
 
-def follow_rank_zero(job: Job, model: Task) -> None:
+def follow_rank_zero(job: Job, model: LightningModule) -> None:
     """Before a new model is sharded, as DDP would. Its initialisation may have drawn from a generator of its own."""
     with building(job):
         for each in (*model.parameters(), *model.buffers()) if is_sharded(job) else ():
@@ -66,10 +69,11 @@ def follow_rank_zero(job: Job, model: Task) -> None:
                     own.copy_(first)
 
 
-def shard(job: Job, model: Task) -> None:
+def shard(job: Job, model: LightningModule) -> None:
     """Once it is initialised. It leaves a model alone that is not to be sharded."""
-    if not is_sharded(job):
+    if not (is_sharded(job) and isinstance(model, Task)):
         return
+    from samestep.sharding.blocks import blocks_of, with_own_weights
     from samestep.sharding.fsdp import Sharded
 
     if not (blocks := with_own_weights(model, blocks_of(model, model.block_types))):

@@ -1,12 +1,14 @@
 """Scoring a checkpoint on its own data set or another, on any number of devices."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from pytorch_lightning import LightningDataModule, Trainer
+from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 
 from samestep import pulse
+from samestep.build import plain
 from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data, virtual_devices
 from samestep.build.model import Description
 from samestep.build.saved import of_the_model, restore
@@ -14,24 +16,25 @@ from samestep.build.trainer import build_trainer
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings
-from samestep.data.module import Sources
+from samestep.data.module import OfDataModule, Sources
 from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks, set_threads
 from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
 from samestep.files import write_json
-from samestep.hooks import overrides, wrapped
+from samestep.hooks import overrides
+from samestep.lightnings import has_hook, suit
 from samestep.remote.urls import shown
 from samestep.reporting import console, report
-from samestep.resume import store
+from samestep.resume import store, structure
 from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.migrations import without_added_arguments
-from samestep.resume.prologue import Prologue
 from samestep.runs.contents import has_other_splits, require_same_inputs, shared_origin, trained_on
 from samestep.runs.folder import path_for
 from samestep.runs.identity import short_digest
 from samestep.runs.outputs import Output
 from samestep.task import Task
+from samestep.trainer.trainer import Options
 from samestep.turns.record import warn_of_idle
 
 
@@ -44,10 +47,21 @@ def evaluate(job: Job) -> Result:
     set_threads(named=state.devices.fixed or job.sets("virtual_devices"))
     devices = virtual_devices(job, state.devices)
     data, ranks = read_data(job), Ranks.world()
-    if getattr(data, split) is None:
+    datamodule = data.datamodule if isinstance(data, OfDataModule) else None
+    plain.check(job, model, datamodule)
+    sources = Sources(test=evaluation_sources(job, "test", getattr(data, split)), datamodule=datamodule)
+    # A task scores any split as its test. Any other code has its own hooks for validation.
+    stage = "test" if isinstance(model, Task) and not datamodule else split
+    if stage == "val":
+        sources.val, sources.test = sources.test, []
+    if not can_score(model, sources, stage):
         other = "val" if split == "test" else "test"
-        raise UserError(f"split={split}, but {job.chosen('dataset')} has no such split. Try split={other}.")
-    model.check(data)
+        raise UserError(
+            f"split={split}, but {job.chosen('dataset')} has no such split, or the model no step for it. "
+            f"Try split={other}."
+        )
+    if isinstance(model, Task):
+        model.check(data)
     if overlap := ranks.on_rank_zero(lambda: _overlap(data, split, saved, own_data)):
         if not asked.allow_overlap:
             raise UserError(
@@ -73,21 +87,21 @@ def evaluate(job: Job) -> Result:
     output = Output(folder / "result.json", "run.dir")
     ranks.on_rank_zero(lambda: output.require_free("report.html"))
 
-    sources, prologue = Sources(test=evaluation_sources(job, "test", getattr(data, split))), Prologue()
     prepare(sources)
     warn_of_idle(
         devices.count,
         ranks,
         f"With virtual_devices={ranks.world_size} all work, and the scores may round otherwise.",
     )
-    datamodule = build_datamodule(job, sources, prologue, devices)
-    trainer = build_trainer(job, [prologue], sharded=model.sharded, virtual=devices)
-    scores = scores_of_test(trainer, model, datamodule, of_the_model(state))
+    trainer = build_trainer(job, model, Options(devices=devices, has_own_loaders=datamodule is None))
+    suit(datamodule := build_datamodule(job, sources, devices), model)
+    seed_for_setup(job, model, sources)
+    scores = scores_of(trainer, model, datamodule, of_the_model(state), stage)
     pulse.rest()
     pictures = for_the_report(job, model, lambda: pictures_of_test(model, sources))
 
     def finish() -> Result:
-        metrics = {split + key.removeprefix("test"): value for key, value in scores.items()}
+        metrics = {split + key.removeprefix(stage): value for key, value in scores.items()}
         result: Result = {"status": "finished", "checkpoint": str(job.cfg["checkpoint"]), "metrics": metrics}
         result |= {"world_size": ranks.world_size, "weights_sha256": weights}
         result |= {"notes": store.plain(data.notes), "folder": shown(folder)}
@@ -111,24 +125,56 @@ def _overlap(data: Data, split: str, saved: Description, is_its_own: bool) -> st
     return ""
 
 
-def scores_of_test(
-    trainer: Trainer, model: Task, datamodule: LightningDataModule, attributes: Saved
+def can_score(model: LightningModule, sources: Sources, stage: str) -> bool:
+    """`stage` is "val" or "test"."""
+    has_data = getattr(sources, stage) or has_hook(sources.datamodule, f"{stage}_dataloader")
+    has_step = isinstance(model, Task) or has_hook(
+        model, "test_step" if stage == "test" else "validation_step"
+    )
+    return bool(has_data) and has_step
+
+
+def seed_for_setup(job: Job, model: LightningModule, sources: Sources) -> None:
+    """Before each stage alike, so that a `random_split` in a `setup` gives the fit and the test the same parts."""
+    if sources.datamodule or not isinstance(model, Task):
+        reseed(job.settings.seed, "setup")
+
+
+class _PutsBack(Callback):
+    """A model's `setup` may make its attributes or its layers anew."""
+
+    only_observes = True
+
+    def __init__(self, model: LightningModule, attributes: Saved) -> None:
+        self.attributes, self.weights = attributes, {} if isinstance(model, Task) else model.state_dict()
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        structure.load_what_fits(pl_module, self.weights)
+        restore_model(pl_module, self.attributes)
+
+    on_validation_start = on_test_start
+
+
+def scores_of(
+    trainer: Any,
+    model: LightningModule,
+    datamodule: LightningDataModule,
+    attributes: Saved,
+    stage: str = "test",
 ) -> dict[str, float]:
-    """The task's scores and all that it logs. Its `setup` may make attributes anew, so those are then put back."""
-
-    def on_test_start(hook: Callable[[], None]) -> None:
-        restore_model(model, attributes)
-        hook()
-
-    with wrapped(model, "on_test_start", on_test_start):
-        by_loader = trainer.test(model, datamodule=datamodule, verbose=False)
-    logged = {
-        f"test/{name.removeprefix('test/')}": value for each in by_loader for name, value in each.items()
+    """All that the model logs, and a task's scores."""
+    trainer.callbacks.append(_PutsBack(model, attributes))
+    by_loader = (trainer.test if stage == "test" else trainer.validate)(
+        model, datamodule=datamodule, verbose=False
+    )
+    logged = {name.removeprefix(f"{stage}/"): value for each in by_loader for name, value in each.items()}
+    scores = model.scores if isinstance(model, Task) else {}
+    return {f"{stage}/{name}": value for name, value in logged.items()} | {
+        name: value for name, value in scores.items() if name.startswith(f"{stage}/")
     }
-    return logged | {name: value for name, value in model.scores.items() if name.startswith("test/")}
 
 
-def pictures_of_test(model: Task, sources: Sources) -> dict[str, Figure | str]:
+def pictures_of_test(model: Any, sources: Sources) -> dict[str, Figure | str]:
     """The task's pictures of each test set that it has just scored."""
     figures: dict[str, Figure | str] = {}
     for source in sources.test:
@@ -141,10 +187,10 @@ def pictures_of_test(model: Task, sources: Sources) -> dict[str, Figure | str]:
 
 @torch.no_grad()
 def for_the_report(
-    job: Job, model: Task, draw: Callable[[], dict[str, Figure | str]]
+    job: Job, model: LightningModule, draw: Callable[[], dict[str, Figure | str]]
 ) -> dict[str, Figure | str]:
     """Rank zero gets the pictures, and the task's texts. Call it on all ranks, which a sharded model needs."""
-    if not job.settings.run.report:
+    if not (job.settings.run.report and isinstance(model, Task)):
         return {}
     model.eval()
     ranks = Ranks.world()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch_lightning import LightningModule
 
 from samestep.build import exported
 from samestep.build.model import Description
@@ -14,6 +15,7 @@ from samestep.config.nodes import targets
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.launch.command_line import CONF
+from samestep.lightnings import is_a
 from samestep.remote import urls
 from samestep.resume.loading import read_model
 from samestep.task import Task
@@ -21,7 +23,7 @@ from samestep.task import Task
 
 def load(
     path: str | Path, config_dir: str | Path = "conf", strict: bool | None = None, **changes: Any
-) -> Task:
+) -> LightningModule:
     """The model of a checkpoint, of a run's folder or of an export, on the CPU and in eval mode.
 
     A run's folder stands for its `best.ckpt`, and attributes are as training has left them. `changes` replace
@@ -48,8 +50,9 @@ def load(
     require_no_hidden(node, path)
     with torch.random.fork_rng(devices=[]), blaming_config("model", node):  # the caller's random numbers stay
         model = Instantiate(saved.facts, saved.facts_in_kwargs)("model", node)
-    if not isinstance(model, Task):
-        raise UserError(f"{path} names {node['_target_']}, which gives no samestep.Task.")
+    if not is_a(model, "LightningModule"):
+        raise UserError(f"{path} names {node['_target_']}, which gives no LightningModule.")
+    model.configure_model()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if torch.is_tensor(tensor) and name in weights and not torch.nn.parameter.is_lazy(tensor):
             tensor.data = tensor.data.to(weights[name].dtype)  # as after training at precision 64

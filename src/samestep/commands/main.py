@@ -92,11 +92,19 @@ def start(job: Job) -> Result:
         )
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that `_target_: my_task.Model` finds ./my_task.py
+    if job.trains:
+        job = replace(job, work=partial(_train, job.work))
     if job.trains and job.settings.verify:
         from samestep.commands.verify import verify
 
         return verify(job)
     return launch(job, fork=job.sweep_folder is not None)
+
+
+def _train(steps: Callable[[Job], Result], job: Job) -> Result:
+    from samestep.commands.train import as_stored_or_new
+
+    return as_stored_or_new(steps, job)
 
 
 def _exit(error: RunError | Stopped) -> NoReturn:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Pruning(Callback):
+    only_observes = True
+
     def __init__(self, job: Job) -> None:
         self.job, self.scores, self.pruned = job, list[float](), False
         self._trial: Any = None

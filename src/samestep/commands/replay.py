@@ -19,6 +19,7 @@ from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ReplaySettings
 from samestep.data.loader import Loader
+from samestep.data.module import OfDataModule
 from samestep.elastic.ranks import set_threads
 from samestep.errors import Diverged, UserError
 from samestep.files import write_json
@@ -69,6 +70,10 @@ def replay(job: Job) -> Result:
     traced = list(salvage.trace_lines(run.path / "trace.jsonl", settings.step)) if is_its_run else []
     set_threads(named=bool(saved.config.get("virtual_devices")))
     data = read_data(job)
+    if isinstance(data, OfDataModule):
+        raise UserError(
+            "A LightningDataModule makes its batches only within a fit. trace.jsonl has their samples."
+        )
     if has_other_splits(data, saved):
         raise UserError(
             "The data has changed since the run. Restore it, or name its place with dataset.root=."
@@ -90,7 +95,7 @@ def replay(job: Job) -> Result:
                     if len(turn.emptied) < len(turn.rows)
                     else {}
                 )
-                pictures |= _pictures(model, len(batches), parts)
+                pictures |= _pictures(model, len(batches), parts) if isinstance(model, Task) else {}
                 batches.append(batch)
     pulse.rest()
     if any(line[key] != own[key] for line, own in zip(traced, about, strict=False) for key in own):

@@ -1,14 +1,16 @@
-"""Training, from reading the data to testing the best checkpoint. Every rank runs `train`."""
+"""Training, from reading the data to testing the best checkpoint. Every rank takes these steps."""
 
 import logging
 import shlex
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import pytorch_lightning as pl
 from matplotlib.figure import Figure
-from pytorch_lightning.callbacks import EarlyStopping
 
 from samestep import pulse
 from samestep.build import preflight, sharding
@@ -23,30 +25,28 @@ from samestep.build.data import (
     virtual_devices,
 )
 from samestep.build.model import Description, build_model, learns, load_weights
-from samestep.build.optimizer import ScheduleWatch, steps_its_schedulers
+from samestep.build.optimizer import ScheduleWatch
 from samestep.build.saved import of_the_model
 from samestep.build.trainer import build_callbacks, build_trainer
-from samestep.commands.evaluate import for_the_report, pictures_of_test, scores_of_test
+from samestep.commands.evaluate import can_score, for_the_report, pictures_of_test, scores_of, seed_for_setup
 from samestep.commands.pruning import Pruning
 from samestep.commands.replay import advising_a_replay
 from samestep.config.job import Job, Result
 from samestep.data.module import Sources
-from samestep.data.splits import Data
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 from samestep.forks.fork import Fork
 from samestep.hooks import overrides
+from samestep.lightnings import package_of, suit
 from samestep.remote.urls import shown
 from samestep.reporting.history import History
 from samestep.reporting.progress import Progress, total_steps
 from samestep.resume import store
 from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.best import Best, ValidationNames
-from samestep.resume.callback import ExactResume, Policy
-from samestep.resume.internals import checkpoints, loops
 from samestep.resume.loading import read_model
-from samestep.resume.state import TrainingState
+from samestep.resume.state import Checkpoint, TrainingState
 from samestep.runs import earlier
 from samestep.runs.claim import NoSuchRun
 from samestep.runs.contents import of_data_and_inputs
@@ -54,191 +54,189 @@ from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
 from samestep.runs.run import Run, claim_run
 from samestep.task import Task
+from samestep.trainer.checkpointer import Checkpointer
+from samestep.trainer.trainer import Options
 from samestep.turns.record import warn_of_idle
 
 log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> Result:
-    """Train the configured model, or continue where the same command was stopped, and test it."""
-    for guess in earlier.as_stored(job):
-        with suppress(NoSuchRun):
-            return _train(guess)
-    return _train(job)
-
-
-def _train(job: Job) -> Result:
-    if job.settings.federation:
-        from samestep.federated.study import train_federated
-
-        return train_federated(job)
-
-    # Read the data and build the model. A mistake shows here, before anything is written.
-    as_read = read_data(job)
-    job, data = for_cross_validation(job, as_read)
-    model, description = build_model(job, data.facts)
-    sources = build_sources(job, data)
-    preflight.check(job, model, sources)
-    pruning = Pruning(job) if job.settings.best.pruner and job.sweep_folder else None
-
-    # Claim the run's folder, which the settings and the data decide.
-    sizes = [source.size for source in sources.all()]
-    contents = Ranks.world().on_rank_zero(lambda: of_data_and_inputs(job, as_read))
-    identify = partial(
-        Identity.of,
-        job.cfg,
-        data.fingerprint,
-        sizes,
-        data.revision,
-        reads_weights=Ranks.world().rank == 0,
-        contents=contents,
-    )
-    if factor := earlier_batch_factor(job, identify):
-        sources = build_sources(job, data, factor)
-    identity = identify(factor or batch_factor(job))
-    fork = Fork(job, identity, model, description.facts, sources)
-    with claim_run(job, identity, fork.check) as run:
+    """What `samestep-train` does. A clone's own copy of these steps is in src/train.py."""
+    training = Training(job)
+    training.read_data()
+    training.build_model()
+    with training.claim_folder() as run:
         if run.folder.finished:
             return run.earlier_result()
-        model, resume = _start_or_continue(run, data, model, description, fork)
-        prepare(sources)
+        training.fit()
+        return training.test()
+
+
+def as_stored_or_new(steps: Callable[[Job], Result], job: Job) -> Result:
+    """Take the `steps` of training, under the defaults with which the run has begun."""
+    if job.settings.federation:
+        from samestep.federated.study import train_federated as steps
+    for guess in earlier.as_stored(job):
+        with suppress(NoSuchRun):
+            return steps(guess)
+    return steps(job)
+
+
+class Training:
+    """The five steps of a run. Call them in their order. Each leaves its result in an attribute."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def read_data(self) -> None:
+        self._as_read = read_data(self.job)
+        self.job, self.data = for_cross_validation(self.job, self._as_read)
+
+    def build_model(self) -> None:
+        job = self.job
+        self.model, self._description = build_model(job, self.data.facts)
+        self.sources = build_sources(job, self.data)
+        preflight.check(job, self.model, self.sources)
+        self._pruning = Pruning(job) if job.settings.best.pruner and job.sweep_folder else None
+
+    @contextmanager
+    def claim_folder(self) -> Iterator[Run]:
+        job, data = self.job, self.data
+        identify = partial(
+            Identity.of,
+            job.cfg,
+            data.fingerprint,
+            [source.size for source in self.sources.all()],
+            data.revision,
+            reads_weights=Ranks.world().rank == 0,
+            contents=Ranks.world().on_rank_zero(lambda: of_data_and_inputs(job, self._as_read)),
+        )
+        if factor := earlier_batch_factor(job, identify):
+            self.sources = build_sources(job, data, factor)
+        self._reload, identity = reloading(job, data, factor), identify(factor or batch_factor(job))
+        self._fork = Fork(job, identity, self.model, self._description.facts, self.sources)
+        with claim_run(job, identity, self._fork.check) as self.run:
+            yield self.run
+
+    def fit(self) -> None:
+        job, run = self.job, self.run
+        checkpointer = self._start_or_continue()
+        prepare(self.sources)
         run.begin()  # from here on, a stop signal waits for a checkpoint
 
-        # Fit. `resume` saves the checkpoints, and raises `Stopped` after a signal.
-        devices = _virtual_devices(run, resume, sources)
-        trainer = _trainer(run, resume, sources, model, pruning, devices)
-        datamodule = build_datamodule(job, sources, resume, devices, reloading(job, data, factor))
-        if learns(model):
-            with advising_a_replay(job, run.folder.path):
-                _fit(trainer, model, datamodule)
-        else:
-            _save_untrained(resume, model)
-        final_weights = store.weights_sha256(model.state_dict())
+        model, devices = self.model, self._virtual_devices(checkpointer.start)
+        options = Options(devices=devices, state=self._state, checkpointer=checkpointer)
+        options.has_own_loaders = self.sources.datamodule is None
+        callbacks, loggers = self._callbacks(checkpointer), [*run.trackers, checkpointer.history]
+        self.trainer = build_trainer(job, model, options, callbacks, loggers, run.folder.path)
+        self.datamodule = build_datamodule(job, self.sources, devices, self._reload)
+        suit(self.datamodule, model)
+        if not learns(model):
+            return _save_untrained(checkpointer, self._state, model)
+        seed_for_setup(job, model, self.sources)
+        with advising_a_replay(job, run.folder.path) if options.has_own_loaders else nullcontext():
+            self.trainer.fit(model, datamodule=self.datamodule)
 
-        # Test the best checkpoint, and write the result.
-        outcome, attributes = _load_best(run, resume.state.best, model)
-        if sources.test and trainer.limit_test_batches:
-            outcome["metrics"] |= scores_of_test(trainer, model, datamodule, attributes)
+    def test(self) -> Result:
+        """Test the best checkpoint, and write the result."""
+        job, run, model = self.job, self.run, self.model
+        final_weights = store.weights_sha256(model.state_dict())
+        outcome, attributes = _load_best(run, self._state.best, model)
+        if can_score(model, self.sources, "test") and self.trainer.limit_test_batches:
+            seed_for_setup(job, model, self.sources)
+            outcome["metrics"] |= scores_of(self.trainer, model, self.datamodule, attributes)
         pulse.rest()
-        outcome |= {"weights_sha256": final_weights, "notes": store.plain(data.notes)}
-        outcome |= pruning.state_dict() if pruning else {}
-        pictures = for_the_report(job, model, partial(_pictures, job, model, sources))
+        outcome |= {"weights_sha256": final_weights, "notes": store.plain(self.data.notes)}
+        outcome |= self._pruning.state_dict() if self._pruning else {}
+        pictures = for_the_report(job, model, partial(_pictures, job, model, self.sources))
         return run.ranks.on_rank_zero(lambda: run.finish(outcome, pictures))
 
-
-def _start_or_continue(
-    run: Run, data: Data, model: Task, description: Description, fork: Fork
-) -> tuple[Task, ExactResume]:
-    """Initialise a new run's model, or load the checkpoint that the callback will restore when the fit starts."""
-    settings = run.job.settings
-    start = run.store.load_start(run.folder.start) if run.folder.start and learns(model) else None
-    is_parents = bool(start and "parent" in run.folder.about and Description.of(start).id != run.folder.id)
-    if start and run.folder.start and (at := TrainingState.of(start).position):
-        log.info(
-            f"Resuming from {shown(run.folder.start)} at step {at.step} (epoch {at.epoch}, batch {at.batch})."
+    def _start_or_continue(self) -> Checkpointer:
+        """Initialise a new run's model, or load the checkpoint that the Trainer will restore."""
+        job, run, settings = self.job, self.run, self.job.settings
+        start = run.store.load_start(run.folder.start) if run.folder.start and learns(self.model) else None
+        is_parents = bool(
+            start and "parent" in run.folder.about and Description.of(start).id != run.folder.id
         )
-        if is_parents:
-            fork.apply(start, run.folder.about["parent"]["has_best"])
-        if not Description.of(start).facts_in_kwargs:
-            model, description = build_model(run.job, data.facts, facts_in_kwargs=False)
-        sharding.shard(run.job, model)
-    else:
-        log.info("Starting %s.", shown(run.folder.path))
-        if not (path := settings.init_from):
-            with sharding.building(run.job):
-                run.ranks.local_rank_zero_first(lambda: model.initialize(data))
-        sharding.follow_rank_zero(run.job, model)
-        sharding.shard(run.job, model)
+        if start and run.folder.start and (at := TrainingState.of(start).position):
+            log.info(
+                f"Resuming from {shown(run.folder.start)} at step {at.step} (epoch {at.epoch}, batch {at.batch})."
+            )
+            if is_parents:
+                self._fork.apply(start, run.folder.about["parent"]["has_best"])
+            if not Description.of(start).facts_in_kwargs:
+                self.model, self._description = build_model(job, self.data.facts, facts_in_kwargs=False)
+            sharding.shard(job, self.model)
+        else:
+            log.info("Starting %s.", shown(run.folder.path))
+            self._initialize()
+
+        self._state = TrainingState(run.described(self._description).as_dict())
+        if settings.best.split or not self.sources.datamodule:  # which validates in any case
+            self._state.best = Best(settings.best.monitor, settings.best.mode)
+        if start:
+            self._state.devices = TrainingState.of(start).devices
+        folder = run.folder.path if run.ranks.rank == 0 else None
+        history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
+        checkpointer = Checkpointer(run.store, history, start, partial(_record_progress, run))
+        checkpointer.saves_at_once = is_parents
+        return checkpointer
+
+    def _initialize(self) -> None:
+        job, model, ranks = self.job, self.model, self.run.ranks
+        if not (path := job.settings.init_from) and isinstance(model, Task):
+            with sharding.building(job):
+                ranks.local_rank_zero_first(lambda: model.initialize(self.data))
+        sharding.follow_rank_zero(job, model)
+        sharding.shard(job, model)
         if path:
-            weights = read_model(run.ranks, path, run.store.mesh)
-            run.ranks.on_all(lambda: load_weights(model, path, weights))
+            weights = read_model(ranks, path, self.run.store.mesh)
+            ranks.on_all(lambda: load_weights(model, path, weights))
 
-    policy = Policy(
-        mid_epoch=settings.resume.policy != "epoch",
-        every_n_steps=settings.resume.every_n_steps,
-        every_n_seconds=settings.resume.every_n_seconds,
-        max_seconds=settings.trainer.max_time,
-        max_bad_share=settings.loader.max_bad_share,
-        stop_timeout=settings.resume.stop_timeout,
-        background=settings.resume.background,
-        keep_every_n_steps=settings.resume.keep_every_n_steps,
-        keep_best=settings.best.keep,
-    )
-    description = run.described(description)
-    state = TrainingState(description.as_dict(), best=Best(settings.best.monitor, settings.best.mode))
-    if start:
-        state.devices = TrainingState.of(start).devices
-    folder = run.folder.path if run.ranks.rank == 0 else None
-    history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
-    on_save = partial(_record_progress, run)
-    resume = ExactResume(run.store, policy, state, history, start, on_save)
-    resume.saves_at_once = is_parents
-    return model, resume
+    def _virtual_devices(self, start: Checkpoint | None) -> VirtualDevices:
+        """result.json has them from the first start on, and so also before there is a checkpoint."""
+        job, run, record = self.job, self.run, self._state.devices
+        if not start:
+            first = run.ranks.on_rank_zero(lambda: run.folder.read("result.json"))
+            record.count, record.threads = first.get("virtual_devices", 0), first.get("threads", 0)
+            record.split = job.settings.trainer.use_distributed_sampler
+        devices = virtual_devices(job, record, start["global_step"] if start else 0)
+        run.ranks.on_rank_zero(
+            lambda: run.folder.update_result(virtual_devices=record.count, threads=record.threads)
+        )
 
+        named = ("virtual_devices=", "run.dir=", "resume.fork=", "resume.path=")
+        command = [each for each in job.command if not each.startswith(named)]
+        command.append(f"virtual_devices={run.ranks.world_size}")
+        ways = f"To start anew on all:\n  {shlex.join(command)}"
+        train = self.sources.train
+        if start and train and not (job.settings.loader.per_device or train.is_streamed):
+            fork = shlex.join([*command, f"resume.fork={shown(run.store.last)}"])
+            ways = f"To go on from here on all, which changes the mathematics:\n  {fork}\n{ways}"
+        warn_of_idle(record.count, run.ranks, "" if job.sweep_folder else ways)
+        return devices
 
-def _virtual_devices(run: Run, resume: ExactResume, sources: Sources) -> VirtualDevices:
-    """result.json has them from the first start on, and so also before there is a checkpoint."""
-    job, record, folder = run.job, resume.state.devices, run.folder
-    if not resume.start:
-        first = run.ranks.on_rank_zero(lambda: folder.read("result.json"))
-        record.count, record.threads = first.get("virtual_devices", 0), first.get("threads", 0)
-        record.split = job.settings.trainer.use_distributed_sampler
-    devices = virtual_devices(job, record, resume.start["global_step"] if resume.start else 0)
-    run.ranks.on_rank_zero(lambda: folder.update_result(virtual_devices=record.count, threads=record.threads))
-
-    named = ("virtual_devices=", "run.dir=", "resume.fork=", "resume.path=")
-    command = [each for each in job.command if not each.startswith(named)]
-    command.append(f"virtual_devices={run.ranks.world_size}")
-    fork = [*command, f"resume.fork={shown(run.store.last)}"]
-    can_fork = resume.start and not (
-        job.settings.loader.per_device or (sources.train and sources.train.is_streamed)
-    )
-    ways = (
-        [f"To go on from here on all, which changes the mathematics:\n  {shlex.join(fork)}\n"]
-        if can_fork
-        else []
-    )
-    ways.append(f"To start anew on all:\n  {shlex.join(command)}")
-    warn_of_idle(record.count, run.ranks, "" if job.sweep_folder else "".join(ways))
-    return devices
-
-
-def _trainer(
-    run: Run,
-    resume: ExactResume,
-    sources: Sources,
-    model: Task,
-    pruning: Pruning | None,
-    devices: VirtualDevices,
-) -> pl.Trainer:
-    best = run.job.settings.best
-    callbacks = [ValidationNames(), *build_callbacks(run.job)]
-    if run.job.settings.scheduler and sources.train and not sources.train.is_streamed:
-        callbacks.append(ScheduleWatch(run.job, len(sources.train)))
-    if best.patience:
-        stopper = partial(EarlyStopping, strict=False, check_on_train_epoch_end=False)
-        callbacks.append(stopper(best.monitor, patience=best.patience, mode=best.mode))
-    callbacks += [pruning] if pruning else []
-    if run.ranks.rank == 0 and run.job.settings.trainer.enable_progress_bar:
-        first_step = resume.start["global_step"] if resume.start else 0
-        callbacks.append(Progress(resume.history, first_step, best.monitor))
-    return build_trainer(
-        run.job,
-        resume.around(callbacks),
-        [*run.trackers, resume.history],
-        run.folder.path,
-        sharded=model.sharded,
-        virtual=devices,
-    )
-
-
-def _fit(trainer: pl.Trainer, model: Task, datamodule: pl.LightningDataModule) -> None:
-    with ExitStack() as stack:
-        stack.enter_context(checkpoints.without_own_resume(trainer))
-        schedules_are_ours = not overrides(model, Task, "configure_optimizers")
-        if not model.automatic_optimization and schedules_are_ours and not steps_its_schedulers(model):
-            stack.enter_context(loops.stepping_schedulers(trainer))
-        trainer.fit(model, datamodule=datamodule)
+    def _callbacks(self, checkpointer: Checkpointer) -> list[pl.Callback]:
+        job, best, train, package = (
+            self.job,
+            self.job.settings.best,
+            self.sources.train,
+            package_of(self.model),
+        )
+        callbacks = [ValidationNames(best.monitor), *build_callbacks(job, package)]
+        if job.settings.scheduler and train and not train.is_streamed:
+            callbacks.append(ScheduleWatch(job, len(train)))
+        if best.patience:
+            stopper = import_module(f"{package}.callbacks").EarlyStopping
+            options = {"patience": best.patience, "mode": best.mode, "strict": False}
+            callbacks.append(stopper(best.monitor, **options, check_on_train_epoch_end=False))
+        if self._pruning:
+            callbacks.append(self._pruning)
+        if self.run.ranks.rank == 0 and job.settings.trainer.enable_progress_bar:
+            first_step = checkpointer.start["global_step"] if checkpointer.start else 0
+            callbacks.append(Progress(checkpointer.history, first_step, best.monitor))
+        return callbacks
 
 
 def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> None:
@@ -262,15 +260,15 @@ def _described(run: Run, best: Best | None) -> Result | None:
     return asdict(best) | {"split": run.job.settings.best.split} if best and best.step is not None else None
 
 
-def _save_untrained(resume: ExactResume, model: Task) -> None:
-    """A model without parameters leaves the same files as any other."""
+def _save_untrained(checkpointer: Checkpointer, state: TrainingState, model: pl.LightningModule) -> None:
+    """A task without parameters leaves the same files as any other."""
     entries = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": pl.__version__}
-    resume.store.save(resume.state.added_to({"state_dict": model.state_dict()} | entries))
-    resume.store.ranks.on_rank_zero(resume.history.open)
-    resume.history.close()
+    checkpointer.store.save(state.added_to({"state_dict": model.state_dict()} | entries))
+    checkpointer.store.ranks.on_rank_zero(checkpointer.history.open)
+    checkpointer.history.close()
 
 
-def _load_best(run: Run, best: Best | None, model: Task) -> tuple[Result, Saved]:
+def _load_best(run: Run, best: Best | None, model: pl.LightningModule) -> tuple[Result, Saved]:
     """Put the best checkpoint in the model. Returns its validation scores, and its attributes."""
     if not _described(run, best):  # there was no validation, so the last weights are the best
         last = run.store.load_start(run.store.newest() or run.store.last)
@@ -297,7 +295,7 @@ def _load_best(run: Run, best: Best | None, model: Task) -> tuple[Result, Saved]
     return {"best": _described(run, state.best), "metrics": scores}, attributes
 
 
-def _pictures(job: Job, model: Task, sources: Sources) -> dict[str, Figure | str]:
+def _pictures(job: Job, model: Any, sources: Sources) -> dict[str, Figure | str]:
     pictures = pictures_of_test(model, sources)
     if sources.train and overrides(model, Task, "batch_pictures"):
         return {**model.batch_pictures(preflight.first_batch(sources.train, job.settings.seed)), **pictures}

@@ -3,19 +3,21 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch.utils.data as torch_data
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from samestep.compat.per_device import Joined
 from samestep.compat.samplers import LiveSampler, Resized, ShardedSampler
 from samestep.data.combine import Combination
-from samestep.data.loader import Loader, Supervisor
+from samestep.data.loader import Loader, Place
 from samestep.data.plan import Sampler
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import (
@@ -40,59 +42,36 @@ from samestep.resume.internals import trainers
 log = logging.getLogger(__name__)
 
 
-class ScriptLoader(Loader):
-    """To a script's hooks, `trainer.train_dataloader` still looks like what the script has passed."""
-
-    given: Any
-    # Lightning would save a loader that has a state.
-    hidden: tuple[str, ...] = ("given", "state_dict", "load_state_dict")
-
-    @property
-    def dataset(self) -> Any:
-        return self.given.dataset
-
-    @property
-    def batch_size(self) -> int | None:
-        return self.given.batch_size
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self.hidden:
-            raise AttributeError(name)
-        return getattr(self.given, name)
-
-    def overfit(self) -> None:
-        """For `overfit_batches`. Lightning would try to rebuild a loader in which it finds a sampler."""
-        self.repeat_first_epoch, self.hidden = True, (*self.hidden, "sampler")
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.given[key]
-
-
 @dataclass(frozen=True)
 class Conversion:
     devices: VirtualDevices
     ranks: Ranks  # the real ones, also where all but the first idle
     cuts: bool = True  # `use_distributed_sampler`
+    seed: int = 0
     cuts_again: bool = False  # for a stored run: see `TrainingState.cuts_parts_again`
     pads: bool = True  # whether an epoch has as many steps as under a `DistributedSampler`
+    model: nn.Module | None = None  # on which a stream may depend
     scale: Fraction | int = 1  # of each batch size, for a script that divides it by its real devices
+
+
+def global_seed() -> int:
+    """That of `seed_everything`, by which Lightning shuffles too."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def convert(
     loaders: Any,
     how: Conversion,
-    supervisor: Supervisor,
     mode: str,
     inner: str,
     training: bool = True,
     by_turn: dict[int, Any] | None = None,
-) -> ScriptLoader:
+) -> Loader:
     """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
 
     If the virtual devices may have different ones, `by_turn` has them for this rank's.
     """
-    seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by `seed_everything`; Lightning shuffles by it too
-    purpose = "train" if training else "evaluate"
+    seed, purpose = how.seed, "train" if training else "evaluate"
 
     def source(path: KeyPath, loader: Any) -> Source:
         if not by_turn:
@@ -101,24 +80,21 @@ def convert(
         return _by_device(name_of(path, purpose), own, how, seed)
 
     sources = mapped(loaders, source)
-    flat = [loader for _, loader in leaves(loaders)]
+    flat = [loader for _, loader in leaves(loaders) if is_plain(loader)] or [DataLoader([])]  # type: ignore[arg-type]
     busiest = max(flat, key=lambda loader: loader.num_workers)  # all sources share one set of workers
     options = {
         name: getattr(busiest, name) for name in ("multiprocessing_context", "prefetch_factor", "timeout")
     }
-    loader = ScriptLoader(
+    return Loader(
         Combination(sources, mode, inner, seed),
         (seed, purpose),
         how.devices,
-        supervisor,
         training,
         num_workers=busiest.num_workers,
         persistent=all(loader.persistent_workers for loader in flat if loader.num_workers),
         pin_memory=any(loader.pin_memory for loader in flat),
         worker_options={name: value for name, value in options.items() if value},
     )
-    loader.given = loaders
-    return loader
 
 
 def own_sampler(loader: Any) -> Any:
@@ -159,7 +135,10 @@ def _by_device(name: str, by_turn: dict[int, Any], how: Conversion, seed: int) -
 
 
 def _source(name: str, loader: Any, how: Conversion, seed: int) -> Source:
-    _require_plain(name, loader)
+    if not is_plain(loader):
+        return _of_whole_batches(name, loader, how, derive_seed(seed, name))
+    if hasattr(loader.dataset, "__len__"):
+        require_samples(f"The data set of {name!r}", loader.dataset)
     devices = how.devices
     dataset, order, seed = loader.dataset, own_sampler(loader), derive_seed(seed, name)
     collate, batches = loader.collate_fn, loader.batch_sampler
@@ -170,7 +149,8 @@ def _source(name: str, loader: Any, how: Conversion, seed: int) -> Source:
         collate = partial(_only_sample, collate)
     if is_stream(dataset):
         size, workers = max(1, int((loader.batch_size or 1) * how.scale)) * devices.count, loader.num_workers
-        return source(Unplanned(size_of(dataset), size, seed, loader.drop_last, workers=workers), collate)
+        order = Unplanned(size_of(dataset), size, seed, loader.drop_last, workers=workers)
+        return source(order, collate, in_place=_in_place(dataset, how.model, workers > 0))
     is_cut = type(batches) is torch_data.BatchSampler  # from a sampler of single keys
     if is_cut and how.scale != 1:
         batches = torch_data.BatchSampler(
@@ -197,17 +177,29 @@ def _source(name: str, loader: Any, how: Conversion, seed: int) -> Source:
     return source(live, collate, batches_per_step=1 if is_cut else devices.count)
 
 
-def _require_plain(name: str, loader: Any) -> None:
-    kind = type(loader)
-    if not isinstance(loader, DataLoader):
-        raise UserError(f"The loader {name!r} is a {kind.__name__}. Pass a torch DataLoader.")
-    if kind.__iter__ is not DataLoader.__iter__ and not kind.__iter__.__module__.startswith("torchdata."):
+def is_plain(loader: object) -> bool:
+    """Whether it is a `DataLoader` that does what its arguments say. Any other is read as it is."""
+    method = getattr(type(loader), "__iter__", DataLoader.__iter__)
+    is_torchs = method is DataLoader.__iter__ or getattr(method, "__module__", "").startswith("torchdata.")
+    return isinstance(loader, DataLoader) and is_torchs
+
+
+def _of_whole_batches(name: str, loader: Any, how: Conversion, seed: int) -> Source:
+    """Each virtual device takes the next one."""
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise UserError(
-            f"The loader {name!r} is a {kind.__name__}, whose own __iter__ would be passed over. Move that code to "
-            "its collate_fn or to on_after_batch_transfer, and pass a torch DataLoader."
+            f"The loader {name!r} is a {type(loader).__name__}. Pass a DataLoader, or any iterable."
         )
-    if hasattr(loader.dataset, "__len__"):
-        require_samples(f"The data set of {name!r}", loader.dataset)
+    in_place = _in_place(loader, how.model, has_workers=False, gives_batches=True)
+    order = Unplanned(size_of(loader), how.devices.count, seed)
+    return Source(name, loader, order, itemgetter(0), plain=True, in_place=in_place)
+
+
+def _in_place(stream: Any, model: nn.Module | None, has_workers: bool, gives_batches: bool = False) -> Any:
+    from samestep.streams.in_place import InPlace, depends_on
+
+    depends = model is not None and depends_on(model, stream, has_workers)
+    return InPlace(stream, model if depends else None, gives_batches) if depends or gives_batches else None
 
 
 def _is_torchs_own(order: Any, dataset: Any, world_sizes: tuple[int, ...]) -> bool:
@@ -262,17 +254,13 @@ class _Arguments(torch_data.Dataset[Any]):
         return 1
 
 
-class _EpochCounter(torch_data.SequentialSampler, Supervisor):
+class _EpochCounter(torch_data.SequentialSampler):
     """Lightning tells a loader the epoch through its sampler. Without Lightning, each pass is the next one."""
 
     epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-
-    def position(self) -> tuple[int, int]:
-        self.epoch += 1
-        return self.epoch - 1, 0
 
 
 class ConcatLoader(DataLoader[Any]):
@@ -285,6 +273,8 @@ class ConcatLoader(DataLoader[Any]):
     [([0, 1], 'a'), ([2], 'a'), ([0, 1], 'b')]
     """
 
+    is_machinery = True
+
     def __init__(self, loaders: Any = None, mode: str = "min_size", **from_lightning: Any) -> None:
         # With sampler replacement on, Lightning builds each DataLoader again, with its old data set and a
         # DistributedSampler. That sampler is how this one learns that it should split its batches.
@@ -294,22 +284,23 @@ class ConcatLoader(DataLoader[Any]):
         self.loaders, self.mode = arguments.loaders, arguments.mode
         if not isinstance(self.loaders, dict | list | tuple):
             raise UserError(f"ConcatLoader takes a dict of DataLoaders, not a {type(self.loaders).__name__}.")
-        epochs = _EpochCounter(arguments)
+        self._epochs = _EpochCounter(arguments)
         self._loader = convert(
             self.loaders,
-            Conversion(VirtualDevices(ranks, ranks.world_size), ranks),
-            epochs,
+            Conversion(VirtualDevices(ranks, ranks.world_size), ranks, seed=global_seed()),
             "concat",
             self.mode,
         )
         self._predicting = trainers.is_for_prediction(given)
         workers = self._loader.num_workers or 0
-        super().__init__(dataset=arguments, batch_size=None, sampler=epochs, num_workers=workers)
+        super().__init__(dataset=arguments, batch_size=None, sampler=self._epochs, num_workers=workers)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._loader.start = Place(self._epochs.epoch)
+        self._epochs.epoch += 1
         for batch in self._loader:
             if not (self._predicting and all(rows.placeholder for rows in self._loader.step.rows.values())):
                 yield batch

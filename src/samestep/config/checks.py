@@ -13,7 +13,6 @@ RESERVED = {
     "strategy": "Several devices always use DDP: set trainer.devices.",
     "logger": "Use logger=.",
     "callbacks": "Use callbacks=.",
-    "plugins": "Add them in samestep/build/trainer.py.",
     "enable_checkpointing": "A run saves as resume= says. For more files, add a ModelCheckpoint to callbacks.",
     "default_root_dir": "Use run.dir.",
     "fast_dev_run": "Use debug=batch.",

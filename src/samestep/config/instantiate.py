@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 from hydra.utils import get_object
+from lightning_utilities.core.apply_func import apply_to_collection
+from omegaconf import OmegaConf
 
 from samestep.config.nodes import Config
 from samestep.errors import UserError
@@ -58,6 +60,8 @@ class Instantiate:
         positional = node.get("_args_", [])
         if node.get("_recursive_", True):
             positional, arguments = self._nested(key, positional), self._nested(key, arguments)
+        if _expects_hydras(make) and node.get("_convert_", "none") == "none":
+            arguments = {name: _as_config(value) for name, value in arguments.items()}
         if node.get("_partial_"):
             return partial(make, *positional, **arguments)
 
@@ -106,6 +110,19 @@ class Instantiate:
         missing = [f"{key}.{name}" for name, p in named.items() if p.default is p.empty and name not in given]
         if missing:
             raise MissingArgument(f"{target_name} needs {', '.join(missing)}.")
+
+
+def _expects_hydras(make: Callable[..., Any]) -> bool:
+    """A `LightningModule` or `LightningDataModule` that was written for Hydra reads a nested dict as `cfg.lr`."""
+    bases = {base.__name__ for base in getattr(make, "__mro__", ())}
+    return bool(bases & {"LightningModule", "LightningDataModule"}) and "Task" not in bases
+
+
+def _as_config(value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    literal = apply_to_collection(value, str, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+    return OmegaConf.create(literal, flags={"allow_objects": True})
 
 
 def instantiate(key: str, node: Mapping[str, Any], **offered: Any) -> Any:

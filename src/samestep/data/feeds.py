@@ -223,7 +223,7 @@ class StreamFeed(Feed):
         self.lane, self._is_tried_out = Lane(0, sizes, self.settings.seed, 0, bad_share), False
         # A lane stays in one worker, so more workers would have nothing to do.
         lanes = self.groups * len(self._own)
-        loading.num_workers = min(loading.num_workers, lanes)
+        loading.num_workers = 0 if source.in_place else min(loading.num_workers, lanes)
         if loading.num_workers:
             ahead = 2 * math.ceil(lanes / loading.num_workers)
             loading.options = {"prefetch_factor": ahead} | loading.options
@@ -235,6 +235,8 @@ class StreamFeed(Feed):
         dataset, name = self.source.dataset, self.source.name
 
         def try_out() -> tuple[bool, Any, str]:
+            if self.source.in_place:
+                return False, 0, ""
             if is_plain_stream(dataset):
                 return True, dataset.fingerprint, ""
             return Iterable(dataset, self.source.init_worker, self.settings.workers).try_out(self.lane)
@@ -266,6 +268,13 @@ class StreamFeed(Feed):
                 yield from [LaneRequest(lane, drop_last) for lane in lanes] + idle
 
         yield from self.loading.load(requests())
+
+    def _check(self, pieces: dict[int, Piece]) -> None:
+        if len({piece.of_all for piece in pieces.values()} - {None}) > 1:
+            raise UserError(
+                f"The ranks' copies of {self.source.name!r} give different samples. Give all ranks the whole of it, "
+                "which samestep then splits, and seed any generator that it keeps for itself."
+            )
 
     def _other_samples(self) -> str:
         if is_plain_stream(self.source.dataset):

@@ -90,16 +90,3 @@ def copy_layer_versions(state_dict: Any, copy: OrderedDict[Any, Any]) -> None:
     """A state dict carries each layer's version as an attribute, by which BatchNorm and others read it."""
     if hasattr(state_dict, "_metadata"):
         copy._metadata = state_dict._metadata  # type: ignore[attr-defined]
-
-
-def loaders_of(trainer: Any, kind: str) -> Any:
-    """Our own, nested as Lightning has them, or None. `kind` is "train", "val", "test" or "predict"."""
-    loops = {
-        "train": [trainer.fit_loop],
-        "val": [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop],
-        "test": [trainer.test_loop],
-        "predict": [trainer.predict_loop],
-    }[kind]
-    return next(
-        (each._combined_loader.iterables for each in loops if each._combined_loader is not None), None
-    )

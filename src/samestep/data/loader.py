@@ -1,10 +1,11 @@
 """The loader: it follows the plans, and yields this rank's rows of each global batch."""
 
-import logging
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,31 +27,18 @@ from samestep.elastic.seeding import Key, reseed
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
 
-log = logging.getLogger(__name__)
+Loaded = tuple[Step, list[dict[str, Any]]]  # with the batch of each of the rank's turns, by source
 
 
-class Supervisor:
-    """Tells a loader where to start, and may stop it between batches. `ExactResume` is one that saves first."""
+@dataclass(frozen=True)
+class Place:
+    """Where a pass over the data starts."""
 
-    def position(self) -> tuple[int, int]:
-        """The (epoch, batch) at which the next pass over the training data starts."""
-        return 0, 0
-
-    def cursors(self) -> dict[str, Any]:
-        """Where any streams stand there: `Step.cursors` of the batch before."""
-        return {}
-
-    def cannot_wait(self) -> bool:
-        """Whether to give up a batch that the workers have not delivered. `before_batch` must then raise."""
-        return bool(signals.requested())
-
-    def before_batch(self, loader: "Loader", step: Step) -> None:
-        """Called just before a loaded batch is yielded. The model has then finished with the batch before."""
-        signals.raise_if_requested()
-        if fatal := [sample for sample in step.bad if sample.substitute is None]:
-            raise UserError(f"Cannot load {fatal[0]}")
-        for record in step.bad if not loader.training else ():
-            log.warning(f"Skipping {record}")
+    epoch: int = 0
+    batch: int = 0
+    cursors: dict[str, Any] = field(
+        default_factory=dict
+    )  # of any streams: `Step.cursors` of the batch before
 
 
 @dataclass
@@ -60,7 +48,7 @@ class _Fetcher(Dataset[Any]):
     sources: dict[str, Source]
     replace: bool
 
-    def __getitem__(self, step: Step) -> tuple[Step, list[dict[str, Any]]]:
+    def __getitem__(self, step: Step) -> Loaded:
         batches: list[dict[str, Any]] = []
         for turn in step.turns:
             batches.append({})
@@ -96,11 +84,12 @@ class Loader:
     the rank has several, `batches` holds them all, and the strategy lets each take its turn.
     """
 
+    is_machinery = True
+
     combination: Combination
     key: Key  # from which all its random numbers follow
     devices: VirtualDevices = field(default_factory=VirtualDevices)
-    supervisor: Supervisor = field(default_factory=Supervisor)
-    training: bool = True  # an evaluation always starts at its first batch
+    training: bool = True
     num_workers: int | None = None
     replace_bad: bool = False
     pin_memory: bool = False
@@ -114,6 +103,9 @@ class Loader:
             in_memory = all(hook(source.dataset, "in_memory") for source in sources)
             self.num_workers = 0 if in_memory else min(8, cores_per_rank() - 1)
         self.pin_memory = self.pin_memory and torch.cuda.is_available()
+        self.start = Place()  # of the next `iter`
+        # Whether to give up a batch that the workers have not delivered.
+        self.cannot_wait: Callable[[], object] = signals.requested
         self.step: Step
         self.batches: list[Any] = []
         # Whether to leave some devices out of a short batch, so that none has a single row.
@@ -172,6 +164,23 @@ class Loader:
         for epoch in epochs if any(source.remembers for source in self.combination.sources) else ():
             self.plan_epoch(epoch)
 
+    def read_again(self, epochs: range, batches: int | None) -> None:
+        """Likewise, read so many batches of each, for as long as a pass leaves its mark on the user's loader."""
+        readers = [each.in_place for each in self.combination.sources if each.in_place]
+        for epoch in epochs if readers and not self.reads_the_model else ():
+            deque(islice(self.load(Place(epoch)), batches), maxlen=0)
+            if not any(self.devices.ranks.all_gather(any(each.goes_on() for each in readers))):
+                return
+
+    @property
+    def reads_the_model(self) -> bool:
+        return any(each.in_place and each.in_place.model is not None for each in self.combination.sources)
+
+    def changed_under_it(self) -> str:
+        """Something of the model's that this pass has read, and that has changed since, or nothing."""
+        readers = [each.in_place for each in self.combination.sources if each.in_place]
+        return next(filter(None, (each.changed() for each in readers if each.model is not None)), "")
+
     def __len__(self) -> int:
         """Raises `TypeError` if a stream has no length. An evaluation's has none, or Lightning would stop there."""
         if self._streamed and not self.training:
@@ -182,23 +191,48 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, so that the position is read at the first `next`: Lightning calls `iter` too early.
-        epoch, start = self.supervisor.position() if self.training else (0, 0)
-        self.plan_epoch(epoch)
-        pulse.beat()
-        for step, batches in self._loaded(epoch, start):
-            pulse.beat()
-            self.step = step
-            self.supervisor.before_batch(self, step)
-            self._hold(step, batches)
-            self._pass = this = object()
+        """For use without a Trainer, whose loops call `load` and `hold` themselves."""
+        for step, batches in self.load(self.start):
+            signals.raise_if_requested()
+            if step.error:
+                raise step.error
+            if fatal := [sample for sample in step.bad if sample.substitute is None]:
+                raise UserError(f"Cannot load {fatal[0]}")
+            self.hold(step, batches)
             try:
                 yield self.batches[0]
             finally:
-                if self._pass is this:  # an abandoned pass ends only when it is garbage-collected
+                if self.step is step:  # an abandoned pass ends only when it is garbage-collected
                     self.end_step()
 
-    def _hold(self, step: Step, batches: list[dict[str, Any]]) -> None:
+    def load(self, start: Place) -> Generator[Loaded, None, None]:
+        """One pass. A batch that does not come is a step with an `error`, so that all ranks can still save."""
+        epoch, batch = start.epoch, start.batch
+        self.plan_epoch(epoch)
+        pulse.beat()
+        try:
+            if self._streamed:
+                loading = self._streamed.steps(0 if self.repeat_first_epoch else epoch, batch, start.cursors)
+            else:
+                loading = self._loading.load(self.steps(epoch, batch))
+            for step, batches in loading:
+                pulse.beat()
+                step.epoch = epoch
+                yield step, batches
+                batch += 1
+        except Exception as error:
+            for each in self._loadings:
+                each.close(at_once=True)
+            if self._streamed and not self._streamed.is_known_to_all(error):
+                raise
+            unknown = Step(epoch, batch, 0, 0, self.devices.own.start, 0, {})
+            if missing := unknown if self._streamed else next(self.steps(epoch, batch), None):
+                missing.error = error
+                yield missing, []
+            raise
+
+    def hold(self, step: Step, batches: list[dict[str, Any]]) -> None:
+        """Make this step the current one."""
         self.batches = [self.combination.assemble(step.entry, own) for own in batches]
         if self.training and not (self.devices.is_single and self.combination.sources[0].plain):
             # For None, Lightning would skip the step on this rank, and the others would wait for it.
@@ -217,7 +251,7 @@ class Loader:
             or any(each.by_device and each.batches_per_step > 1 for each in sources)
         ):
             return False
-        self._hold(*self._fetcher[next(self.steps(step.epoch, step.batch, even=True))])
+        self.hold(*self._fetcher[next(self.steps(step.epoch, step.batch, even=True))])
         return True
 
     def begin_turn(self, step: Step) -> None:
@@ -271,33 +305,9 @@ class Loader:
                         step.keys[name] = keys
             yield first
 
-    def _load(self, epoch: int, start: int) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
-        if not self._streamed:
-            return self._loading.load(self.steps(epoch, start))
-        cursors = self.supervisor.cursors() if self.training else {}
-        return self._streamed.steps(0 if self.repeat_first_epoch else epoch, start, cursors)
-
     def _while_waiting(self) -> None:
-        if self.supervisor.cannot_wait():
+        if self.cannot_wait():
             raise _GivenUp
-
-    def _loaded(self, epoch: int, start: int) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
-        """If a batch does not come, the supervisor learns of that in its place. Then all ranks can still save."""
-        try:
-            for loaded in self._load(epoch, start):
-                loaded[0].epoch = epoch
-                yield loaded
-                start += 1
-        except Exception as error:
-            for loading in self._loadings:
-                loading.close(at_once=True)
-            if self._streamed and not self._streamed.is_known_to_all(error):
-                raise
-            unknown = [Step(epoch, start, 0, 0, self.devices.own.start, 0, {})]
-            if step := next(iter(unknown) if self._streamed else self.steps(epoch, start), None):
-                step.is_missing = True
-                self.supervisor.before_batch(self, step)
-            raise
 
     def close(self) -> None:
         for loading in self._loadings:

@@ -1,17 +1,23 @@
 """The datamodule, which gives Lightning a `Loader` for each of a run's sources."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
 
 from samestep.data.combine import Combination
-from samestep.data.loader import Loader, Supervisor
+from samestep.data.loader import Loader
 from samestep.data.source import Source
-from samestep.data.splits import hook, unwrapped
-from samestep.elastic.ranks import Ranks
+from samestep.data.splits import Data, hook, unwrapped
 from samestep.elastic.virtual import VirtualDevices
+
+
+@dataclass
+class OfDataModule(Data):
+    """What a run has read if `dataset._target_` is a `LightningDataModule`. Its splits show only in a fit."""
+
+    datamodule: LightningDataModule | None = None
 
 
 @dataclass
@@ -21,6 +27,7 @@ class Sources:
     train: Combination | None = None
     val: list[Source] = field(default_factory=list)
     test: list[Source] = field(default_factory=list)
+    datamodule: LightningDataModule | None = None  # the user's, in place of all these
 
     def all(self) -> list[Source]:
         return [*(self.train.sources if self.train else []), *self.val, *self.test]
@@ -33,77 +40,53 @@ class Sources:
 
 
 class DataModule(LightningDataModule):
-    """Its loaders cut each batch for `devices`. By default each of the Trainer's ranks is one.
+    """Its loaders cut each batch for `devices`. `reload(epoch)` gives the sources of a later epoch's loaders."""
 
-    `reload(epoch)` gives the sources when Lightning asks for loaders in a later epoch.
-    """
+    is_machinery = True
 
     def __init__(
         self,
         sources: Sources,
-        supervisor: Supervisor,
         seed: int = 0,
-        devices: VirtualDevices | None = None,
+        devices: VirtualDevices = VirtualDevices(),
         num_workers: int | None = None,
         replace_bad: bool = False,
         reload: Callable[[int], Sources] | None = None,
         pin_memory: bool = True,
     ) -> None:
         super().__init__()
-        self.sources, self.supervisor, self.seed = sources, supervisor, seed
-        self.devices, self.num_workers, self.replace_bad = devices, num_workers, replace_bad
+        self.sources, self.seed, self.devices = sources, seed, devices
+        self.num_workers, self.replace_bad = num_workers, replace_bad
         self.reload, self.pin_memory = reload, pin_memory
-        self._loaders: list[Loader] = []
 
-    def _sources_now(self, training: bool) -> Sources:
+    def _sources_now(self) -> Sources:
         trainer: Any = self.trainer
-        if not (self.reload and trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch):
-            return self.sources
-        for loader in [each for each in self._loaders if each.training == training]:
-            self._loaders.remove(loader)
-            loader.close()
-        return self.reload(trainer.current_epoch)
+        if self.reload and trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch:
+            return self.reload(trainer.current_epoch)
+        return self.sources
 
     def train_dataloader(self) -> Loader:
-        combination = self._sources_now(training=True).train
+        combination = self._sources_now().train
         assert combination is not None
         return self._loader(combination, training=True)
 
     def val_dataloader(self) -> list[Loader]:
-        sources = self._sources_now(training=False).val
-        return [self._loader(Combination(source), training=False) for source in sources]
+        return [self._loader(Combination(source), training=False) for source in self._sources_now().val]
 
     def test_dataloader(self) -> list[Loader]:
         return [self._loader(Combination(source), training=False) for source in self.sources.test]
 
-    def predict_dataloader(self) -> list[Loader]:
-        """Prediction takes no turns."""
-        return [
-            self._loader(Combination(source), training=False, turns=False) for source in self.sources.test
-        ]
+    predict_dataloader = test_dataloader
 
-    def teardown(self, stage: str = "") -> None:
-        while self._loaders:
-            self._loaders.pop().close()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown()
-
-    def _loader(self, combination: Combination, training: bool, turns: bool = True) -> Loader:
+    def _loader(self, combination: Combination, training: bool) -> Loader:
         trainer: Any = self.trainer
-        devices = self.devices or VirtualDevices(
-            Ranks(trainer.global_rank, trainer.world_size), trainer.world_size
-        )
-        loader = Loader(
+        return Loader(
             combination,
             (self.seed, "train" if training else "evaluate"),
-            devices if turns else replace(devices, count=devices.ranks.world_size),
-            self.supervisor,
+            self.devices,
             training,
             self.num_workers,
             replace_bad=self.replace_bad and (training or combination.is_streamed),
             pin_memory=self.pin_memory and trainer.strategy.root_device.type == "cuda",
             repeat_first_epoch=training and bool(trainer.overfit_batches),
         )
-        self._loaders.append(loader)
-        return loader

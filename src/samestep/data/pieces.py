@@ -29,6 +29,7 @@ class Piece:
     origins: list[tuple[str, int]] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     note: str = ""
+    of_all: int | None = None  # see `Read`
     error: RunError | None = None  # a worker's exception would arrive with its traceback in the message
 
 
@@ -93,7 +94,8 @@ class Pieces(Dataset[Any]):
             return Piece(cursor=read.cursor if bad else None, bad=bad), None
         reseed(lane.seed, lane.turn, "collate", lane.number, read.checksum or 0)
         checksum = None if is_live(source.dataset) else read.checksum
-        piece = Piece(len(read.samples), read.cursor, checksum, origins=read.origins, bad=bad, note=read.note)
+        piece = Piece(read.rows or len(read.samples), read.cursor, checksum, origins=read.origins, bad=bad)
+        piece.note, piece.of_all = read.note, read.of_all
         return piece, source.collate(read.samples)
 
     def _open(self, lane: Lane, cursor: Any, checksum: int | None) -> Iterator[Read]:
@@ -102,4 +104,6 @@ class Pieces(Dataset[Any]):
         if is_plain_stream(self.source.dataset):
             return self.source.dataset.read(lane, cursor)
         check = (get_worker_info() is None and self.while_replaying) or (lambda: None)
+        if self.source.in_place:
+            return self.source.in_place.read(lane, cursor, check)
         return Iterable(self.source.dataset, self.source.init_worker).read(lane, cursor, checksum, check)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
@@ -12,7 +12,9 @@ from samestep.data.samplers import SequentialSampler
 from samestep.data.splits import hook
 from samestep.digests import digest
 from samestep.errors import UserError
-from samestep.streams.copies import whole_length
+
+if TYPE_CHECKING:
+    from samestep.streams.in_place import InPlace
 
 KeyPath = tuple[Any, ...]  # the keys that lead to a leaf of nested dicts and lists
 
@@ -39,6 +41,8 @@ class Unplanned(Sampler):
 
 @dataclass(eq=False)
 class Source:
+    is_machinery = True
+
     name: str
     dataset: Any
     sampler: Sampler
@@ -51,6 +55,7 @@ class Source:
     plain: bool = False  # whether it is a DataLoader's, whose keys and samples only its own code can judge
     in_batches: bool = False  # whether to load through the data set's `__getitems__`, if it has one
     init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
+    in_place: "InPlace | None" = None  # the reader of a stream that cannot be copied
     by_device: dict[int, "Source"] = field(
         default_factory=dict
     )  # where each virtual device loads from its own
@@ -64,7 +69,12 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         """For a worker that is spawned. It only loads, and a sampler may hold what cannot be pickled."""
-        return vars(self) | {"sampler": SequentialSampler(1, 1), "remake": None, "plans": {}}
+        return vars(self) | {
+            "sampler": SequentialSampler(1, 1),
+            "remake": None,
+            "in_place": None,
+            "plans": {},
+        }
 
     def __len__(self) -> int:
         return math.ceil(self._batches / self.batches_per_step)
@@ -123,7 +133,11 @@ def in_order(dataset: Any, batch_size: int, **of_a_stream: Any) -> Sampler:
 def size_of(dataset: Any) -> int:
     """Its length, or 0 if it has none."""
     try:
-        return whole_length(dataset) if is_stream(dataset) else len(dataset)
+        if not is_stream(dataset):
+            return len(dataset)
+        from samestep.streams.copies import whole_length
+
+        return whole_length(dataset)
     except (TypeError, NotImplementedError):
         return 0
 

@@ -25,6 +25,8 @@ class Data:
     20
     """
 
+    is_machinery = True
+
     train: Any
     val: Any = None
     test: Any = None

@@ -29,7 +29,7 @@ class Step:
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # where a data set's keys are no numbers
     emptied: set[str] = field(default_factory=set)  # the sources of which `collate` has left no sample
     bad: list[BadSample] = field(default_factory=list)  # of all the rank's turns
-    is_missing: bool = False  # whether loading has failed or was given up
+    error: Exception | None = None  # if loading has failed or was given up
     later: list["Step"] = field(default_factory=list)  # in a rank's first step: its other virtual devices
     # Only where a source is a stream, and in a rank's first step:
     cursors: dict[str, Any] = field(default_factory=dict)  # from which the loader goes on after this batch

@@ -73,6 +73,8 @@ class Groups:
 class VirtualGroup(_ProcessGroup):
     """Its methods are those that torch calls. Compiled code tells the devices apart by having a group for each."""
 
+    is_machinery = True
+
     def __init__(self, groups: Groups, rank: int) -> None:
         super().__init__(rank, groups.devices.count)
         self.groups, self._rank = groups, rank

@@ -34,6 +34,8 @@ class Rows:
     collectives as the others. `mean`, `gather` and evaluation leave it out.
     """
 
+    is_machinery = True
+
     key: Key
     start: int
     stop: int

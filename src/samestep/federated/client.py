@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningDataModule, Trainer
 from torch import Tensor
 
 from samestep import pulse, schedules
@@ -23,7 +23,7 @@ from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_s
 from samestep.build.trainer import build_callbacks, build_trainer
 from samestep.config.job import Job
 from samestep.config.nodes import Config
-from samestep.data.module import DataModule, Sources
+from samestep.data.module import Sources
 from samestep.data.splits import Data
 from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
@@ -33,10 +33,10 @@ from samestep.files import delete, set_aside, write_json
 from samestep.reporting.history import History
 from samestep.resume import archives, loading, store
 from samestep.resume.losses import has_loss_scale
-from samestep.resume.prologue import Prologue
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import identifying_settings, short_digest
 from samestep.task import LossFunction
+from samestep.trainer.trainer import Options
 
 log = logging.getLogger(__name__)
 
@@ -138,10 +138,13 @@ class Client:
         max_steps, this_round = self.job.settings.trainer.max_steps, _Round(before, (number - 1) * epochs)
         steps_left = max(max_steps - before.steps, 1) if max_steps > 0 else -1
         callbacks = [this_round, *build_callbacks(self.job)]
-        trainer = self._trainer(callbacks, max_epochs=epochs, max_steps=steps_left, limit_val_batches=0)
+        earlier = Options(earlier_epochs=this_round.earlier_epochs, earlier_steps=before.steps)
+        trainer = self._trainer(
+            earlier, callbacks, max_epochs=epochs, max_steps=steps_left, limit_val_batches=0
+        )
         self._anchor = {k: v.detach().clone() for k, v in self.model.named_parameters() if k in self._shared}
         sources = Sources(training_sources(self.job, self.data.train))
-        trainer.fit(self.model, datamodule=self._datamodule(sources, this_round))
+        trainer.fit(self.model, datamodule=self._datamodule(sources))
 
         weights, loss = self.model.state_dict(), float(this_round.loss_sum / this_round.rows)
         if not (math.isfinite(loss) and all(value.isfinite().all() for value in weights.values())):
@@ -195,22 +198,25 @@ class Client:
     def _path(self, request: Message, number: int) -> Path:
         return self.folder(request.info["study"]) / f"round-{number:d}.ckpt"
 
-    def _trainer(self, callbacks: list[Callback], **options: Any) -> Trainer:
+    def _trainer(self, options: Options, callbacks: list[Callback], **settings: Any) -> Trainer:
         # A user's callback may ask for a logger, and this one writes nothing.
-        return build_trainer(self.job.changed(trainer=options), callbacks, [History()], alone=True)
+        return build_trainer(
+            self.job.changed(trainer=settings), self.model, options, callbacks, [History()], alone=True
+        )
 
-    def _datamodule(self, sources: Sources, prologue: Prologue) -> DataModule:
+    def _datamodule(self, sources: Sources) -> LightningDataModule:
         sources.prepare()
-        return build_datamodule(self.job, sources, prologue, VirtualDevices())
+        return build_datamodule(self.job, sources, VirtualDevices())
 
     def _sums(self, split: str) -> Tensors:
         """The rows of `evaluate` added up to one, which is all that the server learns of the samples."""
         dataset, limit = getattr(self.data, split), self.job.cfg["trainer"][f"limit_{split}_batches"]
         if dataset is None or limit == 0:
             return {}
-        prologue = Prologue()
-        datamodule = self._datamodule(Sources(test=evaluation_sources(self.job, "test", dataset)), prologue)
-        batches: Any = self._trainer([prologue], limit_predict_batches=limit).predict(self.model, datamodule)
+        datamodule = self._datamodule(Sources(test=evaluation_sources(self.job, "test", dataset)))
+        batches: Any = self._trainer(Options(), [], limit_predict_batches=limit).predict(
+            self.model, datamodule
+        )
         names = [name for name in batches[0] if name != "index"]
         return {name: torch.cat([rows[name] for rows in batches]).sum(0, keepdim=True) for name in names}
 
@@ -236,16 +242,16 @@ def scores_or_nothing(score: Callable[[Tensors], dict[str, float]], sums: Tensor
         return {}
 
 
-class _Round(Prologue):
+class _Round(Callback):
     """Makes a new fit go on from the client's last round as central training would, and adds up its loss."""
 
+    only_observes = True
+
     def __init__(self, before: PrivateState, earlier_epochs: int) -> None:
-        super().__init__(earlier_epochs, before.steps)
-        self.before, self.rows, self.lr = before, 0, 0.0
+        self.before, self.earlier_epochs, self.rows, self.lr = before, earlier_epochs, 0, 0.0
         self.loss_sum: Any = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        super().on_train_start(trainer, pl_module)
         optimizer = trainer.optimizers[0]
         optimizer.load_state_dict(optimizer.state_dict() | {"state": self.before.optimizer})
         if self.before.loss_scale:  # or each round would skip its first steps to find the scale again

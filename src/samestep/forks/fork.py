@@ -12,18 +12,16 @@ from typing import Any
 
 from samestep.build.model import Description
 from samestep.build.trainer import build_callbacks
-from samestep.callbacks import Finetuning
 from samestep.config.job import Job
 from samestep.data.module import Sources
 from samestep.errors import UserError
-from samestep.forks import objects, rates
+from samestep.forks import objects, own_optimizers, rates
 from samestep.forks.changes import CannotApply, Change, changes_since
 from samestep.lightnings import PACKAGES, has_hook
 from samestep.remote.urls import shown
 from samestep.resume.replay import hooks_on_data
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.runs.identity import UNSET, Identity, neutral
-from samestep.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +53,7 @@ _SCORED_DIFFERENTLY = ("model", "dataset", "trainer.limit_val_batches", "trainer
 class Fork:
     job: Job
     identity: Identity
-    model: Task
+    model: Any  # a `LightningModule`
     facts: dict[str, Any]  # those that the model has taken
     sources: Sources
 
@@ -107,6 +105,7 @@ class Fork:
         if parent["callbacks"].pop("Pruning", {}).get("pruned"):  # the fork is no trial of that search
             parent[KEY]["stopping"] = False
         rates.retune(self.job, self.model, self.sources, changes, parent)
+        own_optimizers.retune(self.job, changes, parent)
         for change in changes:
             if change.group == "callbacks" or change.key == "best.patience":
                 objects.retune_callbacks(self.job, change, parent)
@@ -125,6 +124,8 @@ class Fork:
             raise CannotApply(change, "the layers that are frozen would stay so")
         if change.key == "virtual_devices" and self.sources.train and self.sources.train.is_streamed:
             raise CannotApply(change, "a stream keeps its number of lanes")
+        if change.key == "virtual_devices" and self.sources.datamodule:
+            raise CannotApply(change, "a datamodule's batch size counts per device")
         if change.key == "resume.skip_steps":
             _check_skipped(self.job, change, saved, state)
         if change.group == "dataset":
@@ -203,11 +204,8 @@ def _warn_of_hooks(job: Job, changes: list[Change], state: TrainingState) -> Non
             f"has computed them from {' or '.join(keys)}, they keep the parent's value until it sets them again."
         )
     if any(key.startswith("callbacks") for key in keys) and state.position.phase != "epoch":
-        for each in (
-            each
-            for each in callbacks
-            if isinstance(each, Finetuning) or has_hook(each, "on_train_epoch_start")
-        ):
+        acting = [each for each in callbacks if not getattr(each, "only_observes", False)]
+        for each in (each for each in acting if has_hook(each, "on_train_epoch_start")):
             log.warning(
                 f"Epoch {state.position.epoch} has begun already, so what {type(each).__name__} does at an epoch's "
                 "start changes only from the next one."

@@ -52,29 +52,17 @@ def check_model(job: Job, model: Task, change: Change, checkpoint: Checkpoint) -
         for each in (earlier, model)
     ]
     _require_unsaved(change, checkpoint, *layers)
-    if differs(*(_optimizer_setup(job, each, change) for each in (earlier, model))):
+    if not overrides(model, Task, "configure_optimizers") and differs(
+        _groups(job, earlier), _groups(job, model)
+    ):
         raise CannotApply(
             change, "it decides how the optimiser is set up, and that comes from the checkpoint"
         )
 
 
-def _optimizer_setup(job: Job, model: Task, change: Change) -> Any:
-    """What a resume would overwrite of it."""
-
-    def described(value: Any) -> Any:
-        if hasattr(value, "state_dict"):
-            return value.state_dict()
-        if isinstance(value, dict):
-            return {key: len(each) if key == "params" else described(each) for key, each in value.items()}
-        return list(map(described, value)) if isinstance(value, list | tuple) else value
-
-    if not overrides(model, Task, "configure_optimizers"):
-        groups = model.parameter_groups(job.settings.optimizer.lr, job.settings.optimizer.weight_decay)
-        return described([group | {"params": list(group["params"])} for group in groups])
-    try:
-        return described(model.configure_optimizers())
-    except RuntimeError:  # it asks the Trainer, which does not exist yet
-        raise CannotApply(change, "it may decide what configure_optimizers builds") from None
+def _groups(job: Job, model: Task) -> list[dict[str, Any]]:
+    groups = model.parameter_groups(job.settings.optimizer.lr, job.settings.optimizer.weight_decay)
+    return [group | {"params": len(list(group["params"]))} for group in groups]
 
 
 def _require_unsaved(

@@ -22,11 +22,11 @@ from samestep.data.module import Sources
 from samestep.forks.changes import CannotApply, Change
 from samestep.hooks import overrides
 from samestep.resume.averages import swa_state
-from samestep.resume.restart import planned_by_length
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.runs.identity import RAISABLE
 from samestep.task import Task
+from samestep.trainer.restart import planned_by_length
 
 Group = dict[str, Any]
 
@@ -47,6 +47,8 @@ def retune(job: Job, model: Task, sources: Sources, changes: list[Change], check
         return
     if not (all_changes := of_options + of_schedule + of_length):
         return
+    if not sources.train:
+        raise CannotApply(all_changes[0], "a datamodule's epoch has no length before the fit")
     optimizers, before = _optimizers(job, model), job
     fresh, saved = (
         _groups(optimizers),
@@ -62,7 +64,6 @@ def retune(job: Job, model: Task, sources: Sources, changes: list[Change], check
     rates = [change for change in of_options if change.key.endswith(".lr")]
     renewed: list[str] = []
     if rates or of_schedule or of_length:
-        assert sources.train
         steps_per_epoch = steps_of(
             job.settings.trainer, batches_per_epoch(job.settings.trainer, sources.train.length)
         )
@@ -70,7 +71,9 @@ def retune(job: Job, model: Task, sources: Sources, changes: list[Change], check
             now["lr"] / first["lr"] if first["lr"] else 1 for now, first in zip(saved, earlier, strict=True)
         ]
         bases = [group["lr"] for group in fresh]
-        has_plateaued = _reschedule(job, optimizers, steps_per_epoch, checkpoint, is_same=not of_schedule)
+        has_plateaued = _reschedule(
+            job, optimizers, steps_per_epoch, checkpoint, not of_schedule, model.automatic_optimization
+        )
         for group, base, factor in zip(fresh, bases, factors, strict=True):
             if rates and group.get("initial_lr", base) != base:
                 raise CannotApply(rates[0], "the scheduler has rates of its own")
@@ -114,7 +117,12 @@ def _require_an_effect(change: Change, fresh: list[Group], earlier: list[Group])
 
 
 def _reschedule(
-    job: Job, optimizers: list[Optimizer], steps_per_epoch: int | None, checkpoint: Checkpoint, is_same: bool
+    job: Job,
+    optimizers: list[Optimizer],
+    steps_per_epoch: int | None,
+    checkpoint: Checkpoint,
+    is_same: bool,
+    is_automatic: bool,
 ) -> bool:
     """Bring new schedulers, and with them the rates, to the checkpoint. True if it goes on with a plateau's counts."""
     earlier, checkpoint["lr_schedulers"], has_plateaued = checkpoint["lr_schedulers"], [], False
@@ -125,15 +133,19 @@ def _reschedule(
             has_plateaued = "num_bad_epochs" in saved
             counters = {name: saved[name] for name in _PLATEAU_COUNTERS if has_plateaued}
         else:
-            ticks = _ticks(TrainingState.of(checkpoint), schedule["interval"])
+            ticks = _ticks(TrainingState.of(checkpoint), schedule["interval"], is_automatic)
             with blaming_config("scheduler", job.cfg["scheduler"]):
                 schedules.advance(scheduler, saved.get("last_epoch", ticks) if is_same else ticks)
         checkpoint["lr_schedulers"].append(plain(scheduler.state_dict() | counters))
     return has_plateaued
 
 
-def _ticks(state: TrainingState, interval: str) -> int:
+def _ticks(state: TrainingState, interval: str, is_automatic: bool) -> int:
     """Lightning moves a schedule by epochs with the last batch, ahead of the validation."""
     at = state.position
     assert at
-    return at.step if interval == "step" else at.epoch + (at.batch == state.batches and at.batch > 0)
+    return (
+        at.step
+        if interval == "step"
+        else at.epoch + (is_automatic and at.batch == state.batches and at.batch > 0)
+    )

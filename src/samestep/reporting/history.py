@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 import numpy as np
 from pytorch_lightning.loggers import Logger
+from pytorch_lightning.loggers.logger import DummyLogger
 
 from samestep.files import atomic_write, held, require_to_hold, set_aside
 from samestep.reporting import salvage
@@ -73,7 +74,9 @@ class History(Logger):
         unwritten = unwritten or {"rows": [], "step": 0}
         self._rows = {row["step"]: dict(row) for row in unwritten["rows"]}
         self.step, self._accumulated = unwritten["step"], list(unwritten.get("accumulated", []))
-        first = min(self._rows, default=self.step)
+        first = min(
+            *self._rows, self.step, unwritten.get("written", self.step)
+        )  # a batch may take several steps
         self._rewrite(first, unwritten.get("columns", self._columns))
         salvage.cut_trace(trace_path, (epoch, batch))
         if self.tracing:
@@ -107,7 +110,8 @@ class History(Logger):
         """What a checkpoint must keep, for `open`."""
         rows = [dict(row) for row in self._rows.values()]
         accumulated, columns = list(self._accumulated), list(self._columns)
-        return {"rows": rows, "step": self.step, "accumulated": accumulated, "columns": columns}
+        place = {"step": self.step, "written": self._written}
+        return place | {"rows": rows, "accumulated": accumulated, "columns": columns}
 
     def sync(self) -> None:
         """Put what has been written on the disk. A checkpoint must never be ahead of its history."""
@@ -139,6 +143,11 @@ class History(Logger):
         if self._metrics:
             known = {"epoch", *self.stepwise}
             self._row(self.step).update({name: value for name, value in metrics.items() if name not in known})
+
+    @property
+    def experiment(self) -> Any:
+        """It takes any call. Without a tracker, this is what a module's `self.logger.experiment` finds."""
+        return DummyLogger().experiment
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning requires this method. The settings are in `config.yaml` already."""

@@ -31,6 +31,8 @@ def total_steps(trainer: Trainer) -> int | None:
 
 
 class Progress(Callback):
+    only_observes = True
+
     def __init__(self, history: History, first_step: int, metric: str) -> None:
         self.history, self.first_step, self.metric = history, first_step, metric
         self.bar: Any = None
@@ -52,8 +54,8 @@ class Progress(Callback):
         self.bar.update(trainer.global_step - self.bar.n)
 
     def _speeds(self, trainer: Any) -> list[str]:
-        units = trainer.lightning_module.units_per_sample
-        self.samples += sum(trainer.train_dataloader.step.rows_by_device.values()) if units else 0
+        units = getattr(trainer.lightning_module, "units_per_sample", {})
+        self.samples += sum(trainer.loaders.train.step.rows_by_device.values()) if units else 0
         self.seconds += time.perf_counter() - self.since
         self.since = time.perf_counter()
         return [f"{self.samples * count / self.seconds:,.0f} {unit}/s" for unit, count in units.items()]
@@ -87,13 +89,15 @@ class Progress(Callback):
 class Throughput(Callback):
     """Logs the samples per second of the global batches, every `log_every_n_steps` batches."""
 
+    only_observes = True
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.samples, self.batches, self.since = 0, 0, time.perf_counter()
 
     on_validation_end = on_train_epoch_start
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self.samples += sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]
+        self.samples += sum(rows.total for rows in trainer.loaders.train.step.rows.values())  # type: ignore[attr-defined]
         self.batches += 1
         if self.batches == min(trainer.log_every_n_steps, trainer.num_training_batches):  # type: ignore[attr-defined]
             rate = self.samples / (time.perf_counter() - self.since)

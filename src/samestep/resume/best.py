@@ -42,10 +42,15 @@ class Best:
 
 
 class ValidationNames(Callback):
-    """What validation passes to `self.log` as `f1` can be chosen on as `val/f1`, like the scores.
+    """What validation passes to `self.log` as `f1` or `val_f1` can be chosen on as `val/f1`, like the scores.
 
     All ranks get rank zero's values, since they must agree on the best checkpoint and on stopping.
     """
+
+    only_observes = True
+
+    def __init__(self, monitor: str) -> None:
+        self.monitor = monitor
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._before = dict(trainer.callback_metrics)
@@ -54,6 +59,8 @@ class ValidationNames(Callback):
         metrics = trainer.callback_metrics
         new = {name: value.cpu() for name, value in metrics.items() if value is not self._before.get(name)}
         new = Ranks(trainer.global_rank, trainer.world_size).broadcast(new)
+        if (named := self.monitor.replace("val/", "val_", 1)) in new:
+            new.setdefault(self.monitor, new[named])
         metrics.update(
             {f"val/{name}": value for name, value in new.items() if not name.startswith("val/")} | new
         )

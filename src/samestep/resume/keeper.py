@@ -5,13 +5,12 @@ structure are repeated, and the values are loaded.
 """
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from samestep import dtensors
@@ -23,12 +22,12 @@ from samestep.digests import digest
 from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.lightnings import has_hook, is_a
-from samestep.resume import attributes, by_device, data_check, hyperparameters, structure
+from samestep.resume import attributes, by_device, data_check, foreign_objects, hyperparameters, structure
 from samestep.resume.attributes import Attributes
 from samestep.resume.internals import checkpoints, loops
 from samestep.resume.replay import Replay, of_all_ranks
 from samestep.resume.slots import Slots
-from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.resume.structure import Structure
 from samestep.resume.values import Decoder, NotPlain, copied, encode, holds_shards
@@ -36,46 +35,37 @@ from samestep.resume.values import Decoder, NotPlain, copied, encode, holds_shar
 log = logging.getLogger(__name__)
 
 
-class Keeper(Callback):
-    """It comes before all other callbacks, to see the fit as it was before their hooks."""
+class Keeper:
+    """Make it before any `setup` hook has run, and call the next two methods at their moments."""
 
-    def __init__(self) -> None:
-        self.cleanup = ExitStack()  # closes when the fit ends
-        self.counters: dict[str, int] | None = None  # a resumed fit's, from `on_train_start` on
+    def __init__(self, trainer: Any, ranks: Ranks) -> None:
+        self.trainer, self.model, self.ranks = trainer, trainer.lightning_module, ranks
         self._datasets: list[Any] = []  # those of the first loaders
         self._scalars: dict[str, Any] = {}  # the attributes' values before start hooks that run again
         self._sketches: dict[str, tuple[Loader, data_check.Sketch]] = {}
         self._sources: dict[str, Source] = {}  # by the same names
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.trainer, self.model = trainer, pl_module
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        savers = [each for each in trainer.callbacks if is_a(each, "callbacks.ModelCheckpoint")]  # type: ignore[attr-defined]
+        savers = [each for each in trainer.callbacks if is_a(each, "callbacks.ModelCheckpoint")]
         self._savers_without_folder = [each for each in savers if each.dirpath is None]
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.attributes = Attributes(trainer)
-        self.replay = Replay(trainer, self.attributes, on_loaders=lambda: self._sketch_data(pristine=False))
-        self.replay.watch_loaders(self.cleanup)
+    def before_fit_start(self) -> None:
+        self.attributes = Attributes(self.trainer)
+        self.replay = Replay(
+            self.trainer, self.attributes, on_loaders=lambda: self._sketch_data(pristine=False)
+        )
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.counters:
-            loops.set_counters(trainer, self.counters)
+    def making_loaders(self, kind: str, make: Callable[[], None]) -> None:
+        """`configure_optimizers` may ask for them, which is before there is anything to note."""
+        self.replay.around_loaders(kind, make) if hasattr(self, "replay") else make()
 
     def after_train_start(self) -> None:
         self.attributes.note_start()
-        self.replay.watch(self.cleanup)
+        self.replay.watch(self.trainer.cleanup)
         self._sketch_data(pristine=True)
-
-    def on_fit_end(self, *_: Any, **__: Any) -> None:
-        self.cleanup.close()
-
-    on_exception = on_fit_end
 
     def _sketch_data(self, pristine: bool) -> None:
         for kind, loaders in (
-            ("training", self.trainer.train_dataloader),
-            ("validation", self.trainer.val_dataloaders),
+            ("training", self.trainer.loaders.train),
+            ("validation", self.trainer.loaders.val),
         ):
             for path, loader in leaves(loaders or []):
                 for source in loader.combination.sources:
@@ -94,7 +84,7 @@ class Keeper(Callback):
     def take(self, state: TrainingState, between_steps: bool) -> tuple[Checkpoint, TrainingState]:
         """Lightning's checkpoint, and `state` with this rank's part of the rest."""
         self.replay.warn_of_other_changes()
-        lightning = plain(hyperparameters.made_plain(checkpoints.dump(self.trainer)))
+        lightning = foreign_objects.as_data(self._dump())
         shape = Structure.of(self.trainer)
         weights = plain(self.model.state_dict())
         for each in (weights, lightning["state_dict"]):
@@ -121,6 +111,9 @@ class Keeper(Callback):
         }
         by_rank = {name: [part] for name, part in own.items()}
         return lightning, replace(state, structure=shape, weights={} if same else weights, by_rank=by_rank)
+
+    def _dump(self) -> Checkpoint:
+        return plain(hyperparameters.made_plain(checkpoints.dump(self.trainer)))
 
     def gathered(self, by_rank: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """On rank zero, the parts of all ranks. One that is the same on all stands once."""
@@ -155,8 +148,7 @@ class Keeper(Callback):
 
     def _plans(self) -> dict[str, Any]:
         """This epoch's, of the samplers whose order does not follow from the seed alone."""
-        loader: Any = self.trainer.train_dataloader
-        plans = {}
+        loader, plans = self.trainer.loaders.train, {}
         for source in loader.combination.sources if loader is not None else ():
             try:
                 if source.remembers:
@@ -223,10 +215,13 @@ class Keeper(Callback):
                     f"{name} has {len(files)} of its files written anew since the checkpoint, such as {files[0]}. If "
                     "they were only copied, all is well. If they were edited, the run is no longer exact."
                 )
-        loader: Any = self.trainer.train_dataloader
+        loader: Loader = self.trainer.loaders.train
         made_in = [call["counters"]["epoch"] for call in self.replay.calls if call["hook"] == "train"]
         began = saved.position.phase != "epoch"
         loader.catch_up(range(max(made_in, default=0), saved.position.epoch + began))
+        limit = self.trainer.limit_train_batches
+        batches = None if isinstance(limit, float) and limit == 1 else self.trainer.num_training_batches
+        loader.read_again(range(max(made_in, default=0), saved.position.epoch), batches)
         if began:
             decoder = Decoder(torch.device("cpu"))
             plans = {name: decoder.decode(each) for name, each in self._own(saved, "plans", {}).items()}
@@ -251,7 +246,7 @@ class Keeper(Callback):
             saved.structure.shape_optimizers(trainer)
         for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
             # Fusing depends on the device, which may be another now.
-            for group, earlier in zip(optimizer.param_groups, state["param_groups"], strict=False):
+            for group, earlier in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
                 earlier |= {"fused": group["fused"]} if "fused" in group else {}
         checkpoints.restore_optimizers(trainer, checkpoint)
         self.attributes.restore(self._own(saved, "attributes", {}))
@@ -296,10 +291,10 @@ class Keeper(Callback):
         copy = {
             key: plain(value) if key in large else copied(value)
             for key, value in checkpoint.items()
-            if key != "samestep"
+            if key != KEY
         }
-        copy["samestep"] = checkpoint["samestep"]
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+        copy = foreign_objects.with_objects(copy, self._dump) | {KEY: checkpoint[KEY]}
+        for callback in self.trainer.callbacks:
             if is_a(callback, "callbacks.SpikeDetection"):  # its `load_state_dict` fails. Its attributes do
                 copy["callbacks"].pop(callback.state_key, None)
         return copy

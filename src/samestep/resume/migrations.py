@@ -62,6 +62,7 @@ def training_state(saved: Saved) -> Saved:
     saved = saved | {"devices": devices, "study": saved.get("study") and _without(saved["study"], "format_1")}
     saved.setdefault("cuts_parts_again", True)
     saved.setdefault("sets_up_by_ranks", True)
+    saved.setdefault("reads_in_place", False)
     if isinstance(settings := saved.get("run", {}).get("settings"), dict) and "config" in saved["run"]:
         saved["run"] = saved["run"] | {"settings": without_secrets(settings)}
     if (had_shared_noise or had_row_dropout) and saved.get("position"):

@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import Trainer
 from torch.nn.modules import module as torch_module
 
 from samestep.data.splits import unwrapped
 from samestep.elastic.seeding import reseed
-from samestep.hooks import replaced, wrapped
-from samestep.lightnings import acting_callbacks, has_hook
+from samestep.hooks import replaced
+from samestep.lightnings import acting_callbacks, around_hooks
 from samestep.redirection import throwing_writes_away
 from samestep.resume import earlier_weights, structure
 from samestep.resume.attributes import Attributes, Saved
@@ -43,7 +42,7 @@ _ORDER = ["train", EPOCH_HOOKS[0], *BATCH_HOOKS, "val", *EPOCH_HOOKS[1:]]
 class Replay:
     """`calls` and `weights` are part of the training state. `on_loaders` is called when there are new loaders."""
 
-    def __init__(self, trainer: Trainer, attributes: Attributes, on_loaders: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, attributes: Attributes, on_loaders: Callable[[], None]) -> None:
         self.trainer, self.attributes, self.on_loaders = trainer, attributes, on_loaders
         self.calls: list[Call] = []
         # Those that the "first" loaders have read, and the latest "train" and "val" ones. Most read none.
@@ -55,27 +54,20 @@ class Replay:
         self._parts = self._made_of()
         self._has_started = self._repeating = self._in_hook = self._has_warned = False
 
-    def watch_loaders(self, cleanup: ExitStack) -> None:
-        """From the fit's start until `cleanup` closes."""
-        for kind in ("train", "val"):
-            cleanup.enter_context(
-                loops.around(self.trainer, f"{kind} loaders", partial(self._around_loaders, kind))
-            )
-
     def watch(self, cleanup: ExitStack) -> None:
         """The hooks, from the end of `on_train_start`. Up to there, a resumed fit does all again by itself."""
         self._has_started = True
         self.note_parts()
-        for name, owner in self.owners.items():
-            for hook in (*EPOCH_HOOKS, *BATCH_HOOKS):
-                if has_hook(owner, hook):
-                    around = self._around_epoch_hook if hook in EPOCH_HOOKS else self._around_batch_hook
-                    cleanup.enter_context(wrapped(owner, hook, partial(around, name, hook)))
+        cleanup.enter_context(around_hooks(self.owners.values(), EPOCH_HOOKS, self._around_epoch_hook))
+        cleanup.enter_context(around_hooks(self.owners.values(), BATCH_HOOKS, self._around_batch_hook))
+
+    def _name_of(self, owner: object) -> str:
+        return next(name for name, each in self.owners.items() if each is owner)
 
     def _around_epoch_hook(
-        self, owner: str, hook: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+        self, caller: object, hook: str, method: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        call = partial(method, *args, **kwargs)
+        owner, call = self._name_of(caller), partial(method, *args, **kwargs)
         if self._repeating or self._in_hook or self.trainer.state.fn != "fit":
             return call()
         if hook == "on_train_epoch_start" and self._was_repeated(owner, hook):
@@ -106,10 +98,10 @@ class Replay:
         return result
 
     def _around_batch_hook(
-        self, owner: str, hook: str, call: Callable[..., Any], *args: Any, **kwargs: Any
+        self, owner: object, hook: str, call: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Looking at the whole model in every step would cost too much. torch tells of a new layer for free."""
-        loader: Any = self.trainer.train_dataloader
+        loader = self.trainer.loaders.train
         sets = [unwrapped(source.dataset)[0] for source in loader.combination.sources]
         attributes = [dict(getattr(dataset, "__dict__", {})) for dataset in sets]
         with _noting_registrations() as registered:
@@ -120,7 +112,7 @@ class Replay:
                 self.data_changed = True
         if registered and not (self._repeating or self._in_hook):
             if structure.differences(self._parts, self._made_of()):
-                self.calls.append(copied(self._circumstances(owner, hook, {})))
+                self.calls.append(copied(self._circumstances(self._name_of(owner), hook, {})))
             self.note_parts()
         return result
 
@@ -134,13 +126,13 @@ class Replay:
     def _made_of(self) -> dict[str, Any]:
         return structure.parts(self.trainer) | self.attributes.functions()
 
-    def _around_loaders(self, kind: str, set_up: Callable[[], None]) -> None:
+    def around_loaders(self, kind: str, set_up: Callable[[], None]) -> None:
+        """`set_up()` makes the new loaders of this kind, "train" or "val"."""
         if not self._has_started:
             return self._with_weights("first", set_up)
-        if self._repeating or not loops.makes_loaders(self.trainer, kind):
+        if self._repeating:
             return set_up()
-        loader: Any = self.trainer.train_dataloader
-        reseed(*loader.key, "loaders", kind, self.trainer.current_epoch)
+        reseed(*self.trainer.loaders.train.key, "loaders", kind, self.trainer.current_epoch)
         attributes = self.attributes.capture(Slots(self.trainer), with_states=False)
         noted = copied(self._circumstances("loaders", kind, attributes))
         self.weights.pop(kind, None)

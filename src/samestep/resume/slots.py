@@ -14,7 +14,6 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import Dataset, Sampler
 
-from samestep.data.internals import loaders_of
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
 from samestep.digests import GENERATORS, SCALARS, holds_state, is_machinery
@@ -204,11 +203,11 @@ def by_name(callbacks: list[Any]) -> dict[str, Any]:
     return named
 
 
-def _data(trainer: Trainer) -> Iterator[tuple[str, Any, bool]]:
+def _data(trainer: Any) -> Iterator[tuple[str, Any, bool]]:
     for kind in ("train", "val"):
-        for path, loader in leaves(loaders_of(trainer, kind)):
+        for path, loader in leaves(getattr(trainer.loaders, kind)):
             for source in loader.combination.sources if isinstance(loader, Loader) else ():
                 name = kind if source.name == "train" else f"{kind}{list(path)}[{source.name!r}]"
-                yield f"{name}.dataset", source.dataset, True
+                yield f"{name}.dataset", source.dataset, not (source.in_place and source.in_place.model)
                 yield f"{name}.collate_fn", source.collate, True
                 yield f"{name}.sampler", source.sampler.foreign, False

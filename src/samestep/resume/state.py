@@ -36,6 +36,8 @@ class TrainingState:
     """Whether a sampler that gives each rank its part is cut once more, as by Lightning. Only a migration sets it."""
     sets_up_by_ranks: bool = False
     """Whether a script's `setup` and loader hooks see the real ranks, and not the virtual devices. Likewise."""
+    reads_in_place: bool = True
+    """Whether a stream that depends on the model is read as it is, and not from copies. Only a migration unsets it."""
     checksum: int | None = None
     """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)

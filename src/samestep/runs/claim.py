@@ -16,13 +16,13 @@ from samestep.files import copy, set_aside, write_json
 from samestep.remote.storage import fetch, upload
 from samestep.remote.urls import shown
 from samestep.resume import migrations, shards, store
-from samestep.resume.callback import Policy
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, Checkpoint, TrainingState
 from samestep.runs import finding, provenance
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import Contents, Identity
+from samestep.trainer.checkpointer import Policy
 
 log = logging.getLogger(__name__)
 

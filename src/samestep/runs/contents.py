@@ -17,8 +17,6 @@ from samestep.errors import UserError
 from samestep.remote.urls import is_url
 from samestep.runs import inputs, samples
 from samestep.runs.identity import ARGUMENTS, Contents, counted, short_digest
-from samestep.streams import digests
-from samestep.streams.stream import Stream
 
 
 def of_inputs(job: Job) -> Contents:
@@ -53,10 +51,12 @@ def of_data_and_inputs(job: Job, data: Data) -> Contents:
     """A reader's fingerprint vouches for its samples. A stream's bytes and the splits' indices count all the same."""
     found, sets, paths = of_inputs(job), sets_of(data), job.settings.paths
     found.place, found.splits = place_of(job), splits_of(data)
-    streams = {name: each for name, each in sets.items() if isinstance(each, Stream)}
+    streams = {name: each for name, each in sets.items() if _is_of_files(each)}
     indexed = {name: each for name, each in sets.items() if not is_stream(each)}
     by_reader = {id(stream.reader): (name, stream) for name, stream in reversed(streams.items())}
     for name, stream in by_reader.values():
+        from samestep.streams import digests
+
         found.data |= digests.of_files(f"the files of {name}", stream.reader.files, paths.cache)
     found.data["the splits"] = found.splits
 
@@ -69,7 +69,7 @@ def of_data_and_inputs(job: Job, data: Data) -> Contents:
             continue
         if not is_location(key):
             found.data |= inputs.named_by(key, value, paths)
-        elif not data.fingerprint and len(streams) < len(sets):
+        elif not data.fingerprint and (len(streams) < len(sets) or not sets):
             # Where nothing tells what a place holds, as of a name on a hub, its name must.
             found.data |= inputs.named_by(key, value, paths) or {f"{key} (name)": short_digest(value)}
 
@@ -90,6 +90,14 @@ def of_data_and_inputs(job: Job, data: Data) -> Contents:
     return found
 
 
+def _is_of_files(dataset: Any) -> bool:
+    if not is_stream(dataset):
+        return False
+    from samestep.streams.stream import Stream
+
+    return isinstance(dataset, Stream)
+
+
 def origin_of(dataset: Any) -> list[str]:
     """A collection, and the published set that has drawn its samples from it. Another such set splits it otherwise."""
     return list(getattr(unwrapped(dataset)[0], "drawn_from", None) or ())
@@ -104,7 +112,7 @@ def splits_of(data: Data) -> str:
     """It changes when a sample may have gone from one split to another."""
     return short_digest(
         {
-            name: each.fingerprint if isinstance(each, Stream) else [size_of(each), samples.of_indices(each)]
+            name: each.fingerprint if _is_of_files(each) else [size_of(each), samples.of_indices(each)]
             for name, each in sets_of(data).items()
         }
     )

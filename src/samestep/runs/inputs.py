@@ -17,7 +17,6 @@ from samestep.remote.siblings import newest_sibling
 from samestep.remote.storage import fetch
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import short_digest
-from samestep.streams import digests, files
 
 MOST_ENTRIES = 100_000  # of a folder that are looked at, from its top down
 
@@ -44,16 +43,23 @@ def named_by(key: str, value: object, paths: PathSettings) -> dict[str, str]:
         if (path / "run.json").is_file():
             return {key: _of_run(newest_sibling(path))}
         if urls.is_url(value) and path.suffix != ".ckpt":
-            found = files.find([value if path.suffix else f"{value.rstrip('/')}/*"], {}, lambda _: True)
-            return digests.of_files(key, found, paths.cache)
+            return _of_files(key, value if path.suffix else f"{value.rstrip('/')}/*", paths.cache)
         fetch(path)
         # The project's own folder changes for other reasons all the time.
         if any(each.resolve().is_relative_to(path.resolve()) for each in (Path(), paths.outputs)):
             return {}
         if names := list(islice(_files_at(path), MOST_ENTRIES)):
             listing = {} if path.is_file() else {f"{key} (listing)": _of_names(names)}
-            return digests.of_files(key, files.on_disk(names), paths.cache) | listing
+            return _of_files(key, names, paths.cache) | listing
     return {}
+
+
+def _of_files(key: str, url_or_names: str | list[str], cache: Path) -> dict[str, str]:
+    from samestep.streams import digests, files
+
+    if isinstance(url_or_names, str):
+        return digests.of_files(key, files.find([url_or_names], {}, lambda _: True), cache)
+    return digests.of_files(key, files.on_disk(url_or_names), cache)
 
 
 def _of_run(folder: Path) -> str:

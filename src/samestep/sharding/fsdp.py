@@ -41,6 +41,8 @@ class _Root(nn.Module):
 class Sharded:
     """Making it shards `model`. From then on, all ranks must use the model together, through `run`."""
 
+    is_machinery = True
+
     def __init__(self, model: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
         self.model, self.ranks = model, Ranks.world()
         self.anchor: Tensor  # of the latest turn

@@ -34,6 +34,8 @@ class Chunk(NamedTuple):
 
 
 class Format:
+    is_machinery = True
+
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, max_record_bytes: int, passage_bytes: int
     ) -> None:

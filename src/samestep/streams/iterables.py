@@ -85,7 +85,7 @@ class Iterable:
     def _first_samples(self, lane: Lane) -> tuple[set[str], int]:
         worker, samples = self._open(lane)
         with as_only_rank(worker):
-            return worker.askers, _checksum(list(islice(samples, SAMPLES_TRIED)))
+            return worker.askers, checksum_of(list(islice(samples, SAMPLES_TRIED)))
 
     def _lost_between_epochs(self, lane: Lane) -> str:
         """A note if it keeps a counter or an iterator from which its next epoch would go on."""
@@ -167,7 +167,7 @@ class Iterable:
                     states.append((batch, checksum, copy.deepcopy(worker.dataset.state_dict())))
                 reseed(lane.seed, lane.turn, "batch", batch, lane.number if lane.splits else "all")
                 own = list(islice(samples, total))[before : before + lane.size]
-            checksum = _checksum([checksum, own])
+            checksum = checksum_of([checksum, own])
             yield Read({"batch": batch, "state": states[0]}, own, checksum)
             if not own:
                 return
@@ -188,7 +188,7 @@ class Iterable:
             return worker, chain(list(islice(samples, 1)), samples)
 
 
-def _checksum(samples: list[Any]) -> int:
+def checksum_of(samples: list[Any]) -> int:
     def content(value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)

@@ -35,6 +35,10 @@ class Read:
     skipped: list[tuple[str, str]] = field(default_factory=list)  # where a bad record is, and its problem
     fatal: tuple[str, str] | None = None  # the same, for one that ends the lane
     note: str = ""  # for the user
+    rows: int | None = None  # if they are not as many as `samples`
+    of_all: int | None = (
+        None  # where each rank reads for all lanes: a checksum, which must be the same on each
+    )
 
 
 def is_live(dataset: Any) -> bool:

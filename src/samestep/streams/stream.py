@@ -41,6 +41,8 @@ class Stream(IterableDataset[Any]):
     [[0, 1, 2, 0, 1, 2], [0, 1, 2, 3, 4, -100]]
     """
 
+    is_machinery = True
+
     def __init__(
         self,
         files: Path | Sequence[Path],

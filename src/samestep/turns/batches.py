@@ -13,15 +13,16 @@ from torch import Tensor
 
 from samestep.data.loader import Loader, Step
 from samestep.elastic import messages
-from samestep.elastic.rows import current
-from samestep.hooks import replaced, wrapped
-from samestep.lightnings import PACKAGES, has_hook
+from samestep.hooks import replaced
+from samestep.lightnings import PACKAGES, acting_callbacks, around_hooks, has_hook
 from samestep.turns import internals
 from samestep.turns.collected import Collected
 from samestep.turns.logs import Call, Logs
 from samestep.turns.model_state import as_it_is
 
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_START_HOOKS = ("on_train_batch_start", "on_validation_batch_start", "on_test_batch_start")
+_END_HOOKS = ("on_validation_batch_end", "on_test_batch_end")
 
 
 class Batches:
@@ -35,43 +36,36 @@ class Batches:
 
     def __init__(self, trainer: Trainer, cleanup: ExitStack) -> None:
         self.trainer, self.model = trainer, trainer.lightning_module
-        owners = (self.model, trainer.datamodule)  # type: ignore[attr-defined]
-        self._own_transfer = any(has_hook(owner, name) for owner in owners for name in _TRANSFER)
+        movers = (self.model, trainer.datamodule)  # type: ignore[attr-defined]
+        self._own_transfer = any(has_hook(owner, name) for owner in movers for name in _TRANSFER)
         self._changers: list[Callable[[Any], Any]] = []
         self._before_transfer: list[Callable[[], Any]] = []
         self._has_readers = False
         self.evaluated: list[tuple[Step, Any, Any]] = []  # each turn with its batch and its output
         self.loader: Loader
 
-        self._convert_input = trainer.precision_plugin.convert_input
-        cleanup.enter_context(replaced(trainer.precision_plugin, "convert_input", self._first_transfer))
-        for owner in (*trainer.callbacks, self.model):  # type: ignore[attr-defined]
-            for stage in ("train", "validation", "test"):
-                self._wrap(owner, f"on_{stage}_batch_start", self._start_hook, cleanup)
-                if stage != "train":
-                    self._has_readers |= self._wrap(owner, f"on_{stage}_batch_end", self._end_hook, cleanup)
+        owners = (*acting_callbacks(trainer), self.model)
+        for owner in owners:  # Lightning's own hooks neither change a batch nor read an output
+            names = [name for name in (*_START_HOOKS, *_END_HOOKS) if _is_users(owner, name)]
+            self._has_readers |= any(name in _END_HOOKS for name in names)
+            cleanup.enter_context(around_hooks([owner], names, self._around))
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], cleanup: ExitStack) -> bool:
-        if not has_hook(owner, name) or (getattr(owner, name).__module__ or "").startswith(PACKAGES):
-            return False
+    def _around(self, owner: Any, name: str, hook: Callable[..., Any], *args: Any) -> Any:
         leading = 0 if owner is self.model else 2  # a callback's hooks begin with the trainer and the model
+        if (
+            name == "on_train_batch_start" and args[leading] is None
+        ):  # `Replay` calls it again, without a batch
+            return hook(*args)
+        around = self._start_hook if name in _START_HOOKS else self._end_hook
+        return around(owner, partial(hook, *args[:leading]), *args[leading:])
 
-        def around(hook: Callable[..., Any], *args: Any) -> Any:
-            # `Replay` calls it again, without a batch.
-            if name == "on_train_batch_start" and args[leading] is None:
-                return hook(*args)
-            return wrapper(owner, partial(hook, *args[:leading]), *args[leading:])
-
-        cleanup.enter_context(wrapped(owner, name, around))
-        return True
-
-    def _first_transfer(self, batch: Any) -> Any:
-        """What the hooks do to Lightning's batch, or to the model on the way, must not reach the turns."""
-        if (rows := current()) is not None and not rows.scope.devices.is_single:
-            batch = self._copied(batch)
-            if self._own_transfer:
-                self._before_transfer = [as_it_is(self.model), Collected(list(self.model.modules())).restore]
-        return self._convert_input(batch)
+    def first(self, loader: Loader) -> Any:
+        """What the hooks do to this batch, or to the model on its way, must not reach the turns."""
+        if loader.devices.is_single:
+            return loader.batches[0]
+        if self._own_transfer:
+            self._before_transfer = [as_it_is(self.model), Collected(list(self.model.modules())).restore]
+        return self._copied(loader.batches[0])
 
     def begin(self, loader: Loader, dataloader_idx: int) -> None:
         """Before the hooks that start a batch."""
@@ -84,8 +78,7 @@ class Batches:
         """A turn's batch on the device, which its step may change. Call this after `loader.begin_turn`."""
         if lightnings is not None and not (self._own_transfer or self._changers):
             return _copy(lightnings, Tensor.clone)
-        batch = self._convert_input(self._copied(loaded))
-        batch = internals.transfer(self.trainer, batch, self.dataloader_idx)
+        batch = internals.transfer(self.trainer, self._copied(loaded), self.dataloader_idx)
         for change in self._changers:
             change(batch)
         return batch
@@ -130,6 +123,10 @@ class Batches:
                     logs.calls = calls[step.device] = []
                     hook(own_output, own_batch, *args)
         logs.log(messages.all_gather(ranks, calls, logs.device), rows)
+
+
+def _is_users(owner: object, hook: str) -> bool:
+    return has_hook(owner, hook) and not (getattr(owner, hook).__module__ or "").startswith(PACKAGES)
 
 
 def _versions(batch: Any) -> dict[Any, Tensor]:

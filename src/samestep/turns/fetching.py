@@ -1,5 +1,6 @@
 """A step that takes `dataloader_iter` fetches its own batches. It cannot take turns, so each rank is one device."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
@@ -12,9 +13,12 @@ from samestep.errors import UserError
 from samestep.turns.gradients import accumulate, parameters_of
 
 
+def takes_iterator(step: Callable[..., Any] | None) -> bool:
+    return step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
+
 def fetches_its_own(model: LightningModule) -> bool:
-    steps = (model.training_step, model.validation_step, model.test_step)
-    return any(is_param_in_hook_signature(step, "dataloader_iter", explicit=True) for step in steps)
+    return any(map(takes_iterator, (model.training_step, model.validation_step, model.test_step)))
 
 
 def check(devices: VirtualDevices, skips_steps: bool) -> None:
@@ -36,7 +40,7 @@ def backward(trainer: Trainer, devices: VirtualDevices, loss: Tensor, *args: Any
     earlier, total = [each.grad for each in parameters], OrderedSum(parameters, devices, {})
     for parameter in parameters:
         parameter.grad = None
-    weight = trainer.train_dataloader.step.weight  # type: ignore[union-attr]
+    weight = trainer.loaders.train.step.weight  # type: ignore[attr-defined]
     precision.backward(loss * weight / devices.count, model, *args, **kwargs)
     total.add(ranks.rank)
     for parameter, gradient in zip(parameters, earlier, strict=True):

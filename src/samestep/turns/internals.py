@@ -1,50 +1,30 @@
 """The private parts of Lightning and torch that turns need. `tests/turns/test_internals.py` fails if they change."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from lightning_fabric.utilities import distributed, seed
 from pytorch_lightning import Trainer
+from pytorch_lightning.trainer import call
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
 from samestep.elastic.world import real_group
-from samestep.hooks import replaced, wrapped
+from samestep.hooks import wrapped
 
 NORM, BATCH_NORM = _NormBase, _BatchNorm
 
 
 def transfer(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
-    """What Lightning's loops do with a batch after `convert_input`, `on_after_batch_transfer` included."""
+    """What Lightning's loops do with a batch, `on_after_batch_transfer` included."""
+    batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
-
-
-class Skipped(Exception):
-    """Raise it from a training step that has no loss on any rank."""
-
-
-def skipping(trainer: Trainer) -> AbstractContextManager[None]:
-    """Lightning takes None for such a step, but only on one rank."""
-    loop = trainer.fit_loop.epoch_loop.automatic_optimization
-
-    def step(lightnings: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return lightnings(*args)
-        except Skipped:
-            return loop.output_result_cls(None)
-
-    return wrapped(loop, "_training_step", step)
-
-
-def testing_without_inference_mode(trainer: Trainer) -> AbstractContextManager[None]:
-    """A tensor made in that mode does not tell whether a hook has changed it."""
-    return replaced(trainer.test_loop, "inference_mode", False)
+    return call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=dataloader_idx)
 
 
 def seed_again() -> None:
@@ -67,9 +47,7 @@ def weigh_logs_by(trainer: Trainer, rows: int) -> None:
     trainer._results.batch_size = rows
 
 
-def take_layer_sync(trainer: Trainer, cleanup: ExitStack) -> bool:
-    """Whether it has `sync_batchnorm`. Until `cleanup` closes, its strategy then leaves the layers as they are."""
-    cleanup.enter_context(replaced(trainer.strategy, "_layer_sync", None))
+def syncs_batch_norm(trainer: Trainer) -> bool:
     return trainer._accelerator_connector._layer_sync is not None
 
 

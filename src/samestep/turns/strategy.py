@@ -9,27 +9,24 @@ import pickle
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 
 from samestep.data.loader import Loader
-from samestep.data.source import leaves
 from samestep.elastic import messages, world
 from samestep.elastic.group import Groups
 from samestep.elastic.ranks import Ranks
 from samestep.elastic.seeding import generator_states
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
-from samestep.hooks import replaced, wrapped
-from samestep.lightnings import acting_callbacks, has_hook
+from samestep.hooks import replaced
+from samestep.lightnings import acting_callbacks, around_hooks, has_hook
 from samestep.turns import fetching, internals, record
 from samestep.turns.batches import Batches
 from samestep.turns.collected import Collected
@@ -48,25 +45,11 @@ _SETUP_HOOKS = ("setup", "configure_model", "configure_optimizers")
 
 
 @dataclass
-class Options:
-    devices: Callable[[], VirtualDevices]  # it is called once the ranks have started
+class StepOptions:
     deterministic: bool = True
     way_out: str = "trainer.deterministic=false"  # how the user switches that off
     say: Callable[[str], None] | None = log.info  # gets the line on how the work is dealt
     skip_steps: Sequence[range] = ()  # no model or hook sees their batches. They count as steps all the same
-    judges_setup: bool = True  # if not, the caller judges a `setup` that reads its rank, by its loaders
-    sets_up_by_ranks: bool = False  # see `TrainingState`
-
-
-def use_lockstep(trainer: Trainer, options: Options, cleanup: ExitStack | None = None) -> None:
-    """Until `cleanup` closes, or for good. The Trainer's first callback must call `begin_batch` and `close`."""
-    strategy: Any = trainer.strategy
-    mixins: list[tuple[Any, type]] = [(strategy, InLockstep), (trainer, _CountingVirtualDevices)]
-    for owner, mixin in mixins:
-        if cleanup:
-            cleanup.callback(setattr, owner, "__class__", type(owner))
-        owner.__class__ = _mixed(mixin, owner.__class__)
-    strategy.options, strategy.trainer, strategy.cleanup = options, trainer, ExitStack()
 
 
 def require_a_device_each(groups: Groups, warns: bool) -> None:
@@ -89,47 +72,16 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-@cache
-def _mixed(mixin: type, base: type) -> type:
-    """An object's class can be swapped only for one whose first base has the same layout, as `alike` has."""
-    alike = type(base.__name__, (base,), {})
-    return type(base.__name__, (alike, mixin, base), {"__module__": base.__module__})
-
-
-class _CountingVirtualDevices:
-    """The virtual devices seem to be those of one machine."""
-
-    @property
-    def num_devices(self) -> int:
-        return super().num_devices if world.is_real() else self.world_size  # type: ignore[misc,attr-defined]
-
-    @property
-    def num_nodes(self) -> int:
-        return super().num_nodes if world.is_real() else 1  # type: ignore[misc]
-
-    @property
-    def local_rank(self) -> int:
-        rank = self.global_rank  # type: ignore[attr-defined]
-        return rank if self._is_on_one_machine else super().local_rank  # type: ignore[misc]
-
-    @property
-    def node_rank(self) -> int:
-        return 0 if self._is_on_one_machine else super().node_rank  # type: ignore[misc]
-
-    @property
-    def _is_on_one_machine(self) -> bool:
-        """Where it can, `setup` keeps the real machines, so that it may copy data to each."""
-        strategy = self.strategy  # type: ignore[attr-defined]
-        return not world.is_real() and (strategy.in_step or not strategy.between.groups.devices.are_the_ranks)
-
-
 class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
-    options: Options
-    trainer: Any
-    cleanup: ExitStack
+    trainer: Any  # with the `options` and the `cleanup` of what it is running
     between: Between
     loader: Loader | None = None  # of the latest batch
     in_step: bool = False
+    _layer_sync = property(lambda self: None)  # a step synchronises BatchNorm itself
+
+    @property
+    def options(self) -> StepOptions:
+        return self.trainer.options
 
     # Rank and world size.
 
@@ -195,24 +147,29 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
     # Setting up.
 
     def setup_environment(self) -> None:
-        restore_generators, trainer, wrap = generator_states(), self.trainer, self.cleanup.enter_context
+        restore_generators, trainer, wrap = (
+            generator_states(),
+            self.trainer,
+            self.trainer.cleanup.enter_context,
+        )
         super().setup_environment()
-        devices = self.options.devices()
-        groups = Groups(devices, self.root_device, self.cleanup)
+        devices = trainer.choose_devices()
+        groups = Groups(devices, self.root_device, trainer.cleanup)
         threads = wrap(ThreadPoolExecutor(len(devices.turns), "turn"))
         sharded = self.sharded if devices.sharded else None
-        syncs = internals.take_layer_sync(trainer, self.cleanup)
+        syncs = internals.syncs_batch_norm(trainer)
         self.between = Between(groups, threads, syncs, sharded, internals.broadcasts_buffers(self))
         wrap(deterministic_kernels() if self.options.deterministic else nullcontext())
-        if self.options.sets_up_by_ranks:
+        if trainer.options.state.sets_up_by_ranks:
             return
         # DDP seeds the generators again before `setup`, and a single device does not.
         internals.seed_again() if devices.count > 1 else restore_generators()
-        for owner in (self.lightning_module, trainer.datamodule, *acting_callbacks(trainer)):
-            for name in (name for name in _SETUP_HOOKS if has_hook(owner, name)):
-                wrap(wrapped(owner, name, partial(self._set_up_for_all, name)))
+        owners = (self.lightning_module, trainer.datamodule, *acting_callbacks(trainer))
+        wrap(around_hooks(owners, _SETUP_HOOKS, self._set_up_for_all))
 
-    def _set_up_for_all(self, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _set_up_for_all(
+        self, owner: object, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """It runs once on each rank, and finds the world size of the virtual devices."""
         groups = self.between.groups
 
@@ -224,63 +181,61 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         is_repeated = name == "setup" and groups.devices.is_single
         result, readings = Ranks.world().local_rank_zero_first(run) if is_repeated else run()
         groups.read_in_setup = groups.read_in_setup or "".join(readings)
-        if readings and (self.options.judges_setup or name != "setup"):
+        if readings and name != "setup":  # which is judged by the loaders that come of it
             require_a_device_each(groups, warns=self.trainer.state.fn == "fit")
         return result
 
     def configure_ddp(self) -> None:
         """No wrapper: it would run the gradients' hooks on a side stream. But all begin with rank zero's weights."""
         model: Any = self.lightning_module
-        self.cleanup.enter_context(replaced(model, "no_sync", nullcontext))  # it would only save time
+        self.trainer.cleanup.enter_context(replaced(model, "no_sync", nullcontext))  # it would only save time
         for each in (*model.parameters(), *model.buffers()):
             if not torch.nn.parameter.is_lazy(each) and each.layout == torch.strided:
                 dist.broadcast(first := each.detach().clone(memory_format=torch.contiguous_format), 0)
                 if not torch.equal(first, each):
                     each.detach().copy_(first)
 
-    def setup(self, trainer: Trainer) -> None:
+    def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        model, wrap = trainer.lightning_module, self.cleanup.enter_context
+        model, wrap = trainer.lightning_module, trainer.cleanup.enter_context
         self.loader, self._skips, self._has_said = None, False, set[str]()
         self._manual: ManualOptimization | None = None  # within a training step in turns
         self._gradients: list[tuple[Tensor, Tensor]] | None = None  # that the turns have left for `backward`
+        self.batches: Batches | None = None  # of a step that takes one
         if trainer.state.fn == "predict":
             return
         wrap(gathering_uneven_lists() if self.world_size > 1 else nullcontext())
-        self.batches = None if fetching.fetches_its_own(model) else Batches(trainer, self.cleanup)
-        if not self.batches:
+        if fetching.fetches_its_own(model):
             fetching.check(self.between.groups.devices, bool(self.options.skip_steps))
+        else:
+            self.batches = Batches(trainer, trainer.cleanup)
         turns = len(self.between.groups.devices.turns)
         internals.allow_more_compilations(8 * turns)  # code that reads its rank is compiled for each
         self.between.expected.overlap = not has_hook(model, "backward")  # it may look at the gradients
-        self.cleanup.callback(self.between.attributes.take_from_hooks)
-        wrap(internals.skipping(trainer))
-        wrap(internals.testing_without_inference_mode(trainer))
-        for owner in (model, *acting_callbacks(trainer)) if self.options.skip_steps else ():
-            for name in ("on_train_batch_start", "on_train_batch_end"):
-                wrap(wrapped(owner, name, self._unless_skipped) if has_hook(owner, name) else nullcontext())
+        trainer.cleanup.callback(self.between.attributes.take_from_hooks)
+        if self.options.skip_steps:
+            hooks = ("on_train_batch_start", "on_train_batch_end")
+            wrap(around_hooks((model, *acting_callbacks(trainer)), hooks, self._unless_skipped))
+        trainer.after_setup()
 
-    def _unless_skipped(self, hook: Callable[..., Any], *args: Any) -> Any:
+    def _unless_skipped(self, owner: object, name: str, hook: Callable[..., Any], *args: Any) -> Any:
         """A hook expects a loss, and a skipped step has none."""
         return None if self._skips else hook(*args)
 
-    def close(self) -> None:
-        """After the last hook of a fit or a test."""
-        self.cleanup.close()
-
     # A step. Whatever runs once for it draws the same random numbers on all ranks.
 
-    def begin_batch(self, dataloader_idx: int = 0) -> None:
+    def transfer(self, loader: Loader, dataloader_idx: int = 0) -> Any:
+        """The batch of the rank's first turn, on the device."""
+        batch = self.batches.first(loader) if self.batches else loader.batches[0]
+        return internals.transfer(self.trainer, batch, dataloader_idx)
+
+    def begin_batch(self, loader: Loader, dataloader_idx: int = 0) -> None:
         """Before the user's hooks that start it."""
         trainer = self.trainer
-        if not self.batches:  # there is no batch yet
+        if not self.batches:  # the step fetches its own
             return
         if trainer.training:
             self._skips = any(trainer.global_step in steps for steps in self.options.skip_steps)
-            loader = trainer.train_dataloader
-        else:
-            loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-            loader = [each for _, each in leaves(loaders)][dataloader_idx]
         self.loader, rows = loader, loader.step.rows_by_device.values()
         self.batches.begin(loader, dataloader_idx)
         loader.reseed("hooks")
@@ -305,7 +260,7 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         output = None if self._skips else self._take("train", *args)
         has_no_loss = output is None or (isinstance(output, dict) and output.get("terms") == {})
         if has_no_loss and model.automatic_optimization:
-            raise internals.Skipped
+            return None
         batches = self.trainer.accumulate_grad_batches
         if batches > 1 and (call := self.loader.scope.batch_wide) and self._is_news("accumulation"):
             log.warning(
@@ -360,7 +315,7 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
         assert self.loader and self.batches
         is_automatic = kind == "train" and model.automatic_optimization
         begins_step = self.loader.step.batch % trainer.accumulate_grad_batches == 0
-        if is_automatic and begins_step and not has_hook(model, "optimizer_zero_grad"):
+        if is_automatic and begins_step and trainer.optimizers and not has_hook(model, "optimizer_zero_grad"):
             trainer.optimizers[0].zero_grad()  # Lightning frees them only after all the turns
         step = StepInTurns(trainer, self.batches, self.between, forward, training=kind == "train")
         self._manual = ManualOptimization(step) if step.training else None
@@ -391,5 +346,5 @@ class InLockstep(_Strategy):  # type: ignore[misc,valid-type]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as of a model that has logged, takes no steps."""
-        kept = ("options", "trainer", "cleanup", "between", "loader", "batches", "_manual")
+        kept = ("trainer", "between", "loader", "batches", "_manual")
         return {name: value for name, value in super().__getstate__().items() if name not in kept}

@@ -19,10 +19,8 @@ from torch.nn.modules import module as torch_module
 from samestep import dtensors
 from samestep.digests import digest
 from samestep.hooks import wrapped
-from samestep.lightnings import PACKAGES, acting_callbacks, has_hook
+from samestep.lightnings import PACKAGES, acting_callbacks, around_hooks
 from samestep.redirection import writing_to
-from samestep.resume.callback import ExactResume
-from samestep.resume.internals import loops
 from samestep.resume.replay import BATCH_HOOKS, EPOCH_HOOKS
 from samestep.resume.slots import by_name
 from samestep.resume.structure import Structure
@@ -57,25 +55,24 @@ class Orders:
 class Probe(Callback):
     """Appends a JSON line for each event to its rank's file. At `orders.stop` it sends itself SIGTERM."""
 
+    only_observes = True
+
     def __init__(self, orders: Orders) -> None:
         self.orders, self._counts = orders, Counter[str]()
         self._state, self._names = dict[str, int](), dict[int, str]()
         self._step: Any = None
         self._shape: Any = None
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.trainer, self.model, self._began = trainer, pl_module, time.monotonic()
-        (self.resume,) = (each for each in trainer.callbacks if isinstance(each, ExactResume))  # type: ignore[attr-defined]
-        cleanup: ExitStack = self.resume.keeper.cleanup
+        self.resume, cleanup = trainer.checkpointer, trainer.cleanup
         self.orders.folder.mkdir(parents=True, exist_ok=True)
         self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
         self._file.write(json.dumps({"kind": "start"}) + "\n")
-        cleanup.enter_context(loops.around(trainer, "epoch end", self._around_epoch_end))
+        cleanup.enter_context(wrapped(trainer.fit_loop, "on_advance_end", self._around_epoch_end))
         owners = by_name(acting_callbacks(trainer)) | {type(pl_module).__name__: pl_module}
-        for name, owner in owners.items():
-            for hook in _HOOKS:
-                if has_hook(owner, hook):
-                    cleanup.enter_context(wrapped(owner, hook, partial(self._around_hook, f"{name}.{hook}")))
+        self._owners = {id(owner): name for name, owner in owners.items()}
+        cleanup.enter_context(around_hooks(owners.values(), _HOOKS, self._around_hook))
         if not self.orders.compiled:
             cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
             cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
@@ -119,7 +116,7 @@ class Probe(Callback):
 
     def _note_batch(self) -> None:
         """Once, before any hook can change it."""
-        loader = self.trainer.strategy.loader  # type: ignore[attr-defined]
+        loader = self.trainer.strategy.loader
         if loader is None or loader.step is self._step or not loader.batches:
             return
         self._step = loader.step
@@ -134,7 +131,11 @@ class Probe(Callback):
         earlier, self._state = self._state, all_state(self.trainer)
         return {path: value for path, value in self._state.items() if earlier.get(path) != value}
 
-    def _around_hook(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_hook(
+        self, owner: object, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        name = f"{self._owners[id(owner)]}.{name}"
+
         def hook() -> Any:
             with ExitStack() as stack:
                 # Lightning's own callbacks write to the trial's folder anyway.
@@ -169,8 +170,8 @@ class Probe(Callback):
         self._note_layer("layer", layer, output)
 
     def _note_layer(self, kind: str, layer: torch.nn.Module, value: Any) -> None:
-        loader = self.trainer.strategy.loader  # type: ignore[attr-defined]
-        if not self.trainer.strategy.in_step or layer is self.model:  # type: ignore[attr-defined]
+        loader = self.trainer.strategy.loader
+        if not self.trainer.strategy.in_step or layer is self.model:
             return
         if name := self._names.get(id(layer)):
             label = f"{name} ({type(layer).__name__}) on device {loader.step.device}"

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.loggers.logger import DummyLogger
 
-from samestep.compat import refusals
-from samestep.compat.fit import fit
 from samestep.errors import RunError, Stopped, UserError
 from samestep.launch.local import fork_ranks
 from samestep.lightnings import is_a
 from samestep.resume.internals import modules, trainers
+from samestep.trainer import refusals
+from samestep.trainer.script import fit
 from samestep.verification.probe import Orders
 from samestep.verification.trials import Subject, run_trials, short_epochs
 
@@ -44,16 +44,23 @@ def verify(
     """
     arguments = (model, train_dataloaders, val_dataloaders, datamodule)
     try:
-        refusals.check(trainer, model)
+        refusals.check_arguments(trainer, model)
+        refusals.check_trainer(trainer)
         if torch.cuda.is_initialized() or dist.is_initialized():
             raise UserError(
                 "samestep.verify copies this process, which CUDA and process groups do not survive. Call it before "
                 "anything uses the GPU, in a script that plain `python` has started."
             )
         options = short_epochs(
-            trainer.accumulate_grad_batches, trainer.val_check_interval, trainer.check_val_every_n_epoch
+            trainer.accumulate_grad_batches,
+            getattr(trainer, "val_check_interval", None),
+            trainer.check_val_every_n_epoch,
         )
-        count = virtual_devices or trainer.num_devices * trainer.num_nodes
+        count = (
+            virtual_devices
+            or getattr(vars(trainer).get("options"), "asked", None)
+            or trainer.num_devices * trainer.num_nodes
+        )
         subject = Subject(partial(_start, trainer, arguments, options), options["limit_train_batches"], count)
         subject.compiled = any(modules.is_compiled(layer) for layer in model.modules())
         subject.has_one_gpu = trainer.strategy.root_device.type == "cuda" and torch.cuda.device_count() < 2
@@ -63,8 +70,8 @@ def verify(
     except Stopped as stop:
         raise SystemExit(stop.exit_code) from None
     except RunError as error:
-        refusals.show_without_traceback(error)
-        raise
+        with refusals.shown_plainly():
+            raise error
 
 
 def _start(

@@ -11,10 +11,8 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from samestep.data.fetch import fetch
-from samestep.data.internals import loaders_of
 from samestep.data.source import leaves
 from samestep.digests import digest, holds_state, is_library
-from samestep.lightnings import is_ours
 from samestep.resume.slots import Slots
 
 
@@ -36,7 +34,7 @@ def all_state(trainer: Trainer) -> dict[str, int]:
 def _hidden_state(value: Any) -> Any:
     if isinstance(value, GeneratorType):
         return list(inspect.getgeneratorlocals(value).values())
-    if isinstance(value, FunctionType) and not is_library(value.__module__) and not is_ours(value):
+    if isinstance(value, FunctionType) and not is_library(value.__module__):
         with suppress(ValueError):  # a variable that is not set yet
             return [
                 cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)
@@ -48,9 +46,9 @@ def _hidden_state(value: Any) -> Any:
     return None
 
 
-def unrepeatable_loading(trainer: Trainer) -> str:
+def unrepeatable_loading(trainer: Any) -> str:
     """The innermost function that returns something else when a batch is loaded a second time, or nothing."""
-    for _, loader in leaves([loaders_of(trainer, "train"), loaders_of(trainer, "val") or []]):
+    for _, loader in leaves([trainer.loaders.train, trainer.loaders.val or []]):
         if loader.combination.is_streamed:
             continue
         step = next(loader.steps(0))

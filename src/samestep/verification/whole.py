@@ -27,12 +27,14 @@ _MENDS = {
 class FirstStep(Callback):
     """Writes what the first optimiser step gives without dropout, and stops. With `is_whole`, on one device."""
 
+    only_observes = True
+
     def __init__(self, file: Path, is_whole: bool) -> None:
         self.file, self.is_whole = file, is_whole
         self._found: dict[str, Any] = {"causes": {}, "gradients": {}}
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loader: Any = trainer.train_dataloader
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        loader = trainer.loaders.train
         if loader.combination.is_streamed or any(source.by_device for source in loader.combination.sources):
             raise Stopped(
                 signal.SIGTERM
@@ -48,7 +50,7 @@ class FirstStep(Callback):
         )
 
     def _watched(self, model: Any, step: Callable[..., Any], *args: Any) -> Any:
-        with Watch(model, {len(rows) for rows in model.trainer.train_dataloader.step.rows.values()}) as watch:
+        with Watch(model, {len(rows) for rows in model.trainer.loaders.train.step.rows.values()}) as watch:
             output = step(*args)
         self._found["causes"] = watch.findings | self._found["causes"]
         return output

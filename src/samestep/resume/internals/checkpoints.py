@@ -1,16 +1,10 @@
 """Lightning's checkpoint, taken and restored in parts."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 from pytorch_lightning import Trainer
 
 from samestep.hooks import replaced
-
-
-def without_own_resume(trainer: Trainer) -> AbstractContextManager[None]:
-    """Lightning would load what `OnExceptionCheckpoint` or its SLURM handler has saved."""
-    return replaced(trainer._checkpoint_connector, "_select_ckpt_path", lambda *_, **__: None)
 
 
 def dump(trainer: Trainer) -> dict[str, Any]:

@@ -23,11 +23,6 @@ def start_method(trainer: Trainer) -> str:
     return getattr(trainer.strategy, "_start_method", "")
 
 
-def let_ranks_exit(trainer: Trainer) -> None:
-    """Lightning takes a stopped rank's exit code for a failure, and would kill rank zero amid its last upload."""
-    getattr(trainer.strategy.launcher, "procs", []).clear()
-
-
 def move_to_devices(trainer: Any, accelerator: str, count: int, folder: Path) -> None:
     """For a trial: give a Trainer that has not run yet other devices, whose ranks exist already, and another folder."""
     old = trainer._accelerator_connector

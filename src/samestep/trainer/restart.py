@@ -1,22 +1,24 @@
 """Takes a fit that has just begun to a checkpoint's position, in the order in which Lightning lets it."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import asdict
 
 from pytorch_lightning import Trainer
 from torch.optim.lr_scheduler import LambdaLR
 
 from samestep import schedules
+from samestep.data.loader import Place
 from samestep.errors import UserError
-from samestep.resume import migrations
-from samestep.resume.internals import logs, loops
+from samestep.resume import cursors, migrations
+from samestep.resume.internals import logs
 from samestep.resume.keeper import Keeper
 from samestep.resume.logged import dealt_anew
 from samestep.resume.state import KEY, Checkpoint, TrainingState
+from samestep.resume.store import Store
+from samestep.trainer.fetcher import Fetcher
 
 log = logging.getLogger(__name__)
 
+_KNOWN_BEFORE = ("run", "devices", "pads_epochs", "cuts_parts_again", "sets_up_by_ranks", "reads_in_place")
 _LENGTHS = ("T_max", "total_steps")  # in the states of torch's schedulers
 
 
@@ -31,21 +33,29 @@ def planned_by_length(checkpoint: Checkpoint, schedules: bool) -> str:
 
 
 class Restart:
-    """Call its public methods in their order. `on_arrival` is called once Lightning is at the position."""
+    """Call its public methods in their order."""
 
-    def __init__(
-        self, trainer: Trainer, keeper: Keeper, checkpoint: Checkpoint, on_arrival: Callable[[], None]
-    ) -> None:
+    def __init__(self, trainer: Trainer, keeper: Keeper, checkpoint: Checkpoint) -> None:
         self.trainer, self.keeper, self.checkpoint = trainer, keeper, checkpoint
-        self.saved, self.on_arrival = TrainingState.of(checkpoint), on_arrival
+        self.saved = TrainingState.of(checkpoint)
         assert self.saved.position
         self.at = self.saved.position
+        self.place = Place(self.at.epoch, self.at.batch, cursors.decoded(self.saved.cursors))
         self.is_within_epoch = self.at.phase != "epoch"
 
-    def on_fit_start(self) -> None:
+    def take_state(self, state: TrainingState, store: Store, keep_best: int) -> None:
+        """Before the sanity check. `state` keeps only what was needed to set the fit up."""
+        saved = self.saved
+        has_best = saved.best and saved.best.step is not None and store.has_best()
+        kept = {*_KNOWN_BEFORE, "by_rank", "weights", *([] if has_best else ["best"])}
+        vars(state).update({name: value for name, value in vars(saved).items() if name not in kept})
+        if has_best and keep_best > 1:  # `best.keep` may have been set only after the best validation so far
+            assert state.best and state.best.score is not None and state.best.step is not None
+            score, step = state.best.score, state.best.step
+            if all(entry["step"] != step for entry in state.kept_best) and store.keep_best_as(step):
+                state.kept_best = state.best.ranking(state.kept_best, score, step)
         self._warn_of_fixed_plans()
-        self.keeper.counters = asdict(self.at)
-        self.keeper.restore_early(self.checkpoint, self.saved)
+        self.keeper.restore_early(self.checkpoint, saved)
 
     def after_train_start(self) -> None:
         trainer, keeper, saved = self.trainer, self.keeper, self.saved
@@ -54,12 +64,29 @@ class Restart:
         keeper.replay.epoch_began = saved.epoch_began if self.is_within_epoch else {}
         trainer.callback_metrics.update(saved.logged[0]["latest"])  # for the epoch's start hooks
         trainer.should_stop = saved.stopping and self.at.phase in ("epoch", "batch")
-        loops.move_to(trainer, self.at, saved.batches, self._arrive)
 
     def after_epoch_start(self) -> None:
         """If the position is within the epoch, its start hooks have now run twice. Undo what they did."""
         self._restore()
         self.keeper.replay.epoch_began = {}
+
+    def arrive(self, fetcher: Fetcher) -> None:
+        """Just before the first batch or validation."""
+        trainer, saved = self.trainer, self.saved
+        if self.at.batch and self.at.batch == saved.batches and fetcher.length is None:
+            fetcher.length = saved.batches  # the stream had ended
+        if self.is_within_epoch and saved.batches != (fetcher.length or 0):
+            raise UserError(
+                f"The checkpoint's epoch has {saved.batches} batches, and this one has {fetcher.length}. Restore the "
+                "data and the global batch size, or start a new run."
+            )
+        trainer.should_stop = saved.stopping
+        if len(saved.logged) == 1 or len(saved.logged) == trainer.world_size:
+            logs.restore_logged(trainer, saved.logged[trainer.global_rank % len(saved.logged)])
+        else:
+            logs.restore_logged(trainer, dealt_anew(saved.logged, trainer.world_size))
+        if trainer.is_global_zero:
+            migrations.warn_of_other_noise(self.checkpoint[KEY])
 
     def _warn_of_fixed_plans(self) -> None:
         if self.saved.limits and self.saved.limits != [self.trainer.max_epochs, self.trainer.max_steps]:
@@ -79,19 +106,3 @@ class Restart:
             for config in trainer.lr_scheduler_configs:
                 if isinstance(config.scheduler, LambdaLR):
                     schedules.advance(config.scheduler, config.scheduler.last_epoch)
-
-    def _arrive(self) -> None:
-        trainer, saved, batches = self.trainer, self.saved, loops.epoch_length(self.trainer)
-        if self.is_within_epoch and saved.batches != (batches or 0):
-            raise UserError(
-                f"The checkpoint's epoch has {saved.batches} batches, and this one has {batches}. Restore the "
-                "data and the global batch size, or start a new run."
-            )
-        trainer.should_stop = saved.stopping
-        if len(saved.logged) == 1 or len(saved.logged) == trainer.world_size:
-            logs.restore_logged(trainer, saved.logged[trainer.global_rank % len(saved.logged)])
-        else:
-            logs.restore_logged(trainer, dealt_anew(saved.logged, trainer.world_size))
-        if trainer.is_global_zero:
-            migrations.warn_of_other_noise(self.checkpoint[KEY])
-        self.on_arrival()

@@ -1,0 +1,1 @@
+"""Your code. Train it with: python src/train.py dataset=project"""

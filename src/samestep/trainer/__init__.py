@@ -1,0 +1,1 @@
+"""Lightning's Trainer with our loops. Begin with `trainer.py`, and then read `fit_loop.py`."""

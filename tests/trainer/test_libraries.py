@@ -1,0 +1,116 @@
+"""What stock Lightning runs, our Trainer runs: to the same weights, and through any stop."""
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import on_ranks
+from toy import libraries as lib
+
+import samestep
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+LOADERS = [
+    lib.Iterable,
+    lib.OwnIter,
+    lib.OwnGenerator,
+    lib.OneIterator,
+    lib.Curriculum,
+    lib.Rollouts,
+    lib.Replays,
+]
+
+
+@pytest.mark.parametrize("kind", [lib.SavesObjects, *LOADERS])
+def test_it_trains_as_stock_lightning_does_and_resumes_after_any_batch(kind, tmp_path):
+    whole = lib.fit(kind)
+    if kind is not lib.OwnGenerator:  # torch's sampler draws once more if it is read to its very end
+        assert whole == lib.fit_stock(kind)
+    for stop in (3, 4, 6, 9):
+        assert lib.fit(kind, tmp_path / str(stop), stop) == 143
+        assert lib.fit(kind, tmp_path / str(stop)) == whole
+
+
+def fit_all(folder, stop):
+    return [lib.fit(kind, folder / kind.__name__, stop, virtual_devices=2) for kind in LOADERS]
+
+
+def test_such_loaders_move_between_devices(tmp_path):
+    whole = [lib.fit(kind, virtual_devices=2) for kind in LOADERS]
+    assert on_ranks(2, fit_all, tmp_path, 3) == [143] * len(LOADERS)
+    assert fit_all(tmp_path, None) == whole
+
+
+@pytest.mark.parametrize(("kind", "saved"), [(lib.Curriculum, 3), (lib.Iterable, 3), (lib.Rollouts, 0)])
+def test_only_a_stream_whose_source_has_changed_goes_back_to_its_epochs_start(kind, saved, tmp_path, caplog):
+    lib.fit(kind, tmp_path, 3)
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == saved
+    assert ("goes back to the epoch's start" in caplog.text) == (saved == 0)
+
+
+def test_an_object_that_a_new_model_does_not_save_is_named(tmp_path):
+    class Late(lib.Base):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["late"] = lib.Scaler(1) if self.global_step else None
+
+    class Later(Late):
+        def on_save_checkpoint(self, checkpoint):
+            pass
+
+    assert lib.fit(Late, tmp_path, 2) == 143
+    with pytest.raises(samestep.UserError, match="entry late was a Scaler"):
+        lib.fit(Later, tmp_path)
+
+
+class NoOptimizer(lib.Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(6))
+
+    def training_step(self, batch, index):
+        self.total += batch[0].sum(0)
+
+    def configure_optimizers(self):
+        return None
+
+
+class NoValidation(lib.Base):
+    validation_step = None
+
+
+@pytest.mark.parametrize("kind", [NoOptimizer, NoValidation])
+def test_a_model_may_lack_a_part(kind, tmp_path):
+    assert lib.fit(kind, tmp_path, 6) == 143
+    assert lib.fit(kind, tmp_path) == lib.fit_stock(kind)
+    assert lib.fit(kind, virtual_devices=2)[0] == 6
+
+
+def test_validation_by_time(tmp_path):
+    class Counts(lib.Scored):
+        validations = 0
+        val_dataloader = lib.Base.train_dataloader
+
+        def on_validation_end(self):
+            self.validations += 1
+
+    for seconds, expected in ((1e-6, 12), (3600, 0)):
+        trainer = lib.trainer_for(tmp_path / str(seconds), val_check_interval={"seconds": seconds})
+        trainer.fit(model := Counts())
+        assert model.validations == expected
+
+
+def test_a_compiled_module(tmp_path):
+    model = lib.new(lib.Base)
+    lib.trainer_for(tmp_path).fit(torch.compile(model, backend="eager"))
+    assert lib.outcome(model) == lib.fit_stock(lib.Base)
+
+
+def test_a_subclass_whose_fit_is_ours(tmp_path):
+    class Trainer(pl.Trainer):
+        def fit(self, model, **data):
+            samestep.fit(self, model, **data, folder=tmp_path)
+
+    with pytest.raises(SystemExit):
+        Trainer(**lib.QUIET, callbacks=[lib.StopAfter(5)]).fit(lib.new(lib.Base))
+    (trainer := Trainer(**lib.QUIET)).fit(model := lib.new(lib.Base), ckpt_path=None)
+    assert lib.outcome(model) == lib.fit_stock(lib.Base) and type(trainer) is Trainer
