@@ -20,8 +20,8 @@ from pytorch_lightning import Callback
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from toy import note
 
-from samestep import signals
-from samestep.elastic.ranks import Ranks
+from samestep.system import signals
+from samestep.system.devices.ranks import Ranks
 
 HOLD = "+callbacks.hold._target_=clusters.Hold"
 

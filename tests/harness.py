@@ -32,13 +32,13 @@ from samestep.commands import main
 from samestep.commands import predict as predict_command
 from samestep.commands import replay as replay_command
 from samestep.commands import train as train_command
-from samestep.digests import digest
+from samestep.commands.launch import command_line
 from samestep.errors import Crash, RunError, Stopped
-from samestep.launch import command_line
-from samestep.remote.urls import local_path
 from samestep.reporting import console
 from samestep.resume import store
 from samestep.runs import provenance
+from samestep.system.digests import digest
+from samestep.system.urls import local_path
 
 ROOT = Path(__file__).parents[1]
 TOY_CONF = ROOT / "tests/toy/conf"

@@ -15,7 +15,7 @@ import samestep  # noqa: E402
 
 LIBRARIES = """
     torch._dynamo torch.distributed.fsdp torch.distributed.run lightning.pytorch wandb matplotlib.backends.backend_agg
-    toy.careless toy.habits toy.large toy.mishaps toy.scripts toy.streams timm
+    toy.readers toy.stateful toy.large toy.mishaps toy.scripts toy.streams timm
     transformers.models.bert.modeling_bert transformers.models.llama.modeling_llama
 """
 for name in [

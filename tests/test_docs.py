@@ -151,7 +151,7 @@ def test_every_command_parses_and_composes_as_it_is_written(command, saved_task,
     monkeypatch.setattr(main.command_line, "CONF", saved_task / "conf")
     monkeypatch.setattr(main, "start", check)
     monkeypatch.setattr("submitit.AutoExecutor", submit)
-    monkeypatch.setattr("samestep.launch.side_by_side.SideBySide.run", submit)
+    monkeypatch.setattr("samestep.commands.launch.side_by_side.SideBySide.run", submit)
     monkeypatch.setattr(main.signals, "exit_at_once", lambda: None)
     for name in ("SAMESTEP_SWEEP", "HYDRA_FULL_ERROR"):
         monkeypatch.setenv(name, "")  # `main` sets them

@@ -23,7 +23,6 @@ from torch.utils.data import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import samestep
-from samestep import signals
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader, Place
 from samestep.data.module import DataModule, Sources
@@ -31,6 +30,7 @@ from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSam
 from samestep.data.source import Source
 from samestep.reporting.history import History
 from samestep.resume.store import Store
+from samestep.system import signals
 from samestep.trainer.checkpointer import Checkpointer, Policy
 from samestep.trainer.script import trainer_class
 from samestep.trainer.trainer import Options

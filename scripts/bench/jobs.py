@@ -7,10 +7,10 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+from samestep.commands.launch import command_line
+from samestep.commands.launch.local import launch
 from samestep.commands.train import train
 from samestep.config.job import Job
-from samestep.launch import command_line
-from samestep.launch.local import launch
 
 ONLY_TRAINING = (
     "run.dir=run resume=never logger=none run.report=false trainer.accelerator=cpu "

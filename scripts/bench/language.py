@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from measure import Row
 
-from samestep.build.data import read_dataset
+from samestep.config.build.data import read_dataset
 from samestep.tasks.language.data import python_docs
 from samestep.tasks.language.gpt import GPT
 

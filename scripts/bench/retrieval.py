@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
-from samestep.elastic.rows import Rows
+from samestep.system.devices.rows import Rows
 from samestep.tasks.retrieval import losses, metrics
 from samestep.tasks.retrieval.data import TrainingPairs, read
 from samestep.tasks.retrieval.model import Retriever

@@ -21,7 +21,7 @@ from measure import Row, race
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.build.data import read_dataset
+from samestep.config.build.data import read_dataset
 from samestep.data.splits import Data
 from samestep.tasks.traffic.roads import simulate
 from samestep.tasks.traffic.stid import STID

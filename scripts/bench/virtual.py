@@ -27,7 +27,7 @@ from torchvision.models import resnet18
 
 import samestep
 from samestep.reporting import console
-from samestep.turns import recompute
+from samestep.strategy import recompute
 
 TURNS, STEPS, WARM_UP = 8, 20, 3
 SIZES = {"cpu": (8, 64), "cuda": (32, 224)}  # a virtual device's rows, and an image's side

@@ -14,9 +14,9 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 import samestep
+from samestep.commands.launch.command_line import CONF
 from samestep.config import settings
-from samestep.config.types import described
-from samestep.launch.command_line import CONF
+from samestep.system.types import described
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference

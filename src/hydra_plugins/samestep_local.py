@@ -11,7 +11,7 @@ class LocalLauncher(Launcher):
         self.max_jobs = max_jobs
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        from samestep.launch.side_by_side import SideBySide
+        from samestep.commands.launch.side_by_side import SideBySide
 
         self.jobs = SideBySide(hydra_context, task_function, config, self.max_jobs)
 

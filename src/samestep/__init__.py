@@ -7,14 +7,14 @@ from samestep.errors import UserError
 
 if TYPE_CHECKING:
     from samestep.commands.load import load
-    from samestep.compat.loaders import ConcatLoader
+    from samestep.commands.verify_script import verify
+    from samestep.data.dataloaders import ConcatLoader
     from samestep.data.folds import fold
     from samestep.data.splits import Data, Split
-    from samestep.elastic.rows import gather, mean, rand_like, randn_like
     from samestep.streams.stream import Stream
+    from samestep.system.devices.rows import gather, mean, rand_like, randn_like
     from samestep.task import Task
     from samestep.trainer.script import Trainer, fit, resumable
-    from samestep.verification.script import verify
 
 __all__ = ["Data", "Split", "Stream", "Task", "UserError", "fold"]  # for a task
 __all__ += ["gather", "mean", "rand_like", "randn_like"]  # within its loss
@@ -22,17 +22,17 @@ __all__ += ["load"]  # for a trained model
 __all__ += ["ConcatLoader", "Trainer", "fit", "resumable", "verify"]  # for a plain Lightning script
 
 _MODULES = {
-    "ConcatLoader": "compat.loaders",
+    "ConcatLoader": "data.dataloaders",
     "fit": "trainer.script",
     "resumable": "trainer.script",
     "fold": "data.folds",
     "load": "commands.load",
     "Stream": "streams.stream",
     "Task": "task",
-    "verify": "verification.script",
+    "verify": "commands.verify_script",
 }
 _MODULES |= dict.fromkeys(("Data", "Split"), "data.splits")
-_MODULES |= dict.fromkeys(("gather", "mean", "rand_like", "randn_like"), "elastic.rows")
+_MODULES |= dict.fromkeys(("gather", "mean", "rand_like", "randn_like"), "system.devices.rows")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The ways in which a run ends early, each with its exit code."""
 
-from samestep.credentials import hidden_in
+from samestep.system.credentials import hidden_in
 
 
 class RunError(Exception):

@@ -15,17 +15,17 @@ from torch import Tensor
 from samestep.data.loader import Loader
 from samestep.data.source import leaves
 from samestep.data.splits import Data
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.rows import Rows
 from samestep.errors import UserError
-from samestep.remote.urls import local_path
 from samestep.resume.loading import read_outline
 from samestep.resume.state import TrainingState
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.rows import Rows
+from samestep.system.urls import local_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from samestep.sharding.fsdp import Sharded
+    from samestep.fsdp.sharded import Sharded
 
 log = logging.getLogger(__name__)
 

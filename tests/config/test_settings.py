@@ -10,11 +10,11 @@ from harness import job
 
 from samestep.config import settings
 from samestep.config.fields import declared_keys, parse, setting
-from samestep.config.nodes import flattened
 from samestep.config.settings import Settings
-from samestep.config.types import Count, OptionalPath, Seconds, checked
 from samestep.errors import UserError
 from samestep.runs.identity import counted
+from samestep.system.nodes import flattened
+from samestep.system.types import Count, OptionalPath, Seconds, checked
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from samestep.data.combine import MODES, ZIPS, Combination
 from samestep.data.loader import Loader, Place
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import Source, mapped, name_of
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.virtual import VirtualDevices
 
 shapes = st.builds(lambda size, batch: f"{size}/{batch}", st.integers(1, 14), st.integers(1, 5))
 

@@ -6,8 +6,8 @@ from harness import ROOT
 from torchvision.datasets import FakeData
 
 from samestep import Split, Task
-from samestep.elastic import rows
-from samestep.hooks import warn_of_near_misses
+from samestep.system.devices import rows
+from samestep.system.hooks import warn_of_near_misses
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from samestep.data.fetch import fetch
 from samestep.data.loader import Loader
 from samestep.data.samplers import RandomSampler
 from samestep.data.source import Source
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.rows import Rows
-from samestep.elastic.virtual import VirtualDevices
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.rows import Rows
+from samestep.system.devices.virtual import VirtualDevices
 
 
 class Batched:

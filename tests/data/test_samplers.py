@@ -6,10 +6,10 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from samestep.compat.samplers import TorchSampler
 from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler, WeightedSampler
-from samestep.elastic.seeding import derive_seed
+from samestep.data.torch_samplers import TorchSampler
 from samestep.errors import UserError
+from samestep.system.devices.seeding import derive_seed
 
 
 def batches(plan):

@@ -14,11 +14,11 @@ import torch
 from harness import ROOT, assert_identical, execute, job, train
 from pytorch_lightning import Callback
 from pytorch_lightning.plugins.precision import MixedPrecision
-from turns.test_same_bits import RUNS
+from strategy.test_same_bits import RUNS
 
-from samestep.build import devices
-from samestep.build import trainer as building
 from samestep.commands import main
+from samestep.config.build import devices
+from samestep.config.build import trainer as building
 
 _SHORT = RUNS["stid"] + " dataset.sensors=5 dataset.days=2"
 TASKS = (

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from samestep.build import trainer as building
+from samestep.config.build import trainer as building
 from samestep.trainer.script import trainer_class
 
 aten = torch.ops.aten

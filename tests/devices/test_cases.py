@@ -3,7 +3,7 @@
 import pytest
 from devices import cases
 from harness import in_a_fresh_process
-from turns.test_same_bits import PACKAGES
+from strategy.test_same_bits import PACKAGES
 
 TURNS = "virtual_devices=4"
 

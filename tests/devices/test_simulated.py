@@ -10,18 +10,18 @@ from devices import cases
 from harness import Run, assert_identical, in_a_fresh_process, job, on_ranks
 from toy import gpus, scripts
 
-from samestep import dtensors
-from samestep.build import devices
-from samestep.build import trainer as building
-from samestep.build.data import build_datamodule, build_sources, read_data
-from samestep.build.model import build_model
-from samestep.build.optimizer import build_optimizer
+from samestep.commands.launch import rank
+from samestep.config.build import devices
+from samestep.config.build import trainer as building
+from samestep.config.build.data import build_datamodule, build_sources, read_data
+from samestep.config.build.model import build_model
+from samestep.config.build.optimizer import build_optimizer
 from samestep.data.workers import _pinnable
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
-from samestep.launch import rank
 from samestep.resume import machine
+from samestep.system import dtensors
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.virtual import VirtualDevices
 from samestep.trainer.trainer import Options
 
 

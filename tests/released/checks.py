@@ -9,9 +9,9 @@ import toy
 from harness import ROOT, execute, job
 from pytorch_lightning import Callback
 
-from samestep import dtensors
-from samestep.digests import digest
 from samestep.resume import store
+from samestep.system import dtensors
+from samestep.system.digests import digest
 
 OTHER_NOISE = "other random numbers than before"
 

@@ -8,8 +8,8 @@ from harness import job
 from hydra.utils import get_object
 from released.checks import need_packages_in
 
+from samestep.commands.launch.command_line import for_a_checkpoint
 from samestep.commands.sweep import identify
-from samestep.launch.command_line import for_a_checkpoint
 from samestep.runs.identity import Identity
 
 FIRST, SECOND = (

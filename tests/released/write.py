@@ -20,11 +20,11 @@ import harness
 from omegaconf import MissingMandatoryValue
 from released import cases
 
-from samestep import leases
 from samestep.commands.sweep import identify
 from samestep.federated import rounds
 from samestep.runs import provenance
 from samestep.runs.identity import Identity
+from samestep.system import leases
 
 SETTINGS = [
     "dataset=toy virtual_devices=4 trainer.tf32=true loader.lanes_per_device=2 resume.skip_steps=[1,2]",

@@ -23,8 +23,8 @@ from samestep.commands import main
 from samestep.errors import RunError, UserError
 from samestep.remote import lease
 from samestep.remote.bucket import Bucket
-from samestep.remote.urls import local_path
 from samestep.runs import listing
+from samestep.system.urls import local_path
 
 TOY = ("dataset=toy", "resume.every_n_steps=2")
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from samestep import leases
 from samestep.errors import Displaced, RunError
-from samestep.files import write_text
 from samestep.remote import fetching, lease, sender
 from samestep.remote.bucket import Bucket, Outage, Refused
 from samestep.remote.mirror import mirrored
-from samestep.remote.urls import local_path
+from samestep.system import leases
+from samestep.system.files import write_text
+from samestep.system.urls import local_path
 
 LAST = "checkpoints/last.ckpt"
 

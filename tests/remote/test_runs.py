@@ -16,8 +16,8 @@ from toy import large
 
 import samestep
 from samestep.errors import UserError
-from samestep.remote.urls import local_path
 from samestep.runs import listing
+from samestep.system.urls import local_path
 
 TOY = ("dataset=toy", "resume.every_n_steps=2")
 SHARDED = (*large.TASK, "virtual_devices=4", "loader.batch_size=9", "optimizer.fused=false")

@@ -10,11 +10,11 @@ from harness import Run, assert_identical, execute, job, on_ranks
 from pytorch_lightning import Callback
 from toy import collectives
 
-from samestep import memory
 from samestep.errors import RunError
-from samestep.redirection import throwing_writes_away
 from samestep.resume import store
 from samestep.resume.background import Copies
+from samestep.system import memory
+from samestep.system.redirection import throwing_writes_away
 
 SETTINGS = ("dataset=toy", "trainer.max_epochs=1", "dataset.size=40", "resume.every_n_steps=4")
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from toy import Events, scripts
 
 import samestep
-from samestep import earlier_defaults
 from samestep.streams import blocks
+from samestep.system import earlier_defaults
 
 
 def test_class_sorted_tars_validate_on_every_class(tmp_path, monkeypatch):

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from samestep.elastic import ranks as ranks_module
-from samestep.elastic.ranks import Ranks
+from samestep.system.devices import ranks as ranks_module
+from samestep.system.devices.ranks import Ranks
 
 
 def exchange_by_doubling():

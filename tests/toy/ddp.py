@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed import all_reduce
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.seeding import reseed
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.seeding import reseed
 from toy.scripts import Normalised, Quiet, points, trainer_for
 
 

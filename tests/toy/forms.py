@@ -7,7 +7,7 @@ import torch
 from torch.utils import data
 
 import samestep
-from samestep.elastic.ranks import Ranks
+from samestep.system.devices.ranks import Ranks
 from toy.scripts import trainer_for
 
 

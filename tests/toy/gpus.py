@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning import Callback
 
-from samestep.build import devices
-from samestep.elastic.ranks import Ranks
-from samestep.launch import rank
+from samestep.commands.launch import rank
+from samestep.config.build import devices
+from samestep.system.devices.ranks import Ranks
 from toy import Net
 
 

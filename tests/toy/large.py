@@ -11,7 +11,7 @@ from torch import nn
 
 import samestep
 import toy
-from samestep import dtensors
+from samestep.system import dtensors
 
 TASK = ("dataset=toy", "model._target_=toy.large.Deep", "model.width=7", "trainer.gradient_clip_val=0.5")
 

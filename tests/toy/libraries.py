@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils import data
 
 import samestep
-from samestep.elastic.ranks import Ranks
 from samestep.resume.store import weights_sha256
+from samestep.system.devices.ranks import Ranks
 from samestep.trainer.script import trainer_class
 
 POINTS = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))

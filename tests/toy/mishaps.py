@@ -21,9 +21,9 @@ from torch import nn
 
 import samestep
 import toy
-from samestep.elastic.ranks import Ranks
-from samestep.launch import fork
+from samestep.commands.launch import fork
 from samestep.resume import archives
+from samestep.system.devices.ranks import Ranks
 
 TASK = ("dataset=toy", "dataset._target_=toy.mishaps.read", "model._target_=toy.mishaps.Net")
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from samestep.build.data import build_datamodule, evaluation_sources, read_data
-from samestep.build.model import build_model
-from samestep.build.trainer import build_trainer
+from samestep.config.build.data import build_datamodule, evaluation_sources, read_data
+from samestep.config.build.model import build_model
+from samestep.config.build.trainer import build_trainer
 from samestep.data.module import Sources
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.virtual import VirtualDevices
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.virtual import VirtualDevices
 from samestep.trainer.trainer import Options
 
 

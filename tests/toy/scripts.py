@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import samestep
 import toy
-from samestep.elastic import ordered_sum
-from samestep.elastic.ranks import Ranks
 from samestep.resume.store import weights_sha256
+from samestep.system.devices import ordered_sum
+from samestep.system.devices.ranks import Ranks
 
 ACCELERATOR = os.environ.get("TOY_ACCELERATOR", "cpu")
 

@@ -215,7 +215,7 @@ class Noting(samestep.Task):
         self.net = nn.Sequential(nn.Linear(1, 4), nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Dropout(0.2))
 
     def loss(self, batch):
-        if not samestep.elastic.rows.current().placeholder:
+        if not samestep.system.devices.rows.current().placeholder:
             note(
                 "trained",
                 f"{self.current_epoch} {self.global_step} " + " ".join(map(str, batch[:, 0].int().tolist())),

@@ -7,35 +7,42 @@ import torch
 from matplotlib.figure import Figure
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 
-from samestep import pulse
-from samestep.build import plain
-from samestep.build.data import build_datamodule, evaluation_sources, prepare, read_data, virtual_devices
-from samestep.build.model import Description
-from samestep.build.saved import of_the_model, restore
-from samestep.build.trainer import build_trainer
+from samestep.config.build import plain
+from samestep.config.build.data import (
+    build_datamodule,
+    evaluation_sources,
+    prepare,
+    read_data,
+    virtual_devices,
+)
+from samestep.config.build.model import Description
+from samestep.config.build.saved import of_the_model, restore
+from samestep.config.build.trainer import build_trainer
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings
 from samestep.data.module import OfDataModule, Sources
 from samestep.data.splits import Data
-from samestep.elastic.ranks import Ranks, set_threads
-from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
-from samestep.files import write_json
-from samestep.hooks import overrides
-from samestep.lightnings import has_hook, suit
-from samestep.remote.urls import shown
-from samestep.reporting import console, report
+from samestep.reporting import console
 from samestep.resume import store, structure
-from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.migrations import without_added_arguments
+from samestep.runs import report
 from samestep.runs.contents import has_other_splits, require_same_inputs, shared_origin, trained_on
 from samestep.runs.folder import path_for
 from samestep.runs.identity import short_digest
 from samestep.runs.outputs import Output
+from samestep.state.attributes import Saved, restore_model
+from samestep.strategy.record import warn_of_idle
+from samestep.system import heartbeat
+from samestep.system.devices.ranks import Ranks, set_threads
+from samestep.system.devices.seeding import reseed
+from samestep.system.files import write_json
+from samestep.system.hooks import overrides
+from samestep.system.lightnings import has_hook, suit
+from samestep.system.urls import shown
 from samestep.task import Task
 from samestep.trainer.trainer import Options
-from samestep.turns.record import warn_of_idle
 
 
 def evaluate(job: Job) -> Result:
@@ -97,7 +104,7 @@ def evaluate(job: Job) -> Result:
     suit(datamodule := build_datamodule(job, sources, devices), model)
     seed_for_setup(job, model, sources)
     scores = scores_of(trainer, model, datamodule, of_the_model(state), stage)
-    pulse.rest()
+    heartbeat.rest()
     pictures = for_the_report(job, model, lambda: pictures_of_test(model, sources))
 
     def finish() -> Result:

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.build import exported
-from samestep.build.saved import of_the_model, restore
+from samestep.config.build import exported
+from samestep.config.build.saved import of_the_model, restore
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ExportSettings
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.lightnings import has_hook
-from samestep.remote.urls import shown
 from samestep.resume import averages, store
 from samestep.resume.loading import read_model, read_outline
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.runs.contents import require_same_inputs
 from samestep.runs.outputs import Output
+from samestep.system.devices.ranks import Ranks
+from samestep.system.lightnings import has_hook
+from samestep.system.urls import shown
 from samestep.task import Task
 
 log = logging.getLogger(__name__)

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule
 
-from samestep.build import exported
-from samestep.build.model import Description
-from samestep.build.saved import checkpoint_in, fill, require_no_hidden, trusted_targets
+from samestep.commands.launch.command_line import CONF
+from samestep.config.build import exported
+from samestep.config.build.model import Description
+from samestep.config.build.saved import checkpoint_in, fill, require_no_hidden, trusted_targets
 from samestep.config.instantiate import Instantiate, blaming_config
-from samestep.config.nodes import targets
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.launch.command_line import CONF
-from samestep.lightnings import is_a
-from samestep.remote import urls
 from samestep.resume.loading import read_model
+from samestep.system import urls
+from samestep.system.devices.ranks import Ranks
+from samestep.system.lightnings import is_a
+from samestep.system.nodes import targets
 from samestep.task import Task
 
 

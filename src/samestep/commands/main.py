@@ -14,21 +14,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from samestep import failures, signals
 from samestep.commands import sweep
+from samestep.commands.launch import cluster, command_line
+from samestep.commands.launch.local import join_cluster, launch
 from samestep.config import checks
 from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
-from samestep.launch import cluster, command_line
-from samestep.launch.local import join_cluster, launch
-from samestep.reporting import console, streams
+from samestep.reporting import console
+from samestep.system import failures, signals, terminal
 
 
 def main(work: Callable[[Job], Result], config_name: str) -> None:
     """Compose conf/<config_name>.yaml with the command line, and call `work(job)` on every rank."""
     signals.exit_at_once()
     cluster.end_with_the_agent()
-    streams.forgive()
+    terminal.forgive()
     console.configure(cluster.rank() == 0)
     typed = command_line.for_hydra(sys.argv[1:], config_name)
     arguments = command_line.with_secrets_in_the_environment(typed)
@@ -71,7 +71,7 @@ def _hydra_task(work: Callable[[Job], Result], config_name: str, command: list[s
             return start(job)
         run_job = partial(sweep.run_job, job, start, remote="BasicLauncher" not in launcher)
         if "submitit" in launcher:
-            from samestep.launch import requeue
+            from samestep.commands.launch import requeue
 
             return requeue.when_stopped(run_job)
         return run_job()

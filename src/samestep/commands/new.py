@@ -11,9 +11,9 @@ from pathlib import Path
 
 import jinja2
 
-from samestep import failures
+from samestep.commands.launch.command_line import CONF
 from samestep.errors import RunError, UserError
-from samestep.launch.command_line import CONF
+from samestep.system import failures
 
 TEMPLATES = Path(__file__).with_name("project")
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from samestep import earlier_defaults
-from samestep.build import devices
-from samestep.build.data import read_dataset
-from samestep.build.saved import restore
+from samestep.config.build import devices
+from samestep.config.build.data import read_dataset
+from samestep.config.build.saved import restore
 from samestep.config.job import Job, Result
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.hooks import overrides
 from samestep.resume.store import weights_sha256
 from samestep.runs.contents import require_same_inputs
 from samestep.runs.outputs import Output
+from samestep.system import earlier_defaults
+from samestep.system.devices.ranks import Ranks
+from samestep.system.hooks import overrides
 from samestep.task import Task
 
 

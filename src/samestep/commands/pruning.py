@@ -11,9 +11,9 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from samestep.config.instantiate import blaming_config, instantiate
 from samestep.config.job import Job
-from samestep.elastic.ranks import Ranks
 from samestep.reporting.progress import total_steps
 from samestep.reporting.summary import records_of
+from samestep.system.devices.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -11,28 +11,29 @@ from typing import Any
 
 import torch
 
-from samestep import pulse
-from samestep.build.data import read_data
-from samestep.build.past_steps import PastSteps
-from samestep.build.saved import restore
+from samestep.commands.launch.command_line import CONF, project_conf
+from samestep.config.build.data import read_data
+from samestep.config.build.past_steps import PastSteps
+from samestep.config.build.saved import restore
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ReplaySettings
 from samestep.data.loader import Loader
 from samestep.data.module import OfDataModule
-from samestep.elastic.ranks import set_threads
 from samestep.errors import Diverged, UserError
-from samestep.files import write_json
-from samestep.launch.command_line import CONF, project_conf
 from samestep.remote.storage import fetch
-from samestep.remote.urls import shown
-from samestep.reporting import report, salvage
+from samestep.reporting import salvage
 from samestep.resume.loading import read_outline
-from samestep.resume.replay import hooks_on_data
 from samestep.resume.state import TrainingState
+from samestep.runs import report
 from samestep.runs.contents import has_other_splits
 from samestep.runs.folder import RunFolder
 from samestep.runs.outputs import Output
+from samestep.state.replay import hooks_on_data
+from samestep.system import heartbeat
+from samestep.system.devices.ranks import set_threads
+from samestep.system.files import write_json
+from samestep.system.urls import shown
 from samestep.task import Task
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ def replay(job: Job) -> Result:
                 )
                 pictures |= _pictures(model, len(batches), parts) if isinstance(model, Task) else {}
                 batches.append(batch)
-    pulse.rest()
+    heartbeat.rest()
     if any(line[key] != own[key] for line, own in zip(traced, about, strict=False) for key in own):
         raise UserError(
             f"Step {settings.step} now has other samples than {shown(run.path / 'trace.jsonl')} says. The data or the "

@@ -12,18 +12,18 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from samestep import credentials, failures, leases
+from samestep.commands.launch import cluster
 from samestep.config.job import Job, Result
-from samestep.config.nodes import flattened
 from samestep.errors import RunError, Stopped, UserError
-from samestep.files import write_json
-from samestep.launch import cluster
-from samestep.remote import storage, urls
+from samestep.remote import storage
 from samestep.reporting import console
 from samestep.reporting.summary import retire_records
 from samestep.resume.migrations import UNCOUNTED_CALLBACKS
 from samestep.runs.identity import NEUTRAL, neutral, short_digest
 from samestep.runs.sweep_files import require_free, write_summary
+from samestep.system import credentials, failures, leases, urls
+from samestep.system.files import write_json
+from samestep.system.nodes import flattened
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,11 @@ from typing import Any
 import pytorch_lightning as pl
 from matplotlib.figure import Figure
 
-from samestep import pulse
-from samestep.build import preflight, sharding
-from samestep.build.data import (
+from samestep.commands.evaluate import can_score, for_the_report, pictures_of_test, scores_of, seed_for_setup
+from samestep.commands.pruning import Pruning
+from samestep.commands.replay import advising_a_replay
+from samestep.config.build import preflight, sharding
+from samestep.config.build.data import (
     batch_factor,
     build_datamodule,
     build_sources,
@@ -24,39 +26,37 @@ from samestep.build.data import (
     reloading,
     virtual_devices,
 )
-from samestep.build.model import Description, build_model, learns, load_weights
-from samestep.build.optimizer import ScheduleWatch
-from samestep.build.saved import of_the_model
-from samestep.build.trainer import build_callbacks, build_trainer
-from samestep.commands.evaluate import can_score, for_the_report, pictures_of_test, scores_of, seed_for_setup
-from samestep.commands.pruning import Pruning
-from samestep.commands.replay import advising_a_replay
+from samestep.config.build.model import Description, build_model, learns, load_weights
+from samestep.config.build.optimizer import ScheduleWatch
+from samestep.config.build.saved import of_the_model
+from samestep.config.build.trainer import build_callbacks, build_trainer
 from samestep.config.job import Job, Result
 from samestep.data.module import Sources
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
-from samestep.forks.fork import Fork
-from samestep.hooks import overrides
-from samestep.lightnings import package_of, suit
-from samestep.remote.urls import shown
 from samestep.reporting.history import History
 from samestep.reporting.progress import Progress, total_steps
 from samestep.resume import store
-from samestep.resume.attributes import Saved, restore_model
 from samestep.resume.best import Best, ValidationNames
 from samestep.resume.loading import read_model
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.runs import earlier
 from samestep.runs.claim import NoSuchRun
 from samestep.runs.contents import of_data_and_inputs
+from samestep.runs.forks.fork import Fork
 from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
 from samestep.runs.run import Run, claim_run
+from samestep.state.attributes import Saved, restore_model
+from samestep.strategy.record import warn_of_idle
+from samestep.system import heartbeat
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.virtual import VirtualDevices
+from samestep.system.hooks import overrides
+from samestep.system.lightnings import package_of, suit
+from samestep.system.urls import shown
 from samestep.task import Task
 from samestep.trainer.checkpointer import Checkpointer
 from samestep.trainer.trainer import Options
-from samestep.turns.record import warn_of_idle
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ class Training:
         if can_score(model, self.sources, "test") and self.trainer.limit_test_batches:
             seed_for_setup(job, model, self.sources)
             outcome["metrics"] |= scores_of(self.trainer, model, self.datamodule, attributes)
-        pulse.rest()
+        heartbeat.rest()
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(self.data.notes)}
         outcome |= self._pruning.state_dict() if self._pruning else {}
         pictures = for_the_report(job, model, partial(_pictures, job, model, self.sources))

@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from samestep.commands.launch.local import device_count, launch
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
-from samestep.launch.local import device_count, launch
 from samestep.verification.probe import Orders
 from samestep.verification.trials import Subject, run_trials, short_epochs
 

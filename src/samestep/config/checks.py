@@ -4,9 +4,9 @@ import re
 
 from samestep.config.direction import mode_of
 from samestep.config.job import Job
-from samestep.config.nodes import flattened
 from samestep.errors import UserError
-from samestep.remote import urls
+from samestep.system import urls
+from samestep.system.nodes import flattened
 
 # Lightning's arguments that a run sets itself, or that would break its promise, with what to use instead.
 RESERVED = {

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import MISSING, Field, field, fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
-from samestep.config.nodes import Config
-from samestep.config.types import checked
 from samestep.errors import UserError
+from samestep.system.nodes import Config
+from samestep.system.types import checked
 
 Group = TypeVar("Group")
 

@@ -18,8 +18,8 @@ from hydra.utils import get_object
 from lightning_utilities.core.apply_func import apply_to_collection
 from omegaconf import OmegaConf
 
-from samestep.config.nodes import Config
 from samestep.errors import UserError
+from samestep.system.nodes import Config
 
 log = logging.getLogger(__name__)
 

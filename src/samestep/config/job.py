@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.fields import parse
-from samestep.config.nodes import Config, merged
 from samestep.config.settings import Settings
-from samestep.credentials import hidden
+from samestep.system.credentials import hidden
+from samestep.system.nodes import Config, merged
 
 Result = dict[str, Any]  # the content of result.json
 

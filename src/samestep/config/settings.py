@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from samestep.config.fields import setting
-from samestep.config.nodes import Config, targets
-from samestep.config.types import (
+from samestep.system.nodes import Config
+from samestep.system.types import (
     Count,
     Devices,
     Index,
@@ -24,7 +24,7 @@ from samestep.config.types import (
     VirtualCount,
     WorkerCount,
 )
-from samestep.watchdog import STALL_TIMEOUT, STOP_TIMEOUT
+from samestep.system.watchdog import STALL_TIMEOUT, STOP_TIMEOUT
 
 Switch = bool | Literal[0, 1] | None  # as Lightning takes them
 
@@ -299,16 +299,3 @@ LOCATIONS = ("root", "path", "cache")
 
 def is_location(key: str) -> bool:
     return key.startswith("dataset.") and key.rpartition(".")[2] in LOCATIONS
-
-
-_OBSERVERS = {
-    "learning_rate": "pytorch_lightning.callbacks.LearningRateMonitor",
-    "model_summary": "pytorch_lightning.callbacks.RichModelSummary",
-    "throughput": "samestep.reporting.progress.Throughput",
-}
-
-
-def observers(cfg: Config) -> set[str]:
-    """The names of a config's callbacks that are presets which only log. They are no part of its identity."""
-    nodes = {name: node for name, node in (cfg.get("callbacks") or {}).items() if name in _OBSERVERS}
-    return {name for name, node in nodes.items() if not node or targets(node) <= {_OBSERVERS[name]}}

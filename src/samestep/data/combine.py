@@ -10,8 +10,8 @@ import numpy as np
 
 from samestep.data.plan import Plan
 from samestep.data.source import Source, leaves, mapped
-from samestep.elastic.seeding import generator
 from samestep.errors import UserError
+from samestep.system.devices.seeding import generator
 
 ZIPS = ("min_size", "max_size", "max_size_cycle")
 MODES = ("concat", "mix", *ZIPS)

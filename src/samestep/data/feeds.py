@@ -11,18 +11,18 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeVar
 
-from samestep import pulse
 from samestep.data.combine import Pick
 from samestep.data.pieces import IndexRequest, LaneRequest, Piece, Pieces
 from samestep.data.source import Source, Unplanned
 from samestep.data.step import edges_of, even_edges, rows_of
 from samestep.data.workers import Loading
-from samestep.elastic.seeding import Key
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import PeerFailed, UserError
 from samestep.streams.iterables import Iterable
 from samestep.streams.lanes import LAP, Lane
 from samestep.streams.stream import is_plain_stream
+from samestep.system import heartbeat
+from samestep.system.devices.seeding import Key
+from samestep.system.devices.virtual import VirtualDevices
 
 log = logging.getLogger(__name__)
 
@@ -229,7 +229,7 @@ class StreamFeed(Feed):
             loading.options = {"prefetch_factor": ahead} | loading.options
 
     def _prepare(self) -> None:
-        pulse.rest()  # a resume may have to read a stream again, up to its position
+        heartbeat.rest()  # a resume may have to read a stream again, up to its position
         if self._is_tried_out:
             return
         dataset, name = self.source.dataset, self.source.name

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from samestep import failures
 from samestep.data.source import Source
 from samestep.data.splits import Split, hook, unwrapped
-from samestep.elastic.rows import Rows
-from samestep.elastic.seeding import generator, reseed
-from samestep.hooks import overrides
+from samestep.system import failures
+from samestep.system.devices.rows import Rows
+from samestep.system.devices.seeding import generator, reseed
+from samestep.system.hooks import overrides
 
 SUBSTITUTES_TRIED = 50
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from samestep.elastic.seeding import generator
 from samestep.errors import UserError
+from samestep.system.devices.seeding import generator
 
 
 def fold(

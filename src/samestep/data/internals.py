@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pytorch_lightning.overrides.distributed import UnrepeatedDistributedSampler
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import pin_memory, signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
@@ -90,3 +91,8 @@ def copy_layer_versions(state_dict: Any, copy: OrderedDict[Any, Any]) -> None:
     """A state dict carries each layer's version as an attribute, by which BatchNorm and others read it."""
     if hasattr(state_dict, "_metadata"):
         copy._metadata = state_dict._metadata  # type: ignore[attr-defined]
+
+
+def is_for_prediction(sampler: object) -> bool:
+    """Whether Lightning has chosen this sampler for `Trainer.predict`, in which no sample may come twice."""
+    return isinstance(sampler, UnrepeatedDistributedSampler)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from samestep.data.source import leaves
-from samestep.digests import is_machinery
+from samestep.system.digests import is_machinery
 
 log = logging.getLogger(__name__)
 

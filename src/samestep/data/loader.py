@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from samestep import pulse, signals
 from samestep.data import internals
 from samestep.data.combine import Combination
 from samestep.data.fetch import fetch
@@ -21,11 +20,12 @@ from samestep.data.source import Source
 from samestep.data.splits import hook
 from samestep.data.step import Step, edges_of, rows_of, steps_of_rank
 from samestep.data.workers import Loading
-from samestep.elastic.ranks import cores_per_rank
-from samestep.elastic.rows import Rows, Scope
-from samestep.elastic.seeding import Key, reseed
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import UserError
+from samestep.system import heartbeat, signals
+from samestep.system.devices.ranks import cores_per_rank
+from samestep.system.devices.rows import Rows, Scope
+from samestep.system.devices.seeding import Key, reseed
+from samestep.system.devices.virtual import VirtualDevices
 
 Loaded = tuple[Step, list[dict[str, Any]]]  # with the batch of each of the rank's turns, by source
 
@@ -209,14 +209,14 @@ class Loader:
         """One pass. A batch that does not come is a step with an `error`, so that all ranks can still save."""
         epoch, batch = start.epoch, start.batch
         self.plan_epoch(epoch)
-        pulse.beat()
+        heartbeat.beat()
         try:
             if self._streamed:
                 loading = self._streamed.steps(0 if self.repeat_first_epoch else epoch, batch, start.cursors)
             else:
                 loading = self._loading.load(self.steps(epoch, batch))
             for step, batches in loading:
-                pulse.beat()
+                heartbeat.beat()
                 step.epoch = epoch
                 yield step, batches
                 batch += 1

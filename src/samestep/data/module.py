@@ -10,7 +10,7 @@ from samestep.data.combine import Combination
 from samestep.data.loader import Loader
 from samestep.data.source import Source
 from samestep.data.splits import Data, hook, unwrapped
-from samestep.elastic.virtual import VirtualDevices
+from samestep.system.devices.virtual import VirtualDevices
 
 
 @dataclass

@@ -10,12 +10,12 @@ from torch.utils.data import Dataset, get_worker_info
 from samestep.data import internals
 from samestep.data.fetch import BadRecord, BadSample, fetch
 from samestep.data.source import Source
-from samestep.elastic.rows import Rows
-from samestep.elastic.seeding import reseed
 from samestep.errors import RunError
 from samestep.streams.iterables import Iterable
 from samestep.streams.lanes import Lane, Read, is_live
 from samestep.streams.stream import is_plain_stream
+from samestep.system.devices.rows import Rows
+from samestep.system.devices.seeding import reseed
 
 
 @dataclass

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from samestep.digests import digest
 from samestep.errors import UserError
+from samestep.system.digests import digest
 
 
 @dataclass(frozen=True)

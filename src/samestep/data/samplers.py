@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samestep.data.plan import Plan, Sampler, require_room
-from samestep.elastic.seeding import generator
 from samestep.errors import UserError
+from samestep.system.devices.seeding import generator
 
 
 class SequentialSampler(Sampler):

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from samestep.data.plan import Plan, Sampler
 from samestep.data.samplers import SequentialSampler
 from samestep.data.splits import hook
-from samestep.digests import digest
 from samestep.errors import UserError
+from samestep.system.digests import digest
 
 if TYPE_CHECKING:
     from samestep.streams.in_place import InPlace

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset, default_collate
 
-from samestep.elastic.rows import Rows
-from samestep.hooks import overrides
+from samestep.system.devices.rows import Rows
+from samestep.system.hooks import overrides
 
 
 @dataclass

@@ -8,9 +8,9 @@ import numpy as np
 
 from samestep.data.combine import Pick
 from samestep.data.fetch import BadSample
-from samestep.elastic.rows import Rows
-from samestep.elastic.seeding import Key
-from samestep.elastic.virtual import VirtualDevices
+from samestep.system.devices.rows import Rows
+from samestep.system.devices.seeding import Key
+from samestep.system.devices.virtual import VirtualDevices
 
 
 @dataclass

@@ -11,9 +11,9 @@ from torch.utils.data import default_collate
 from samestep.data.combine import Combination
 from samestep.data.feeds import Feed, Round
 from samestep.data.step import Step, rows_of, steps_of_rank
-from samestep.elastic.seeding import Key, generator
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError
+from samestep.system.devices.seeding import Key, generator
+from samestep.system.devices.virtual import VirtualDevices
 
 
 @dataclass

@@ -17,11 +17,11 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, Dataset
 
-from samestep import failures, signals
 from samestep.data import internals
 from samestep.errors import RunError
-from samestep.files import folder_for_sockets
-from samestep.hooks import replaced
+from samestep.system import failures, signals
+from samestep.system.files import folder_for_sockets
+from samestep.system.hooks import replaced
 
 
 @dataclass

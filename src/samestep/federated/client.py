@@ -15,27 +15,28 @@ import torch
 from pytorch_lightning import Callback, LightningDataModule, Trainer
 from torch import Tensor
 
-from samestep import pulse, schedules
-from samestep.build import devices
-from samestep.build.data import build_datamodule, evaluation_sources, training_sources
-from samestep.build.model import build_model, learns, load_weights
-from samestep.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
-from samestep.build.trainer import build_callbacks, build_trainer
+from samestep import schedules
+from samestep.config.build import devices
+from samestep.config.build.data import build_datamodule, evaluation_sources, training_sources
+from samestep.config.build.model import build_model, learns, load_weights
+from samestep.config.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
+from samestep.config.build.trainer import build_callbacks, build_trainer
 from samestep.config.job import Job
-from samestep.config.nodes import Config
 from samestep.data.module import Sources
 from samestep.data.splits import Data
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Tensors
 from samestep.federated.settings import FederationSettings
-from samestep.files import delete, set_aside, write_json
 from samestep.reporting.history import History
 from samestep.resume import archives, loading, store
-from samestep.resume.losses import has_loss_scale
 from samestep.resume.state import TrainingState
 from samestep.runs.identity import identifying_settings, short_digest
+from samestep.system import heartbeat
+from samestep.system.devices.virtual import VirtualDevices
+from samestep.system.files import delete, set_aside, write_json
+from samestep.system.nodes import Config
 from samestep.task import LossFunction
+from samestep.trainer.losses import has_loss_scale
 from samestep.trainer.trainer import Options
 
 log = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ class Client:
         try:
             return actions[request.info["do"]](request)
         finally:
-            pulse.rest()  # the next request may be a long time coming
+            heartbeat.rest()  # the next request may be a long time coming
 
     def describe(self, request: Message) -> Message:
         info = {"samples": self.samples, "members": len(self.data.train.members), **self.introduction}

@@ -20,11 +20,11 @@ from typing import Any
 
 import torch
 
-from samestep import signals
 from samestep.errors import RunError, UserError
 from samestep.federated.messages import Message, Transport
 from samestep.federated.settings import FlowerSettings
-from samestep.files import folder_for_sockets
+from samestep.system import signals
+from samestep.system.files import folder_for_sockets
 
 log = logging.getLogger(__name__)
 

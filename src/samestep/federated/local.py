@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from samestep.elastic.ranks import Ranks
 from samestep.errors import RunError, UserError
 from samestep.federated.client import Client
 from samestep.federated.messages import Message
+from samestep.system.devices.ranks import Ranks
 
 
 @dataclass

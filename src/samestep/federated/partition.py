@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.charsets import encoding_of
-from samestep.elastic.seeding import generator
 from samestep.errors import UserError
 from samestep.federated.settings import FederationSettings
+from samestep.system.charsets import encoding_of
+from samestep.system.devices.seeding import generator
 
 DEFAULT_CLIENTS = 10
 

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from samestep import pulse, signals
-from samestep.build import devices
-from samestep.build.model import Description
+from samestep.config.build import devices
+from samestep.config.build.model import Description
 from samestep.config.instantiate import target
 from samestep.config.job import Result
 from samestep.errors import Stopped, UserError
@@ -20,12 +19,13 @@ from samestep.federated.interfaces import optional
 from samestep.federated.messages import Message, Transport
 from samestep.federated.server import Model, Server, Study
 from samestep.federated.settings import FederationSettings
-from samestep.files import write_csv
 from samestep.reporting import console
 from samestep.reporting.history import History, TrainedBatch
 from samestep.resume import loading, machine, migrations
 from samestep.resume.state import KEY, TrainingState
 from samestep.runs.run import Run
+from samestep.system import heartbeat, signals
+from samestep.system.files import write_csv
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def run_rounds(
     while first.info["learns"] and study.latest.round < settings.rounds and not study.done:
         if signal := max(run.ranks.all_gather(signals.requested(deadline))):
             raise Stopped(signal)
-        pulse.own.step = study.latest.round
+        heartbeat.own.step = study.latest.round
         reports, scores = server.run_round(validates)
         study.row, shown = run.ranks.on_rank_zero(partial(_record, run, server, history, reports, scores))
         _save(run, server, now)
@@ -116,7 +116,7 @@ def _record(
 def _save(run: Run, server: Server, hardware: dict[str, str], is_new: bool = True) -> None:
     study, description = server.study, run.described(Description(clients=len(server.clients))).as_dict()
     state = TrainingState(description, machine=hardware, study=study.as_dict())
-    with pulse.saving():
+    with heartbeat.saving():
         if is_new:
             run.store.save(state.added_to({"state_dict": study.latest.shared}))
         run.store.save_best(TrainingState(description).added_to({"state_dict": study.best.shared}))

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from samestep.config.settings import BestSettings
-from samestep.elastic.seeding import generator
 from samestep.errors import RunError, UserError
 from samestep.federated.client import scores_or_nothing
 from samestep.federated.messages import Message, Tensors, Transport
 from samestep.federated.settings import FederationSettings
 from samestep.resume.best import Best
 from samestep.resume.state import TrainingState
+from samestep.system.devices.seeding import generator
 
 log = logging.getLogger(__name__)
 Sums = dict[int, Tensors]  # by client

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from samestep.config.fields import setting
-from samestep.config.types import Count, Index, NonNegative, OptionalPath, Positive, Rule, is_number
 from samestep.errors import UserError
+from samestep.system.types import Count, Index, NonNegative, OptionalPath, Positive, Rule, is_number
 
 Fraction = Annotated[float, Rule("above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)]
 

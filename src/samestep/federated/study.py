@@ -10,14 +10,11 @@ from typing import Any
 
 import torch
 
-from samestep import earlier_defaults
-from samestep.build.data import read_data, read_dataset
+from samestep.config.build.data import read_data, read_dataset
 from samestep.config.fields import parse
 from samestep.config.instantiate import target
 from samestep.config.job import Job, Result
-from samestep.config.nodes import Config, flattened
 from samestep.data.splits import Data
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.federated import flower
 from samestep.federated.client import Client
@@ -28,10 +25,13 @@ from samestep.federated.partition import client_count, partition
 from samestep.federated.rounds import run_rounds
 from samestep.federated.server import introductions
 from samestep.federated.settings import FederationSettings
-from samestep.remote.urls import url_of
 from samestep.runs.contents import of_inputs
 from samestep.runs.identity import Identity, counted, identifying_settings, short_digest
 from samestep.runs.run import claim_run
+from samestep.system import earlier_defaults
+from samestep.system.devices.ranks import Ranks
+from samestep.system.nodes import Config, flattened
+from samestep.system.urls import url_of
 
 log = logging.getLogger(__name__)
 

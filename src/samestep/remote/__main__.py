@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from samestep import failures
 from samestep.errors import RunError, UserError
-from samestep.remote import fetching, manifest, urls
+from samestep.remote import fetching, manifest
 from samestep.remote.bucket import Bucket
+from samestep.system import failures, urls
 
 
 def copy_run(url: str, folder: Path) -> None:

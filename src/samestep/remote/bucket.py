@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samestep import pulse
 from samestep.errors import RunError, UserError
-from samestep.remote.urls import url_of
+from samestep.system import heartbeat
+from samestep.system.urls import url_of
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ class Bucket:
         def remove(name: str) -> None:
             with suppress(FileNotFoundError):
                 self._ask(lambda: self._fs.rm_file(self._at(name)))
-            pulse.own.written += 1
+            heartbeat.own.written += 1
 
         with ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(remove, names))

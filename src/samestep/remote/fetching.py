@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from samestep import checksums, leases
-from samestep.checksums import Entry
-from samestep.files import atomic_write, write_text
 from samestep.remote import lease, manifest
 from samestep.remote.bucket import AT_ONCE, Bucket, Refused
 from samestep.remote.manifest import MARK, PARTS, SUSPECTS, Manifest
-from samestep.remote.urls import root, shown, url_of
+from samestep.system import checksums, leases
+from samestep.system.checksums import Entry
+from samestep.system.files import atomic_write, write_text
+from samestep.system.urls import root, shown, url_of
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from samestep import leases
 from samestep.errors import Displaced, RunError
 from samestep.remote import manifest
 from samestep.remote.bucket import Bucket
+from samestep.system import leases
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 
-from samestep.checksums import Entry
 from samestep.errors import UserError
-from samestep.files import LISTING, SHARD_FOLDER
 from samestep.remote.bucket import Bucket
+from samestep.system.checksums import Entry
+from samestep.system.files import LISTING, SHARD_FOLDER
 
 STORE, PARTS, RECEIPTS = "store", "store/parts", "store/sent"
 MARK = ".mirror"  # in the local folder: the tokens of the last holders who worked in it

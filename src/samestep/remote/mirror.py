@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
-from samestep import pulse
-from samestep.checksums import PART, Entry
 from samestep.errors import RunError, Stopped, UserError
-from samestep.files import LISTING, SHARD_FOLDER, write_text
 from samestep.remote import PATIENCE, fetching, manifest, sender
 from samestep.remote.bucket import Bucket
 from samestep.remote.lease import Lease
 from samestep.remote.manifest import KEPT, MARK, PARTS, RECEIPTS, STORE, Manifest
 from samestep.remote.sender import Incomplete, Round, Sender
+from samestep.system import heartbeat
+from samestep.system.checksums import PART, Entry
+from samestep.system.files import LISTING, SHARD_FOLDER, write_text
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Mirror(Sender):
         self.has_given_up, since = True, time.monotonic()
         if self.is_busy and self.round.helpers:
             raise self._unsaved(RunError("The other nodes have not sent their shards."))
-        with pulse.saving():
+        with heartbeat.saving():
             while self.is_busy and self.is_still_busy(patience, since):
                 time.sleep(0.02)
             self.start()

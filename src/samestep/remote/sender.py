@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from samestep import checksums, pulse
-from samestep.checksums import Entry
 from samestep.errors import Displaced, RunError
 from samestep.remote import manifest
 from samestep.remote.bucket import AT_ONCE, Bucket
 from samestep.remote.manifest import PARTS, RECEIPTS, SUSPECTS
+from samestep.system import checksums, heartbeat
+from samestep.system.checksums import Entry
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class Sender:
             (self.folder / SUSPECTS / name).unlink(missing_ok=True)
         if is_new or not self._error:  # to read a part again after each failure is no progress
             self._progressed, self.sent = time.monotonic(), self.sent + len(data)
-            pulse.own.written += len(data)
+            heartbeat.own.written += len(data)
         return name
 
 

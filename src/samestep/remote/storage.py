@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from samestep.checksums import Entry
 from samestep.remote import PATIENCE
-from samestep.remote.urls import url_of
+from samestep.system.checksums import Entry
+from samestep.system.urls import url_of
 
 
 def fetch(path: Path) -> None:

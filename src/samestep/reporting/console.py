@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from samestep.config.job import Result
-from samestep.credentials import hidden_in
+from samestep.system.credentials import hidden_in
 
 # Lightning's advice on what the run has settled already.
 _NOISE = (
@@ -82,7 +81,7 @@ def by_split(metrics: dict[str, float]) -> tuple[list[str], list[list[Any]]]:
     return ["metric", *splits], rows
 
 
-def headline(result: Result) -> str:
+def headline(result: dict[str, Any]) -> str:
     if "checkpoint" in result:
         return f"Scores of {result['checkpoint']}"
     best = result.get("best")
@@ -98,7 +97,7 @@ def headline(result: Result) -> str:
     return said
 
 
-def show(result: Result) -> None:
+def show(result: dict[str, Any]) -> None:
     if result["metrics"]:
         table(headline(result), *by_split(result["metrics"]))
     else:

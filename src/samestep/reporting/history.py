@@ -18,8 +18,8 @@ import numpy as np
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 
-from samestep.files import atomic_write, held, require_to_hold, set_aside
 from samestep.reporting import salvage
+from samestep.system.files import atomic_write, held, require_to_hold, set_aside
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samestep.charsets import encoding_of
-from samestep.files import atomic_write, held, set_aside, write_csv
+from samestep.system.charsets import encoding_of
+from samestep.system.files import atomic_write, held, set_aside, write_csv
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samestep.files import atomic_write, write_csv, write_json
-from samestep.remote import urls
 from samestep.reporting import console
+from samestep.system import urls
+from samestep.system.files import atomic_write, write_csv, write_json
 
 log = logging.getLogger(__name__)
 

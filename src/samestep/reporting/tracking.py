@@ -15,37 +15,10 @@ import numpy as np
 from PIL import Image
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 
-from samestep.config.instantiate import instantiate
-from samestep.config.job import Job, Result
-from samestep.errors import Stopped
-
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def trackers(job: Job, folder: Path, run_id: str) -> Iterator[list[Logger]]:
-    offered: dict[str, Any] = {"save_dir": str(folder), "run_id": run_id, "run_name": folder.name}
-    offered["group"] = job.sweep_folder and job.sweep_folder.name
-    offered["tags"] = [str(tag) for tag in job.settings.tags]
-    loggers: list[Logger] = []
-    exit_code = 1
-    try:
-        for name, node in (job.settings.logger or {}).items():
-            loggers.append(instantiate(f"logger.{name}", node, **offered))
-            loggers[-1].log_hyperparams(job.shareable_cfg)
-        yield loggers
-        exit_code = 0
-    except Stopped as stop:
-        exit_code = stop.exit_code
-        raise
-    finally:
-        for logger in loggers:
-            logger.finalize("failed" if exit_code else "success")
-            if isinstance(logger, _Wandb):
-                logger.finish(exit_code)
-
-
-class _Wandb(WandbLogger):
+class Wandb(WandbLogger):
     """SLURM signals every process of a job, wandb's service too. Losing it must not cost the checkpoint."""
 
     lost = False
@@ -115,7 +88,7 @@ def wandb_logger(
             {} if under_an_agent() else {"id": run_id, "project": project, "entity": entity}
         )
         # Offline too, or `wandb sync` would replace one start's curves by the next one's.
-        logger = _Wandb(
+        logger = Wandb(
             run_name, save_dir, group=group, tags=list(tags), mode=mode, resume="allow", **where,
             settings=wandb.Settings(console="off", **timeouts),
         )  # fmt: skip
@@ -156,10 +129,10 @@ def under_an_agent() -> bool:
     return "WANDB_SWEEP_ID" in os.environ
 
 
-def log_result(loggers: Sequence[Logger], result: Result) -> None:
+def log_result(loggers: Sequence[Logger], result: dict[str, Any]) -> None:
     """A sweep ranks by the summary, in which a curve would leave its last value and not its best."""
     for logger in loggers:
-        if isinstance(logger, _Wandb):
+        if isinstance(logger, Wandb):
             logger.summarize({f"result/{name}": value for name, value in result["metrics"].items()})
 
 
@@ -167,7 +140,7 @@ def log_pictures(loggers: Sequence[Logger], pictures: Mapping[str, bytes], step:
     for title, png in pictures.items():
         image = Image.open(io.BytesIO(png))
         for logger in loggers:
-            if isinstance(logger, _Wandb) and logger.takes_pictures:
+            if isinstance(logger, Wandb) and logger.takes_pictures:
                 logger.log_image(f"pictures/{title}", [image], step)
             elif isinstance(logger, TensorBoardLogger):
                 logger.experiment.add_image(title, np.array(image), step, dataformats="HWC")

@@ -1,1 +1,1 @@
-"""Stopping and continuing: the training state, the checkpoint store, and the callback that uses them."""
+"""Checkpoints: their format, their store, and the migrations of those of earlier releases."""

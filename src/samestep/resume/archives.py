@@ -10,12 +10,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from samestep import pulse
 from samestep.errors import RunError, UserError
-from samestep.files import atomic_write, link
 from samestep.remote.storage import fetch
-from samestep.remote.urls import shown
 from samestep.resume.state import FORMAT, KEY, READABLE, Checkpoint
+from samestep.system import heartbeat
+from samestep.system.files import atomic_write, link
+from samestep.system.urls import shown
 
 
 class Damaged(UserError):
@@ -33,7 +33,7 @@ class _InPieces:
     def write(self, data: memoryview) -> int:
         for start in range(0, len(data), self.PIECE):
             count = self.file.write(data[start : start + self.PIECE])
-            pulse.own.written += count
+            heartbeat.own.written += count
             self._unsynced += count
             if self._unsynced >= self.SYNC_EVERY:
                 os.fsync(self.file.fileno())

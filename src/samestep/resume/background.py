@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from samestep import dtensors, memory
 from samestep.resume.values import memory_key, with_tensors
+from samestep.system import dtensors, memory
 
 log = logging.getLogger(__name__)
 

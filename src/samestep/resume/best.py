@@ -7,8 +7,8 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
+from samestep.system.devices.ranks import Ranks
 
 
 @dataclass

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.remote.storage import fetch
 from samestep.resume import archives, shards
 from samestep.resume.state import KEY, Checkpoint
+from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 
 _ONLY_FOR_TRAINING = ("optimizer_states", "callbacks")
 

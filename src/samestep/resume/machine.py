@@ -10,7 +10,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from samestep.elastic.ranks import Ranks
+from samestep.system.devices.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,9 @@ from typing import Any
 
 import yaml
 
-from samestep.config.nodes import Config, flattened, targets
-from samestep.config.settings import observers
-from samestep.credentials import without_secrets
 from samestep.errors import UserError
+from samestep.system.credentials import without_secrets
+from samestep.system.nodes import Config, flattened, observers, targets
 
 log = logging.getLogger(__name__)
 

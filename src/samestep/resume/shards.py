@@ -23,16 +23,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep import checksums, dtensors, pulse
-from samestep.checksums import Entry
 from samestep.errors import UserError
-from samestep.files import LISTING, SHARD_FOLDER, require_to_hold, write_json
 from samestep.remote.storage import fetch, fetch_shard
-from samestep.remote.urls import shown, url_of
 from samestep.resume import archives
 from samestep.resume.archives import Damaged
 from samestep.resume.state import KEY, SHARDED_FORMAT, Checkpoint
 from samestep.resume.values import with_tensors
+from samestep.system import checksums, dtensors, heartbeat
+from samestep.system.checksums import Entry
+from samestep.system.files import LISTING, SHARD_FOLDER, require_to_hold, write_json
+from samestep.system.urls import shown, url_of
 
 FILE_BYTES = 2**27  # about. The writer holds two more copies of a file's content
 _NOTE = "in shards"
@@ -83,7 +83,7 @@ def write(folder: Path, files: Files, rank: int) -> dict[str, Entry]:
             path = written.rename(folder / _file_name(rank, number))
             own_folder.rmdir()
             entries[path.name] = checksums.entry_of(path)
-            pulse.own.written += entries[path.name]["size"]
+            heartbeat.own.written += entries[path.name]["size"]
     except OSError as error:
         raise archives.cannot_write(folder, error) from error
     except dcp.CheckpointException as error:

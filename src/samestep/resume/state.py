@@ -11,7 +11,7 @@ from samestep.resume import migrations
 from samestep.resume.best import Best
 from samestep.resume.position import Position
 from samestep.resume.structure import Structure
-from samestep.turns.record import DeviceRecord
+from samestep.strategy.record import DeviceRecord
 
 FORMAT = 2
 SHARDED_FORMAT = 3  # format 2 with its large tensors in other files: see `shards.py`
@@ -59,7 +59,7 @@ class TrainingState:
     """The counters at the start of this epoch, whose start hooks a resume runs again."""
     world_size: int = 1
     by_rank: dict[str, list[Any]] = field(default_factory=dict)
-    """What each rank has of its own: see `Keeper.take`. A part that is the same on all stands once."""
+    """What each rank has of its own: see `FitState.take`. A part that is the same on all stands once."""
     history: dict[str, Any] = field(default_factory=dict)
     """What metrics.csv is still to get. A row is written only once its validation is done."""
     machine: dict[str, str] = field(default_factory=dict)

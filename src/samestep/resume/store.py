@@ -16,19 +16,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep import dtensors, leases, pulse
 from samestep.data.internals import copy_layer_versions
-from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.errors import UserError
-from samestep.files import delete, link, move, set_aside
 from samestep.remote import PATIENCE, storage
-from samestep.remote.urls import shown, url_of
 from samestep.resume import archives, shards
 from samestep.resume.archives import Damaged, write
 from samestep.resume.background import Background, Copies, start
 from samestep.resume.loading import load_on, read_model, read_outline, verify
 from samestep.resume.loading import read as read  # the manual names it here
 from samestep.resume.state import KEY, Checkpoint
+from samestep.system import dtensors, heartbeat, leases
+from samestep.system.devices.ranks import Ranks, is_local_rank_zero
+from samestep.system.files import delete, link, move, set_aside
+from samestep.system.urls import shown, url_of
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +176,7 @@ class Store:
 
     def _commit(self) -> None:
         saves, self._pending = self._pending, []
-        with pulse.saving():
+        with heartbeat.saving():
             for save in saves:
                 written = self.ranks.on_all(save.write.result)
                 if save.commit:
@@ -197,7 +197,7 @@ class Store:
     def finish_alone(self) -> None:
         """After an exception, when the other ranks may be gone. Shards are lost then, but a single file is not."""
         saves, self._pending = self._pending, []
-        with suppress(Exception), pulse.saving():
+        with suppress(Exception), heartbeat.saving():
             for save in saves:
                 save.write.result()
                 if not save.commit and self.ranks.rank == 0:
@@ -213,7 +213,7 @@ class Store:
 
     def _await_removal(self) -> None:
         if self._removal:
-            with pulse.saving():
+            with heartbeat.saving():
                 self._removal.result()
             self._removal = None
 

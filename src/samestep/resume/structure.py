@@ -7,8 +7,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from samestep import dtensors
-from samestep.resume.internals import modules
+from samestep.resume import internals
+from samestep.system import dtensors
 
 
 @dataclass
@@ -71,7 +71,7 @@ def parts(trainer: Trainer) -> dict[str, Any]:
     model, found = trainer.lightning_module, dict[str, Any]()
     for name, layer in model.named_modules():
         found[f"model.{name}"] = layer
-        found |= {f"model.{name} {key}": hook for key, hook in modules.hooks_of(layer).items()}
+        found |= {f"model.{name} {key}": hook for key, hook in internals.hooks_of(layer).items()}
     found |= {f"model.{name}": parameter for name, parameter in model.named_parameters()}
     for number, optimizer in enumerate(trainer.optimizers):
         found[f"optimizer {number}"] = optimizer

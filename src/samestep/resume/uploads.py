@@ -8,9 +8,9 @@ import time
 import uuid
 from pathlib import Path
 
-from samestep import pulse
-from samestep.elastic.ranks import Ranks, is_local_rank_zero
 from samestep.remote.sender import Sender, held_around
+from samestep.system import heartbeat
+from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 
 
 class Uploads:
@@ -47,7 +47,7 @@ class Uploads:
     def flush(self, ranks: Ranks, patience: float) -> None:
         """Wait until the other nodes' shards are in the bucket. Rank zero can send the rest alone."""
         if self._helpers:
-            with pulse.saving():
+            with heartbeat.saving():
                 self._wait(ranks, patience)
                 self.start_if_owed(ranks)
                 self._wait(ranks, patience)
@@ -62,6 +62,6 @@ class Uploads:
             if not any(busy for busy, _ in everyones):
                 return
             sent = sum(count for _, count in everyones)
-            pulse.own.written += sent != earlier  # this node's watchdog cannot see the others' progress
+            heartbeat.own.written += sent != earlier  # this node's watchdog cannot see the others' progress
             earlier = sent
             time.sleep(0.1)

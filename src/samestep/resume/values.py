@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep import dtensors
-from samestep.digests import GENERATORS, SCALARS, generator_state, makes_records
 from samestep.errors import UserError
+from samestep.system import dtensors
+from samestep.system.digests import GENERATORS, SCALARS, generator_state, makes_records
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
 _DEEPEST = 20

@@ -9,12 +9,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from samestep.build.model import Description
+from samestep.config.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
-from samestep.files import copy, set_aside, write_json
 from samestep.remote.storage import fetch, upload
-from samestep.remote.urls import shown
 from samestep.resume import migrations, shards, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, Checkpoint, TrainingState
@@ -22,6 +20,8 @@ from samestep.runs import finding, provenance
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import Contents, Identity
+from samestep.system.files import copy, set_aside, write_json
+from samestep.system.urls import shown
 from samestep.trainer.checkpointer import Policy
 
 log = logging.getLogger(__name__)

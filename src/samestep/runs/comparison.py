@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import UserError
-from samestep.files import write_text
 from samestep.remote.storage import fetch
-from samestep.reporting import console, curves, report, salvage
+from samestep.reporting import console, curves, salvage
+from samestep.runs import report
 from samestep.runs.entries import Entry
 from samestep.runs.outputs import Output
+from samestep.system.files import write_text
 
 MOST_RUNS = 20
 _TITLE = "Runs compared"

@@ -4,19 +4,19 @@ import os
 import re
 from typing import Any
 
-from samestep.build.data import sets_of
-from samestep.build.model import Description
+from samestep.config.build.data import sets_of
+from samestep.config.build.model import Description
 from samestep.config.job import Job
-from samestep.config.nodes import flattened
 from samestep.config.settings import is_location
-from samestep.credentials import unsigned
 from samestep.data.source import is_stream, size_of
 from samestep.data.splits import Data, hook, unwrapped
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
-from samestep.remote.urls import is_url
 from samestep.runs import inputs, samples
 from samestep.runs.identity import ARGUMENTS, Contents, counted, short_digest
+from samestep.system.credentials import unsigned
+from samestep.system.devices.ranks import Ranks
+from samestep.system.nodes import flattened
+from samestep.system.urls import is_url
 
 
 def of_inputs(job: Job) -> Contents:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import yaml
 
-from samestep.build.model import Description
+from samestep.config.build.model import Description
 from samestep.config.job import Job
-from samestep.config.nodes import Config, flattened
-from samestep.elastic.ranks import Ranks
 from samestep.errors import UserError
 from samestep.resume import migrations
 from samestep.resume.loading import read_outline
 from samestep.runs import finding
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import RAISABLE, changed_settings, counted, placeless
+from samestep.system.devices.ranks import Ranks
+from samestep.system.nodes import Config, flattened
 
 
 def as_stored(job: Job) -> list[Job]:

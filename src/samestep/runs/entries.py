@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from samestep import leases
-from samestep.remote import storage, urls
+from samestep.remote import storage
 from samestep.runs.folder import RunFolder
+from samestep.system import leases, urls
 
 _COMMANDS = "provenance/commands.txt"
 

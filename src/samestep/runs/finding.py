@@ -9,19 +9,19 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from samestep.build.model import Description
+from samestep.config.build.model import Description
 from samestep.config.job import Job
 from samestep.errors import UserError
-from samestep.files import RUN_FILES
 from samestep.remote.siblings import siblings_of
 from samestep.remote.storage import look_for_runs
-from samestep.remote.urls import shown
 from samestep.resume import migrations, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
 from samestep.runs import provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity, placeless, short_digest
+from samestep.system.files import RUN_FILES
+from samestep.system.urls import shown
 
 log = logging.getLogger(__name__)
 

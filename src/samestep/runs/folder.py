@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samestep import leases
 from samestep.config.job import Job, Result
 from samestep.errors import Displaced
-from samestep.files import set_aside, write_json
-from samestep.remote.urls import shown
+from samestep.system import leases
+from samestep.system.files import set_aside, write_json
+from samestep.system.urls import shown
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.config.fields import declared_keys, parse
-from samestep.config.nodes import Config, flattened, targets
-from samestep.config.settings import Settings, is_location, observers
-from samestep.credentials import without_secrets
+from samestep.config.settings import Settings, is_location
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.runs.code import source_files
+from samestep.system.credentials import without_secrets
+from samestep.system.nodes import Config, flattened, observers, targets
 
 NEUTRAL = tuple(key for key, each in declared_keys(Settings) if each.metadata["identity"] == "never")
 """The settings and groups that change the result by rounding at most. config/settings.py declares them."""

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from samestep.config.settings import PathSettings
 from samestep.errors import RunError
-from samestep.files import is_of_a_run
-from samestep.remote import urls
 from samestep.remote.siblings import newest_sibling
 from samestep.remote.storage import fetch
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import short_digest
+from samestep.system import urls
+from samestep.system.files import is_of_a_run
 
 MOST_ENTRIES = 100_000  # of a folder that are looked at, from its top down
 

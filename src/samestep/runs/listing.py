@@ -12,13 +12,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from samestep import failures
 from samestep.errors import RunError, UserError
-from samestep.files import write_csv
-from samestep.remote import urls
-from samestep.reporting import console, streams
+from samestep.reporting import console
 from samestep.runs.entries import Entry, differing_settings, entries_in
 from samestep.runs.outputs import Output
+from samestep.system import failures, terminal, urls
+from samestep.system.files import write_csv
 
 Row = dict[str, Any]
 
@@ -60,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    streams.forgive()
+    terminal.forgive()
     try:
         with failures.explained():
             _list(_parser().parse_intermixed_args())

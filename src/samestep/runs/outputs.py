@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from samestep.errors import UserError
-from samestep.files import write_text
 from samestep.remote import storage
-from samestep.remote.urls import shown
 from samestep.resume import migrations
+from samestep.system.files import write_text
+from samestep.system.urls import shown
 
 log = logging.getLogger(__name__)
 

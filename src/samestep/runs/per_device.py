@@ -5,10 +5,9 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from samestep.build.data import batch_factor
-from samestep.build.model import Description
+from samestep.config.build.data import batch_factor
+from samestep.config.build.model import Description
 from samestep.config.job import Job
-from samestep.elastic.ranks import Ranks
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.resume.loading import read_outline
@@ -16,6 +15,7 @@ from samestep.resume.state import Checkpoint, TrainingState
 from samestep.runs.finding import look_in_bucket, readable_checkpoint, store_of
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity
+from samestep.system.devices.ranks import Ranks
 
 
 def earlier_batch_factor(job: Job, identify: Callable[[int], Identity]) -> int | None:

@@ -10,8 +10,8 @@ from pathlib import Path
 import yaml
 
 from samestep.config.job import Job
-from samestep.credentials import hidden_in
-from samestep.files import write_text
+from samestep.system.credentials import hidden_in
+from samestep.system.files import write_text
 
 
 def record(job: Job, folder: Path, code: str) -> None:

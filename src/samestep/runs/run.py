@@ -8,21 +8,23 @@ from dataclasses import dataclass, field, replace
 from matplotlib.figure import Figure
 from pytorch_lightning.loggers import Logger
 
-from samestep import failures, pulse, signals
-from samestep.build.model import Description
-from samestep.build.sharding import mesh_of
+from samestep.config.build.model import Description
+from samestep.config.build.sharding import mesh_of
 from samestep.config.job import Job, Result
-from samestep.credentials import hidden_in
-from samestep.elastic.ranks import Ranks
 from samestep.errors import Displaced, Lost, PeerFailed, Stopped, UserError
-from samestep.files import fenced
 from samestep.remote.storage import PATIENCE, upload
-from samestep.remote.urls import local_path, shown, url_of
-from samestep.reporting import console, report, tracking
+from samestep.reporting import console, tracking
 from samestep.resume.store import Store
+from samestep.runs import report
 from samestep.runs.claim import CheckFork, claim, stop_patience
 from samestep.runs.folder import RunFolder, note_interruption
 from samestep.runs.identity import Identity
+from samestep.runs.trackers import trackers_of
+from samestep.system import failures, heartbeat, signals
+from samestep.system.credentials import hidden_in
+from samestep.system.devices.ranks import Ranks
+from samestep.system.files import fenced
+from samestep.system.urls import local_path, shown, url_of
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class Run:
     def begin(self) -> None:
         """Start the trackers. From here on, a stop signal waits for a checkpoint."""
         self.cleanup.enter_context(signals.deferred())
-        trackers = tracking.trackers(self.job, self.folder.path, self.folder.id)
+        trackers = trackers_of(self.job, self.folder.path, self.folder.id)
         self.ranks.on_rank_zero(lambda: self.trackers.extend(self.cleanup.enter_context(trackers)))
 
     def described(self, description: Description) -> Description:
@@ -68,7 +70,7 @@ class Run:
             log.info("This run is finished already. To train it again, add resume=never.")
             console.show(result)
             if tracking.under_an_agent():  # it has asked for these settings again, and needs an answer
-                with tracking.trackers(self.job, self.folder.path, self.folder.id) as trackers:
+                with trackers_of(self.job, self.folder.path, self.folder.id) as trackers:
                     tracking.log_result(trackers, result)
         return result
 
@@ -89,7 +91,7 @@ def claim_run(job: Job, identity: Identity, check_fork: CheckFork | None = None)
             folder.path = local_path(url)
         store = Store(folder.path / "checkpoints", ranks, mesh_of(job))
         if not folder.finished:
-            pulse.note_folder(folder.path, folder.token)
+            heartbeat.note_folder(folder.path, folder.token)
             cleanup.enter_context(fenced(folder.path, folder.token))  # the other ranks too
         try:
             yield Run(job, identity, folder, store, ranks, cleanup)

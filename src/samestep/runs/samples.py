@@ -13,11 +13,11 @@ import torch
 from PIL.Image import Image
 from torch.utils.data import Subset
 
-from samestep.children import Child
+from samestep.data.data_check import columns_of
 from samestep.data.source import leaves
-from samestep.digests import digest
-from samestep.elastic.seeding import generator, reseed
-from samestep.resume.data_check import columns_of
+from samestep.system.children import Child
+from samestep.system.devices.seeding import generator, reseed
+from samestep.system.digests import digest
 
 LOADED, KEYED = 8, 256  # samples of each set
 MOST_SECONDS = 20  # for loading them

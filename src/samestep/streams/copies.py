@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from samestep.digests import GENERATORS, digest
-from samestep.elastic.seeding import derive_seed
 from samestep.errors import UserError
-from samestep.hooks import replaced
 from samestep.streams import internals
 from samestep.streams.lanes import Lane
+from samestep.system.devices.seeding import derive_seed
+from samestep.system.digests import GENERATORS, digest
+from samestep.system.hooks import replaced
 
 _RANKS, _WORLD_SIZES = {"rank", "global_rank"}, {"world_size", "num_replicas"}
 

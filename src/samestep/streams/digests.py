@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
-from samestep import leases
-from samestep.files import write_text
 from samestep.streams.files import File
+from samestep.system import leases
+from samestep.system.files import write_text
 
 PIECES, PIECE_BYTES = 16, 2**12
 MOST_BYTES, MOST_FILES = 2**29, 256  # beyond those bytes, only parts of so many files are read

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from samestep.credentials import unsigned
 from samestep.errors import RunError, UserError
-from samestep.files import is_of_a_run
+from samestep.system.credentials import unsigned
+from samestep.system.files import is_of_a_run
 
 log = logging.getLogger(__name__)
 

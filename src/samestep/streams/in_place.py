@@ -12,14 +12,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.digests import SCALARS
-from samestep.elastic.seeding import reseed
-from samestep.hooks import mixed_in, replaced
 from samestep.streams.copies import as_only_rank
 from samestep.streams.iterables import checksum_of
 from samestep.streams.lanes import Lane, Read, is_live
 from samestep.streams.reach import first_change, marks, reached
 from samestep.streams.stream import is_plain_stream
+from samestep.system.devices.seeding import reseed
+from samestep.system.digests import SCALARS
+from samestep.system.hooks import mixed_in, replaced
 
 
 def depends_on(model: nn.Module, stream: object, has_workers: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data._utils import worker
 
-from samestep.hooks import replaced
+from samestep.system.hooks import replaced
 
 
 def as_worker(info: Any) -> AbstractContextManager[None]:

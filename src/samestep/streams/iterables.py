@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from samestep.digests import digest
-from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
 from samestep.streams import copies, internals
 from samestep.streams.copies import Worker, as_only_rank
 from samestep.streams.lanes import Lane, Read, is_live
+from samestep.system.devices.seeding import reseed
+from samestep.system.digests import digest
 
 SAMPLES_TRIED = 4  # to find out whether a data set splits itself
 SAMPLES_CHECKED = 16  # at least, after its `state_dict` has been loaded

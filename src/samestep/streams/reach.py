@@ -10,8 +10,8 @@ from types import FunctionType, GeneratorType, MethodType, ModuleType
 import numpy as np
 from torch import Tensor, nn
 
-from samestep.digests import GENERATORS, SCALARS, digest
-from samestep.lightnings import is_a
+from samestep.system.digests import GENERATORS, SCALARS, digest
+from samestep.system.lightnings import is_a
 
 _ENTRIES, _MOST = 50, 20_000  # from each end of a container, and objects in all
 _VALUES = (*SCALARS, *GENERATORS, Tensor, np.ndarray, np.generic)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
-from samestep.elastic.seeding import Key, generator
 from samestep.streams.blocks import Block
 from samestep.streams.files import Damaged
 from samestep.streams.formats import Chunk, Format
+from samestep.system.devices.seeding import Key, generator
 
 BLOCKS_AT_ONCE = 8  # from which a shuffled window takes its chunks in turn
 

@@ -12,15 +12,15 @@ from typing import Any, TypeGuard
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from samestep import earlier_defaults, failures
-from samestep.config.types import Count, checked
-from samestep.elastic.seeding import generator, reseed
 from samestep.errors import UserError
 from samestep.streams.blocks import Block, hold_out, hold_out_a_stretch, share
 from samestep.streams.files import Damaged, find
 from samestep.streams.formats import FORMATS, format_of
 from samestep.streams.lanes import Lane, Read
 from samestep.streams.records import Entry, Records
+from samestep.system import earlier_defaults, failures
+from samestep.system.devices.seeding import generator, reseed
+from samestep.system.types import Count, checked
 
 FEWEST_JUDGED = 200  # a lane that has read fewer records may skip as many as if it had read these
 

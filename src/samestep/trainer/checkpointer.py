@@ -11,21 +11,21 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from samestep import pulse, signals
 from samestep.errors import Displaced, UserError
 from samestep.reporting.history import History
 from samestep.resume import cursors, machine
 from samestep.resume.background import Background
-from samestep.resume.internals import logs, loops
-from samestep.resume.keeper import Keeper
 from samestep.resume.position import Phase
-from samestep.resume.snapshot import Snapshot
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import Store
+from samestep.state.fit_state import FitState
+from samestep.state.internals import logs, loops
+from samestep.state.snapshot import Snapshot
+from samestep.system import heartbeat, signals
+from samestep.system.watchdog import STOP_TIMEOUT
 from samestep.trainer.fetcher import Fetcher
 from samestep.trainer.records import Records
 from samestep.trainer.restart import Restart
-from samestep.watchdog import STOP_TIMEOUT
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Checkpointer:
     # The start and the end of a fit, in their order.
 
     def attach(self, trainer: Any) -> None:
-        self.trainer, self.ranks, self.keeper = trainer, trainer.ranks, Keeper(trainer, trainer.ranks)
+        self.trainer, self.ranks, self.fit_state = trainer, trainer.ranks, FitState(trainer, trainer.ranks)
         self.policy: Policy = trainer.options.policy
         self.state: TrainingState = trainer.options.state
         self.records = Records(trainer, self.history, self.state)
@@ -79,7 +79,7 @@ class Checkpointer:
         """Around the sanity check and the loop."""
         self._next_save = signals.deadline_in(self.policy.every_n_seconds)
         if self.start:
-            self.restart = Restart(self.trainer, self.keeper, self.start)
+            self.restart = Restart(self.trainer, self.fit_state, self.start)
             self.restart.take_state(self.state, self.store, self.policy.keep_best)
         at = self.state.position
         self.history.open(at.epoch if at else 0, at.batch if at else 0, self.state.history)
@@ -97,7 +97,7 @@ class Checkpointer:
     def restore(self) -> None:
         """After `on_train_start`."""
         trainer = self.trainer
-        self.keeper.after_train_start()
+        self.fit_state.after_train_start()
         if self.restart:
             self.restart.after_train_start()
         now = machine.described(trainer.strategy.root_device, trainer.precision, self.ranks)
@@ -110,9 +110,9 @@ class Checkpointer:
             self.restart.after_epoch_start()
         else:
             self.state.epoch_began = loops.counters(self.trainer)
-        if self.keeper.replay.data_changed:
+        if self.fit_state.replay.data_changed:
             self.trainer.loaders.train.close()  # its workers have copies of the data set
-            self.keeper.replay.data_changed = False
+            self.fit_state.replay.data_changed = False
         self.records.start_clock()
 
     def arrive(self, fetcher: Fetcher) -> None:
@@ -201,7 +201,7 @@ class Checkpointer:
             return
         snapshot = self._snapshot("validated")
         snapshot.take_modes(self._before_validation)
-        with pulse.saving():
+        with heartbeat.saving():
             checkpoint, steps = self._completed(snapshot), [entry["step"] for entry in self.state.kept_best]
             if is_kept:
                 self.store.keep_among_best(checkpoint, steps, is_best, self.policy.background)
@@ -217,7 +217,7 @@ class Checkpointer:
         if not (final or self.trainer.fit_loop.place.batch == 0 or self._may_save_within_epoch()):
             self._next_save = signals.deadline_in(self.policy.every_n_seconds)
             return
-        with pulse.saving():
+        with heartbeat.saving():
             snapshot = self._before_validation or self._snapshot(phase, checksum)
             if snapshot.state.position != self.state.position:
                 # Without its tensors, which must not outlive the step.
@@ -246,7 +246,7 @@ class Checkpointer:
         """Ahead of a save at the same place, so that no resume starts beyond a checkpoint that is not yet kept."""
         step, every = self.trainer.global_step, self.policy.keep_every_n_steps
         if every and step % every == 0 and step != self._kept_step:
-            with pulse.saving():
+            with heartbeat.saving():
                 self.store.keep_step(self._completed(self._snapshot(phase, checksum)), self.policy.background)
             self._kept_step = step
             self.records.start_clock()
@@ -272,7 +272,7 @@ class Checkpointer:
             logged=[logs.logged(trainer)],
             world_size=self.ranks.world_size,
         )
-        return Snapshot(*self.keeper.take(state, between_steps=self.has_stepped()))
+        return Snapshot(*self.fit_state.take(state, between_steps=self.has_stepped()))
 
     def _completed(self, snapshot: Snapshot) -> Checkpoint:
         """The checkpoint to write. Unlike taking a snapshot, this waits for the device and the other ranks."""
@@ -280,6 +280,6 @@ class Checkpointer:
         self.records.require_finite_losses(ranks)
         (ranks.on_all if self.store.mesh else ranks.on_rank_zero)(self.records.require_finite_weights)
         ranks.on_rank_zero(self.history.sync)
-        logged = self.keeper.gathered({"logged": state.logged})["logged"]
-        by_rank, history = self.keeper.gathered(state.by_rank), self.history.unwritten()
+        logged = self.fit_state.gathered({"logged": state.logged})["logged"]
+        by_rank, history = self.fit_state.gathered(state.by_rank), self.history.unwritten()
         return replace(state, logged=logged, by_rank=by_rank, history=history).added_to(snapshot.lightning)

@@ -8,9 +8,9 @@ from pytorch_lightning.trainer import call
 
 from samestep.data.loader import Place
 from samestep.data.source import leaves
-from samestep.redirection import throwing_writes_away
+from samestep.strategy.fetching import takes_iterator
+from samestep.system.redirection import throwing_writes_away
 from samestep.trainer.fetcher import Fetcher, call_hooks
-from samestep.turns.fetching import takes_iterator
 
 _EvaluationLoop = lightnings._EvaluationLoop if TYPE_CHECKING else object
 

@@ -16,14 +16,14 @@ from pytorch_lightning.trainer import call
 from pytorch_lightning.trainer.connectors.data_connector import _parse_num_batches
 from pytorch_lightning.trainer.states import RunningStage
 
-from samestep import pulse
 from samestep.data.loader import Place
-from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
-from samestep.resume.internals import loops
 from samestep.resume.position import Phase, Position
+from samestep.state.internals import loops
+from samestep.strategy.fetching import takes_iterator
+from samestep.system import heartbeat
+from samestep.system.devices.seeding import reseed
 from samestep.trainer.fetcher import Fetcher, call_hooks
-from samestep.turns.fetching import takes_iterator
 
 _FitLoop = lightnings._FitLoop if TYPE_CHECKING else object
 _EpochLoop = lightnings._TrainingEpochLoop if TYPE_CHECKING else object
@@ -51,8 +51,8 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
             at = loops.position(trainer, self.place.epoch, 0, "epoch")
         if checkpointer:  # before `on_train_end`, where averaged weights replace the training ones
             checkpointer.save_the_end()
-        pulse.own.deadline = math.inf
-        pulse.rest()
+        heartbeat.own.deadline = math.inf
+        heartbeat.rest()
         self.on_run_end()
 
     def _start(self) -> Position:
@@ -60,7 +60,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         trainer, checkpointer = self.trainer, self.trainer.checkpointer
         restart = checkpointer and checkpointer.restart
         torch.set_grad_enabled(True)
-        pulse.rest()
+        heartbeat.rest()
         if self.epoch_loop._should_check_val_epoch() and trainer.loaders.val is None:
             loops.make_loaders(trainer, "val")
         self._warn_if_modules_in_eval_mode()

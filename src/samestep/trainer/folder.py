@@ -12,26 +12,24 @@ from typing import Any, Self
 import torch
 from pytorch_lightning.utilities import rank_zero_info
 
-from samestep import memory, signals
-from samestep.config.types import Index, Seconds, VirtualCount, checked
-from samestep.credentials import hidden
-from samestep.elastic.ranks import set_threads
 from samestep.errors import Stopped, UserError
-from samestep.lightnings import is_a
-from samestep.remote import urls
-from samestep.reporting import streams
 from samestep.reporting.history import History
-from samestep.resume import hyperparameters, migrations, store
+from samestep.resume import migrations, store
 from samestep.resume.background import Background
-from samestep.resume.internals import trainers
 from samestep.resume.loading import read_outline
 from samestep.resume.state import KEY, Checkpoint, TrainingState
-from samestep.trainer import refusals
+from samestep.state import hyperparameters
+from samestep.strategy.record import warn_of_idle
+from samestep.system import memory, signals, terminal, urls
+from samestep.system.credentials import hidden
+from samestep.system.devices.ranks import set_threads
+from samestep.system.lightnings import is_a
+from samestep.system.types import Index, Seconds, VirtualCount, checked
+from samestep.system.watchdog import STALL_TIMEOUT, STOP_TIMEOUT, Watchdog
+from samestep.trainer import internals, refusals
 from samestep.trainer.checkpointer import Checkpointer, Policy
 from samestep.trainer.stopping import Stopping
 from samestep.trainer.trainer import ExactTrainer, Options
-from samestep.turns.record import warn_of_idle
-from samestep.watchdog import STALL_TIMEOUT, STOP_TIMEOUT, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +87,7 @@ class ScriptOptions(Options):
             return
         self.state, self.is_fitting = TrainingState(), True
         try:
-            with refusals.shown_plainly(), streams.forgiving(), ExitStack() as self._held:
+            with refusals.shown_plainly(), terminal.forgiving(), ExitStack() as self._held:
                 self._prepare(trainer)
                 with signals.deferred():
                     yield
@@ -102,7 +100,7 @@ class ScriptOptions(Options):
                     if at
                     else "before the first step"
                 )
-                with streams.forgiving():
+                with terminal.forgiving():
                     print(f"Stopped {saved}. Run the script again to continue.", file=sys.stderr)
             raise SystemExit(stop.exit_code) from None
         finally:
@@ -124,7 +122,7 @@ class ScriptOptions(Options):
             watchdog = Watchdog(
                 self.policy.stop_timeout, self.stall_timeout, keys=("stop_timeout", "stall_timeout")
             )
-            self._held.enter_context(watchdog.watching_this_process(trainers.rank()))
+            self._held.enter_context(watchdog.watching_this_process(internals.rank()))
         self._held.callback(torch.set_num_threads, torch.get_num_threads())
         if self.asked and "OMP_NUM_THREADS" not in os.environ:
             set_threads(named=True)
@@ -188,7 +186,7 @@ class ScriptOptions(Options):
         state.devices, state.pads_epochs = saved.devices, saved.pads_epochs
         state.cuts_parts_again, state.sets_up_by_ranks = saved.cuts_parts_again, saved.sets_up_by_ranks
         state.reads_in_place = saved.reads_in_place
-        if not (saved.devices.ranks or saved.devices.fixed or trainers.splits_batches(trainer)):
+        if not (saved.devices.ranks or saved.devices.fixed or internals.splits_batches(trainer)):
             migrations.with_a_device_per_rank(start[KEY], saved.devices)
 
 

@@ -12,8 +12,7 @@ from typing import Any
 from lightning_fabric.utilities.data import _set_sampler_epoch
 from torch.utils.data import DataLoader
 
-from samestep import pulse
-from samestep.compat.loaders import (
+from samestep.data.dataloaders import (
     ConcatLoader,
     Conversion,
     convert,
@@ -23,16 +22,17 @@ from samestep.compat.loaders import (
     own_sampler,
     shards_by_rank,
 )
-from samestep.compat.per_device import made_for_each
 from samestep.data.loader import Loader
+from samestep.data.per_device import made_for_each
 from samestep.data.source import is_stream, leaves, mapped
-from samestep.elastic import world
-from samestep.elastic.seeding import reseed
 from samestep.errors import UserError
-from samestep.hooks import mixed, replaced
-from samestep.lightnings import is_a, package_of
-from samestep.resume.internals import trainers
-from samestep.turns.strategy import require_a_device_each
+from samestep.strategy.strategy import require_a_device_each
+from samestep.system import heartbeat
+from samestep.system.devices import world
+from samestep.system.devices.seeding import reseed
+from samestep.system.hooks import mixed, replaced
+from samestep.system.lightnings import is_a, package_of
+from samestep.trainer import internals
 
 Nested = Any  # a loader, or dicts and lists of them
 
@@ -57,7 +57,7 @@ class Loaders:
             given.append(self._make(kind, hook))
 
         def lengths() -> Nested:
-            checkpointer.keeper.making_loaders(kind, make) if checkpointer else make()
+            checkpointer.fit_state.making_loaders(kind, make) if checkpointer else make()
             return mapped(getattr(self, kind), lambda _, loader: _Length(loader))
 
         with replaced(loop._data_source, "dataloader", lengths):
@@ -86,7 +86,7 @@ class Loaders:
 
     def _make(self, kind: str, hook: Callable[[], Nested]) -> Nested:
         """Returns what the hook has, for the rank's first turn."""
-        pulse.rest()
+        heartbeat.rest()
         self.close(kind)
         groups, training = self.trainer.strategy.between.groups, kind == "train"
         if self.trainer.options.state.sets_up_by_ranks or self.trainer.options.has_own_loaders:
@@ -114,7 +114,7 @@ class Loaders:
 
     def _for_evaluation(self, by_turn: dict[int, Nested], differ: bool) -> Loader | list[Loader]:
         for turn, loaders in by_turn.items():
-            if is_a(loaders, "utilities.CombinedLoader") and trainers.mode_of(loaders) == "sequential":
+            if is_a(loaders, "utilities.CombinedLoader") and internals.mode_of(loaders) == "sequential":
                 by_turn[turn] = loaders.iterables
         if not isinstance(next(iter(by_turn.values())), dict | list | tuple):
             return self._converted(by_turn, differ, training=False)
@@ -139,7 +139,7 @@ class Loaders:
             return False
         if any(shards_by_rank(own_sampler(each)) for each in flat):  # one made outside the hook is dealt anew
             return bool(reading)
-        is_cut = trainers.splits_batches(self.trainer) or (state.sets_up_by_ranks and state.devices.fixed)
+        is_cut = internals.splits_batches(self.trainer) or (state.sets_up_by_ranks and state.devices.fixed)
         return bool(reading or groups.read_in_setup) or not is_cut
 
     def _scale_of(self, sizes: list[int | None]) -> Fraction | int:
@@ -156,7 +156,7 @@ class Loaders:
         return Fraction(ranks, record.ranks) if sizes != record.batch_sizes and now == then else 1
 
     def _converted(self, by_turn: dict[int, Nested], differ: bool, training: bool) -> Loader:
-        trainer, options, cuts = self.trainer, self.trainer.options, trainers.splits_batches(self.trainer)
+        trainer, options, cuts = self.trainer, self.trainer.options, internals.splits_batches(self.trainer)
         how = Conversion(
             options.devices,
             trainer.ranks,
@@ -176,9 +176,9 @@ class Loaders:
 
     def _shown(self, kind: str, given: Nested, combined: Any) -> Any:
         """A `CombinedLoader` of the user's loaders, in place of the one of their lengths."""
-        mode, ours = trainers.mode_of(combined), getattr(self, kind)
+        mode, ours = internals.mode_of(combined), getattr(self, kind)
         if is_a(given, "utilities.CombinedLoader"):
-            given, mode = given.iterables, trainers.mode_of(given)
+            given, mode = given.iterables, internals.mode_of(given)
         if self.trainer.options.has_own_loaders:
             return type(combined)(given, mode)
         is_zipped = isinstance(ours, Loader) and isinstance(given, dict | list | tuple)
@@ -252,5 +252,5 @@ def _unpacked(loaders: Any) -> tuple[Any, str, str]:
     if isinstance(loaders, ConcatLoader):
         return loaders.loaders, "concat", loaders.mode
     if is_a(loaders, "utilities.CombinedLoader"):
-        return loaders.iterables, trainers.mode_of(loaders), "min_size"
+        return loaders.iterables, internals.mode_of(loaders), "min_size"
     return loaders, "max_size_cycle", "min_size"  # what nested loaders mean to Lightning

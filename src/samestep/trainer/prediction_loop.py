@@ -6,7 +6,7 @@ from pytorch_lightning import loops as lightnings
 
 from samestep.data.loader import Loader, Place
 from samestep.data.source import leaves
-from samestep.lightnings import is_a
+from samestep.system.lightnings import is_a
 from samestep.trainer.fetcher import Fetcher
 
 _PredictionLoop = lightnings._PredictionLoop if TYPE_CHECKING else object

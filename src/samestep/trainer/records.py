@@ -7,14 +7,14 @@ import numpy as np
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from samestep import dtensors, pulse
 from samestep.data.step import Step
-from samestep.elastic.ranks import Ranks
 from samestep.errors import Diverged
 from samestep.reporting.history import History, TrainedBatch
-from samestep.resume.internals import logs
-from samestep.resume.losses import Losses, has_loss_scale
 from samestep.resume.state import TrainingState
+from samestep.state.internals import logs
+from samestep.system import dtensors, heartbeat
+from samestep.system.devices.ranks import Ranks
+from samestep.trainer.losses import Losses, has_loss_scale
 
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
@@ -36,7 +36,7 @@ class Records:
         lr = next((group.get("lr") for each in trainer.optimizers for group in each.param_groups), None)
         self._batch = TrainedBatch(trainer.global_step, step.epoch, step.batch, samples, float(lr or 0))
         self._batch.traced = step.traced
-        self.history.step = pulse.own.step = trainer.global_step
+        self.history.step = heartbeat.own.step = trainer.global_step
 
     def after_batch(self, outputs: dict[str, Any] | None, ends_step: bool) -> None:
         # A `Task` returns "terms". Any other module returns a loss, or nothing.

@@ -10,8 +10,8 @@ from typing import Any
 import pytorch_lightning as pl
 
 from samestep.errors import RunError, UserError
-from samestep.lightnings import is_a
-from samestep.resume.internals import trainers
+from samestep.system.lightnings import is_a
+from samestep.trainer import internals
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def check_trainer(trainer: Any) -> None:
         )
     check_callbacks(trainer.callbacks)
     strategy = trainer.strategy
-    spawns = trainers.start_method(trainer) in ("spawn", "forkserver")
+    spawns = internals.start_method(trainer) in ("spawn", "forkserver")
     if spawns or is_a(strategy, *(f"strategies.{name}" for name in _SHARDED)):
         raise UserError(
             f"samestep cannot resume a {type(strategy).__name__} that "

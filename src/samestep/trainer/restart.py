@@ -9,11 +9,11 @@ from samestep import schedules
 from samestep.data.loader import Place
 from samestep.errors import UserError
 from samestep.resume import cursors, migrations
-from samestep.resume.internals import logs
-from samestep.resume.keeper import Keeper
-from samestep.resume.logged import dealt_anew
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.resume.store import Store
+from samestep.state.fit_state import FitState
+from samestep.state.internals import logs
+from samestep.state.logged import dealt_anew
 from samestep.trainer.fetcher import Fetcher
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,8 @@ def planned_by_length(checkpoint: Checkpoint, schedules: bool) -> str:
 class Restart:
     """Call its public methods in their order."""
 
-    def __init__(self, trainer: Trainer, keeper: Keeper, checkpoint: Checkpoint) -> None:
-        self.trainer, self.keeper, self.checkpoint = trainer, keeper, checkpoint
+    def __init__(self, trainer: Trainer, fit_state: FitState, checkpoint: Checkpoint) -> None:
+        self.trainer, self.fit_state, self.checkpoint = trainer, fit_state, checkpoint
         self.saved = TrainingState.of(checkpoint)
         assert self.saved.position
         self.at = self.saved.position
@@ -55,20 +55,22 @@ class Restart:
             if all(entry["step"] != step for entry in state.kept_best) and store.keep_best_as(step):
                 state.kept_best = state.best.ranking(state.kept_best, score, step)
         self._warn_of_fixed_plans()
-        self.keeper.restore_early(self.checkpoint, saved)
+        self.fit_state.restore_early(self.checkpoint, saved)
 
     def after_train_start(self) -> None:
-        trainer, keeper, saved = self.trainer, self.keeper, self.saved
-        keeper.ranks.on_all(lambda: keeper.catch_up(saved.weights or self.checkpoint["state_dict"], saved))
-        keeper.ranks.on_all(self._restore)
-        keeper.replay.epoch_began = saved.epoch_began if self.is_within_epoch else {}
+        trainer, fit_state, saved = self.trainer, self.fit_state, self.saved
+        fit_state.ranks.on_all(
+            lambda: fit_state.catch_up(saved.weights or self.checkpoint["state_dict"], saved)
+        )
+        fit_state.ranks.on_all(self._restore)
+        fit_state.replay.epoch_began = saved.epoch_began if self.is_within_epoch else {}
         trainer.callback_metrics.update(saved.logged[0]["latest"])  # for the epoch's start hooks
         trainer.should_stop = saved.stopping and self.at.phase in ("epoch", "batch")
 
     def after_epoch_start(self) -> None:
         """If the position is within the epoch, its start hooks have now run twice. Undo what they did."""
         self._restore()
-        self.keeper.replay.epoch_began = {}
+        self.fit_state.replay.epoch_began = {}
 
     def arrive(self, fetcher: Fetcher) -> None:
         """Just before the first batch or validation."""
@@ -100,7 +102,7 @@ class Restart:
 
     def _restore(self) -> None:
         trainer = self.trainer
-        self.keeper.restore(self.checkpoint, self.saved)
+        self.fit_state.restore(self.checkpoint, self.saved)
         if self.saved.limits != [trainer.max_epochs, trainer.max_steps]:
             # A longer run has a longer schedule. The saved rate is the old schedule's, and may be 0.
             for config in trainer.lr_scheduler_configs:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import pytorch_lightning as pl
 
 from samestep.errors import UserError
-from samestep.hooks import mixed_in, replaced
-from samestep.lightnings import PACKAGES, package_of
 from samestep.resume.background import Background
+from samestep.system.hooks import mixed_in, replaced
+from samestep.system.lightnings import PACKAGES, package_of
+from samestep.system.watchdog import STALL_TIMEOUT, STOP_TIMEOUT
 from samestep.trainer import refusals
 from samestep.trainer.folder import ScriptOptions
 from samestep.trainer.trainer import ExactTrainer, Options
-from samestep.watchdog import STALL_TIMEOUT, STOP_TIMEOUT
 
 
 class Trainer(ExactTrainer):

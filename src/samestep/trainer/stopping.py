@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from samestep import pulse, signals
 from samestep.data.fetch import BadSample
 from samestep.data.loader import Loader
 from samestep.data.step import Step
-from samestep.elastic.ranks import Ranks
 from samestep.errors import PeerFailed, Stopped, UserError
-from samestep.resume import bad_samples
+from samestep.system import heartbeat, signals
+from samestep.system.devices.ranks import Ranks
+from samestep.system.watchdog import STOP_TIMEOUT
+from samestep.trainer import bad_samples
 from samestep.trainer.checkpointer import Policy
-from samestep.watchdog import STOP_TIMEOUT
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Stopping:
         self._timeout: float = STOP_TIMEOUT
 
     def start_clock(self, policy: Policy) -> None:
-        self.deadline = pulse.own.deadline = signals.deadline_in(policy.max_seconds)
+        self.deadline = heartbeat.own.deadline = signals.deadline_in(policy.max_seconds)
         self._timeout = policy.stop_timeout or STOP_TIMEOUT
 
     def cannot_wait(self) -> bool:

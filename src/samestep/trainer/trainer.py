@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as pl
 import torch
 
-from samestep.elastic import world
-from samestep.elastic.ranks import Ranks
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import Stopped
-from samestep.hooks import mixed_in, replaced
 from samestep.resume.state import TrainingState
+from samestep.strategy.fetching import takes_iterator
+from samestep.strategy.strategy import InLockstep, StepOptions
+from samestep.system.devices import world
+from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.virtual import VirtualDevices
+from samestep.system.hooks import mixed_in, replaced
 from samestep.trainer.checkpointer import Checkpointer, Policy
 from samestep.trainer.evaluation_loop import EvaluationLoop
 from samestep.trainer.fit_loop import CountsBatches, EpochLoop, FitLoop, SkipsSteps
 from samestep.trainer.loaders import KeepsSamplers, Loaders
 from samestep.trainer.prediction_loop import PredictionLoop
 from samestep.trainer.stopping import Stopping
-from samestep.turns.fetching import takes_iterator
-from samestep.turns.strategy import InLockstep, StepOptions
 
 _Trainer = pl.Trainer if TYPE_CHECKING else object
 
@@ -124,7 +124,7 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
     def after_setup(self) -> None:
         """The strategy has placed the model and made the optimisers. `on_fit_start` comes next."""
         if self.checkpointer:
-            self.checkpointer.keeper.before_fit_start()
+            self.checkpointer.fit_state.before_fit_start()
 
     def _run_stage(self) -> Any:
         """For a fit, that is the sanity check and then `FitLoop.run`."""

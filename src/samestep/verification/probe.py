@@ -16,14 +16,14 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.modules import module as torch_module
 
-from samestep import dtensors
-from samestep.digests import digest
-from samestep.hooks import wrapped
-from samestep.lightnings import PACKAGES, acting_callbacks, around_hooks
-from samestep.redirection import writing_to
-from samestep.resume.replay import BATCH_HOOKS, EPOCH_HOOKS
-from samestep.resume.slots import by_name
 from samestep.resume.structure import Structure
+from samestep.state.replay import BATCH_HOOKS, EPOCH_HOOKS
+from samestep.state.slots import by_name
+from samestep.system import dtensors
+from samestep.system.digests import digest
+from samestep.system.hooks import wrapped
+from samestep.system.lightnings import PACKAGES, acting_callbacks, around_hooks
+from samestep.system.redirection import writing_to
 from samestep.verification.suspects import all_state, unrepeatable_loading
 from samestep.verification.whole import FirstStep
 
@@ -197,7 +197,7 @@ class Probe(Callback):
         if "loss" in terms:
             self._note("loss", "", lambda: {"the loss": self._summary(terms["loss"])})
         self._note("weights", "", self._weights)
-        shape, self._shape = self._shape, (Structure.of(trainer), len(self.resume.keeper.replay.calls))
+        shape, self._shape = self._shape, (Structure.of(trainer), len(self.resume.fit_state.replay.calls))
         if shape and shape != self._shape:
             self._note("change", "", dict)
         if trainer.fit_loop.batch_idx == 0:

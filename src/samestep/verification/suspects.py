@@ -12,8 +12,8 @@ from pytorch_lightning import Trainer
 
 from samestep.data.fetch import fetch
 from samestep.data.source import leaves
-from samestep.digests import digest, holds_state, is_library
-from samestep.resume.slots import Slots
+from samestep.state.slots import Slots
+from samestep.system.digests import digest, holds_state, is_library
 
 
 def all_state(trainer: Trainer) -> dict[str, int]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from samestep import signals
 from samestep.errors import RunError, Stopped, UserError
+from samestep.system import signals
 from samestep.verification.compare import Trial, compare, unrepeatable_metrics
 from samestep.verification.probe import Orders
 from samestep.verification.whole import differences

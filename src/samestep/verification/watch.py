@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.elastic.seeding import torch_states
+from samestep.system.devices.seeding import torch_states
 
 RANDOM, STATISTICS = "draws random numbers", "uses batch statistics"
 COMPARES, COUNTS = (
@@ -22,7 +22,7 @@ COMPARES, COUNTS = (
     "averages over a count that differs between devices",
 )
 
-_OURS = ("samestep.elastic.", "samestep.turns.")
+_OURS = ("samestep.system.devices.", "samestep.strategy.")
 _REDUCTIONS = {"mean", "sum", "std", "var", "std_mean", "var_mean", "max", "min", "amax", "amin", "median"}
 _REDUCTIONS |= {"nanmean", "nansum", "logsumexp", "quantile", "count_nonzero"}
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__rtruediv__", "__rdiv__"}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from samestep import dtensors
-from samestep.elastic.virtual import VirtualDevices
 from samestep.errors import Stopped
-from samestep.hooks import Wrapped
-from samestep.turns.internals import NORM
+from samestep.strategy.internals import NORM
+from samestep.system import dtensors
+from samestep.system.devices.virtual import VirtualDevices
+from samestep.system.hooks import Wrapped
 from samestep.verification.watch import COMPARES, COUNTS, RANDOM, STATISTICS, Watch
 
 _MENDS = {

@@ -15,9 +15,9 @@ from pytorch_lightning import Callback
 from toy.streams import write
 
 from samestep import UserError
-from samestep.build.data import read_dataset
-from samestep.build.model import build_model
-from samestep.build.optimizer import build_optimizer, build_schedule
+from samestep.config.build.data import read_dataset
+from samestep.config.build.model import build_model
+from samestep.config.build.optimizer import build_optimizer, build_schedule
 from samestep.errors import Crash
 from samestep.resume import shards
 

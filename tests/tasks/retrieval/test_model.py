@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 
-from samestep.elastic.rows import Rows
 from samestep.errors import UserError
+from samestep.system.devices.rows import Rows
 from samestep.tasks.retrieval.clip import resize_positions
 from samestep.tasks.retrieval.data import read
 from samestep.tasks.retrieval.model import LOSSES, Retriever

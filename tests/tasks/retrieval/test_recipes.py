@@ -6,8 +6,8 @@ import harness
 import pytest
 import torch
 
-from samestep.build.model import build_model
-from samestep.build.optimizer import build_optimizer, build_schedule
+from samestep.config.build.model import build_model
+from samestep.config.build.optimizer import build_optimizer, build_schedule
 
 
 @pytest.fixture(scope="module")

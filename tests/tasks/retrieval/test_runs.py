@@ -14,8 +14,8 @@ import torch
 from harness import assert_equivalent, assert_identical
 from PIL import Image
 
-from samestep.build import saved
-from samestep.build.data import read_data
+from samestep.config.build import saved
+from samestep.config.build.data import read_data
 from samestep.errors import UserError
 from samestep.tasks.retrieval.annotations import LAYOUTS
 from samestep.tasks.retrieval.model import LOSSES

@@ -5,7 +5,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from samestep.elastic.rows import Rows
+from samestep.system.devices.rows import Rows
 from samestep.tasks.retrieval.data import read
 from samestep.tasks.retrieval.images import decode
 from samestep.tasks.retrieval.transforms import ERASE_ATTEMPTS, MEAN, STD, erase, flip_and_shift, normalize

@@ -5,7 +5,7 @@ import pytest
 import torch
 from harness import job
 
-from samestep.build.model import build_model
+from samestep.config.build.model import build_model
 from samestep.errors import RunError
 from samestep.tasks.traffic.agcrn import AGCRN
 from samestep.tasks.traffic.baselines import HistoricalAverage, LastValue

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from harness import job
 
-from samestep.build.data import read_dataset
+from samestep.config.build.data import read_dataset
 from samestep.errors import UserError
 from samestep.tasks.traffic.datasets import roads, traffic_file
 from samestep.tasks.traffic.series import Series

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep import Data, Split, Stream, UserError, leases
-from samestep.config.types import Count, checked
-from samestep.files import write_text
+from samestep import Data, Split, Stream, UserError
+from samestep.system import leases
+from samestep.system.files import write_text
+from samestep.system.types import Count, checked
 from samestep.tasks.language.tokenizers import Characters, Tokenizer, from_facts
 
 MOST_BYTES = 2**26  # of text that is read whole, to find its characters

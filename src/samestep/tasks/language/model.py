@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import samestep
-from samestep.config.types import Count, Index, NonNegative, checked
+from samestep.system.types import Count, Index, NonNegative, checked
 from samestep.tasks.language.tokenizers import from_facts
 
 

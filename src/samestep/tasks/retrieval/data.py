@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep import earlier_defaults
 from samestep.data.splits import Data, Split
-from samestep.elastic.rows import Rows
 from samestep.errors import UserError
+from samestep.system import earlier_defaults
+from samestep.system.devices.rows import Rows
 from samestep.tasks.retrieval.annotations import (
     LAYOUTS,
     Layout,

@@ -23,9 +23,9 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from samestep import leases
 from samestep.errors import UserError
-from samestep.files import atomic_write
+from samestep.system import leases
+from samestep.system.files import atomic_write
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from samestep.data.source import leaves
 from samestep.data.splits import Data
-from samestep.elastic.rows import gather, mean
 from samestep.errors import UserError
+from samestep.system.devices.rows import gather, mean
 from samestep.task import Task
 from samestep.tasks.retrieval import losses, metrics, pictures, search
 from samestep.tasks.retrieval.clip import Encoders

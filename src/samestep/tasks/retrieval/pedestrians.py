@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from samestep import leases
 from samestep.data.splits import Data
 from samestep.errors import UserError
+from samestep.system import leases
 from samestep.tasks.retrieval.annotations import LAYOUTS
 from samestep.tasks.retrieval.data import read
 

@@ -15,7 +15,7 @@ from rich.progress import track
 
 from samestep.data.splits import Data
 from samestep.errors import UserError
-from samestep.files import atomic_write
+from samestep.system.files import atomic_write
 from samestep.tasks.retrieval.annotations import MAX_CAPTION_CHARACTERS
 from samestep.tasks.retrieval.images import Images, digest
 from samestep.tasks.retrieval.pictures import Tile, photo, sheet

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from samestep import earlier_defaults
 from samestep.data.splits import Data
 from samestep.errors import UserError
+from samestep.system import earlier_defaults
 from samestep.tasks.traffic.readers.layout import read_series
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.roads import simulate

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from samestep.data.splits import Data
-from samestep.elastic.rows import mean
 from samestep.errors import UserError
+from samestep.system.devices.rows import mean
 from samestep.task import Outputs, Task
 from samestep.tasks.traffic import metrics, predict
 from samestep.tasks.traffic.datasets import pick

@@ -12,7 +12,7 @@ import pandas as pd
 from torch import Tensor
 
 from samestep.errors import RunError, UserError
-from samestep.files import csv_text, write_text
+from samestep.system.files import csv_text, write_text
 from samestep.tasks.traffic.network import Network
 from samestep.tasks.traffic.readers.layout import read_series
 from samestep.tasks.traffic.readers.options import Options

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samestep.elastic.rows import rand_like
+from samestep.system.devices.rows import rand_like
 from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
 from samestep.tasks.traffic.windows import Batch
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from samestep.data.folds import require_a_fold
 from samestep.data.splits import Data, Split
-from samestep.elastic.rows import Rows
 from samestep.errors import UserError
+from samestep.system.devices.rows import Rows
 from samestep.tasks.traffic.series import Series, calendar, row_blocks, slots_per_day, spell
 
 Batch = dict[str, Tensor]

@@ -1,9 +1,9 @@
 # @package _global_
 dataset:
-  _target_: toy.strangers.sentences
+  _target_: toy.third_party.sentences
   size: 33
 model:
-  _target_: toy.strangers.Bert
+  _target_: toy.third_party.Bert
 loader:
   batch_size: 10
 trainer:

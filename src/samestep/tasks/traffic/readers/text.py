@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from samestep.charsets import encoding_of
 from samestep.errors import UserError
+from samestep.system.charsets import encoding_of
 from samestep.tasks.traffic.readers import numbers as spelling
 from samestep.tasks.traffic.readers.header import Row, find_header, holds_text
 from samestep.tasks.traffic.readers.options import Options

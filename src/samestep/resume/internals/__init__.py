@@ -1,1 +1,0 @@
-"""All use of Lightning's and torch's private parts. `tests/resume/test_internals.py` fails when they change."""

@@ -1,0 +1,144 @@
+"""Short numbers that tell whether a value has changed, and the rule for which objects hold a run's state.
+
+Every object does, wherever its code lies, unless it is from one of `LIBRARIES`, or its class declares `is_machinery`.
+"""
+
+import random
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from datetime import datetime, timedelta
+from enum import Enum
+from functools import cache
+from itertools import islice
+from pathlib import PurePath
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.system import dtensors
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+# Packages, or modules of them, whose objects are left alone. So are those of Python's own library.
+LIBRARIES = {
+    # They save their state themselves, or describe the process.
+    *("torch", "torchmetrics", "pytorch_lightning", "lightning", "lightning_fabric", "accelerate"),
+    # Tables, pictures, tokenizers and configs are large, and what changes in them is a cache.
+    *("numpy", "scipy", "pandas", "polars", "pyarrow", "h5py", "datasets.arrow_dataset", "PIL", "matplotlib"),
+    *("transformers", "tokenizers", "tiktoken", "sentencepiece", "open_clip", "omegaconf", "hydra"),
+    # Loggers, displays and connections belong to one process.
+    *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboard", "tensorboardX", "optuna"),
+    *("loguru", "tqdm", "rich", "fsspec", "boto3", "botocore", "requests", "httpx", "huggingface_hub"),
+}
+
+_MOST_ENTRIES, _MOST_ELEMENTS, _DEEPEST = 10_000, 2**24, 12
+
+
+def digest(value: Any, whole: bool = False, other: Callable[[Any], Any] = id) -> int:
+    """A checksum of numbers, text, tensors, arrays, generators and containers of them.
+
+    Unless `whole`, a container counts with 10,000 of its entries and an array with 16 million, evenly spaced.
+    Any other object counts as `other(object)`.
+    """
+    checksum = 0
+    for piece in _pieces(value, whole, other, 0, set()):
+        checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def is_library(module: str | None) -> bool:
+    """Whether the module of this name is Python's own, or one of `LIBRARIES`."""
+    package = (module or "").partition(".")[0]
+    return package in sys.stdlib_module_names or package in LIBRARIES or module in LIBRARIES
+
+
+def is_machinery(kind: type) -> bool:
+    """Some classes of samestep declare it. Your objects may refer to theirs, which follow from a run's position."""
+    return getattr(kind, "is_machinery", False)
+
+
+def holds_state(kind: type) -> bool:
+    """Whether the attributes of its objects count as state of the run."""
+    return not (is_library(kind.__module__) or is_machinery(kind))
+
+
+class _Bare:
+    """An object that is larger than one of these holds more than its attributes: slots, or the fields of C code."""
+
+
+@cache
+def makes_records(kind: type) -> bool:
+    """Whether its objects are just their attributes: a dataclass, or a plain class such as a meter.
+
+    A checkpoint may name any such class. So one with `__del__` does not count, as loading it would run that code.
+    """
+    if is_dataclass(kind):
+        return True
+    if kind is object or kind.__basicsize__ > _Bare.__basicsize__:
+        return False
+    behaviours = {"state_dict", "__getitem__", "__iter__", "__call__", "__del__"}
+    return all(holds_state(base) and behaviours.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _pieces(
+    value: Any, whole: bool, other: Callable[[Any], Any], depth: int, seen: set[int]
+) -> Iterator[Any]:
+    if isinstance(value, (*SCALARS, np.generic, PurePath, Enum, datetime, timedelta, range, torch.dtype)):
+        yield f"{value!r};".encode()
+    elif depth > _DEEPEST or id(value) in seen:
+        yield b"..."
+    elif isinstance(value, Tensor | np.ndarray) and (data := _bytes_of(value, whole)) is not None:
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        yield data
+    elif (entries := _entries_of(value)) is not None:
+        if makes_records(cast(Any, type(value))):  # they may refer to each other
+            seen.add(id(value))
+        yield f"[{len(entries)}".encode()
+        step = 1 if whole else 1 + len(entries) // _MOST_ENTRIES
+        for entry in islice(entries, 0, None, step):
+            yield from _pieces(entry, whole, other, depth + 1, seen)
+    else:
+        yield from _pieces(other(value), whole, other, depth + 1, seen)
+
+
+def _entries_of(value: Any) -> Any:
+    if isinstance(value, GENERATORS):
+        return [generator_state(value)]
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, np.ndarray):
+        return value.ravel()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr) if len(value) <= _MOST_ENTRIES else [len(value)]
+    if makes_records(cast(Any, type(value))) and hasattr(value, "__dict__"):
+        return vars(value).items()
+    return value if isinstance(value, list | tuple | deque) else None
+
+
+def _bytes_of(values: Any, whole: bool) -> Any:
+    if isinstance(values, np.memmap):  # reading it could take long
+        return b""
+    if isinstance(values, np.ndarray):
+        if values.dtype.hasobject:
+            return None
+        step = 1 if whole else 1 + values.size // _MOST_ELEMENTS
+        return np.ascontiguousarray(values.reshape(-1)[::step]).view(np.uint8).data
+    if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
+        return None
+    values = dtensors.local(values).detach()
+    values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
+    step = 1 if whole else 1 + values.numel() // _MOST_ELEMENTS
+    flat = values.reshape(-1)[::step].resolve_conj().cpu()
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
