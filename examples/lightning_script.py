@@ -38,6 +38,12 @@ if __name__ == "__main__":
     loader = DataLoader(
         TensorDataset(inputs, inputs.square().mean(dim=1, keepdim=True)), batch_size=32, shuffle=True
     )
-    trainer = pl.Trainer(max_epochs=10, devices=arguments.devices, logger=False, enable_checkpointing=False)
-    # The second. It was: trainer.fit(Regression(), loader)
-    samestep.fit(trainer, Regression(), loader, folder=arguments.folder, virtual_devices=2)
+    trainer = samestep.Trainer(  # the second. It was pl.Trainer, without the first two arguments
+        folder=arguments.folder,
+        virtual_devices=2,
+        max_epochs=10,
+        devices=arguments.devices,
+        logger=False,
+        enable_checkpointing=False,
+    )
+    trainer.fit(Regression(), loader)
