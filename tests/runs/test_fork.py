@@ -203,7 +203,6 @@ ONE_CYCLE = (
         ((), "resume.skip_steps=[4,7]", "trained up to step 5"),
         ((), "trainer.max_steps=6", "nothing is left to train"),
         ((OWN,), "optimizer.lr=0.3", "own configure_optimizers"),
-        ((OWN,), "+model.lr=0.3", "how the optimiser is set up"),
         ((OWN_COSINE,), "trainer.max_epochs=6", "T_max would keep to the parent's length"),
         (("callbacks=swa",), "trainer.max_epochs=6", "StochasticWeightAveraging would keep"),
         ((HYPER,), "+model.smoothing=0.5", "model._hparams, which training has changed"),
@@ -219,6 +218,13 @@ def test_a_change_that_cannot_apply_is_refused_by_name(both, change, reason, tra
     with pytest.raises(UserError, match=rf"\n  {re.escape(key)}: .*{reason}"):
         train(*TUNABLE, *both, at(parent, 6), change, dir=tmp_path / "fork")
     assert not (tmp_path / "fork").exists()
+
+
+def test_a_rate_of_the_models_own_goes_on_under_its_schedule(train):
+    parent, whole = train(*TUNABLE, OWN), train(*TUNABLE, OWN, "+model.lr=0.3")
+    fork = train(*TUNABLE, OWN, at(parent, 6), "+model.lr=0.3")
+    rates = [[float(row["lr"]) for row in run.rows if int(row["step"]) >= 6] for run in (fork, whole)]
+    assert rates[0] == pytest.approx(rates[1], rel=1e-12) and len(set(rates[0])) > 1
 
 
 def test_a_forgotten_part_of_the_parents_command_is_named(train, caplog):

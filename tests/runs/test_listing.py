@@ -19,7 +19,7 @@ def listed(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(
             sys, "argv", ["samestep-runs", *map(str, arguments), f"--csv={tmp_path}/runs.csv"]
         )
-        monkeypatch.setattr(listing.streams, "forgive", lambda: None)
+        monkeypatch.setattr(listing.terminal, "forgive", lambda: None)
         listing.main()
         with (tmp_path / "runs.csv").open() as file:
             return list(csv.DictReader(file)), capsys.readouterr().out

@@ -53,14 +53,17 @@ class Instantiate:
     def __init__(self, offered: Config, to_kwargs: bool = False) -> None:
         self.offered, self.to_kwargs = offered, to_kwargs
         self.taken: Config = {}  # the offered values that some target has received
+        self._gives_configs = False
 
     def __call__(self, key: str, node: Mapping[str, Any]) -> Any:
         make = target(key, node)
         arguments = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
         positional = node.get("_args_", [])
+        if "." not in key:  # all that is nested in it follows
+            self._gives_configs = _expects_hydras(make) and node.get("_convert_", "none") == "none"
         if node.get("_recursive_", True):
             positional, arguments = self._nested(key, positional), self._nested(key, arguments)
-        if _expects_hydras(make) and node.get("_convert_", "none") == "none":
+        if self._gives_configs:
             arguments = {name: _as_config(value) for name, value in arguments.items()}
         if node.get("_partial_"):
             return partial(make, *positional, **arguments)

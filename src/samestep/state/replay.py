@@ -213,7 +213,7 @@ class Replay:
             arguments += [None, batch_idx] if hook.endswith("start") else [{}, None, batch_idx]
         with (
             throwing_writes_away(),
-            logs.without_logging(self.trainer, owner),
+            self.trainer.repeating(hook),
         ):
             getattr(owner, hook)(*arguments)
 

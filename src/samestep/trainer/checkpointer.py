@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pytorch_lightning import Trainer
 
@@ -26,6 +26,9 @@ from samestep.system.watchdog import STOP_TIMEOUT
 from samestep.trainer.fetcher import Fetcher
 from samestep.trainer.records import Records
 from samestep.trainer.restart import Restart
+
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +71,7 @@ class Checkpointer:
 
     # The start and the end of a fit, in their order.
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: "ExactTrainer") -> None:
         self.trainer, self.ranks, self.fit_state = trainer, trainer.ranks, FitState(trainer, trainer.ranks)
         self.policy: Policy = trainer.options.policy
         self.state: TrainingState = trainer.options.state
@@ -111,7 +114,7 @@ class Checkpointer:
         else:
             self.state.epoch_began = loops.counters(self.trainer)
         if self.fit_state.replay.data_changed:
-            self.trainer.loaders.train.close()  # its workers have copies of the data set
+            self.trainer.loaders.close("train")  # its workers have copies of the data set
             self.fit_state.replay.data_changed = False
         self.records.start_clock()
 

@@ -12,11 +12,14 @@ from samestep.strategy.fetching import takes_iterator
 from samestep.system.redirection import throwing_writes_away
 from samestep.trainer.fetcher import Fetcher, call_hooks
 
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
+
 _EvaluationLoop = lightnings._EvaluationLoop if TYPE_CHECKING else object
 
 
 class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
-    trainer: Any  # an `ExactTrainer`
+    trainer: "ExactTrainer"
     _logged_outputs: list[dict[str, Any]]
 
     @property

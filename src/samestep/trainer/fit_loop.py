@@ -16,7 +16,7 @@ from pytorch_lightning.trainer import call
 from pytorch_lightning.trainer.connectors.data_connector import _parse_num_batches
 from pytorch_lightning.trainer.states import RunningStage
 
-from samestep.data.loader import Place
+from samestep.data.loader import Loader, Place
 from samestep.errors import UserError
 from samestep.resume.position import Phase, Position
 from samestep.state.internals import loops
@@ -25,12 +25,15 @@ from samestep.system import heartbeat
 from samestep.system.devices.seeding import reseed
 from samestep.trainer.fetcher import Fetcher, call_hooks
 
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
+
 _FitLoop = lightnings._FitLoop if TYPE_CHECKING else object
 _EpochLoop = lightnings._TrainingEpochLoop if TYPE_CHECKING else object
 
 
 class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
-    trainer: Any  # an `ExactTrainer`
+    trainer: "ExactTrainer"
     epoch_loop: "EpochLoop"
     place = Place()  # how far training has come. The loader's workers have read further
     fetcher: Fetcher | None = None  # of the latest epoch
@@ -65,9 +68,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
             loops.make_loaders(trainer, "val")
         self._warn_if_modules_in_eval_mode()
         # BatchNorm fails on a single row.
-        trainer.loaders.train.needs_pairs = any(
-            hasattr(each, "running_mean") for each in trainer.model.modules()
-        )
+        self._loader.needs_pairs = any(hasattr(each, "running_mean") for each in trainer.model.modules())
         at = restart.at if restart else self._lightnings_position()
         loops.set_counters(trainer, asdict(at))
         call_hooks(trainer, "on_train_start", of_strategy=True)
@@ -93,14 +94,14 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         trainer.loaders.tell_samplers(self, at.epoch)
         self.epoch_progress.increment_ready()
         # By the epoch and not the step, since a resume runs these hooks again in the middle of an epoch.
-        reseed(*trainer.loaders.train.key, "epoch", trainer.options.earlier_epochs + at.epoch)
+        reseed(*self._loader.key, "epoch", trainer.options.earlier_epochs + at.epoch)
         call_hooks(trainer, "on_train_epoch_start")
         self.epoch_progress.increment_started()
         self.epoch_loop.reset()
         if checkpointer:
             checkpointer.after_epoch_start()
         start = Place(trainer.options.earlier_epochs + at.epoch, at.batch, self.place.cursors)
-        self.fetcher = Fetcher(trainer.loaders.train, start, self._limit_of(start.epoch))
+        self.fetcher = Fetcher(self._loader, start, self._limit_of(start.epoch))
         if checkpointer and checkpointer.restart:
             checkpointer.arrive(self.fetcher)
         self.epoch_loop.batch_progress.increment_by(0, is_last_batch=self.fetcher.done)
@@ -108,7 +109,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
 
     def _limit_of(self, epoch: int) -> float:
         """Plan the epoch. Lightning takes a loader's length once, and would cut a longer epoch short."""
-        trainer, loader, limit = self.trainer, self.trainer.loaders.train, self.trainer.limit_train_batches
+        trainer, loader, limit = self.trainer, self._loader, self.trainer.limit_train_batches
         by_share = isinstance(getattr(trainer, "val_check_interval", None), float)  # or a count, or a time
         if loader.combination.is_streamed:  # its length is only an estimate
             self.max_batches = self._planned
@@ -138,6 +139,11 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         if is_whole or not (is_cut_short and self.done):
             self.place = Place(self.place.epoch + 1)
 
+    @property
+    def _loader(self) -> Loader:
+        assert self.trainer.loaders.train is not None
+        return self.trainer.loaders.train
+
     def setup_data(self) -> None:
         if self.trainer.loaders.set_up(self, "train", super().setup_data):
             self._planned = self.max_batches
@@ -152,7 +158,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
 
 
 class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
-    trainer: Any  # an `ExactTrainer`
+    trainer: "ExactTrainer"
 
     def run(self, fetcher: Any, phase: Phase = "epoch") -> None:
         trainer, checkpointer = self.trainer, self.trainer.checkpointer
@@ -171,7 +177,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
                         checkpointer.save_to_stop(agreed.checksum)
                     raise agreed.ending
                 if checkpointer:
-                    checkpointer.save_if_due(agreed.checksum, by_the_clock=agreed.save)
+                    checkpointer.save_if_due(agreed.checksum, by_the_clock=bool(agreed.save))
                     checkpointer.records.before_batch(step, agreed.samples)
                 if not self._step(fetcher):
                     return
@@ -253,7 +259,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
 class SkipsSteps:
     """Lightning takes None for a step without a loss, but only on one device."""
 
-    trainer: Any
+    trainer: "ExactTrainer"
     output_result_cls: Any
 
     def _training_step(self, kwargs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from pytorch_lightning.utilities import rank_zero_info
@@ -80,7 +80,7 @@ class ScriptOptions(Options):
         return f"{str(self.folder).rstrip('/')}/fit-{self.fits + 1}" if self.fits else str(self.folder)
 
     @contextmanager
-    def fitting(self, trainer: Any) -> Iterator[None]:
+    def fitting(self, trainer: ExactTrainer) -> Iterator[None]:
         """A stop ends the script, and so does a mistake, with its message alone."""
         if self.is_fitting:
             yield
@@ -106,7 +106,7 @@ class ScriptOptions(Options):
         finally:
             self.is_fitting, self.checkpointer, self.stopping = False, None, Stopping()
 
-    def _prepare(self, trainer: Any) -> None:
+    def _prepare(self, trainer: ExactTrainer) -> None:
         """Before the ranks start, and until `_held` closes."""
         refusals.check_trainer(trainer)
         if self.folder is None and not trainer.fast_dev_run:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_fabric.utilities.data import _set_sampler_epoch
 from torch.utils.data import DataLoader
@@ -34,13 +34,16 @@ from samestep.system.hooks import mixed, replaced
 from samestep.system.lightnings import is_a, package_of
 from samestep.trainer import internals
 
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
+
 Nested = Any  # a loader, or dicts and lists of them
 
 
 class Loaders:
     """Ours, for one call of `fit`, `validate`, `test` or `predict`. An evaluation's may be a list."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "ExactTrainer") -> None:
         self.trainer = trainer
         self.train: Loader | None = None
         self.val: Loader | list[Loader] | None = None

@@ -9,11 +9,14 @@ from samestep.data.source import leaves
 from samestep.system.lightnings import is_a
 from samestep.trainer.fetcher import Fetcher
 
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
+
 _PredictionLoop = lightnings._PredictionLoop if TYPE_CHECKING else object
 
 
 class PredictionLoop(_PredictionLoop):  # type: ignore[misc,valid-type]
-    trainer: Any  # an `ExactTrainer`
+    trainer: "ExactTrainer"
     epoch_batch_indices: list[list[list[int]]]
     _predictions: list[list[Any]]
     _data_fetcher: Any

@@ -1,7 +1,7 @@
 """What a fit notes of each batch: its row of the history, and the time that it took."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -16,11 +16,14 @@ from samestep.system import dtensors, heartbeat
 from samestep.system.devices.ranks import Ranks
 from samestep.trainer.losses import Losses, has_loss_scale
 
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
+
 _ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
 
 
 class Records:
-    def __init__(self, trainer: Any, history: History, state: TrainingState) -> None:
+    def __init__(self, trainer: "ExactTrainer", history: History, state: TrainingState) -> None:
         self.trainer, self.history, self.state = trainer, history, state
         self.losses = Losses(history.record)
         self.losses.are_scaled = has_loss_scale(trainer)

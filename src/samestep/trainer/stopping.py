@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from samestep.system.devices.ranks import Ranks
 from samestep.system.watchdog import STOP_TIMEOUT
 from samestep.trainer import bad_samples
 from samestep.trainer.checkpointer import Policy
+
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import ExactTrainer
 
 
 @dataclass
@@ -48,7 +51,7 @@ class Stopping:
             self._since = min(self._since, time.monotonic())
         return time.monotonic() - self._since > self._timeout / 4
 
-    def agree(self, trainer: Any, loader: Loader, step: Step) -> Agreement:
+    def agree(self, trainer: "ExactTrainer", loader: Loader, step: Step) -> Agreement:
         """`step` has been loaded, and is about to be taken."""
         options, checkpointer = trainer.options, trainer.checkpointer
         own = [signals.requested(self.deadline), self.cannot_wait() or step.error is not None]

@@ -4,13 +4,15 @@ Lightning has two packages, and users have subclasses of their own. So each of o
 lists them all. Everything else, such as plugins, loggers and the launch of the ranks, stays Lightning's.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers.logger import DummyLogger, Logger
+from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection
 
 from samestep.errors import Stopped
 from samestep.resume.state import TrainingState
@@ -64,6 +66,9 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
     loaders: Loaders
     ranks: Ranks  # the real ones
     checkpointer: Checkpointer | None
+    _given_path: str | None  # `ckpt_path`
+    _is_repeating = False
+    loggers: list[Logger]
 
     def _parts(self) -> list[tuple[object, type]]:
         epoch_loop = self.fit_loop.epoch_loop
@@ -137,6 +142,25 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
         """For an evaluation. A tensor that is made in inference mode does not tell whether a turn has changed it."""
         is_alone = self.options.devices.is_single and self.ranks.world_size == 1
         return torch.inference_mode() if inference_mode and is_alone else torch.no_grad()
+
+    # A hook that a resume calls again logs nothing, and saves no checkpoint.
+
+    @contextmanager
+    def repeating(self, hook: str) -> Iterator[None]:
+        loggers, self.loggers, self._is_repeating = self.loggers, [DummyLogger() for _ in self.loggers], True
+        self.lightning_module._current_fx_name = hook  # by which `self.log` takes its defaults
+        try:
+            yield
+        finally:
+            self.loggers, self._is_repeating, self.lightning_module._current_fx_name = loggers, False, None
+
+    @property
+    def _results(self) -> _ResultCollection | None:
+        return _ResultCollection(training=True) if self._is_repeating else super()._results
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_repeating:
+            super().save_checkpoint(*args, **kwargs)
 
     # To the user's code, the virtual devices seem to be those of one machine.
 

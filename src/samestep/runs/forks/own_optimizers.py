@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from samestep.config.build.model import Description, build_model
 from samestep.config.job import Job
 from samestep.data.source import leaves
+from samestep.resume.averages import swa_state
 from samestep.resume.state import Checkpoint
 from samestep.resume.store import plain
 from samestep.runs.forks.changes import CannotApply, Change
@@ -28,7 +29,7 @@ def retune(job: Job, changes: list[Change], checkpoint: Checkpoint) -> None:
         if not differs(old, new):
             continue
         saved = [group for each in checkpoint["optimizer_states"] for group in each["param_groups"]]
-        if differs(old["rest"], new["rest"]) or len(saved) != len(new["groups"]):
+        if differs(old["rest"], new["rest"]) or len(saved) != len(new["groups"]) or swa_state(checkpoint):
             raise CannotApply(
                 change, "it decides how the optimiser is set up, and that comes from the checkpoint"
             )

@@ -1,15 +1,10 @@
 """What `self.log` has gathered."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.loggers.logger import DummyLogger
 from torch import Tensor
-
-from samestep.system.hooks import replaced
 
 
 def latest_logged(trainer: Trainer) -> dict[str, Tensor]:
@@ -24,21 +19,6 @@ def logged_by_step(trainer: Trainer) -> dict[str, Tensor]:
         if metric.meta.on_step and metric.meta.logger and torch.is_tensor(metric._forward_cache):
             found[metric.meta.forked_name(on_step=True)] = metric._forward_cache
     return found
-
-
-@contextmanager
-def without_logging(trainer: Trainer, owner: Any) -> Iterator[None]:
-    """For a hook of the model or of a callback that is called again. It saves no checkpoint either."""
-
-    def nothing(*_: Any, **__: Any) -> None:
-        pass
-
-    with ExitStack() as stack:
-        for each in (trainer.lightning_module, owner):
-            stack.enter_context(replaced(each, "log", nothing))
-        stack.enter_context(replaced(trainer, "save_checkpoint", nothing))
-        stack.enter_context(replaced(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]))
-        yield
 
 
 def logged(trainer: Trainer) -> dict[str, Any]:
