@@ -1,5 +1,6 @@
 """What stock Lightning runs, our Trainer runs: to the same weights, and through any stop."""
 
+import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -46,6 +47,89 @@ def test_only_a_stream_whose_source_has_changed_goes_back_to_its_epochs_start(ki
     lib.fit(kind, tmp_path, 3)
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == saved
     assert ("goes back to the epoch's start" in caplog.text) == (saved == 0)
+
+
+@pytest.mark.parametrize(("kind", "steps"), [(lib.Iterable, 12), (lib.OwnIter, 9)])
+def test_two_devices_take_as_many_steps_as_under_ddp(kind, steps):
+    assert lib.fit(kind, virtual_devices=2)[0] == steps
+
+
+class History(pl.loggers.Logger):
+    name, version = "history", 0
+
+    def __init__(self):
+        super().__init__()
+        self.frames = {}
+
+    def log_hyperparams(self, *_):
+        pass
+
+    def log_metrics(self, metrics, step):
+        self.frames.setdefault("loss", pd.DataFrame(columns=["loss"])).loc[step, "loss"] = metrics["loss"]
+
+
+class Logs(lib.Base):
+    def training_step(self, batch, index):
+        self.log("loss", loss := super().training_step(batch, index))
+        return loss
+
+
+def test_a_logger_keeps_its_history(tmp_path):
+    loggers = [History() for _ in range(4)]
+    lib.fit_stock(Logs, logger=loggers[0], log_every_n_steps=1)
+    for logger, stop in zip(loggers[1:], (6, None, None), strict=True):  # the last finds it finished
+        lib.fit(Logs, tmp_path, stop, logger=logger, log_every_n_steps=1)
+    for logger in loggers[2:]:
+        pd.testing.assert_frame_equal(logger.frames["loss"], loggers[0].frames["loss"])
+
+
+def test_the_trainers_devices_may_be_among_the_hyperparameters(tmp_path):
+    class Model(lib.Base):
+        def __init__(self, trainer_arguments):
+            super().__init__()
+            self.save_hyperparameters()
+
+    assert lib.fit(lambda: Model({"devices": 2, "strategy": "ddp"}), tmp_path, 3) == 143
+    assert lib.fit(lambda: Model({"devices": 1, "strategy": "auto"}), tmp_path) == lib.fit_stock(lib.Base)
+    with pytest.raises(samestep.UserError, match="other hyperparameters"):
+        lib.fit(lambda: Model({"devices": 1, "strategy": "greedy"}), tmp_path)
+
+
+class ReadsInSetup(lib.Base):
+    def setup(self, stage):
+        self.first = next(iter(self.train_dataloader()))
+
+
+class KeepsItsPrediction(lib.Base):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.prediction = self(batch[0])
+        self.optimizers().zero_grad()
+        self.manual_backward(self.prediction.square().mean())
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("kind", [ReadsInSetup, KeepsItsPrediction])
+def test_it_resumes_in_turns(kind, tmp_path):
+    assert lib.fit(kind, tmp_path, 3, virtual_devices=2) == 143
+    assert lib.fit(kind, tmp_path, virtual_devices=2) == lib.fit(kind, virtual_devices=2)
+
+
+def test_the_tuner_searches_before_the_fit(tmp_path, monkeypatch):
+    class Tunable(Logs):
+        lr = 0.1
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    def tuned(trainer):
+        pl.tuner.Tuner(trainer).lr_find(model := lib.new(Tunable), num_training=20)
+        trainer.fit(model)
+        return model.lr, lib.outcome(model)
+
+    monkeypatch.chdir(tmp_path)
+    assert tuned(lib.trainer_for(tmp_path / "run")) == tuned(pl.Trainer(**lib.QUIET))
 
 
 def test_an_object_that_a_new_model_does_not_save_is_named(tmp_path):

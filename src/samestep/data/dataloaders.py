@@ -48,6 +48,7 @@ class Conversion:
     ranks: Ranks  # the real ones, also where all but the first idle
     cuts: bool = True  # `use_distributed_sampler`
     seed: int = 0
+    training: bool = True
     cuts_again: bool = False  # for a stored run: see `TrainingState.cuts_parts_again`
     pads: bool = True  # whether an epoch has as many steps as under a `DistributedSampler`
     model: nn.Module | None = None  # on which a stream may depend
@@ -64,14 +65,13 @@ def convert(
     how: Conversion,
     mode: str,
     inner: str,
-    training: bool = True,
     by_turn: dict[int, Any] | None = None,
 ) -> Loader:
     """A `Loader` that yields what these nested `DataLoader`s would. Their batch sizes are per virtual device.
 
     If the virtual devices may have different ones, `by_turn` has them for this rank's.
     """
-    seed, purpose = how.seed, "train" if training else "evaluate"
+    seed, purpose = how.seed, "train" if how.training else "evaluate"
 
     def source(path: KeyPath, loader: Any) -> Source:
         if not by_turn:
@@ -89,7 +89,7 @@ def convert(
         Combination(sources, mode, inner, seed),
         (seed, purpose),
         how.devices,
-        training,
+        how.training,
         num_workers=busiest.num_workers,
         persistent=all(loader.persistent_workers for loader in flat if loader.num_workers),
         pin_memory=any(loader.pin_memory for loader in flat),
@@ -185,13 +185,19 @@ def is_plain(loader: object) -> bool:
 
 
 def _of_whole_batches(name: str, loader: Any, how: Conversion, seed: int) -> Source:
-    """Each virtual device takes the next one."""
+    """The virtual devices take them in turn. But in training, DDP divides only a `DataLoader` with a sampler."""
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise UserError(
             f"The loader {name!r} is a {type(loader).__name__}. Pass a DataLoader, or any iterable."
         )
     in_place = _in_place(loader, how.model, has_workers=False, gives_batches=True)
-    order = Unplanned(size_of(loader), how.devices.count, seed)
+    count, is_divided = how.devices.count, isinstance(loader, DataLoader) and how.cuts
+    in_place.repeats = how.training and not is_divided
+    if in_place.repeats and count > 1 and how.ranks.rank == 0:
+        log.warning(
+            f"As under DDP, each of the {count} devices trains on every batch of {type(loader).__name__}."
+        )
+    order = Unplanned(size_of(loader) * (count if in_place.repeats else 1), count, seed)
     return Source(name, loader, order, itemgetter(0), plain=True, in_place=in_place)
 
 

@@ -49,7 +49,7 @@ class History(Logger):
     training losses on to the `trackers`. Without a `folder` it writes nothing, as on all ranks but zero.
     """
 
-    name, version = "history", 0
+    name, version, is_machinery = "history", 0, True
 
     def __init__(
         self, folder: Path | None = None, trace: bool = True, trackers: Sequence[Logger] = (), every: int = 1

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 class Wandb(WandbLogger):
     """SLURM signals every process of a job, wandb's service too. Losing it must not cost the checkpoint."""
 
+    is_machinery = True
     lost = False
     takes_pictures = False
 

@@ -20,7 +20,7 @@ from samestep.system import dtensors
 from samestep.system.digests import GENERATORS, SCALARS, generator_state, makes_records
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
-_DEEPEST = 20
+_DEEPEST, _MOST_CELLS = 20, 100_000
 
 
 class NotPlain(Exception):
@@ -58,6 +58,10 @@ def encode(value: Any, depth: int = 0) -> Any:
         return ["datetime", value.isoformat()]
     if kind is timedelta:
         return ["timedelta", value.days, value.seconds, value.microseconds]
+    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas") and value.size <= _MOST_CELLS:
+        if not all(isinstance(each, np.dtype) or each == "str" for each in value.dtypes):
+            raise NotPlain  # the name of such a type does not tell all, as of categories and their order
+        return ["frame", encode(value.to_dict("tight"), depth + 1), list(map(str, value.dtypes))]
     if isinstance(value, PurePath):
         return ["path", str(value)]
     if makes_records(kind) or (isinstance(value, tuple) and hasattr(value, "_fields")):
@@ -139,6 +143,11 @@ class Decoder:
                 return datetime.fromisoformat(text)
             case ["timedelta", *parts]:
                 return timedelta(*parts)
+            case ["frame", content, dtypes]:
+                import pandas as pd
+
+                frame = pd.DataFrame.from_dict(self.decode(content), orient="tight")
+                return frame.astype(dict(zip(frame.columns, dtypes, strict=True)))
             case ["path", text]:
                 return Path(text)
             case ["record", module, name, content]:

@@ -49,10 +49,23 @@ def _key(key: Any) -> Any:
     return key if type(key) in (int, str) else str(described(key))
 
 
+def _on_any_devices(value: Any) -> Any:
+    """Some libraries keep their Trainer's arguments among them. A model may have a `strategy` of its own."""
+
+    def names_devices(key: object, entry: object) -> bool:
+        if key == "strategy":
+            return entry is None or str(entry).lower().startswith(("auto", "ddp", "single"))
+        return key in ("accelerator", "devices", "devices_list", "num_nodes")
+
+    if not isinstance(value, dict):
+        return value
+    return {key: _on_any_devices(entry) for key, entry in value.items() if not names_devices(key, entry)}
+
+
 def changes(saved: dict[str, Any], hparams: Any) -> list[str]:
     """A phrase for each that is not as `saved`. As text, nan equals itself."""
     forms = (saved, described(hparams), described(hparams, migrations.type_name))
-    saved, now, brief = (without_secrets(hidden(each)) for each in forms)
+    saved, now, brief = (_on_any_devices(without_secrets(hidden(each))) for each in forms)
     return [
         f"{key}: {saved.get(key)} -> {new}"
         for key, new in now.items()

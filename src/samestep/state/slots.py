@@ -61,6 +61,7 @@ class Slots:
             return
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         roots |= by_name(acting_callbacks(trainer))
+        roots |= by_name([each for each in trainer.loggers if holds_state(type(each))])  # such as a history
         if (datamodule := trainer.datamodule) and not is_machinery(datamodule.__class__):  # type: ignore[attr-defined]
             roots["datamodule"] = datamodule
         for number, optimizer in enumerate(trainer.optimizers):

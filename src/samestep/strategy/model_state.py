@@ -107,7 +107,9 @@ class ModelState:
             if array.tobytes() != self._arrays[key].tobytes():
                 found.arrays[key] = array.copy()
         for path, each in self._watched.items():
-            if each.tensor.requires_grad != self._trainable.setdefault(path, each.tensor.requires_grad):
+            at_start = self._trainable.setdefault(path, each.tensor.requires_grad)
+            # By now the path may lead to a result that the step has assigned.
+            if each.tensor.is_leaf and each.tensor.requires_grad != at_start:
                 found.trainable[path] = each.tensor.requires_grad
             if not internals.has_memory(each.tensor, each.memory):
                 found.rebound[path] = each.tensor.data

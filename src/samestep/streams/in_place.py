@@ -52,6 +52,7 @@ class InPlace:
 
     def __init__(self, stream: Any, model: nn.Module | None, gives_batches: bool) -> None:
         self.stream, self.model, self.gives_batches = stream, model, gives_batches
+        self.repeats = False  # whether each lane gets every item
         self._opened = -1  # the latest lane. A rank opens its own in their order
         self._marks: dict[str | None, dict[str, int]] = {}  # of the stream, and of the model's attributes
 
@@ -86,8 +87,8 @@ class InPlace:
         for batch in count():
             with self._reading():
                 reseed(lane.seed, lane.turn, "batch", batch, 0 if len(lane.sizes) == 1 else "all")
-                taken = list(islice(items, edges[-1]))
-            parts = [taken[first:last] for first, last in pairwise(edges)]
+                taken = list(islice(items, 1 if self.repeats else edges[-1]))
+            parts = [taken if self.repeats else taken[first:last] for first, last in pairwise(edges)]
             checksums = [checksum_of([*each]) for each in zip(checksums, parts, strict=True)]
             yield [
                 Read({"batch": batch}, own, checksum, of_all=hash(tuple(checksums)), rows=self._rows_of(own))

@@ -29,7 +29,7 @@ from samestep.system.watchdog import STALL_TIMEOUT, STOP_TIMEOUT, Watchdog
 from samestep.trainer import internals, refusals
 from samestep.trainer.checkpointer import Checkpointer, Policy
 from samestep.trainer.stopping import Stopping
-from samestep.trainer.trainer import ExactTrainer, Options
+from samestep.trainer.trainer import ExactTrainer, Options, is_a_search
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class ScriptOptions(Options):
     @contextmanager
     def fitting(self, trainer: ExactTrainer) -> Iterator[None]:
         """A stop ends the script, and so does a mistake, with its message alone."""
-        if self.is_fitting:
+        if self.is_fitting or is_a_search(trainer):
             yield
             return
         self.state, self.is_fitting = TrainingState(), True

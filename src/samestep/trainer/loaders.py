@@ -165,6 +165,7 @@ class Loaders:
             trainer.ranks,
             cuts,
             seed=global_seed() if options.seed is None else options.seed,
+            training=training,
             cuts_again=cuts and options.state.cuts_parts_again,
             pads=options.state.pads_epochs,
             scale=self._scale or 1,
@@ -173,7 +174,7 @@ class Loaders:
         loaders, mode, inner = _unpacked(by_turn[options.devices.turns[0]])
         own = {turn: _unpacked(each)[0] for turn, each in by_turn.items()} if differ else {}
         with world.showing_the_real():
-            loader = convert(loaders, how, mode, inner, training, own)
+            loader = convert(loaders, how, mode, inner, own)
         loader.repeat_first_epoch = bool(trainer.overfit_batches)
         return loader
 

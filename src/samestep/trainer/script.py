@@ -19,7 +19,7 @@ from samestep.system.lightnings import PACKAGES, package_of
 from samestep.system.watchdog import STALL_TIMEOUT, STOP_TIMEOUT
 from samestep.trainer import refusals
 from samestep.trainer.folder import ScriptOptions
-from samestep.trainer.trainer import ExactTrainer, Options
+from samestep.trainer.trainer import ExactTrainer, Options, is_a_search
 
 
 class Trainer(ExactTrainer):
@@ -227,7 +227,7 @@ def resumable(folder: str | PathLike[str], **options: Any) -> Iterator[None]:
     def as_ours(lightnings: Any) -> Any:
         @wraps(lightnings)
         def fit(trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-            if isinstance(trainer, ExactTrainer):  # it has a folder of its own
+            if isinstance(trainer, ExactTrainer) or is_a_search(trainer):  # it needs no folder of ours
                 return lightnings(trainer, *args, **kwargs)
             own = f"{fspath(folder).rstrip('/')}/fit-{next(numbers)}"
             with _as_ours(trainer, ScriptOptions.checked(own, way_out=way_out, **options)):

@@ -92,10 +92,18 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
     # Lightning calls these, in this order.
 
     def _fit_impl(self, *args: Any, **kwargs: Any) -> None:
-        with mixed_in(self._checkpoint_connector, _PrefersOurCheckpoint):
+        with (
+            nullcontext()
+            if is_a_search(self)
+            else mixed_in(self._checkpoint_connector, _PrefersOurCheckpoint)
+        ):
             super()._fit_impl(*args, **kwargs)
 
     def _run(self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+        if is_a_search(self):
+            return super()._run(model, ckpt_path, weights_only)
+        for loop in (self.fit_loop.epoch_loop, self.fit_loop.epoch_loop.val_loop):
+            loop._results.clear()  # Lightning would refuse a name that was logged under another strategy
         with ExitStack() as cleanup:
             for part, mixin in self._parts():
                 cleanup.enter_context(mixed_in(part, mixin))
@@ -185,6 +193,11 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
         if world.is_real() or not isinstance(self.strategy, InLockstep):
             return False
         return self.strategy.in_step or not self.options.devices.are_the_ranks
+
+
+def is_a_search(trainer: pl.Trainer) -> bool:
+    """Whether Lightning's `Tuner` has called `fit`. That trains nothing, and stays Lightning's own."""
+    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 class _LeavesSignals:

@@ -31,7 +31,9 @@ _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 _ProcessGroup: Any = dist.ProcessGroup  # torch calls fewer forms of each method than it declares
 _GIVE_THE_RANK = ("rank", "get_rank", "global_rank", "local_rank")
-_KNOW_THEIR_RANK = ("torch.distributed.distributed_c10d", "samestep.", "lightning.", "lightning_", *PACKAGES)
+# Each `iter` of a DataLoader asks for it too, and only a DataPipe gets the answer.
+_OF_TORCH = ("torch.distributed.distributed_c10d", "torch.utils.data.dataloader")
+_KNOW_THEIR_RANK = (*_OF_TORCH, "samestep.", "lightning.", "lightning_", *PACKAGES)
 
 
 class Uneven(UserError):
