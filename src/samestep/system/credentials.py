@@ -29,7 +29,7 @@ _IN_A_URL = re.compile(
 _known: set[str] = set()  # the secrets of the configs that this process has seen
 
 
-def is_secret(key: str, value: Any) -> bool:
+def is_secret(key: str, value: object) -> bool:
     """Whether a setting's name says so. `key` is dotted."""
     name = str(key).rpartition(".")[2].lower()
     if not isinstance(value, str):
@@ -87,7 +87,7 @@ def unsigned(value: Any) -> Any:
     return re.sub(rf"[?&][\w-]+={HIDDEN}|{HIDDEN}@", "", _in_a_value(value))
 
 
-def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+def without_secrets(settings: Mapping[str, object]) -> dict[str, object]:
     """Of settings by dotted key, those that may count in an identity."""
     return {
         key: unsigned(value)

@@ -1,15 +1,19 @@
 """Tensors whose rows are dealt among the ranks, as FSDP keeps them. A plain tensor passes through unchanged."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
-def is_sharded(value: Any) -> bool:
+
+def is_sharded(value: object) -> bool:
     return type(value).__name__ == "DTensor"  # by name, so that other runs need not import it
 
 
@@ -33,18 +37,18 @@ def rows_of(count: int, rank: int, world_size: int) -> range:
     return range(min(count, rank * each), min(count, (rank + 1) * each))
 
 
-def mesh(device_type: str) -> Any:
+def mesh(device_type: str) -> "DeviceMesh":
     return _mesh(device_type, dist.group.WORLD)
 
 
 @cache
-def _mesh(device_type: str, world: Any) -> Any:
+def _mesh(device_type: str, world: dist.ProcessGroup) -> "DeviceMesh":
     from torch.distributed.device_mesh import DeviceMesh
 
     return DeviceMesh.from_group(world, device_type)
 
 
-def of_rows(own: Tensor, shape: Any, mesh: Any) -> Tensor:
+def of_rows(own: Tensor, shape: Sequence[int], mesh: "DeviceMesh") -> Tensor:
     """The tensor of this shape, of which this rank holds `own`."""
     from torch.distributed.tensor import DTensor, Shard
 

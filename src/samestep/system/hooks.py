@@ -37,7 +37,7 @@ def _warn_once(cls: type, name: str, hook: str) -> None:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Within the block, this one object has `value` in place of its method or attribute `name`."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
@@ -76,7 +76,7 @@ class Wrapped:
 
     is_machinery = True
 
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self.owner, self.name, self.around, self.method = owner, name, around, getattr(owner, name)
         self.__module__ = getattr(self.method, "__module__", "")
         self.__code__ = Wrapped.__call__.__code__  # by which Lightning tells that a hook is overridden
@@ -84,7 +84,7 @@ class Wrapped:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.method, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self.owner, self.name)
 
 

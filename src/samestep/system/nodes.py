@@ -16,7 +16,7 @@ def merged(base: Any, changes: Any) -> Any:
     return changes
 
 
-def flattened(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(node: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value of a config with its dotted key. A list is one value unless it holds dicts or lists."""
     if isinstance(node, list | tuple) and any(isinstance(entry, Mapping | list | tuple) for entry in node):
         node = dict(enumerate(node))
@@ -27,7 +27,7 @@ def flattened(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield prefix, node
 
 
-def targets(node: Any) -> set[str]:
+def targets(node: object) -> set[str]:
     """Every `_target_` within a config."""
     return {str(value) for key, value in flattened(node) if key.rpartition(".")[2] == "_target_"}
 

@@ -171,7 +171,9 @@ class _Overlay:
 
     # Reading and writing.
 
-    def open(self, original: Function, file: Name | int, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def open(
+        self, original: Function, file: Name | int, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> object:
         if kwargs.get("opener"):  # it will call `os.open`
             with replaced(self, "_is_on", True):
                 return original(file, mode, *args, **kwargs)
@@ -193,16 +195,16 @@ class _Overlay:
         self._descriptors[descriptor] = resolved
         return descriptor
 
-    def save(self, original: Function, obj: object, f: object = None, *args: Any, **kwargs: Any) -> Any:
+    def save(self, original: Function, obj: object, f: object = None, *args: Any, **kwargs: Any) -> object:
         f = kwargs.pop("filename", f)
         if isinstance(f, str | os.PathLike):
             f = self._for_writing(f, keep=False)
         return original(obj, f, *args, **kwargs)
 
-    def read(self, original: Function, path: Name | int, *args: Any, **kwargs: Any) -> Any:
+    def read(self, original: Function, path: Name | int, *args: Any, **kwargs: Any) -> object:
         return original(self._for_reading(path, kwargs.get("follow_symlinks", True)), *args, **kwargs)
 
-    def read_link(self, original: Function, path: Name, **kwargs: Any) -> Any:
+    def read_link(self, original: Function, path: Name, **kwargs: Any) -> object:
         return original(self._for_reading(path, follow=False), **kwargs)
 
     def change(self, original: Function, path: Name | int, *args: Any, **kwargs: Any) -> None:

@@ -24,19 +24,19 @@ class Rule:
     convert: Callable[[Any], Any] = lambda value: value
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return type(value) in (int, float)  # not `isinstance`, by which True is a number
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, str | int | float)  # YAML reads the name 2024 as a number
 
 
-def _path(value: Any) -> Path | None:
+def _path(value: object) -> Path | None:
     return None if value in (None, "") else local_path(value)
 
 
-def _is_devices(value: Any) -> bool:
+def _is_devices(value: object) -> bool:
     if isinstance(value, list):
         return all(type(index) is int and index >= 0 for index in value) and 0 < len(value) == len(set(value))
     return value in ("auto", -1) or (type(value) is int and value >= 1)
@@ -92,7 +92,7 @@ WorkerCount = Annotated[
 ]
 OptionalPath = Annotated[Path | None, Rule("a path, or null", lambda v: v is None or _is_text(v), _path)]
 
-_PLAIN_TYPES: dict[Any, Rule] = {
+_PLAIN_TYPES: dict[object, Rule] = {
     Any: Rule("anything", lambda v: True),
     NoneType: Rule("null", lambda v: v is None),
     bool: Rule("true or false", lambda v: type(v) is bool),
@@ -105,7 +105,7 @@ _PLAIN_TYPES: dict[Any, Rule] = {
 }
 
 
-def _rules(hint: Any) -> list[Rule]:
+def _rules(hint: object) -> list[Rule]:
     """A rule for each alternative of a type."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
@@ -115,12 +115,12 @@ def _rules(hint: Any) -> list[Rule]:
     return [arguments[1] if origin is Annotated else _PLAIN_TYPES[origin or hint]]
 
 
-def described(hint: Any) -> str:
+def described(hint: object) -> str:
     """The values that a type takes, in words."""
     return ", or ".join(rule.description for rule in _rules(hint))
 
 
-def checked(key: str, hint: Any, value: Any) -> Any:
+def checked(key: str, hint: object, value: object) -> Any:
     """`value` as the type `hint`, or a `UserError` that names `key`."""
     for rule in _rules(hint):
         if rule.accepts(value):

@@ -14,14 +14,14 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def all_reduce_max(values: np.ndarray, group: Any) -> None:
+def all_reduce_max(values: np.ndarray, group: dist.ProcessGroup) -> None:
     """In place. A rank's values may arrive by two ways, which does not change a maximum."""
     own = torch.from_numpy(values)
     for distance in _distances():
         np.maximum(values, _passed_on(own, torch.empty_like(own), distance, group).numpy(), out=values)
 
 
-def all_gather(value: T, group: Any) -> list[T]:
+def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
     known = [pickle.dumps(value)]  # from this rank on, in a circle
     for distance in _distances():
         data = packed(known[: dist.get_world_size() - distance])
@@ -31,7 +31,7 @@ def all_gather(value: T, group: Any) -> list[T]:
     return [pickle.loads(each) for each in known[first:] + known[:first]]
 
 
-def packed(value: Any) -> Tensor:
+def packed(value: object) -> Tensor:
     return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
@@ -43,7 +43,7 @@ def _distances() -> list[int]:
     return [2**hop for hop in range((dist.get_world_size() - 1).bit_length())]
 
 
-def _passed_on(sent: Tensor, received: Tensor, distance: int, group: Any) -> Tensor:
+def _passed_on(sent: Tensor, received: Tensor, distance: int, group: dist.ProcessGroup) -> Tensor:
     rank, count = dist.get_rank(), dist.get_world_size()
     sending: Any = dist.isend(sent, (rank - distance) % count, group)
     dist.recv(received, (rank + distance) % count, group)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,9 @@ from samestep.system.devices.ordered_sum import in_order
 from samestep.system.devices.virtual import VirtualDevices
 from samestep.system.hooks import replaced
 from samestep.system.lightnings import PACKAGES
+
+T = TypeVar("T")
+Tensors = list[Tensor]
 
 _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
@@ -52,7 +55,7 @@ class Groups:
         for group in self._groups.values():
             cleanup.enter_context(internals.registered(group, group.getBackendName(), like))
 
-    def _of(self, turn: int) -> tuple[Any, int]:
+    def _of(self, turn: int) -> tuple[dist.ProcessGroup | None, int]:
         """A run on one device has no group. What is for rank zero only is not for a turn that repeats it."""
         return (self._groups[turn], turn) if self.devices.count > 1 else (None, self._real_rank)
 
@@ -85,17 +88,17 @@ class VirtualGroup(_ProcessGroup):
         self._mail: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)  # by sender and tag
 
     @property
-    def group_name(self) -> Any:
+    def group_name(self) -> str:
         return f"virtual {id(self)}"
 
     def getBackendName(self) -> str:
         return "nccl" if self.groups.device.type == "cuda" else "gloo"
 
-    def _get_backend(self, device: torch.device) -> Any:
+    def _get_backend(self, device: torch.device) -> SimpleNamespace:
         return SimpleNamespace(supports_coalescing=False, supports_splitting=False)
 
     @property
-    def bound_device_id(self) -> Any:
+    def bound_device_id(self) -> None:
         """`new_group` asks this first, and `barrier` asks too."""
         caller: Any = inspect.currentframe()
         if "new_group" in caller.f_back.f_code.co_name and not self.groups.devices.are_the_ranks:
@@ -118,80 +121,88 @@ class VirtualGroup(_ProcessGroup):
     def _all(self, what: str, tensor: Tensor) -> list[Tensor]:
         return self.groups.meetings().meet(what, _kept(tensor), partial(_of_one_shape, what))
 
-    def _from(self, what: str, root: int, value: Callable[[], Any]) -> Any:
+    def _from(self, what: str, root: int, value: Callable[[], T]) -> T:
         return self.groups.meetings().meet(f"{what} from {root}", value() if self.rank() == root else None)[
             root
         ]
 
-    def _reduced(self, what: str, tensor: Tensor, options: Any) -> Tensor:
+    def _reduced(self, what: str, tensor: Tensor, options: object) -> Tensor:
         return self.groups.meetings().meet(what, _kept(tensor), partial(_reduce, what, options))
 
     def _dealt(self, what: str, pieces: Sequence[Tensor]) -> list[Tensor]:
         return self.groups.meetings().deal(what, [_kept(each) for each in pieces])
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+    def allreduce(self, tensors: Tensors, opts: object = None) -> dist.Work:
         return _filled(tensors, [self._reduced("all_reduce", each, opts) for each in tensors])
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Any, opts: Any) -> Any:
+    def reduce(self, tensors: Tensors, opts: dist.ReduceOptions) -> dist.Work:
         total = self._reduced("reduce", tensors[0], opts)
         return _filled(tensors, [total]) if self.rank() == opts.rootRank else _filled([], [])
 
-    def broadcast(self, tensors: Any, opts: Any) -> Any:
+    def broadcast(self, tensors: Tensors, opts: dist.BroadcastOptions) -> dist.Work:
         return _filled(tensors, [self._from("broadcast", opts.rootRank, lambda: _kept(tensors[0]))])
 
-    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
+    def allgather(self, outputs: list[Tensors], tensors: Tensors, opts: object = None) -> dist.Work:
         if len({each.shape for each in outputs[0]}) > 1:  # NCCL allows that
             return _filled(outputs[0], self.groups.meetings().meet("all_gather", _kept(tensors[0])))
         return _filled(outputs[0], self._all("all_gather", tensors[0]))
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: object = None) -> dist.Work:
         return _filled([output], [torch.stack(self._all("all_gather", tensor))])
 
-    def all_gather_single_coalesced(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: object = None
+    ) -> dist.Work:
         return _filled(outputs, [torch.stack(self._all("all_gather", each)) for each in tensors])
 
-    def gather(self, outputs: Any, tensors: Any, opts: Any) -> Any:
+    def gather(self, outputs: list[Tensors], tensors: Tensors, opts: dist.GatherOptions) -> dist.Work:
         values = self._all("gather", tensors[0])
         return _filled(outputs[0], values) if self.rank() == opts.rootRank else _filled([], [])
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: dist.GatherOptions) -> dist.Work:
         values = self._all("gather", tensor)
         return _filled([output], [torch.stack(values)]) if self.rank() == opts.rootRank else _filled([], [])
 
-    def scatter(self, outputs: Any, tensors: Any, opts: Any) -> Any:
+    def scatter(self, outputs: Tensors, tensors: list[Tensors], opts: dist.ScatterOptions) -> dist.Work:
         pieces = self._from("scatter", opts.rootRank, lambda: [_kept(each) for each in tensors[0]])
         return _filled(outputs, [pieces[self.rank()]])
 
-    def reduce_scatter(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
+    def reduce_scatter(
+        self, outputs: Tensors, tensors: Sequence[Sequence[Tensor]], opts: object = None
+    ) -> dist.Work:
         what = "reduce_scatter"
         return _filled(outputs, [_reduce(what, opts, self._dealt(what, pieces)) for pieces in tensors])
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: object = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: object = None
+    ) -> dist.Work:
         return self.reduce_scatter(
             outputs, [each.reshape(self.size(), -1).unbind() for each in tensors], opts
         )
 
-    def alltoall(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: object = None) -> dist.Work:
         return _filled(outputs, self._dealt("all_to_all", tensors))
 
-    def all_to_all_single(self, output: Tensor, tensor: Tensor, _: Any, sizes: Any, opts: Any = None) -> Any:
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, _: object, sizes: list[int], opts: object = None
+    ) -> dist.Work:
         pieces = tensor.split(sizes) if sizes else tensor.tensor_split(self.size())
         return _filled([output], [torch.cat(self._dealt("all_to_all", pieces))])
 
-    def barrier(self, opts: Any = None) -> Any:
+    def barrier(self, opts: object = None) -> dist.Work:
         self.groups.meetings().meet("barrier", None)
         return _filled([], [])
 
-    def send(self, tensors: Any, receiver: int, tag: int) -> Any:
+    def send(self, tensors: Tensors, receiver: int, tag: int) -> dist.Work:
         self._sends.append((receiver, tag, _kept(tensors[0])))
         return _Posted(self)
 
-    def recv(self, tensors: Any, sender: int, tag: int) -> Any:
+    def recv(self, tensors: Tensors, sender: int, tag: int) -> dist.Work:
         self._receives.append((sender, tag, tensors[0]))
         return _Posted(self)
 
@@ -218,7 +229,7 @@ class _Posted(dist.Work):
         super().__init__()
         self.group = group
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         self.group.deliver()
         return True
 

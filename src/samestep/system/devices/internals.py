@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 
 @contextmanager
-def registered(group: dist.ProcessGroup, backend: str, like: Any) -> Iterator[None]:
+def registered(group: dist.ProcessGroup, backend: str, like: dist.ProcessGroup | None) -> Iterator[None]:
     """Make it known to torch. `new_group` will use the store of the real group `like`, if one is given."""
     world: Any = dist.distributed_c10d._world
     world.pg_map[group] = world.pg_map[like] if like else (backend, None)
@@ -24,7 +25,7 @@ def registered(group: dist.ProcessGroup, backend: str, like: Any) -> Iterator[No
         c10d._unregister_process_group(group.group_name)
 
 
-def finished_work(result: Any) -> dist.Work:
-    future: Any = torch.futures.Future()
+def finished_work(result: list[Tensor]) -> dist.Work:
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(result)
     return c10d._create_work_from_future(future)

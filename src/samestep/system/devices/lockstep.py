@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,6 +23,7 @@ from samestep.system.devices.virtual import VirtualDevices
 from samestep.system.digests import digest
 from samestep.system.lightnings import PACKAGES
 
+T = TypeVar("T")
 _END = "the end of the step"
 _LIBRARIES = ("torch.", "torchmetrics.", "lightning_", "lightning.", "contextlib", "samestep.", *PACKAGES)
 
@@ -49,16 +50,16 @@ class Meetings:
         self.devices, self.device = devices, device
         self.turn = devices.turns[0]
 
-    def meet(self, what: str, value: Any, then: Callable[[list[Any]], Any] = list) -> Any:
+    def meet(self, what: str, value: object, then: Callable[[list[Any]], Any] = list) -> Any:
         """`then(every device's value)`, which runs once on each rank. Change neither the value nor the answer."""
         return self._answer(_Arrival(what, callers_line(), value), lambda own: then(self._all_gather(own)))
 
-    def deal(self, what: str, pieces: Sequence[Any]) -> list[Any]:
+    def deal(self, what: str, pieces: Sequence[T]) -> list[T]:
         """A meeting at which each device has a piece for each, and gets those that are meant for it."""
         by_receiver = self._answer(_Arrival(what, callers_line(), list(pieces)), self._all_to_all)
         return by_receiver[self.devices.shown_as(self.turn)]
 
-    def _answer(self, arrival: _Arrival, exchange: Callable[[dict[int, _Arrival]], Any]) -> Any:
+    def _answer(self, arrival: _Arrival, exchange: Callable[[dict[int, _Arrival]], T]) -> T:
         return exchange(dict.fromkeys(self.devices.turns, arrival))
 
     def _all_gather(self, own: dict[int, _Arrival]) -> list[Any]:
@@ -100,7 +101,7 @@ class Lockstep(Meetings):
         self.answers: list[Any] = []  # of the meetings so far
         self.passed: Counter[int] = Counter()  # by turn, how many of them
         self.arrived: dict[int, _Arrival] = {}  # at the next one
-        self._given: dict[tuple[int, int], Any] = {}  # by turn and meeting
+        self._given: dict[tuple[int, int], object] = {}  # by turn and meeting
 
     def take_turn(self) -> Any:
         """The work of `self.turn`."""
@@ -220,7 +221,7 @@ class Lockstep(Meetings):
             except BaseException as error:
                 self._failure = self._failure or error
 
-    def _require_a_repeat(self, arrival: _Arrival, earlier: Any) -> None:
+    def _require_a_repeat(self, arrival: _Arrival, earlier: object) -> None:
         if self.devices.ordered and digest(arrival.value, whole=True) != digest(earlier, whole=True):
             raise UserError(
                 f"A turn had to be run again, and gave another value to {arrival.what} at {arrival.where}. So the "

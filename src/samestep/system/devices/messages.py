@@ -17,7 +17,6 @@ from samestep.system.devices.ranks import Ranks
 from samestep.system.devices.world import real_group
 
 T = TypeVar("T")
-
 _ALIGNMENT = 16  # bytes, the size of the largest dtype
 
 
@@ -29,7 +28,7 @@ class _Packer(pickle.Pickler):
         self.padding = torch.empty(_ALIGNMENT, dtype=torch.uint8, device=device)
         self.chunks, self.size = [self.padding[:0]], 0
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> tuple[int, torch.dtype, tuple[int, ...]] | None:
         if (
             not isinstance(value, Tensor)
             or value.layout != torch.strided
@@ -48,13 +47,13 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(outline))
         self.data = data
 
-    def persistent_load(self, about: Any) -> Tensor:
+    def persistent_load(self, about: tuple[int, torch.dtype, tuple[int, ...]]) -> Tensor:
         start, dtype, shape = about
         # A copy, since kernels round by a tensor's alignment.
         return self.data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape).clone()
 
 
-def _pack(message: Any, device: torch.device) -> tuple[bytes, Tensor]:
+def _pack(message: object, device: torch.device) -> tuple[bytes, Tensor]:
     (packer := _Packer(outline := io.BytesIO(), device)).dump(message)
     return outline.getvalue(), torch.cat(packer.chunks)
 

@@ -34,7 +34,7 @@ def _among_the_ranks(method: Method) -> Method:
     """Within a step, torch would take a virtual device's number for the rank."""
 
     @wraps(method)
-    def really(ranks: "Ranks", *args: Any) -> Any:
+    def really(ranks: "Ranks", *args: object) -> object:
         with nullcontext() if ranks.world_size == 1 or world.is_real() else world.showing_the_real():
             return method(ranks, *args)
 
@@ -48,7 +48,7 @@ class _Packer(pickle.Pickler):
         super().__init__(file)
         self.tensors = tensors
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> tuple[torch.Size, torch.dtype] | None:
         is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
         if not (is_dense and value.is_cpu and value.is_contiguous() and value.nbytes >= 2**16):
             return None
@@ -63,7 +63,7 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(file)
         self.tensors = tensors
 
-    def persistent_load(self, about: Any) -> torch.Tensor:
+    def persistent_load(self, about: tuple[torch.Size, torch.dtype]) -> torch.Tensor:
         self.tensors.append(torch.empty(about[0], dtype=about[1]))
         return self.tensors[-1]
 

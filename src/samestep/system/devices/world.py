@@ -24,13 +24,13 @@ def shown_rank() -> int:
     return getattr(rank_zero_only, "rank", 0)
 
 
-def show(group: Any, rank: int) -> None:
+def show(group: dist.ProcessGroup | None, rank: int) -> None:
     """Within `showing`, go over to another."""
     dist.group.WORLD, rank_zero_only.rank = group, rank  # type: ignore[attr-defined]
 
 
 @contextmanager
-def showing(group: Any, rank: int) -> Iterator[None]:
+def showing(group: dist.ProcessGroup | None, rank: int) -> Iterator[None]:
     """With None, the block seems to run on a single device."""
     _beneath.append((dist.group.WORLD, shown_rank()))
     show(group, rank)
