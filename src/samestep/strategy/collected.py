@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from samestep.system.devices.lockstep import Lockstep, running
 from samestep.system.devices.rows import current
 from samestep.system.hooks import replaced, wrapped
 
+T = TypeVar("T")
 Sums = dict[tuple[int, str], Tensor]  # by the number of a metric, and the name of its state
 
 
@@ -47,7 +48,7 @@ class Collected:
             del values[length:]
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     """A metric adds to its tensors and lists in place."""
     return value.clone() if isinstance(value, Tensor) else value.copy() if type(value) is list else value
 
@@ -62,7 +63,7 @@ class MetricSums:
         self.metrics, self.step, self._before_acting = metrics, step, before_acting
         self.by_turn: dict[int, tuple[Sums, list[Any]]] = {}  # with each metric's value on the turn's batch
         self._cleanup, self._is_inside = ExitStack(), False  # of a metric's own method
-        self._outcomes: dict[int, Any] = {}  # by meeting
+        self._outcomes: dict[int, object] = {}  # by meeting
 
     def __enter__(self) -> Self:
         self._totals = self._take()
@@ -73,7 +74,7 @@ class MetricSums:
             self._cleanup.enter_context(wrapped(metric, "forward", self._forward))
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._cleanup.close()
         self._put(self._totals)
         for metric in self.metrics:
@@ -108,18 +109,19 @@ class MetricSums:
         return self.by_turn[turn][0]
 
     def finish(self, by_device: list[Sums]) -> None:
-        for sums in by_device if self.step.devices.ranks.rank == 0 else ():
-            for key, value in sums.items():
-                self._totals[key] = self._totals[key] + value if key in self._totals else value
+        if self.step.devices.ranks.rank == 0:
+            for sums in by_device:
+                for key, value in sums.items():
+                    self._totals[key] = self._totals[key] + value if key in self._totals else value
 
     @torch.compiler.disable
-    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """It resets the metric for the value of one batch, and then puts the states back."""
         with replaced(self, "_is_inside", True):
             return forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
+    def _compute(self, metric: Metric, compute: Callable[[], object]) -> object:
         internals.forget_result(metric)
         is_shared = running() and internals.would_synchronise(metric)
         return self._once(metric, "compute", compute) if is_shared else compute()

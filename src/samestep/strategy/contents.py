@@ -59,7 +59,7 @@ def _entries(container: Any) -> dict[Any, Any]:
     return dict(container if isinstance(container, dict) else enumerate(container))
 
 
-def _is_a_number(value: Any) -> bool:
+def _is_a_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.ndim == 0 and not value.requires_grad
     return isinstance(value, int | float)

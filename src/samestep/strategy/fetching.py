@@ -13,7 +13,7 @@ from samestep.system.devices.ordered_sum import OrderedSum
 from samestep.system.devices.virtual import VirtualDevices
 
 
-def takes_iterator(step: Callable[..., Any] | None) -> bool:
+def takes_iterator(step: Callable[..., object] | None) -> bool:
     return step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
 
 

@@ -1,7 +1,6 @@
 """After a step, buffers follow device 0, as they follow rank zero under DDP. So do parameters that the step changes."""
 
 import logging
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,8 +32,9 @@ def take_first_ranks_shapes(layers: list[nn.Module], ranks: Ranks, device: torch
     if differing := set.union(*by_rank) - set.intersection(*by_rank):
         values = {(number, name): holders[number].get(name, MISSING) for number, name, _ in differing}
         (of_first,) = messages.all_gather(ranks, {0: values} if ranks.rank == 0 else {}, device).values()
-        for (number, name), value in of_first.items() if ranks.rank else ():
-            assign(holders[number], name, value)
+        if ranks.rank != 0:
+            for (number, name), value in of_first.items():
+                assign(holders[number], name, value)
 
 
 def broadcast_buffers(model: nn.Module, device: torch.device) -> None:
@@ -119,5 +119,5 @@ def _values(changes: Changes) -> dict[str, Tensor]:
     return changes.written | changes.rebound | assigned
 
 
-def _equal(one: Any, other: Tensor) -> bool:
+def _equal(one: Tensor | None, other: Tensor) -> bool:
     return one is not None and one.shape == other.shape and torch.equal(one.nan_to_num(), other.nan_to_num())

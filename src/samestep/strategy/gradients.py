@@ -59,7 +59,7 @@ class Gradients:
         self._sum = OrderedSum(parameters, devices, expected.spare, numbers)
 
     def add(
-        self, turn: int, loss: Any, weight: float, meetings: Callable[[], int], *args: Any, **kwargs: Any
+        self, turn: int, loss: object, weight: float, meetings: Callable[[], int], *args: Any, **kwargs: Any
     ) -> None:
         """Run backward on the loss, if it is one. `meetings()` counts those that the turn has passed."""
         precision, model = self.trainer.precision_plugin, self.trainer.lightning_module

@@ -10,6 +10,7 @@ from lightning_fabric.utilities import distributed, seed
 from pytorch_lightning import Trainer
 from pytorch_lightning.trainer import call
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup, ReduceOp
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
@@ -32,12 +33,12 @@ def seed_again() -> None:
     seed.reset_seed()
 
 
-def all_gather(tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
+def all_gather(tensor: Tensor, group: ProcessGroup | None, sync_grads: bool) -> Tensor:
     """As Lightning's DDP does it, over the default group. So does the next."""
     return distributed._all_gather_ddp_if_available(tensor, group, sync_grads)
 
 
-def all_reduce(tensor: Tensor, group: Any, how: Any) -> Tensor:
+def all_reduce(tensor: Tensor, group: ProcessGroup | None, how: ReduceOp | str | None) -> Tensor:
     return distributed._sync_ddp_if_available(tensor, group, how)
 
 
@@ -102,12 +103,12 @@ def has_memory(tensor: Tensor, other: Tensor) -> bool:
     return not is_plain(tensor) or (tensor.device == other.device and tensor.is_set_to(other))
 
 
-def parameters_of(module: nn.Module) -> dict[str, Any]:
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
 @contextmanager
-def noting_assignments(note: Callable[[nn.Module, str, Any], None]) -> Iterator[None]:
+def noting_assignments(note: Callable[[nn.Module, str, object], None]) -> Iterator[None]:
     """Call `note(layer, name, value)` before any layer's attribute is set."""
     torchs = nn.Module.__setattr__
 
@@ -145,7 +146,7 @@ def broadcast_all(tensors: list[Tensor]) -> None:
     torch.distributed._broadcast_coalesced(real_group(), tensors, 2**28, 0)
 
 
-def broadcasts_buffers(strategy: Any) -> bool:
+def broadcasts_buffers(strategy: object) -> bool:
     return getattr(strategy, "_ddp_kwargs", {}).get("broadcast_buffers", True) is not False
 
 

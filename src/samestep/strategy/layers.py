@@ -27,7 +27,7 @@ def synchronised(layers: list[nn.Module], all_norms: bool) -> Iterator[None]:
 
 
 @torch.compiler.disable
-def _forward(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward(layer: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     if type(layer).forward is nn.SyncBatchNorm.forward:
         forward = partial(internals.BATCH_NORM.forward, layer)
     if not layer.training:
@@ -40,8 +40,8 @@ class _OverAllDevices(TorchFunctionMode):
     """The layer's own code runs, with any activation that a subclass adds."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return (_batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
 
 

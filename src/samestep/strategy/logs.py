@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ class Logs:
             yield
 
     @torch.compiler.disable
-    def _capture(self, layer: int, log: Any, *args: Any, **kwargs: Any) -> None:
+    def _capture(self, layer: int, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self.captures:
             return log(*args, **kwargs)
         call = _SIGNATURE.bind(None, *args, **kwargs).arguments | {"self": layer, "sync_dist": False}
@@ -90,7 +90,7 @@ def weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     return torch.where(equal, first, mean)
 
 
-def _reduced(values: list[Tensor], weights: list[float], how: Any) -> Tensor:
+def _reduced(values: list[Tensor], weights: list[float], how: str | Callable[..., Tensor]) -> Tensor:
     name = (how if isinstance(how, str) else getattr(how, "__name__", "")).lower()
     if name in ("sum", "max", "min"):
         return getattr(torch, name)(torch.stack([value.squeeze() for value in values]))
@@ -99,7 +99,7 @@ def _reduced(values: list[Tensor], weights: list[float], how: Any) -> Tensor:
     )
 
 
-def terms_of(output: Any) -> dict[str, Tensor]:
+def terms_of(output: object) -> dict[str, Tensor]:
     """The loss that a training step has returned, and a `Task`'s other terms."""
     if isinstance(output, Mapping):
         return {**output.get("terms", {}), **({"loss": output["loss"]} if "loss" in output else {})}
@@ -117,7 +117,7 @@ def mean_terms(terms: dict[int, dict[str, Tensor]], rows: dict[int, int]) -> dic
     return means
 
 
-def with_terms(output: Any, terms: dict[str, Tensor]) -> Any:
+def with_terms(output: object, terms: dict[str, Tensor]) -> object:
     if not isinstance(output, Mapping):
         return terms.get("loss", output)
     changed = {"loss": terms["loss"]} if "loss" in terms else {}

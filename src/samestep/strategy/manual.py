@@ -26,7 +26,7 @@ class ManualOptimization:
         self._totals: list[tuple[Tensor, Tensor]] = []
         self._averaged: set[Tensor] = set()  # since their optimiser's last step
         self._plain: set[int] = set()  # the turns that have run a plain `backward` since the latest average
-        self._outcome: tuple[Any, list[Tensor | None]] = None, []  # of the first turn's latest act
+        self._outcome: tuple[object, list[Tensor | None]] = None, []  # of the first turn's latest act
 
     @contextmanager
     def intercepted(self, in_attributes: list[Any]) -> Iterator[None]:
@@ -95,7 +95,7 @@ class ManualOptimization:
         return [(parameter, total.clone()) for parameter, total in self._totals]
 
     @torch.compiler.disable
-    def _step(self, stepper: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, stepper: object, method: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         if self.step.acts_for_all:  # Lightning's optimiser calls torch's
             return method(*args, **kwargs)
         what = f"{type(stepper).__name__.removeprefix('Lightning')}.step"
@@ -129,7 +129,7 @@ class ManualOptimization:
         (gradients := self._sum(parameters)).add(step.turn, None, 1, lambda: 0)
         accumulate(self._mean(what, gradients))
 
-    def _once(self, what: str, act: Callable[[], Any], stepped: list[Tensor] | None = None) -> Any:
+    def _once(self, what: str, act: Callable[[], object], stepped: list[Tensor] | None = None) -> object:
         with self._acting(what) as acts:
             if acts:
                 self._averaged.difference_update(stepped or ())
@@ -147,23 +147,23 @@ class ManualOptimization:
         with step.for_all(f"{what} {step.passed[step.turn]}", of_device_zero):
             yield True
 
-    def _keep(self, result: Any) -> None:
+    def _keep(self, result: object) -> None:
         gradients = [each.grad for each in self.step.parameters] if self.step.devices.turns[1:] else []
         self._outcome = result, [each if each is None else each.clone() for each in gradients]
 
-    def _taken(self) -> Any:
+    def _taken(self) -> object:
         result, gradients = self._outcome
         if not self.step.is_first:
             self.step.swap_gradients([each if each is None else each.clone() for each in gradients])
         return result
 
     def _with_closure(
-        self, what: str, method: Callable[..., Any], closure: Callable[[], Any], parameters: list[Tensor]
-    ) -> Any:
+        self, what: str, method: Callable[..., object], closure: Callable[[], Any], parameters: list[Tensor]
+    ) -> object:
         """Each time that the first turn's optimiser calls its closure, all turns run their own."""
         step = self.step
 
-        def in_this_turn() -> Any:
+        def in_this_turn() -> Tensor | None:
             with torch.enable_grad():
                 loss = closure()
             self.average(what, parameters)
@@ -171,7 +171,7 @@ class ManualOptimization:
                 what, None if loss is None else torch.as_tensor(loss).detach() * step.weight, _mean
             )
 
-        def in_all_turns() -> Any:
+        def in_all_turns() -> Tensor | None:
             acting.close()
             step.meet(what, True)
             loss = in_this_turn()

@@ -20,7 +20,7 @@ MISSING = Ellipsis  # in place of an attribute that is not there
 class Changes:
     """Since the step's start. Tensors are named by their paths in `Parts`."""
 
-    assigned: dict[Key, Any] = field(default_factory=dict)
+    assigned: dict[Key, object] = field(default_factory=dict)
     written: dict[str, Tensor] = field(default_factory=dict)  # in place
     rebound: dict[str, Tensor] = field(default_factory=dict)  # by `tensor.data = ...`
     trainable: dict[str, bool] = field(default_factory=dict)  # `requires_grad`
@@ -177,13 +177,13 @@ class ModelState:
             internals.end_copy_on_write(memory)
 
 
-def as_it_is(model: torch.nn.Module) -> Callable[[], Any]:
+def as_it_is(model: torch.nn.Module) -> Callable[[], Changes]:
     """A function that puts the model's buffers and attributes back as they are now."""
     parts = Parts(model, parameters=False)
     return ModelState(lambda: parts, touched=set(parts.tensors)).take
 
 
-def assign(holder: dict[str, Any], name: str, value: Any) -> None:
+def assign(holder: dict[str, Any], name: str, value: object) -> None:
     if value is MISSING:
         holder.pop(name, None)
     else:

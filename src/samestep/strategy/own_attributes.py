@@ -24,7 +24,7 @@ class OwnAttributes:
         self.keys: set[Key] = set()  # those that any device's step has assigned
         self._later: dict[int, dict[Key, Any]] = {}  # by device, where it has not the first one's value
         self._left: dict[
-            Key, tuple[dict[str, Any], Any, int]
+            Key, tuple[dict[str, object], object, int]
         ] = {}  # each holder, its value, and that one's version
         self._watching = ExitStack()
 
@@ -34,7 +34,7 @@ class OwnAttributes:
         arrays = {key: each for key, each in own.items() if _fits(each, parts.arrays.get(key))}
         return Changes({key: _copied(each) for key, each in own.items() if key not in arrays}, arrays=arrays)
 
-    def changed_by(self, changes: Changes, start: ModelState) -> dict[Key, Any]:
+    def changed_by(self, changes: Changes, start: ModelState) -> dict[Key, object]:
         """The attributes that a turn has assigned, or has changed in place."""
         parts = start.parts
         tensors = changes.of_tensors(parts.attribute_of.__contains__)
@@ -45,7 +45,7 @@ class OwnAttributes:
             | {key: value for key, value in changes.assigned.items() if is_own(key, parts)}
         )
 
-    def keep(self, by_turn: dict[int, dict[Key, Any]], start: ModelState) -> None:
+    def keep(self, by_turn: dict[int, dict[Key, object]], start: ModelState) -> None:
         """At a step's end, while the model is as at its start. `by_turn` has the `changed_by` of each."""
         (_, of_first), *later = by_turn.items()
         self._later = {
@@ -60,7 +60,7 @@ class OwnAttributes:
         if keys:
             paths = {id(parts.owners[path]): path for path, _ in keys}
 
-            def note(layer: nn.Module, name: str, value: Any) -> None:
+            def note(layer: nn.Module, name: str, value: object) -> None:
                 # Such as a reset to None, where the first device has None already.
                 if (key := (paths.get(id(layer), ""), name)) in keys and not isinstance(
                     value, Tensor | tuple | list
@@ -86,7 +86,7 @@ class OwnAttributes:
             for key in keys:
                 own.pop(key, None)
 
-    def by_device(self, devices: range, parts: Parts) -> dict[int, dict[Key, Any]]:
+    def by_device(self, devices: range, parts: Parts) -> dict[int, dict[Key, object]]:
         """For a checkpoint."""
         self.take_from_hooks()
         self.leave_to_hooks(parts)
@@ -95,10 +95,11 @@ class OwnAttributes:
         later = {device: self._later.get(device, {}) for device in devices}
         return {device: {key: own.get(key, first[key]) for key in keys} for device, own in later.items()}
 
-    def restore(self, by_turn: dict[int, dict[Key, Any]], parts: Parts, has_its_first: bool) -> None:
+    def restore(self, by_turn: dict[int, dict[Key, object]], parts: Parts, has_its_first: bool) -> None:
         self.take_from_hooks()
-        for (path, name), value in () if has_its_first else next(iter(by_turn.values())).items():
-            assign(parts.holders.get(path, {}), name, value)
+        if not has_its_first:
+            for (path, name), value in next(iter(by_turn.values())).items():
+                assign(parts.holders.get(path, {}), name, value)
         self.keys.update(*by_turn.values())
         self._later = dict(list(by_turn.items())[1:])
         self.leave_to_hooks(parts)
@@ -109,30 +110,30 @@ def is_own(key: Key, parts: Parts) -> bool:
     return key[0] in parts.owners and key[1] not in _LIGHTNINGS_OWN
 
 
-def _fits(value: Any, array: np.ndarray | None) -> bool:
+def _fits(value: object, array: np.ndarray | None) -> bool:
     """Then it is written into that array, of which the model may have views."""
     if array is None or type(value) is not np.ndarray:
         return False
     return array.flags.writeable and (value.shape, value.dtype) == (array.shape, array.dtype)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     if type(value) is np.ndarray:
         return value.copy()
     return value.clone() if type(value) is Tensor else value
 
 
-def _version(value: Any) -> int:
+def _version(value: object) -> int:
     if type(value) is np.ndarray and value.nbytes <= SMALL:
         return hash(value.tobytes())
     return internals.version(value) if isinstance(value, Tensor) else 0
 
 
-def _is_detached(now: Any, before: Any) -> bool:
+def _is_detached(now: object, before: object) -> bool:
     if isinstance(before, tuple | list) and isinstance(now, tuple | list):  # an LSTM's state is a pair
         return len(now) == len(before) > 0 and all(map(_is_detached, now, before))
     return isinstance(before, Tensor) and isinstance(now, Tensor) and internals.has_memory(now, before)
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: object) -> object:
     return apply_to_collection(value, Tensor, Tensor.detach)

@@ -36,13 +36,15 @@ class Parts:
         own_buffers: bool = False,
     ) -> None:
         self.holders: dict[str, dict[str, Any]] = {}
-        self.owners: dict[str, Any] = {}  # of the holders that are attributes
+        self.owners: dict[str, object] = {}  # of the holders that are attributes
         self.tensors: dict[str, Tensor] = {}
         self.attribute_of: dict[str, Key] = {}  # for the tensors that are one
         self.arrays: dict[Key, np.ndarray] = {}  # the small ones that are attributes
         self.containers: dict[str, Any] = {}  # the short lists and dicts
         self.metrics: list[Metric] = []
-        self.steppers: list[Any] = []  # the optimisers and schedulers that lie in attributes
+        self.steppers: list[
+            Optimizer | LRScheduler
+        ] = []  # the optimisers and schedulers that lie in attributes
         self._parameters, self._own_buffers, self._seen = parameters, own_buffers, set[int]()
         self._add_layers("model", model, depth=0)
         if isinstance(hyperparameters := vars(model).get("_hparams"), dict):
@@ -73,7 +75,7 @@ class Parts:
         for name, tensor in (buffers | parameters).items():
             self._add_tensor(f"{path}.{name}", tensor)
 
-    def _add_attributes(self, path: str, owner: Any, depth: int) -> None:
+    def _add_attributes(self, path: str, owner: object, depth: int) -> None:
         self.owners[path], self.holders[path] = owner, vars(owner)
         for name, value in vars(owner).items():
             if name in TORCHS_OWN or isinstance(value, int | float | str | None):
@@ -84,7 +86,7 @@ class Parts:
                 self.arrays[path, name] = value
             self._add(f"{path}.{name}", value, depth)
 
-    def _add(self, path: str, value: Any, depth: int) -> None:
+    def _add(self, path: str, value: object, depth: int) -> None:
         if isinstance(value, Tensor):
             return self._add_tensor(path, value)
         if id(value) in self._seen or depth == _DEEPEST:
@@ -119,7 +121,7 @@ def name_of(key: Key) -> str:
     return key[0].removesuffix("'s buffers").removesuffix("'s parameters") + f".{key[1]}"
 
 
-def _is_a_helper(value: Any) -> bool:
+def _is_a_helper(value: object) -> bool:
     """Such as a meter, or an average of the weights. Of a library's objects, only those that have a state."""
     kind: type = type(value)
     if not hasattr(value, "__dict__") or isinstance(value, type | Dataset) or is_machinery(kind):
