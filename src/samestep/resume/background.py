@@ -3,9 +3,9 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Copies:
         self._tensors: dict[str, Tensor] = {}  # by their places in the state
         self._has_warned = False
 
-    def of(self, state: Any, background: Background) -> Any:
+    def of(self, state: T, background: Background) -> T | None:
         """A copy of `state`, which overwrites the last. None if it is not wanted, or for `auto` if it would not fit."""
         if background == "auto" and not self.has_room_for(state):
             if not self._has_warned:
@@ -39,7 +39,7 @@ class Copies:
             return None
         if not background:
             return None
-        earlier, self._tensors, made = self._tensors, {}, dict[Any, Tensor]()
+        earlier, self._tensors, made = self._tensors, {}, dict[Hashable, Tensor]()
 
         def copy(place: str, tensor: Tensor) -> Tensor:
             if (key := memory_key(tensor)) not in made:
@@ -53,12 +53,12 @@ class Copies:
 
         return with_tensors(state, copy)
 
-    def has_room_for(self, state: Any) -> bool:
+    def has_room_for(self, state: object) -> bool:
         """The copies of all the node's ranks may take half of its free memory."""
         return not (needed := self._needed(state)) or needed <= memory.available() / 2
 
-    def _needed(self, state: Any) -> int:
-        sizes: dict[Any, int] = {}
+    def _needed(self, state: object) -> int:
+        sizes: dict[Hashable, int] = {}
 
         def note(place: str, tensor: Tensor) -> None:
             is_new = tensor.layout == torch.strided and not _fits(self._tensors.get(place), tensor)

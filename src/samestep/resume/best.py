@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
@@ -18,7 +18,7 @@ class Best:
     score: float | None = None
     step: int | None = None
 
-    def improves(self, metrics: Mapping[str, Any], step: int) -> bool:
+    def improves(self, metrics: Mapping[str, SupportsFloat], step: int) -> bool:
         """Whether this validation is the new best, which is then recorded. An equal score does not count."""
         if self.metric not in metrics:
             known = ", ".join(name.removeprefix("val/") for name in metrics if not name.startswith("train/"))

@@ -7,7 +7,7 @@ import torch
 from samestep.resume.values import Decoder, encode, is_plain
 
 
-def encoded(cursors: dict[str, Any]) -> Any:
+def encoded(cursors: dict[str, Any]) -> object:
     """A data set's state that holds objects is left out. A resume then reads that lane again from its start."""
     for position in cursors.get("feeds", {}).values():
         if not is_plain({"feeds": {"source": position}}):
@@ -17,5 +17,5 @@ def encoded(cursors: dict[str, Any]) -> Any:
     return encode(cursors) if cursors else None
 
 
-def decoded(saved: Any) -> dict[str, Any]:
+def decoded(saved: object) -> dict[str, Any]:
     return Decoder(torch.device("cpu")).decode(saved) or {}

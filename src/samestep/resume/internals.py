@@ -1,8 +1,6 @@
 """What torch's layers and torchmetrics' objects keep to themselves."""
 
-from typing import Any
-
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 # Attributes that belong to one process: ModelCheckpoint's clock, and what torch and torchmetrics keep for speed.
@@ -11,12 +9,12 @@ NOT_STATE |= {"_initialize_hook", "_load_hook"}  # of a lazy layer
 OF_FSDP = "__composable_api"  # how the names of its attributes begin
 
 
-def unsaved_buffers(module: nn.Module) -> tuple[dict[str, Any], list[str]]:
+def unsaved_buffers(module: nn.Module) -> tuple[dict[str, Tensor | None], list[str]]:
     """Its own dict of buffers, and the names of those that its `state_dict` leaves out."""
     return module._buffers, sorted(module._non_persistent_buffers_set & module._buffers.keys())
 
 
-def hooks_of(module: nn.Module) -> dict[str, Any]:
+def hooks_of(module: nn.Module) -> dict[str, type]:
     """Pruning and `weight_norm` work through these."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     hooks += module._backward_hooks.values()

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from samestep.remote.storage import fetch
 from samestep.resume import archives, shards
 from samestep.resume.state import KEY, Checkpoint
+from samestep.system.checksums import Entry
 from samestep.system.devices.ranks import Ranks, is_local_rank_zero
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 
 _ONLY_FOR_TRAINING = ("optimizer_states", "callbacks")
 
@@ -34,7 +39,7 @@ def read_outline(path: Path) -> Checkpoint:
     return archives.read(path, mmap=True)
 
 
-def read_model(ranks: Ranks, path: Path, mesh: Any = None) -> Checkpoint:
+def read_model(ranks: Ranks, path: Path, mesh: "DeviceMesh | None" = None) -> Checkpoint:
     """On all ranks: a checkpoint that a user has named, without what only its training needs."""
 
     def without_training(path: Path, mmap: bool) -> Checkpoint:
@@ -48,17 +53,17 @@ def read_model(ranks: Ranks, path: Path, mesh: Any = None) -> Checkpoint:
     return _load_on(ranks, path, mesh, without_training)
 
 
-def load_on(ranks: Ranks, path: Path, mesh: Any = None) -> Checkpoint:
+def load_on(ranks: Ranks, path: Path, mesh: "DeviceMesh | None" = None) -> Checkpoint:
     """On all ranks: a verified checkpoint, for a model that is sharded over `mesh` or else whole."""
     return _load_on(ranks, path, mesh, archives.load)
 
 
 def _load_on(
-    ranks: Ranks, path: Path, mesh: Any, open_file: Callable[[Path, bool], Checkpoint]
+    ranks: Ranks, path: Path, mesh: "DeviceMesh | None", open_file: Callable[[Path, bool], Checkpoint]
 ) -> Checkpoint:
     """For a whole model, rank zero reads and sends. For a sharded one, each rank reads its own rows."""
 
-    def on_rank_zero() -> tuple[Checkpoint | None, dict[str, Any]]:
+    def on_rank_zero() -> tuple[Checkpoint | None, dict[str, Entry]]:
         index = open_file(path, mesh is not None)
         if not (entries := shards.listing(path, index)):
             return None if mesh else index, {}

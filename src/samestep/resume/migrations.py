@@ -10,13 +10,15 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from samestep.errors import UserError
 from samestep.system.credentials import without_secrets
 from samestep.system.nodes import Config, flattened, observers, targets
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +87,7 @@ def _from_format_1(saved: Saved) -> Saved:
     return saved | {"run": run, "history": history, "devices": {"count": count}}
 
 
-def _had_shared_noise(saved: Saved, virtual_devices: Any = None) -> bool:
+def _had_shared_noise(saved: Saved, virtual_devices: object = None) -> bool:
     if "format_1" in (study := saved.get("study") or {}):  # of `false`, only a study's command knew
         return study["format_1"] or virtual_devices is False
     return saved.get("format") == 1 or saved.get("devices", {}).get("format_1", False)
@@ -98,7 +100,7 @@ def _had_row_dropout(saved: Saved) -> bool:
     return "watched" in devices and not devices["fixed"] and bool(has_dropout)
 
 
-def warn_of_other_noise(saved: Saved, virtual_devices: Any = None) -> None:
+def warn_of_other_noise(saved: Saved, virtual_devices: object = None) -> None:
     """When training goes on from this checkpoint, under a command that says `virtual_devices`."""
     if _had_shared_noise(saved, virtual_devices) or _had_row_dropout(saved):
         log.warning(
@@ -114,12 +116,12 @@ def with_a_device_per_rank(saved: Saved, devices: Any) -> None:
         saved["by_rank"] = _without(saved["by_rank"], "plans")
 
 
-def type_name(hyperparameter: Any) -> str:
+def type_name(hyperparameter: object) -> str:
     """All that format 1 kept of a script's hyperparameter that is an object."""
     return type(hyperparameter).__name__
 
 
-def _without(entries: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def _without(entries: Mapping[str, T], *names: str) -> dict[str, T]:
     return {name: value for name, value in entries.items() if name not in names}
 
 
@@ -140,7 +142,7 @@ def has_earlier_defaults(config: Config) -> bool:
     return config.get("earlier_defaults", True)
 
 
-def _settings_of_format_1(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+def _settings_of_format_1(settings: dict[str, object], config: Config) -> dict[str, object]:
     """Completed from the run's config by the callbacks that were left out."""
     counted = {
         name: node
@@ -152,7 +154,7 @@ def _settings_of_format_1(settings: dict[str, Any], config: Config) -> dict[str,
     return dict(flattened({"callbacks": counted})) | settings
 
 
-def settings_in_earlier_names(settings: dict[str, Any]) -> dict[str, Any]:
+def settings_in_earlier_names(settings: dict[str, object]) -> dict[str, object]:
     """Those whose digest has named this run's folder, if it began in format 1."""
     left_out = tuple(f"{key}." for key in UNCOUNTED_CALLBACKS)
     return {key: value for key, value in settings.items() if not f"{key}.".startswith(left_out)}
@@ -182,7 +184,7 @@ def earlier_revision(revision: str) -> str:
     return re.sub(r"\+[0-9a-f]{16}", "", revision)
 
 
-def refuse_false(virtual_devices: Any, sweep: Path | None = None) -> None:
+def refuse_false(virtual_devices: object, sweep: Path | None = None) -> None:
     """For anything new. The command of a stored run or sweep may still say false, which there means null."""
     if virtual_devices is not False:
         return

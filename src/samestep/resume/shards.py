@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -33,6 +33,9 @@ from samestep.system import checksums, dtensors, heartbeat
 from samestep.system.checksums import Entry
 from samestep.system.files import LISTING, SHARD_FOLDER, require_to_hold, write_json
 from samestep.system.urls import shown, url_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 FILE_BYTES = 2**27  # about. The writer holds two more copies of a file's content
 _NOTE = "in shards"
@@ -49,7 +52,7 @@ def split(checkpoint: Checkpoint) -> tuple[Checkpoint, Files]:
     files: Files = defaultdict(dict)
     total = 0
 
-    def take(key: str, tensor: Any) -> Any:
+    def take(key: str, tensor: Any) -> object:
         nonlocal total
         if not dtensors.is_sharded(tensor) or not tensor.placements[0].is_shard(0):
             return dtensors.whole(tensor)
@@ -185,7 +188,7 @@ def listing(path: Path, index: Checkpoint) -> dict[str, Entry]:
     )
 
 
-def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: Any) -> Checkpoint:
+def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: "DeviceMesh | None") -> Checkpoint:
     """The checkpoint with its tensors: sharded over `mesh`, or whole if that is None."""
     from safetensors import safe_open
 
@@ -197,8 +200,10 @@ def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: Any) 
         count, *others = note["shape"]
         own = dtensors.rows_of(count, mesh.get_rank(), mesh.size()) if mesh else range(count)
         tensors[key] = torch.empty(len(own), *others, dtype=note["dtype"])
+        if not own:
+            continue
         each = len(dtensors.rows_of(count, 0, writers))
-        for writer in range(own.start // each, (own.stop - 1) // each + 1) if own else ():
+        for writer in range(own.start // each, (own.stop - 1) // each + 1):
             theirs = dtensors.rows_of(count, writer, writers)
             start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
             rows = slice(start - theirs.start, stop - theirs.start)

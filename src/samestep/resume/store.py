@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 from samestep.system.files import delete, link, move, set_aside
 from samestep.system.urls import shown, url_of
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 log = logging.getLogger(__name__)
 
 _NONE_LEFT = "No good checkpoint is left. Restore one, or start anew with resume=never."
@@ -47,7 +50,7 @@ class Activity(IntEnum):
 class _Pending:
     """A save that has begun."""
 
-    write: Future[Any]  # of this rank's part
+    write: Future[object]  # of this rank's part
     commit: Callable[[list[Any]], None] | None  # of shards: on rank zero, given what each rank has written
     then: Callable[[], None]
     is_last: bool
@@ -60,7 +63,7 @@ class Store:
     over it.
     """
 
-    def __init__(self, folder: Path, ranks: Ranks = Ranks(), mesh: Any = None) -> None:
+    def __init__(self, folder: Path, ranks: Ranks = Ranks(), mesh: "DeviceMesh | None" = None) -> None:
         self.folder, self.ranks, self.mesh = folder, ranks, mesh
         self.last, self.previous = folder / "last.ckpt", folder / "previous.ckpt"
         self.best = folder / "best.ckpt"
@@ -121,9 +124,8 @@ class Store:
             others = set(self.folder.glob("best-*.ckpt")) - set(wanted)
             delete(other for other in others if _is_kept_by(other, run_id))
 
-        self._begin(
-            partial(_write_kept, path, also_as=[self.best] * is_best), checkpoint, background, remove_others
-        )
+        write_file = partial(_write_kept, path, also_as=[self.best] if is_best else [])
+        self._begin(write_file, checkpoint, background, remove_others)
 
     def _begin(
         self,
@@ -143,7 +145,7 @@ class Store:
             self.finish()
             copy = self._copies.of(own, background)
         index, tensors = copy or own
-        work: Callable[[], Any] = partial(write_file, index) if self.ranks.rank == 0 else dict
+        work: Callable[[], object] = partial(write_file, index) if self.ranks.rank == 0 else dict
         commit = None
         if tensors:
             folder = self.folder / self.ranks.broadcast(shards.new_name(checkpoint))
@@ -275,11 +277,11 @@ class Store:
         return None
 
 
-def _run_id(checkpoint: Checkpoint) -> Any:
+def _run_id(checkpoint: Checkpoint) -> str | None:
     return checkpoint.get(KEY, {}).get("run", {}).get("id")
 
 
-def _is_kept_by(path: Path, run_id: Any) -> bool:
+def _is_kept_by(path: Path, run_id: str | None) -> bool:
     """Whether this run has written it. A name does not tell: best-20261231.ckpt may be somebody's own copy."""
     with suppress(UserError, OSError):
         found = archives.load(path, mmap=True)
@@ -291,7 +293,7 @@ def _is_kept_by(path: Path, run_id: Any) -> bool:
     return False
 
 
-def _make_way(path: Path, run_id: Any) -> None:
+def _make_way(path: Path, run_id: str | None) -> None:
     if path.exists() and not _is_kept_by(path, run_id):
         log.warning(f"{path} is not from this run, and is kept as {set_aside(path).name}.")
 
@@ -308,7 +310,7 @@ def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {name.removeprefix("module."): value for name, value in state.items() if torch.is_tensor(value)}
 
 
-def weights_sha256(state_dict: Mapping[str, Any]) -> str:
+def weights_sha256(state_dict: Mapping[str, object]) -> str:
     """Of a sharded model, every rank must ask. They gather one tensor at a time."""
     digest = hashlib.sha256()
     for name, value in sorted(state_dict.items()):

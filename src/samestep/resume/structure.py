@@ -1,5 +1,6 @@
 """What a `state_dict` takes for granted and a hook may change: layers, frozen parameters and parameter groups."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,9 +67,9 @@ class Structure:
                 ]
 
 
-def parts(trainer: Trainer) -> dict[str, Any]:
+def parts(trainer: Trainer) -> dict[str, object]:
     """The objects of which the model and its optimisers are made. A hook that swaps one changes this."""
-    model, found = trainer.lightning_module, dict[str, Any]()
+    model, found = trainer.lightning_module, dict[str, object]()
     for name, layer in model.named_modules():
         found[f"model.{name}"] = layer
         found |= {f"model.{name} {key}": hook for key, hook in internals.hooks_of(layer).items()}
@@ -83,19 +84,19 @@ def parts(trainer: Trainer) -> dict[str, Any]:
     return found
 
 
-def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    def same(old: Any, new: Any) -> bool:
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    def same(old: object, new: object) -> bool:
         return old is new or (isinstance(old, str) and isinstance(new, str) and old == new)
 
     return [name for name in {**before, **after} if not same(before.get(name), after.get(name))]
 
 
-def made(state_dict: dict[str, Any]) -> list[str]:
+def made(state_dict: dict[str, Tensor]) -> list[str]:
     """The names that have a value. A lazy layer's have none before its first batch."""
     return [name for name, value in state_dict.items() if not torch.nn.parameter.is_lazy(value)]
 
 
-def load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
+def load_what_fits(model: nn.Module, weights: dict[str, Tensor]) -> None:
     own = model.state_dict()
     shapes = {name: own[name].shape for name in made(own) if torch.is_tensor(own[name])}
     fitting = {name: each for name, each in weights.items() if name in shapes and each.shape == shapes[name]}
@@ -103,7 +104,7 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
         model.load_state_dict(fitting, strict=False)
 
 
-def shares_memory(one: Any, other: Any) -> bool:
+def shares_memory(one: object, other: object) -> bool:
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)) or one.layout != torch.strided:
         return not isinstance(one, Tensor) or one.layout != torch.strided
     one, other = dtensors.local(one), dtensors.local(other)
