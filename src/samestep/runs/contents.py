@@ -24,7 +24,7 @@ def of_inputs(job: Job) -> Contents:
     return _named_by(job, counted(job.cfg))
 
 
-def _named_by(job: Job, settings: dict[str, Any]) -> Contents:
+def _named_by(job: Job, settings: dict[str, object]) -> Contents:
     found = Contents()
     for key, value in settings.items():
         if key.startswith(ARGUMENTS) and not key.startswith("dataset.") and not key.endswith("_target_"):
@@ -90,7 +90,7 @@ def of_data_and_inputs(job: Job, data: Data) -> Contents:
     return found
 
 
-def _is_of_files(dataset: Any) -> bool:
+def _is_of_files(dataset: object) -> bool:
     if not is_stream(dataset):
         return False
     from samestep.streams.stream import Stream
@@ -98,7 +98,7 @@ def _is_of_files(dataset: Any) -> bool:
     return isinstance(dataset, Stream)
 
 
-def origin_of(dataset: Any) -> list[str]:
+def origin_of(dataset: object) -> list[str]:
     """A collection, and the published set that has drawn its samples from it. Another such set splits it otherwise."""
     return list(getattr(unwrapped(dataset)[0], "drawn_from", None) or ())
 
@@ -119,7 +119,7 @@ def splits_of(data: Data) -> str:
 
 
 def place_of(job: Job) -> str:
-    def absolute(value: Any) -> Any:
+    def absolute(value: object) -> object:
         if isinstance(value, list):
             return [absolute(entry) for entry in value]
         return (

@@ -39,7 +39,8 @@ def _guesses(job: Job) -> list[Job]:
                 config
             ):
                 return [_under_defaults_of(config, job)]
-    for _, config in _earlier_runs(sorted(job.sweep_folder.glob("*-*")) if job.sweep_folder else []):
+    if job.sweep_folder and (first := next(_earlier_runs(sorted(job.sweep_folder.glob("*-*"))), None)):
+        _, config = first
         return [_under_defaults_of(config, job)]  # all of its jobs, whose scores end in one table
     finding.look_in_bucket(job)
     guesses: list[Job] = []

@@ -49,7 +49,7 @@ class RunFolder:
             kept = set_aside(self.path / name)
             log.warning("%s is damaged. It is kept as %s, and written anew.", self.path / name, kept.name)
 
-    def update_result(self, **changes: Any) -> Result:
+    def update_result(self, **changes: object) -> Result:
         with self.changing_result() as result:
             result |= changes
         return result

@@ -47,12 +47,12 @@ def counted(cfg: Config, declared: type = Settings) -> dict[str, Any]:
     return without_secrets(found)
 
 
-def placeless(settings: dict[str, Any]) -> dict[str, Any]:
+def placeless(settings: dict[str, object]) -> dict[str, object]:
     return {key: value for key, value in settings.items() if not is_location(key)}
 
 
 def identifying_settings(
-    cfg: Config, fingerprint: str | None, size: Any, batch_factor: int = 1
+    cfg: Config, fingerprint: str | None, size: object, batch_factor: int = 1
 ) -> dict[str, Any]:
     """`size` stands in for the data where its reader gives no `fingerprint`."""
     settings = {
@@ -90,9 +90,11 @@ class Contents:
 
         A folder that has gained or lost files counts as rough: the run may have put them there itself.
         """
+        if not earlier:
+            return []
         names = [
             name
-            for kind in (kinds if earlier else ())
+            for kind in kinds
             for name, digest in getattr(self, kind).items()
             if getattr(earlier, kind).get(name, digest) != digest
         ]
@@ -125,7 +127,7 @@ class Identity:
         cls,
         cfg: Config,
         fingerprint: str | None,
-        size: Any,
+        size: object,
         revision: str,
         batch_factor: int = 1,
         reads_weights: bool = True,
@@ -193,7 +195,7 @@ class Identity:
         return " and ".join(changed)
 
 
-def changed_settings(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def changed_settings(old: dict[str, object], new: dict[str, object]) -> dict[str, tuple[object, object]]:
     """The old and the new value of each that differs, or `UNSET` in its place."""
     pairs = {key: (old.get(key, UNSET), new.get(key, UNSET)) for key in sorted(old.keys() | new.keys())}
     # As text, since to Lightning 1 is one batch and 1.0 is all of them.
@@ -204,5 +206,5 @@ def _limit(value: str) -> float:
     return math.inf if value in (UNSET, "-1") else int(value)
 
 
-def short_digest(value: Any) -> str:
+def short_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

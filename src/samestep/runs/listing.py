@@ -104,8 +104,9 @@ def _list(asked: argparse.Namespace) -> None:
             asked.html or Path("outputs" if urls.is_url(outputs) else outputs, "comparison.html").expanduser()
         )
         partings = comparison.write(page, entries, table)
-        for one, other, finding in partings if len(partings) <= 10 else ():
-            print(f"{one} and {other}: {finding}")
+        if len(partings) <= 10:
+            for one, other, finding in partings:
+                print(f"{one} and {other}: {finding}")
         print(f"Page: {page}")
 
 
@@ -165,14 +166,14 @@ def _chosen(entries: dict[str, Entry], asked: argparse.Namespace) -> dict[str, E
     return {name: entries[name] for name in names[: asked.top]}
 
 
-def _test(text: str) -> tuple[str, Callable[[Any], bool]]:
+def _test(text: str) -> tuple[str, Callable[[object], bool]]:
     if not (parts := re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", text)):
         raise UserError(
             f"--where {text} must be a key, one of = != < <= > >=, and a value. Quote it: 'seed<3'."
         )
     key, sign, wanted = parts.groups()
 
-    def holds(value: Any) -> bool:
+    def holds(value: object) -> bool:
         own, other = _comparable(value), _comparable(wanted)
         if sign in _ORDERS:
             return own is not None and own[0] == other[0] and _ORDERS[sign](own, other)
@@ -192,7 +193,7 @@ def _comparable(value: Any) -> Any:
         return 1, _text(value)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """As on a command line."""
     if isinstance(value, list):
         return f"[{','.join(_text(each) or 'null' for each in value)}]"
@@ -204,7 +205,7 @@ def _briefly(key: str, text: str) -> str:
     return f"{key}={text[:12] if key == 'data' and text.isalnum() else text}"
 
 
-def rows(outputs: Path) -> Iterator[list[Any]]:
+def rows(outputs: Path) -> Iterator[list[object]]:
     """For scripts: each run's path, status and steps, and the name and the score of its best validation."""
     for entry in entries_in(outputs):
         yield [

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from numbers import Number
@@ -28,14 +28,14 @@ _PATH = re.compile(r"[/~].*|.*/.*\.\w{1,8}")
 Digests = dict[str, tuple[int, bool]]  # by name: a digest, and whether another machine might give another
 
 
-def of_indices(dataset: Any) -> int:
+def of_indices(dataset: object) -> int:
     """Of the way in which it was split off."""
     return digest(
         [np.asarray(column, np.int64) for _, column in columns_of(dataset, "", pristine=False)], whole=True
     )
 
 
-def of_columns(name: str, dataset: Any) -> Digests:
+def of_columns(name: str, dataset: object) -> Digests:
     """Of its attributes that have an entry for each sample. Nothing is loaded for them."""
     return {
         path: _of_values(_entries(column))
@@ -57,7 +57,7 @@ def _entries(column: Any) -> Any:
     return rows[::step].tolist() if isinstance(rows, np.ndarray) else rows[::step]
 
 
-def _of_values(nested: Any) -> tuple[int, bool]:
+def _of_values(nested: object) -> tuple[int, bool]:
     values = [_without_folder(leaf) for _, leaf in leaves(nested)]
     has_floats = any(isinstance(each, float) or "float" in str(getattr(each, "dtype", "")) for each in values)
     checksums = [
@@ -67,7 +67,7 @@ def _of_values(nested: Any) -> tuple[int, bool]:
     return digest(checksums), has_floats
 
 
-def _without_folder(value: Any) -> Any:
+def _without_folder(value: Any) -> object:
     is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and _PATH.fullmatch(value))
     return os.path.basename(value) if is_path else value
 
@@ -98,7 +98,7 @@ def _load(sets: Mapping[str, Any]) -> Digests:
 
 
 def _of_fields(name: str, dataset: Any) -> Digests:
-    fields: dict[Any, list[Any]] = {}
+    fields: dict[Hashable, list[object]] = {}
     for row in _some_rows(dataset, LOADED):
         reseed("sample", row)
         sample = dataset[row]
@@ -113,7 +113,7 @@ def _of_fields(name: str, dataset: Any) -> Digests:
     return {f"{name} (field {key})": _of_values(values) for key, values in fields.items()}
 
 
-def _some_rows(dataset: Any, count: int) -> list[int]:
+def _some_rows(dataset: Sized, count: int) -> list[int]:
     return sorted(generator("rows").choice(len(dataset), min(count, len(dataset)), replace=False).tolist())
 
 
@@ -143,7 +143,7 @@ def _keys(dataset: Any, rows: Sequence[int]) -> Iterator[list[int]]:
             yield [_key(entries[row]) for row in rows]
 
 
-def _key(entry: Any) -> int:
+def _key(entry: object) -> int:
     """A file counts by its content, under any name and with any label."""
     entry = entry.tolist() if isinstance(entry, np.ndarray) and entry.dtype.hasobject else entry
     starts = []

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning.loggers import Logger
 
@@ -15,7 +14,7 @@ from samestep.reporting.tracking import Wandb
 
 @contextmanager
 def trackers_of(job: Job, folder: Path, run_id: str) -> Iterator[list[Logger]]:
-    offered: dict[str, Any] = {"save_dir": str(folder), "run_id": run_id, "run_name": folder.name}
+    offered: dict[str, object] = {"save_dir": str(folder), "run_id": run_id, "run_name": folder.name}
     offered["group"] = job.sweep_folder and job.sweep_folder.name
     offered["tags"] = [str(tag) for tag in job.settings.tags]
     loggers: list[Logger] = []
