@@ -91,8 +91,8 @@ def _compare_ends(reference: Trial, other: Trial) -> str:
     if phases[0] != phases[1]:
         return f"its epochs end elsewhere, first at {min(phases[0] ^ phases[1]).partition('|')[0]}.\n  {_OWN_STATE}"
     for ours, theirs in zip(other.of_kind("final")[-1:], reference.of_kind("final"), strict=False):
-        for name in _differing(theirs["values"], ours["values"]):
-            return f"training agrees, but on_train_end changes {name} in another way.\n  {_OWN_STATE}"
+        if names := list(_differing(theirs["values"], ours["values"])):
+            return f"training agrees, but on_train_end changes {names[0]} in another way.\n  {_OWN_STATE}"
     for name, value in reference.metrics.items():
         if next(_differing({name: [value]}, {name: [other.metrics.get(name, math.inf)]}), None):
             return (

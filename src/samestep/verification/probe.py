@@ -61,7 +61,7 @@ class Probe(Callback):
         self.orders, self._counts = orders, Counter[str]()
         self._state, self._names = dict[str, int](), dict[int, str]()
         self._step: Any = None
-        self._shape: Any = None
+        self._shape: tuple[Structure, int] | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.trainer, self.model, self._began = trainer, pl_module, time.monotonic()
@@ -77,7 +77,7 @@ class Probe(Callback):
             cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
             cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
 
-    def _note(self, kind: str, name: str, values: Callable[[], Any]) -> None:
+    def _note(self, kind: str, name: str, values: Callable[[], object]) -> None:
         """A resumed fit repeats some hooks before its state is restored. Those calls do not count."""
         trainer = self.trainer
         if trainer.sanity_checking or (self.resume.start and not trainer.validating):
@@ -89,7 +89,7 @@ class Probe(Callback):
         event = {"key": f"{key}|{self._counts[key]}", "place": place, "kind": kind, "name": name}
         self._file.write(json.dumps(event | {"epoch": trainer.current_epoch, "values": values()}) + "\n")
 
-    def _summary(self, value: Any) -> list[float]:
+    def _summary(self, value: object) -> list[float]:
         return [digest(dtensors.whole(value), whole=True, other=lambda each: getattr(each, "__dict__", None))]
 
     def _weights(self) -> dict[str, list[float]]:
@@ -132,11 +132,11 @@ class Probe(Callback):
         return {path: value for path, value in self._state.items() if earlier.get(path) != value}
 
     def _around_hook(
-        self, owner: object, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+        self, owner: object, name: str, method: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> object:
         name = f"{self._owners[id(owner)]}.{name}"
 
-        def hook() -> Any:
+        def hook() -> object:
             with ExitStack() as stack:
                 # Lightning's own callbacks write to the trial's folder anyway.
                 if not (method.__module__ or "").startswith(PACKAGES):
@@ -163,13 +163,13 @@ class Probe(Callback):
         self._note("hook", name, outcome)
         return result
 
-    def _before_layer(self, layer: torch.nn.Module, inputs: Any) -> None:
+    def _before_layer(self, layer: torch.nn.Module, inputs: object) -> None:
         self._note_layer("input", layer, inputs)
 
-    def _after_layer(self, layer: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def _after_layer(self, layer: torch.nn.Module, inputs: object, output: object) -> None:
         self._note_layer("layer", layer, output)
 
-    def _note_layer(self, kind: str, layer: torch.nn.Module, value: Any) -> None:
+    def _note_layer(self, kind: str, layer: torch.nn.Module, value: object) -> None:
         loader = self.trainer.strategy.loader
         if not self.trainer.strategy.in_step or layer is self.model:
             return
@@ -183,13 +183,13 @@ class Probe(Callback):
 
     # Lightning's hooks.
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
         self._names = {id(layer): f"model.{name}" for name, layer in self.model.named_modules()}
         self._note_batch()
 
     on_validation_batch_start = on_train_batch_start
 
-    def on_before_optimizer_step(self, *_: Any) -> None:
+    def on_before_optimizer_step(self, *_: object) -> None:
         self._note("gradient", "", self._gradients)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -207,7 +207,7 @@ class Probe(Callback):
         if not trainer.sanity_checking and sum(trainer.num_val_batches) == 1:
             self._reach("validation")
 
-    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, *args: object, **__: object) -> None:
         if not trainer.sanity_checking and sum(trainer.num_val_batches) > 1 and self._step.batch == 0:
             self._reach("validation")
 

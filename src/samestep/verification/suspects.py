@@ -31,7 +31,7 @@ def all_state(trainer: Trainer) -> dict[str, int]:
     return {path: digest(value, other=_hidden_state) for path, value in found.items()}
 
 
-def _hidden_state(value: Any) -> Any:
+def _hidden_state(value: object) -> object:
     if isinstance(value, GeneratorType):
         return list(inspect.getgeneratorlocals(value).values())
     if isinstance(value, FunctionType) and not is_library(value.__module__):
@@ -67,7 +67,7 @@ def _returns(*arguments: Any) -> list[tuple[str, int]]:
     """Each transform, data set method and function of the user's that returns during a load, with a checksum."""
     found = []
 
-    def note(frame: FrameType, event: str, value: Any) -> None:
+    def note(frame: FrameType, event: str, value: object) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
         if event != "return" or value is None or (module.startswith("samestep.") and ".tasks." not in module):
             return

@@ -1,7 +1,7 @@
 """Which trials are run, and what is said of them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
@@ -27,7 +27,7 @@ class Subject:
     not_covered: list[str] = field(default_factory=list)
 
 
-def short_epochs(accumulate: int, interval: Any, every_n_epochs: int | None) -> dict[str, Any]:
+def short_epochs(accumulate: int, interval: object, every_n_epochs: int | None) -> dict[str, Any]:
     """The Trainer's options for epochs of a few batches, which validate within them if the real ones do."""
     is_within = every_n_epochs is None or not (isinstance(interval, float) and interval == 1)
     return {
@@ -74,7 +74,9 @@ def _effects_of_the_count(subject: Subject, scratch: Path, not_covered: list[str
 
 
 def _findings(subject: Subject, scratch: Path) -> tuple[dict[str, str], list[str]]:
-    def trial(name: str, orders: Orders, stops: Any = (), devices: Any = (1,), **changes: Any) -> Trial:
+    def trial(
+        name: str, orders: Orders, stops: Any = (), devices: Sequence[int] = (1,), **changes: Any
+    ) -> Trial:
         """Its starts take the counts in `devices` by turns."""
         print(f"Running short epochs {name} ...", flush=True)
         orders, counts = replace(orders, folder=scratch / name), cycle(devices)

@@ -60,8 +60,8 @@ class Watch(TorchFunctionMode):
         )
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
@@ -119,7 +119,7 @@ class Watch(TorchFunctionMode):
         )
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
@@ -147,13 +147,13 @@ def _over_rows(args: Any, kwargs: Any) -> bool:
     return any(type(axis) is not int or axis % args[0].ndim == 0 for axis in axes) if args else False
 
 
-def _uses_batch_statistics(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> bool:
+def _uses_batch_statistics(func: Callable[..., object], name: str, args: Any, kwargs: Any) -> bool:
     if name == "batch_norm":
         return bool(kwargs.get("training", len(args) > 5 and args[5]))
     return func is F.instance_norm and kwargs.get("running_mean") is not None and kwargs["use_input_stats"]
 
 
-def _counts_its_labels(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def _counts_its_labels(func: Callable[..., object], args: Any, kwargs: Any) -> bool:
     """A mean over the labels that are not ignored, or over their weights."""
     if func not in (F.cross_entropy, F.nll_loss) or kwargs.get("reduction") != "mean":
         return False

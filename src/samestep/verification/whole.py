@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
 
 from samestep.errors import Stopped
 from samestep.strategy.internals import NORM
@@ -49,18 +51,20 @@ class FirstStep(Callback):
             pl_module, "training_step", partial(self._watched, pl_module)
         )
 
-    def _watched(self, model: Any, step: Callable[..., Any], *args: Any) -> Any:
+    def _watched(self, model: Any, step: Callable[..., object], *args: object) -> object:
         with Watch(model, {len(rows) for rows in model.trainer.loaders.train.step.rows.values()}) as watch:
             output = step(*args)
         self._found["causes"] = watch.findings | self._found["causes"]
         return output
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
         for name, each in pl_module.named_parameters():
             if each.grad is not None:
                 self._found["gradients"].setdefault(name, _summary(each.grad))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if not self._found["gradients"] and not trainer.is_last_batch:
             return
         self._found["buffers"] = {
@@ -75,7 +79,7 @@ class FirstStep(Callback):
         raise Stopped(signal.SIGTERM)
 
 
-def _summary(value: Any) -> list[float]:
+def _summary(value: Tensor) -> list[float]:
     """Numbers that rounding hardly moves."""
     flat = dtensors.whole(value).detach().cpu().to_dense().flatten()
     flat = (flat.abs() if flat.is_complex() else flat).double().nan_to_num(0, 0, 0)
