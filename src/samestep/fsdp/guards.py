@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from samestep.errors import UserError
 from samestep.system import dtensors
+
+T = TypeVar("T")
 
 
 @cache
@@ -30,8 +32,8 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
         )
 
 
-def _of_whole_tensors(to_number: Callable[[DTensor], Any]) -> Callable[[DTensor], Any]:
-    def checked(tensor: DTensor) -> Any:
+def _of_whole_tensors(to_number: Callable[[DTensor], T]) -> Callable[[DTensor], T]:
+    def checked(tensor: DTensor) -> T:
         if not all(placement.is_replicate() for placement in tensor.placements):
             raise UserError(
                 "Under trainer.fsdp, this number, such as a weight's sum or norm, is only of one rank's rows. Let "

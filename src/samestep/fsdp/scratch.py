@@ -62,7 +62,7 @@ class _Releasing(TorchFunctionMode):
     """The system keeps the pages in its cache for as long as it has room, and they count for no process."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is Tensor.clone and _is_on_disk(args[0]) and _may_move(result) and not result.requires_grad:

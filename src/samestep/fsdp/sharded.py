@@ -7,9 +7,9 @@ weight anywhere. So a root of our own lies around the whole step, and holds all 
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from samestep.system import dtensors
 from samestep.system.devices.ranks import Ranks
 from samestep.system.devices.virtual import VirtualDevices
 
+T = TypeVar("T")
 CAREFUL_STEPS = 10  # of each kind, after each start. In these, the ranks compare their ways before each block
 
 
@@ -74,7 +75,7 @@ class Sharded:
         for layer in model.modules():
             layer.register_load_state_dict_pre_hook(_take_own_rows)
 
-    def run(self, work: Callable[[], Any]) -> Any:
+    def run(self, work: Callable[[], T]) -> T:
         """What `work()` returns, with the weights in place as it needs them. It has no gradients."""
         with torch.no_grad():
             if self._kind:
@@ -84,7 +85,7 @@ class Sharded:
             finally:
                 self.end_step()
 
-    def take_turn(self, kind: str, work: Callable[[], Any]) -> Any:
+    def take_turn(self, kind: str, work: Callable[[], T]) -> T:
         """Likewise, for one turn of a step of this kind, up to its backward pass."""
         self._kind, results = kind, []
 
@@ -140,7 +141,7 @@ class Sharded:
                 "batches skip. Under trainer.fsdp, block_types must name layers that every batch passes."
             )
 
-    def _enter(self, number: int, *_: Any) -> None:
+    def _enter(self, number: int, *_: object) -> None:
         if not self._kind:
             raise UserError(
                 "Under trainer.fsdp, the model's blocks need all ranks, so score() cannot call them. In a hook, "
@@ -158,7 +159,7 @@ class Sharded:
         self._way = zlib.crc32(str(-number).encode(), self._way)
         self.sum.reduce(number, output, gradients)
 
-    def _note_gathered(self, places: list[tuple[nn.Module, str, nn.Parameter]], *_: Any) -> None:
+    def _note_gathered(self, places: list[tuple[nn.Module, str, nn.Parameter]], *_: object) -> None:
         """FSDP sends zeros for a weight that was not used, and an optimiser must leave such a weight alone."""
         for layer, name, sharded in places:
             gathered = getattr(layer, name)
@@ -186,26 +187,26 @@ class Sharded:
                 )
 
 
-def _without_views(layer: nn.Module, args: Any, output: Any) -> Any:
+def _without_views(layer: nn.Module, args: object, output: Any) -> object:
     """FSDP hangs a hook on a block's output, which a view loses if it is changed in place, as by a ReLU."""
     if type(output) in (tuple, list):
         return type(output)(_without_views(layer, args, each) for each in output)
     return output.clone() if torch.is_tensor(output) and output.requires_grad and is_view(output) else output
 
 
-def _take_own_rows(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _take_own_rows(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """So `load_state_dict` takes whole tensors too."""
     for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
         if torch.is_tensor(value := state.get(prefix + name)) and value.shape == parameter.shape:
             state[prefix + name] = dtensors.like(parameter, value)
 
 
-def _casting_again() -> Any:
+def _casting_again() -> AbstractContextManager[None]:
     """Under autocast, autograd would keep a 16-bit copy of every weight until backward: half the model on each rank."""
     if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
         return nullcontext()
 
-    def pack(tensor: Tensor) -> Any:
+    def pack(tensor: Tensor) -> Tensor | tuple[Tensor, torch.dtype, bool]:
         node: Any = tensor.grad_fn
         if is_transposed := node is not None and node.name() == "TBackward0":
             node = node.next_functions[0][0]
@@ -215,7 +216,7 @@ def _casting_again() -> Any:
             return weight, tensor.dtype, is_transposed
         return tensor.detach()
 
-    def unpack(packed: Any) -> Tensor:
+    def unpack(packed: Tensor | tuple[Tensor, torch.dtype, bool]) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
         weight, dtype, is_transposed = packed

@@ -7,7 +7,6 @@ reduce-scatter, and moves as much data.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +29,7 @@ class Reducer:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
         self.reduce(output_tensor, input_tensor)
 
 
@@ -68,8 +67,9 @@ class ShardedSum:
         self.require_one_way()
         if scalars := [each for each in self.parameters if each.ndim == 0 and each.requires_grad]:
             self._reduce_scalars(scalars)
-        for parameter in () if turn == self.devices.turns[-1] else self.parameters:
-            parameter.grad = None
+        if turn != self.devices.turns[-1]:
+            for parameter in self.parameters:
+                parameter.grad = None
 
     def note_use(self, parameter: Tensor) -> None:
         if self._turn < self.devices.count and id(parameter) in self._numbers:
