@@ -162,7 +162,7 @@ class Client:
         rounds = {self._path(request, earlier) for earlier in range(number)}
         delete(rounds.intersection(self._path(request, number).parent.glob("round-*.ckpt")) - needed)
 
-        info: dict[str, Any] = {"samples": self.samples, "lr": this_round.lr, "train_loss": loss}
+        info: dict[str, object] = {"samples": self.samples, "lr": this_round.lr, "train_loss": loss}
         info["done"] = 0 < max_steps <= after.steps
         for split in ("val", "test"):
             scores = scores_or_nothing(self.model.score_sums, self._sums(split))
@@ -199,7 +199,7 @@ class Client:
     def _path(self, request: Message, number: int) -> Path:
         return self.folder(request.info["study"]) / f"round-{number:d}.ckpt"
 
-    def _trainer(self, options: Options, callbacks: list[Callback], **settings: Any) -> Trainer:
+    def _trainer(self, options: Options, callbacks: list[Callback], **settings: object) -> Trainer:
         # A user's callback may ask for a logger, and this one writes nothing.
         return build_trainer(
             self.job.changed(trainer=settings), self.model, options, callbacks, [History()], alone=True
@@ -250,9 +250,9 @@ class _Round(Callback):
 
     def __init__(self, before: PrivateState, earlier_epochs: int) -> None:
         self.before, self.earlier_epochs, self.rows, self.lr = before, earlier_epochs, 0, 0.0
-        self.loss_sum: Any = 0.0
+        self.loss_sum: Tensor | float = 0.0
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
         optimizer = trainer.optimizers[0]
         optimizer.load_state_dict(optimizer.state_dict() | {"state": self.before.optimizer})
         if self.before.loss_scale:  # or each round would skip its first steps to find the scale again
@@ -263,7 +263,7 @@ class _Round(Callback):
             schedules.advance(config.scheduler, self.earlier_epochs * ticks_per_epoch)
         self.lr = float(optimizer.param_groups[0]["lr"])
 
-    def on_train_batch_end(self, trainer: Trainer, model: Any, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, model: object, outputs: Any, *_: object) -> None:
         if not outputs:  # the task has skipped this batch
             return
         rows = sum(rows.total for rows in trainer.train_dataloader.step.rows.values())  # type: ignore[union-attr]

@@ -82,10 +82,11 @@ class _Sites:
                     (message,) = self.grid.push_messages([request])
                     sent[site] = node, message
             waiting = {message: site for site, (_, message) in sent.items() if site not in replies}
-            for reply in self.grid.pull_messages(list(waiting)) if waiting else []:
-                site = waiting[reply.metadata.reply_to_message_id]
-                failure = reply.has_error() and _failure(f"Flower says: {reply.error.reason!r}")
-                replies[site] = failure or unpack(reply.content)
+            if waiting:
+                for reply in self.grid.pull_messages(list(waiting)):
+                    site = waiting[reply.metadata.reply_to_message_id]
+                    failure = reply.has_error() and _failure(f"Flower says: {reply.error.reason!r}")
+                    replies[site] = failure or unpack(reply.content)
             time.sleep(0.2)
         late = _failure(f"It gave no answer within federation.flower.timeout={timeout} seconds.")
         return {site: replies.get(site, late) for site in requests}
@@ -95,7 +96,9 @@ class _Sites:
         for node in online - self.asked.keys():
             (self.asked[node],) = self.grid.push_messages([Message(pack(("", {})), node, "query")])
             self.unanswered.add(self.asked[node])
-        for reply in self.grid.pull_messages(list(self.unanswered)) if self.unanswered else []:
+        if not self.unanswered:
+            return online
+        for reply in self.grid.pull_messages(list(self.unanswered)):
             self.unanswered.remove(reply.metadata.reply_to_message_id)
             if not reply.has_error():
                 site, node = int(unpack(reply.content)[0]), reply.metadata.src_node_id

@@ -37,6 +37,6 @@ class Federatable(Protocol):
         """Like `Task.score`, from rows that are sums over many samples."""
 
 
-def optional(task: Any, name: str) -> Any:
+def optional(task: object, name: str) -> Any:
     """A task's own value of one of `Federatable`'s optional attributes, or else the default."""
     return getattr(task, name, getattr(Federatable, name))

@@ -62,7 +62,7 @@ def average(states: Sequence[Tensors], samples: Sequence[int]) -> Tensors:
     return mean
 
 
-def introductions(transport: Transport, clients: int, settings: dict[str, Any]) -> list[Message]:
+def introductions(transport: Transport, clients: int, settings: dict[str, object]) -> list[Message]:
     """What every client says of itself, checked against the first one and against the server's `settings`."""
     replies = transport({client: Message({"do": "describe"}) for client in range(clients)})
     for client in range(clients):
@@ -75,7 +75,8 @@ def introductions(transport: Transport, clients: int, settings: dict[str, Any]) 
                 "alone, add it to the model's `private`. Otherwise, make the clients' data agree in its shape."
             )
         theirs = reply.info["settings"]
-        for key in sorted(key for key in settings | theirs if settings.get(key) != theirs.get(key)):
+        if differing := [key for key in settings | theirs if settings.get(key) != theirs.get(key)]:
+            key = min(differing)
             raise UserError(
                 f"Site {client} has {key}={theirs.get(key)!r}, and the server {settings.get(key)!r}."
             )

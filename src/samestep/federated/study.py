@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -117,7 +116,7 @@ def _identifying_config(job: Job, settings: FederationSettings) -> Config:
     return job.cfg | {"federation": counted(job.cfg["federation"], FederationSettings) | more}
 
 
-def agreed_settings(job: Job, settings: FederationSettings) -> dict[str, Any]:
+def agreed_settings(job: Job, settings: FederationSettings) -> dict[str, object]:
     """What the server and all sites must set alike."""
     chosen = identifying_settings(_identifying_config(job, settings), "none", None)
     keys = optional(target("model", job.cfg["model"]), "agreed_dataset_keys")
