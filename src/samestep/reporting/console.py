@@ -51,7 +51,7 @@ def label_messages(label: str) -> None:
     _Handler.label = label
 
 
-def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -67,13 +67,13 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
         console.print(shown)
 
 
-def cell(value: Any) -> str:
+def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
     return "" if value is None else str(value)
 
 
-def by_split(metrics: dict[str, float]) -> tuple[list[str], list[list[Any]]]:
+def by_split(metrics: dict[str, float]) -> tuple[list[str], list[list[str | float | None]]]:
     """Flat metrics as a table: a row per metric and a column per split."""
     splits = list(dict.fromkeys(key.partition("/")[0] for key in metrics))
     names = dict.fromkeys(key.partition("/")[2] for key in metrics)

@@ -46,7 +46,7 @@ class Progress(Callback):
         self.bar = tqdm(desc="train", total=total, initial=self.first_step, **options)
         self.since = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         speeds = self._speeds(trainer)
         if (loss := self.history.latest_loss) is not None:
             news = [f"epoch {trainer.current_epoch}", f"loss {loss:.4g}", *speeds]
@@ -65,7 +65,7 @@ class Progress(Callback):
         name = "test" if trainer.testing else "validate"
         self.scoring = tqdm(total=sum(batches), desc=name, unit="batch", leave=False, delay=1, disable=None)
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
         self.scoring.update()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -78,7 +78,7 @@ class Progress(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         for bar in (self.scoring, self.bar):
             if bar is not None:
                 bar.close()
@@ -96,7 +96,7 @@ class Throughput(Callback):
 
     on_validation_end = on_train_epoch_start
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         self.samples += sum(rows.total for rows in trainer.loaders.train.step.rows.values())  # type: ignore[attr-defined]
         self.batches += 1
         if self.batches == min(trainer.log_every_n_steps, trainer.num_training_batches):  # type: ignore[attr-defined]

@@ -46,8 +46,9 @@ def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
 
     `is_complete` says that every job has had its turn.
     """
-    for path in folder.glob(".jobs/*.earlier") if is_complete else ():
-        path.unlink()
+    if is_complete:
+        for path in folder.glob(".jobs/*.earlier"):
+            path.unlink()
     by_job = records_of(folder)
     earlier = {
         job: record

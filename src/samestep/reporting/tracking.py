@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import urlsplit
 
 import numpy as np
 from PIL import Image
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
+
+if TYPE_CHECKING:
+    import wandb
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +81,7 @@ def wandb_logger(
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    def start(mode: Any) -> WandbLogger:
+    def start(mode: Literal["online", "offline", "disabled"]) -> WandbLogger:
         timeouts: dict[str, Any] = {
             "init_timeout": timeout,
             "login_timeout": timeout,
@@ -116,7 +119,7 @@ def wandb_logger(
     return start("offline")
 
 
-def _logged_in(settings: Any) -> bool:
+def _logged_in(settings: "wandb.Settings") -> bool:
     if settings.api_key or settings.identity_token_file:
         return True
     with suppress(OSError, netrc.NetrcParseError):
