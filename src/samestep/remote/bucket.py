@@ -14,7 +14,6 @@ from samestep.system import heartbeat
 from samestep.system.urls import url_of
 
 T = TypeVar("T")
-
 AT_ONCE = 4  # requests
 PAUSES = (0.25, 0.5, 1, 2)  # seconds between the attempts at one request
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -35,7 +34,7 @@ class Bucket:
         import fsspec
 
         self.folder, self.url = folder, str(url_of(folder))
-        protocol, options = self.url.partition(":")[0], dict[str, Any]()
+        protocol, options = self.url.partition(":")[0], dict[str, object]()
         if protocol in ("s3", "s3a"):
             # botocore would draw its pauses from Python's global generator, in the middle of a training step.
             own = fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})

@@ -33,11 +33,12 @@ def fetch(path: Path) -> None:
     is_live = any((folder / MARK).exists() and leases.is_held(folder) for folder in folders)
     if is_live and path.exists():
         return
-    for bucket in () if is_live else map(Bucket, folders):
-        name = path.relative_to(bucket.folder).as_posix()
-        with suppress(Refused):  # the credentials may be good only further down
-            if _fetch_from_run(bucket, name):
-                return
+    if not is_live:
+        for bucket in map(Bucket, folders):
+            name = path.relative_to(bucket.folder).as_posix()
+            with suppress(Refused):  # the credentials may be good only further down
+                if _fetch_from_run(bucket, name):
+                    return
     if not (folders and _fetch_object(Bucket(path.parent), path)) and path.is_file():
         path.unlink()
 

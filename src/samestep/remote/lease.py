@@ -98,5 +98,5 @@ def _newest(bucket: Bucket) -> tuple[int, dict[str, Any]]:
     return number, {}
 
 
-def _is_given_up(seen: dict[str, Any]) -> bool:
+def _is_given_up(seen: dict[str, object]) -> bool:
     return bool(seen.get("free")) or leases.state_of(str(seen.get("process"))) == "dead"

@@ -163,7 +163,8 @@ def upload(folder: Path, patience: float) -> None:
 
 
 def require_no_other_files(bucket: Bucket) -> None:
-    for name in bucket.sizes().keys() & {*READABLE, "run.json", "checkpoints", "last.ckpt"}:
+    if names := bucket.sizes().keys() & {*READABLE, "run.json", "checkpoints", "last.ckpt"}:
+        name = next(iter(names))
         raise UserError(
             f"{bucket.url} holds a {name} that no run has uploaded. Choose another folder. To continue a run that "
             "was copied there, name its checkpoint with resume.path."
