@@ -24,7 +24,6 @@ from samestep.system.files import is_of_a_run
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
 RETRY_AFTER = (0.5, 1, 2, 4, 8)  # seconds
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified")  # the file systems' words for a version
@@ -80,7 +79,7 @@ class File:
         finally:
             random.setstate(state)
 
-    def _require_unchanged(self, system: Any) -> None:
+    def _require_unchanged(self, system: fsspec.AbstractFileSystem) -> None:
         system.invalidate_cache(self.path)
         size, stamp = _version(system, self.path)
         if size != self.size or any(self.stamp.get(key, value) != value for key, value in stamp.items()):
@@ -91,7 +90,7 @@ class File:
         self._next_check = 0 if _is_local(system) else time.monotonic() + 10
 
 
-def find(patterns: Sequence[str], options: dict[str, Any], is_data: Callable[[str], bool]) -> list[File]:
+def find(patterns: Sequence[str], options: dict[str, object], is_data: Callable[[str], bool]) -> list[File]:
     """The files of each path, glob or URL, in the order of their names. Of a folder, those that `is_data`."""
     found: dict[str, File] = {}
     with ThreadPoolExecutor(16) as pool:
@@ -120,7 +119,7 @@ def _numbered(pattern: str) -> Iterator[str]:
         yield from _numbered(f"{pattern[: match.start()]}{number:0{len(match[1])}}{pattern[match.end() :]}")
 
 
-def _matches(url: str, options: dict[str, Any], is_data: Callable[[str], bool]) -> list[File]:
+def _matches(url: str, options: dict[str, object], is_data: Callable[[str], bool]) -> list[File]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
@@ -157,7 +156,9 @@ def _matches(url: str, options: dict[str, Any], is_data: Callable[[str], bool]) 
     return [File(name, *_version(system, name, listed[name]), described) for name in sorted(listed)]
 
 
-def _version(system: Any, path: str, info: dict[str, Any] | None = None) -> tuple[int, dict[str, str]]:
+def _version(
+    system: fsspec.AbstractFileSystem, path: str, info: dict[str, Any] | None = None
+) -> tuple[int, dict[str, str]]:
     if _is_local(system):
         status = os.stat(path)  # of a link's target
         return status.st_size, {"mtime": str(status.st_mtime_ns)}
@@ -167,12 +168,12 @@ def _version(system: Any, path: str, info: dict[str, Any] | None = None) -> tupl
     return info["size"], {key: str(info[key]) for key in _STAMPS if key in info}
 
 
-def _is_local(system: Any) -> bool:
+def _is_local(system: fsspec.AbstractFileSystem) -> bool:
     return bool(getattr(system, "local_file", False))
 
 
 @cache
-def _file_system(described: str, pid: int) -> Any:
+def _file_system(described: str, pid: int) -> fsspec.AbstractFileSystem:
     return fsspec.AbstractFileSystem.from_json(described)
 
 

@@ -5,15 +5,19 @@ import json
 import re
 import sys
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samestep.errors import UserError
 from samestep.streams.blocks import Block
 from samestep.streams.files import Damaged, File, RawFile
+
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
+    from pyarrow import RecordBatch
 
 CHUNK_BYTES, FEWEST_BLOCK_BYTES = 2**20, 2**16
 _RECORD_BYTES = 200  # what Python adds to each
@@ -209,7 +213,7 @@ class Tar(Format):
                 extensions.setdefault(key, set()).add(extension)
         yield Chunk(records, offsets, range(number, number + len(records)), size, None)
 
-    def _members(self, file: File, offset: int) -> Iterator[tuple[tarfile.TarInfo, Any]]:
+    def _members(self, file: File, offset: int) -> Iterator[tuple[tarfile.TarInfo, Callable[[int], bytes]]]:
         """Each with a function that reads its data. `TarFile.next` would take a damaged header for the end."""
 
         def read(size: int) -> bytes:
@@ -240,7 +244,7 @@ class Tar(Format):
 class Parquet(Format):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._footers: dict[int, Any] = {}
+        self._footers: dict[int, pq.FileMetaData | None] = {}
 
     def blocks(self) -> list[Block]:
         if len(self.files) > _MOST_FOOTERS:
@@ -258,14 +262,14 @@ class Parquet(Format):
                     blocks.append(Block(index, group, group + 1, 1 + file.size * rows // footer.num_rows))
         return blocks
 
-    def _footer(self, index: int) -> Any:
+    def _footer(self, index: int) -> "pq.FileMetaData | None":
         try:
             with _decoding():
                 return self._open(index).metadata
         except Damaged:
             return None
 
-    def _open(self, index: int) -> Any:
+    def _open(self, index: int) -> "pq.ParquetFile":
         import pyarrow.parquet as pq
 
         file, footer = self.files[index], self._footers.get(index)
@@ -293,9 +297,10 @@ class Parquet(Format):
                     rows, row = range(row, row + len(batch)), row + len(batch)
                     if row <= start:
                         continue
-                    for number in rows if batch.nbytes > self.max_record_bytes else ():
-                        if batch.slice(number - rows.start, 1).nbytes > self.max_record_bytes:
-                            raise self._too_large(block, number, number)
+                    if batch.nbytes > self.max_record_bytes:
+                        for number in rows:
+                            if batch.slice(number - rows.start, 1).nbytes > self.max_record_bytes:
+                                raise self._too_large(block, number, number)
                     size = batch.nbytes + _RECORD_BYTES * len(batch) * batch.num_columns
                     yield Chunk(_rows_of(batch), rows, rows, size, (row, row) if row < firsts[-1] else None)
 
@@ -306,7 +311,7 @@ class Parquet(Format):
         return f"{self.files[block.file].path}, row {number + 1}"
 
 
-def _rows_of(batch: Any) -> list[Any]:
+def _rows_of(batch: "RecordBatch") -> list[Any]:
     try:
         return batch.to_pylist()
     except (ValueError, OverflowError):  # such as text that is no UTF-8. `decode` will find the row

@@ -9,12 +9,12 @@ from torch.utils.data._utils import worker
 from samestep.system.hooks import replaced
 
 
-def as_worker(info: Any) -> AbstractContextManager[None]:
+def as_worker(info: object) -> AbstractContextManager[None]:
     """Within the block, `get_worker_info()` returns this."""
     return replaced(worker, "_worker_info", info)
 
 
-def is_split_by_node(dataset: Any) -> bool:
+def is_split_by_node(dataset: object) -> bool:
     return getattr(dataset, "_distributed", None) is not None
 
 
@@ -29,16 +29,16 @@ def calling_package() -> str:
     return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
 
 
-def has_shuffle_buffer(dataset: Any) -> bool:
+def has_shuffle_buffer(dataset: object) -> bool:
     """No `state_dict` of Hugging Face's has that buffer."""
     return "BufferShuffledExamplesIterable" in _hugging_faces_parts(dataset)
 
 
-def takes_or_skips(dataset: Any) -> bool:
+def takes_or_skips(dataset: object) -> bool:
     return bool({"TakeExamplesIterable", "SkipExamplesIterable"} & _hugging_faces_parts(dataset))
 
 
-def _hugging_faces_parts(dataset: Any) -> set[str]:
+def _hugging_faces_parts(dataset: object) -> set[str]:
     """The names of the steps in any of its streams that `dataset` is or holds."""
     holders = [dataset, *getattr(dataset, "__dict__", {}).values()]
     holders += [each for holder in holders if isinstance(holder, list | tuple) for each in holder[:100]]
@@ -50,5 +50,5 @@ def _hugging_faces_parts(dataset: Any) -> set[str]:
     return {type(part).__name__ for part in parts}
 
 
-def _is_hugging_faces(value: Any) -> bool:
+def _is_hugging_faces(value: object) -> bool:
     return type(value).__module__.startswith("datasets.")

@@ -1,19 +1,20 @@
 """One lane's records. They are shuffled within windows, so a resume reads one window again and no buffer is saved."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
 from samestep.streams.blocks import Block
 from samestep.streams.files import Damaged
-from samestep.streams.formats import Chunk, Format
+from samestep.streams.formats import Chunk, Format, Place
 from samestep.system.devices.seeding import Key, generator
 
 BLOCKS_AT_ONCE = 8  # from which a shuffled window takes its chunks in turn
 
 # A record's block, offset and number, and the record before it is decoded.
 Entry = tuple[Block, int, int, Any]
+Window = tuple[int, int, Sequence[tuple[int, Place]]]  # see `Records`
 
 
 class Records:
@@ -24,7 +25,13 @@ class Records:
     """
 
     def __init__(
-        self, format: Format, blocks: list[Block], window_bytes: int, key: Key, window: Any, place: int
+        self,
+        format: Format,
+        blocks: list[Block],
+        window_bytes: int,
+        key: Key,
+        window: Window | None,
+        place: int,
     ) -> None:
         self.format, self.blocks, self.window_bytes, self.key = format, blocks, window_bytes, key
         self.window, self.place = window or (0, 0, ()), place
@@ -42,7 +49,7 @@ class Records:
             del entries  # before the next window takes as much
             self.window, self.place = following, 0
 
-    def _read_window(self) -> tuple[list[Entry], Any]:
+    def _read_window(self) -> tuple[list[Entry], Window]:
         number, opened, places = self.window
         waiting, entries, size = deque(places), list[Entry](), 0
         while size <= self.window_bytes and (waiting or opened < len(self.blocks)):

@@ -50,7 +50,7 @@ class Stream(IterableDataset[Any]):
         columns: Sequence[str] | None = None,
         max_record_bytes: int = 2**26,
         passage_bytes: int = 2**13,
-        **storage_options: Any,
+        **storage_options: object,
     ) -> None:
         patterns = [os.fspath(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
         found = find(patterns, storage_options, is_data=lambda path: bool(format or format_of(path)))
@@ -69,7 +69,7 @@ class Stream(IterableDataset[Any]):
         folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
         self.names = [posixpath.relpath(path, folder) for path in paths]
         self.window_bytes, self.epoch = 0, 0
-        self.functions: list[Callable[[Any], Any]] = []
+        self.functions: list[Callable[[Any], object]] = []
         self.filters: set[int] = set()  # those of the functions that filter
         # After how many of the functions, the length and the padding.
         self.packing: tuple[int, int, int] | None = None
@@ -80,11 +80,11 @@ class Stream(IterableDataset[Any]):
             raise UserError("Stream.shuffle() shuffles records, not sequences. Call it before pack().")
         return self._with(window_bytes=checked("window_bytes", Count, window_bytes))
 
-    def map(self, function: Callable[[Any], Any]) -> "Stream":
+    def map(self, function: Callable[[Any], object]) -> "Stream":
         """Each record becomes `function(record)`. That may use the global generators, and should keep no state."""
         return self._with(functions=[*self.functions, function])
 
-    def filter(self, keeps: Callable[[Any], Any]) -> "Stream":
+    def filter(self, keeps: Callable[[Any], object]) -> "Stream":
         return self._with(functions=[*self.functions, keeps], filters=self.filters | {len(self.functions)})
 
     def pack(self, length: int, padding: int = -100) -> "Stream":
@@ -146,7 +146,7 @@ class Stream(IterableDataset[Any]):
         """Of the files' names and sizes, for `Data.fingerprint`. It stays the same if their folder moves."""
         sizes = [file.size for file in self.reader.files]
         checksum = zlib.crc32(repr([self.names, sizes, self.blocks]).encode())
-        return f"{len(sizes)} file{'s' * (len(sizes) > 1)} of {self.bytes} bytes ({checksum:08x})"
+        return f"{len(sizes)} file{'s' if len(sizes) > 1 else ''} of {self.bytes} bytes ({checksum:08x})"
 
     def set_epoch(self, epoch: int) -> None:
         """For a loop of your own. A run needs no such call."""
@@ -179,13 +179,13 @@ class Stream(IterableDataset[Any]):
             if not read.samples:
                 return
 
-    def _with(self, **changes: Any) -> "Stream":
+    def _with(self, **changes: object) -> "Stream":
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
 
 
-def is_plain_stream(dataset: Any) -> TypeGuard[Stream]:
+def is_plain_stream(dataset: object) -> TypeGuard[Stream]:
     """A subclass with an `__iter__` of its own is read as any other `IterableDataset`."""
     return isinstance(dataset, Stream) and type(dataset).__iter__ is Stream.__iter__
 
@@ -238,7 +238,7 @@ class _Samples:
             "bad": self.bad,
         }
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         names, packing = self.stream.names, self.stream.packing
         for entry, sample in self._packed(*packing) if packing else self._mapped(len(self.stream.functions)):
             self.origins.append((names[entry[0].file], entry[1]))
@@ -264,7 +264,7 @@ class _Samples:
                 yield entry, value
             self.count, self.offset, self.is_used_up = self.count + 1, 0, False
 
-    def _apply(self, numbers: range, value: Any, *key: int) -> Any:
+    def _apply(self, numbers: range, value: object, *key: int) -> object:
         if self.reseeds and numbers:
             reseed(self.lane.seed, self.lane.turn, *key)
         for number in numbers:
@@ -275,10 +275,10 @@ class _Samples:
                 return _LEFT_OUT
         return value
 
-    def _packed(self, functions: int, length: int, padding: int) -> Iterator[tuple[Entry, Any]]:
+    def _packed(self, functions: int, length: int, padding: int) -> Iterator[tuple[Entry, object]]:
         """Between two sequences, all that it holds is the rest of one record."""
 
-        def finished(sequence: np.ndarray) -> Iterator[tuple[Entry, Any]]:
+        def finished(sequence: np.ndarray) -> Iterator[tuple[Entry, object]]:
             later = range(functions, len(self.stream.functions))
             value = self._apply(later, sequence, first[0].file, first[1], first_offset)
             if value is not _LEFT_OUT:
@@ -319,7 +319,7 @@ class _Samples:
         return False
 
 
-def _tokens(value: Any) -> np.ndarray:
+def _tokens(value: object) -> np.ndarray:
     tokens = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
         raise TypeError(
