@@ -51,6 +51,25 @@ def test_it_is_scored_exported_and_loaded(train):
     torch.testing.assert_close(model.state_dict(), run.checkpoint("best")["state_dict"], rtol=0, atol=0)
 
 
+def test_eval_keeps_to_the_splits_of_the_run(train, tmp_path):
+    run = train(*TEMPLATE)
+    scores = evaluate(f"checkpoint={run.dir}", "seed=5", "+dataset.batch_size=4")["metrics"]
+    assert scores["test/test_loss"] == pytest.approx(run.result["metrics"]["test/test_loss"])
+    with pytest.raises(UserError, match="may hold training samples"):
+        evaluate(f"checkpoint={run.dir}", "+dataset.split.sizes=[10,10,40]")
+    torch.save(torch.randn(60, 4), tmp_path / "points/points.pt")
+    with pytest.raises(UserError, match="may hold training samples"):
+        evaluate(f"checkpoint={run.dir}")
+
+
+def test_layers_may_be_built_in_setup(train, tmp_path):
+    settings, target = TEMPLATE, "model._target_=toy.template.BuiltLate"
+    parent = train(*settings, target, dir=tmp_path / "parent", stop_at="train after 7")
+    fork = train(*settings, target, f"resume.fork={parent.path('last')}", "+model.smoothing=0.1")
+    scores = evaluate(f"checkpoint={fork.dir}", f"+{target}")["metrics"]
+    assert scores["test/test_loss"] == fork.result["metrics"]["test/test_loss"]
+
+
 def test_a_fork_takes_another_rate_from_the_models_config(train, tmp_path):
     parent = train(*TEMPLATE, dir=tmp_path / "parent", stop_at="train after 7")
     fork = (*TEMPLATE, f"resume.fork={parent.path('last')}")

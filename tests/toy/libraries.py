@@ -121,6 +121,32 @@ class SavesObjects(Base):
         vars(self)["parts"] = checkpoint["parts"]
 
 
+class Decay:
+    def __init__(self):
+        self.factor, self.change = 1.0, lambda factor: 0.9 * factor
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """Its `state_dict` holds another scheduler, and an object that holds a function."""
+
+    def __init__(self, optimizer):
+        self.after, self.decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20), Decay()
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.decay.factor = self.decay.change(self.decay.factor)
+        if self.last_epoch < 2:
+            return [0.01]
+        self.after.step()
+        return [self.after.get_last_lr()[0] * self.decay.factor]
+
+
+class NestsSchedulers(Base):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": WarmUp(optimizer), "interval": "step"}]
+
+
 # Loaders that are no plain DataLoader.
 
 
@@ -164,6 +190,22 @@ class Slices:
 class OneIterator(Base):
     def train_dataloader(self):
         return Slices()
+
+
+class Draws:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        yield ROWS[self.generator.integers(24, size=4)]
+
+
+class ValidatesOnDraws(Base):
+    def val_dataloader(self):
+        return Draws()
+
+    def validation_step(self, batch, index):
+        self.net[0].bias.data += batch[0].mean()
 
 
 # Streams that depend on the model.
@@ -220,6 +262,33 @@ class Replays(Base):
 
     def train_dataloader(self):
         return data.DataLoader(Sampled(self.memory), 4)
+
+
+class ReplaysFromADict(Base):
+    def __init__(self):
+        super().__init__()
+        self.agent = {"memory": list(ROWS)}
+
+    def on_train_batch_end(self, *_):
+        self.agent["memory"].append((POINTS[self.global_step] * 2, torch.tensor(0)))
+
+    def train_dataloader(self):
+        return data.DataLoader(Sampled(self.agent["memory"]), 4)
+
+
+LATEST = {}
+
+
+class LabelsByAGlobal(data.IterableDataset):
+    def __iter__(self):
+        for point in POINTS:
+            yield point, LATEST["model"](point).argmin()
+
+
+class IsAGlobal(Base):
+    def train_dataloader(self):
+        LATEST["model"] = self
+        return data.DataLoader(LabelsByAGlobal(), 6)
 
 
 # Evaluation.

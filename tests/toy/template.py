@@ -85,3 +85,19 @@ class TwoSteps(Classifier):
             self.optimizers().zero_grad()
             self.manual_backward(super().training_step(batch, index))
             self.optimizers().step()
+
+
+class BuiltLate(Classifier):
+    def __init__(self, smoothing=0.0, **parts):
+        super().__init__(**parts)
+        self.smoothing = smoothing
+
+    def setup(self, stage):
+        self.head = nn.Linear(2, 2)
+
+    def forward(self, points):
+        return self.head(self.net(points))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]

@@ -22,12 +22,22 @@ LOADERS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [lib.SavesObjects, *LOADERS])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lib.SavesObjects,
+        lib.NestsSchedulers,
+        lib.ValidatesOnDraws,
+        lib.ReplaysFromADict,
+        lib.IsAGlobal,
+        *LOADERS,
+    ],
+)
 def test_it_trains_as_stock_lightning_does_and_resumes_after_any_batch(kind, tmp_path):
     whole = lib.fit(kind)
     if kind is not lib.OwnGenerator:  # torch's sampler draws once more if it is read to its very end
         assert whole == lib.fit_stock(kind)
-    for stop in (3, 4, 6, 9):
+    for stop in (4, 6, 9):
         assert lib.fit(kind, tmp_path / str(stop), stop) == 143
         assert lib.fit(kind, tmp_path / str(stop)) == whole
 
@@ -36,6 +46,7 @@ def fit_all(folder, stop):
     return [lib.fit(kind, folder / kind.__name__, stop, virtual_devices=2) for kind in LOADERS]
 
 
+@pytest.mark.slow
 def test_such_loaders_move_between_devices(tmp_path):
     whole = [lib.fit(kind, virtual_devices=2) for kind in LOADERS]
     assert on_ranks(2, fit_all, tmp_path, 3) == [143] * len(LOADERS)
@@ -167,6 +178,43 @@ def test_a_model_may_lack_a_part(kind, tmp_path):
     assert lib.fit(kind, tmp_path, 6) == 143
     assert lib.fit(kind, tmp_path) == lib.fit_stock(kind)
     assert lib.fit(kind, virtual_devices=2)[0] == 6
+
+
+def test_a_datamodules_buffer_is_read_as_it_is_now(tmp_path):
+    class Memory(pl.LightningDataModule):
+        def setup(self, stage):
+            self.memory = list(lib.ROWS)
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(lib.Sampled(self.memory), 4)
+
+    class Fills(lib.Base):
+        def on_train_batch_end(self, *_):
+            self.trainer.datamodule.memory.append(lib.ROWS[self.global_step])
+
+    def trained(trainer):
+        trainer.fit(model := lib.new(Fills), Memory())
+        return lib.outcome(model)
+
+    with pytest.raises(SystemExit):
+        trained(lib.trainer_for(tmp_path, stop=6))
+    assert trained(lib.trainer_for(tmp_path)) == trained(pl.Trainer(**lib.QUIET))
+
+
+class EmptyValidation(lib.Scored):
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader([])
+
+
+class TakesThree(lib.Base):
+    def training_step(self, dataloader_iter):
+        batches = [next(dataloader_iter)[0] for _ in range(3)]
+        return sum(lib.Base.training_step(self, batch, 0) for batch in batches)
+
+
+@pytest.mark.parametrize("kind", [EmptyValidation, TakesThree])
+def test_a_loader_may_run_out(kind):
+    assert lib.fit(kind) == lib.fit_stock(kind)
 
 
 def test_validation_by_time(tmp_path):

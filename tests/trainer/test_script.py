@@ -40,9 +40,8 @@ print(cli.trainer.global_step, weights_sha256(cli.model.state_dict()))
 """
 
 
-@pytest.mark.parametrize(
-    "package", ["lightning.pytorch", pytest.param("pytorch_lightning", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_it_is_lightning_clis_trainer(package, tmp_path, monkeypatch):
     pytest.importorskip("jsonargparse")
     monkeypatch.chdir(tmp_path)
@@ -85,6 +84,13 @@ def test_a_fit_needs_a_folder_unless_it_is_a_trial():
         lib.trainer_for().fit(lib.Base())
     (trainer := lib.trainer_for(fast_dev_run=True)).fit(lib.Base())
     assert trainer.global_step == 1
+
+
+def test_another_seed_needs_another_folder(tmp_path):
+    lib.fit(lib.Base, tmp_path)
+    pl.seed_everything(2)
+    with pytest.raises(samestep.UserError, match="seed_everything: 1 -> 2"):
+        lib.trainer_for(tmp_path).fit(lib.Base())
 
 
 def test_plugins_are_lightnings(tmp_path):

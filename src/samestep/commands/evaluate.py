@@ -1,5 +1,6 @@
 """Scoring a checkpoint on its own data set or another, on any number of devices."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +29,15 @@ from samestep.reporting import console
 from samestep.resume import store, structure
 from samestep.resume.migrations import without_added_arguments
 from samestep.runs import report
-from samestep.runs.contents import has_other_splits, require_same_inputs, shared_origin, trained_on
+from samestep.runs.contents import (
+    has_other_splits,
+    of_data_and_inputs,
+    require_same_inputs,
+    shared_origin,
+    trained_on,
+)
 from samestep.runs.folder import path_for
-from samestep.runs.identity import short_digest
+from samestep.runs.identity import Contents, short_digest
 from samestep.runs.outputs import Output
 from samestep.state.attributes import Saved, restore_model
 from samestep.strategy.record import warn_of_idle
@@ -40,6 +47,7 @@ from samestep.system.devices.seeding import reseed
 from samestep.system.files import write_json
 from samestep.system.hooks import overrides
 from samestep.system.lightnings import has_hook, suit
+from samestep.system.nodes import flattened
 from samestep.system.urls import shown
 from samestep.task import Task
 from samestep.trainer.trainer import Options
@@ -69,7 +77,7 @@ def evaluate(job: Job) -> Result:
         )
     if isinstance(model, Task):
         model.check(data)
-    if overlap := ranks.on_rank_zero(lambda: _overlap(data, split, saved, own_data)):
+    if overlap := ranks.on_rank_zero(lambda: _overlap(job, data, split, saved, own_data)):
         if not asked.allow_overlap:
             raise UserError(
                 f"{overlap} The scores would be too good. Restore the data, or name data that the run has not seen. "
@@ -102,7 +110,7 @@ def evaluate(job: Job) -> Result:
     )
     trainer = build_trainer(job, model, Options(devices=devices, has_own_loaders=datamodule is None))
     suit(datamodule := build_datamodule(job, sources, devices), model)
-    seed_for_setup(job, model, sources)
+    seed_for_setup(saved.config.get("seed", job.settings.seed), model, sources)  # or it would split anew
     scores = scores_of(trainer, model, datamodule, of_the_model(state), stage)
     heartbeat.rest()
     pictures = for_the_report(job, model, lambda: pictures_of_test(model, sources))
@@ -122,14 +130,28 @@ def evaluate(job: Job) -> Result:
     return ranks.on_rank_zero(finish)
 
 
-def _overlap(data: Data, split: str, saved: Description, is_its_own: bool) -> str:
+def _overlap(job: Job, data: Data, split: str, saved: Description, is_its_own: bool) -> str:
     if names := trained_on(data, split, saved):
         return f"{names[0]} holds samples that the checkpoint was trained on."
     if origin := shared_origin(data, split, saved):
         return f"The checkpoint was trained on another set that is drawn from {origin}, as this one is."
-    if is_its_own and has_other_splits(data, saved):
+    if (is_its_own and has_other_splits(data, saved)) or _has_other_datamodule(job, data, saved):
         return f"The data has changed since training: {split} may hold training samples."
     return ""
+
+
+def _has_other_datamodule(job: Job, data: Data, saved: Description) -> bool:
+    """Its splits do not show. So an edited file counts, and any other argument but those of its loaders."""
+    if not (isinstance(data, OfDataModule) and saved.config) or job.sets("dataset"):
+        return False
+    contents, stored = of_data_and_inputs(job, data), dict(flattened(saved.config["dataset"], "dataset"))
+    of_files = {name.partition(" ")[0] for name in contents.data}
+    others = [
+        key for key, value in flattened(job.shareable_cfg["dataset"], "dataset") if value != stored.get(key)
+    ]
+    others = [key for key in others if key not in of_files and not re.search("batch|workers|pin_memory", key)]
+    edited = contents.changes(Contents.of(saved.about), "data")
+    return bool(others) or not all(map(job.sets, edited))
 
 
 def can_score(model: LightningModule, sources: Sources, stage: str) -> bool:
@@ -141,10 +163,10 @@ def can_score(model: LightningModule, sources: Sources, stage: str) -> bool:
     return bool(has_data) and has_step
 
 
-def seed_for_setup(job: Job, model: LightningModule, sources: Sources) -> None:
+def seed_for_setup(seed: int, model: LightningModule, sources: Sources) -> None:
     """Before each stage alike, so that a `random_split` in a `setup` gives the fit and the test the same parts."""
     if sources.datamodule or not isinstance(model, Task):
-        reseed(job.settings.seed, "setup")
+        reseed(seed, "setup")
 
 
 class _PutsBack(Callback):

@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule
 
 from samestep.commands.launch.command_line import CONF
 from samestep.config.build import exported
-from samestep.config.build.model import Description
+from samestep.config.build.model import Description, build_layers
 from samestep.config.build.saved import checkpoint_in, fill, require_no_hidden, trusted_targets
 from samestep.config.instantiate import Instantiate, blaming_config
 from samestep.errors import UserError
@@ -52,7 +52,7 @@ def load(
         model = Instantiate(saved.facts, saved.facts_in_kwargs)("model", node)
     if not is_a(model, "LightningModule"):
         raise UserError(f"{path} names {node['_target_']}, which gives no LightningModule.")
-    model.configure_model()
+    build_layers(model, weights)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if torch.is_tensor(tensor) and name in weights and not torch.nn.parameter.is_lazy(tensor):
             tensor.data = tensor.data.to(weights[name].dtype)  # as after training at precision 64

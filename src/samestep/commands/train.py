@@ -134,7 +134,7 @@ class Training:
         suit(self.datamodule, model)
         if not learns(model):
             return _save_untrained(checkpointer, self._state, model)
-        seed_for_setup(job, model, self.sources)
+        seed_for_setup(job.settings.seed, model, self.sources)
         with advising_a_replay(job, run.folder.path) if options.has_own_loaders else nullcontext():
             self.trainer.fit(model, datamodule=self.datamodule)
 
@@ -144,7 +144,7 @@ class Training:
         final_weights = store.weights_sha256(model.state_dict())
         outcome, attributes = _load_best(run, self._state.best, model)
         if can_score(model, self.sources, "test") and self.trainer.limit_test_batches:
-            seed_for_setup(job, model, self.sources)
+            seed_for_setup(job.settings.seed, model, self.sources)
             outcome["metrics"] |= scores_of(self.trainer, model, self.datamodule, attributes)
         heartbeat.rest()
         outcome |= {"weights_sha256": final_weights, "notes": store.plain(self.data.notes)}

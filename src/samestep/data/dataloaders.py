@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -22,6 +22,7 @@ from samestep.data.per_device import Joined
 from samestep.data.plan import Sampler
 from samestep.data.samplers import RandomSampler, SequentialSampler
 from samestep.data.source import (
+    NOTHING,
     KeyPath,
     Source,
     Unplanned,
@@ -137,6 +138,12 @@ def _by_device(name: str, by_turn: dict[int, Any], how: Conversion, seed: int) -
 def _source(name: str, loader: Any, how: Conversion, seed: int) -> Source:
     if not is_plain(loader):
         return _of_whole_batches(name, loader, how, derive_seed(seed, name))
+    if (
+        not (how.training or is_stream(loader.dataset))
+        and isinstance(loader.dataset, Sized)
+        and not len(loader.dataset)
+    ):
+        return Source(name, loader.dataset, NOTHING, plain=True)  # Lightning warns of it, and skips it
     if hasattr(loader.dataset, "__len__"):
         require_samples(f"The data set of {name!r}", loader.dataset)
     devices = how.devices

@@ -16,7 +16,7 @@ from samestep.data import internals
 from samestep.data.combine import Combination
 from samestep.data.fetch import fetch
 from samestep.data.plan import Plan
-from samestep.data.source import Source
+from samestep.data.source import NOTHING, Source
 from samestep.data.splits import hook
 from samestep.data.step import Step, edges_of, rows_of, steps_of_rank
 from samestep.data.workers import Loading
@@ -171,6 +171,11 @@ class Loader:
             deque(islice(self.load(Place(epoch)), batches), maxlen=0)
             if not any(self.devices.ranks.all_gather(any(each.goes_on() for each in readers))):
                 return
+
+    @property
+    def is_empty(self) -> bool:
+        """Only a script's evaluation may be."""
+        return all(source.sampler is NOTHING for source in self.combination.sources)
 
     @property
     def reads_the_model(self) -> bool:

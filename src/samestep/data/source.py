@@ -39,6 +39,9 @@ class Unplanned(Sampler):
         raise TypeError("A stream has no plan.")
 
 
+NOTHING = Unplanned(0, 1)  # in place of the sampler of a data set without samples
+
+
 @dataclass(eq=False)
 class Source:
     is_machinery = True

@@ -25,6 +25,8 @@ Checkpoint = dict[str, Any]
 class TrainingState:
     run: dict[str, Any] = field(default_factory=dict)
     """What was trained: a run's `Description`, or under `samestep.fit` the model's hyperparameters."""
+    seed: int | None = None
+    """A script's, from `seed_everything`."""
     resumable: bool = False
     """Whether a fit can continue from `position`. Other checkpoints hold only a model."""
     position: Position | None = None

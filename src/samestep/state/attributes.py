@@ -200,7 +200,10 @@ def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], de
             if into is None and slot and isinstance(slot.value, defaultdict):
                 into = copy.copy(slot.value)  # for its factory, which may be a lambda
                 into.clear()
-            value = restored[path] = decoder.decode(entry["value"], into)
+            value = decoder.decode(entry["value"], into)
+            if isinstance(into, _CONTAINERS) and value is not into and digest(value) == digest(into):
+                value = into  # it lies within another attribute too, and was filled there
+            restored[path] = value
         is_another = slot is None or slot.value is not value
         if slot and not isinstance(slot.holder, tuple):
             slot.holder[slot.key] = value

@@ -1,26 +1,28 @@
 """What a hook or a `state_dict` puts in a checkpoint may be any object, and loading must never run code.
 
-So whatever is data is saved as data. For any other object, such as a loss, the checkpoint has a note, and its state if
-it has one. A resume lets the same hooks fill a new checkpoint, and takes the object from there.
+So whatever is data is saved as data. For any other object, such as a loss, the checkpoint has a note, and its state or
+its plain attributes. A resume lets the same hooks fill a new checkpoint, and loads those into the object from there.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from copy import copy, deepcopy
+from copy import copy
 from functools import cache, reduce
 from operator import getitem
 from typing import Any
 
 import torch
+from torch import nn
 
 from samestep.errors import UserError
 from samestep.resume.state import KEY, Checkpoint
 from samestep.resume.values import Decoder, NotPlain, encode
-from samestep.system.digests import SCALARS
+from samestep.system.digests import SCALARS, holds_state
 
 _VALUE, _OBJECT = "samestep value", "samestep object"
 _LOADABLE = (torch.dtype, torch.device, torch.Size, bytearray)
 _DICTS = (dict, OrderedDict, Counter)
+_DEEPEST = 3  # objects within such an object
 
 Place = tuple[Any, ...]  # the keys that lead to an entry
 
@@ -37,8 +39,29 @@ def as_data(value: Any) -> Any:
     try:
         return {_VALUE: encode(value)}
     except NotPlain:
-        has_state = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-        return {_OBJECT: kind.__name__} | ({"state": as_data(value.state_dict())} if has_state else {})
+        if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+            return {_OBJECT: kind.__name__, "state": as_data(value.state_dict())}
+        return {_OBJECT: kind.__name__, "attributes": _attributes_of(value)}
+
+
+def _attributes_of(owner: object, depth: int = 0) -> dict[str, Any]:
+    """Those that are data, encoded, and for any other a dict of its own."""
+    found = {}
+    if holds_state(type(owner)) and not isinstance(owner, nn.Module) and depth < _DEEPEST:
+        for name, value in getattr(owner, "__dict__", {}).items():
+            try:
+                found[name] = encode(value)
+            except NotPlain:
+                found[name] = _attributes_of(value, depth + 1)
+    return found
+
+
+def _put_back(owner: object, attributes: dict[str, Any]) -> None:
+    for name, saved in attributes.items():
+        if not isinstance(saved, dict):
+            vars(owner)[name] = Decoder(torch.device("cpu")).decode(saved, vars(owner).get(name))
+        elif hasattr(inner := vars(owner).get(name), "__dict__"):
+            _put_back(inner, saved)
 
 
 def with_objects(
@@ -67,7 +90,8 @@ def with_objects(
                 "hold, and a new model saves none there. Build it in the constructor or in setup."
             )
         if "state" in value:
-            (made := deepcopy(made)).load_state_dict(rebuilt((*place, "state"), value["state"]))
+            made.load_state_dict(rebuilt((*place, "state"), value["state"]))
+        _put_back(made, value.get("attributes", {}))
         return made
 
     return rebuilt((), checkpoint)

@@ -209,6 +209,8 @@ def _data(trainer: Any) -> Iterator[tuple[str, Any, bool]]:
         for path, loader in leaves(getattr(trainer.loaders, kind)):
             for source in loader.combination.sources if isinstance(loader, Loader) else ():
                 name = kind if source.name == "train" else f"{kind}{list(path)}[{source.name!r}]"
-                yield f"{name}.dataset", source.dataset, not (source.in_place and source.in_place.model)
+                # A loader that is read as it is has a state of its own, unless a resume reads its epochs again.
+                has_state = source.in_place and (source.in_place.model is not None or kind == "val")
+                yield f"{name}.dataset", source.dataset, not has_state
                 yield f"{name}.collate_fn", source.collate, True
                 yield f"{name}.sampler", source.sampler.foreign, False

@@ -6,6 +6,8 @@ Each rank reads all of the user's own object, with the same random numbers, and 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import accumulate, chain, count, islice, pairwise
+from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -21,6 +23,8 @@ from samestep.system.devices.seeding import reseed
 from samestep.system.digests import SCALARS
 from samestep.system.hooks import mixed_in, replaced
 
+_DATA = (Dataset, DataLoader)
+
 
 def depends_on(model: nn.Module, stream: object, has_workers: bool) -> bool:
     """Whether it holds the model, or something that training may change, such as a replay buffer."""
@@ -29,13 +33,22 @@ def depends_on(model: nn.Module, stream: object, has_workers: bool) -> bool:
     held = {id(value) for _, value in reached(stream)}
     if id(model) in held or has_workers or hasattr(stream, "state_dict"):  # workers have copies in any case
         return id(model) in held
-    own = [each for each in vars(model).values() if _may_be_state(each)]
-    own += [part for each in own for part in getattr(each, "__dict__", {}).values() if _may_be_state(part)]
-    return not held.isdisjoint(map(id, [*own, *model.modules(), *model.parameters(), *model.buffers()]))
+    trainer = getattr(model, "trainer", None)
+    owners = [vars(model), getattr(getattr(trainer, "datamodule", None), "__dict__", {})]
+    attributes = [value for owner in owners for value in owner.values()]
+    own = [
+        each
+        for value in filter(_may_be_state, attributes)
+        for _, each in reached(value, ends=(*_DATA, type(stream)))
+    ]
+    own = [*filter(_may_be_state, own), *model.modules(), *model.parameters(), *model.buffers()]
+    return not held.isdisjoint(map(id, own))
 
 
 def _may_be_state(value: object) -> bool:
-    return not (callable(value) or isinstance(value, (*SCALARS, tuple, Dataset, DataLoader)))
+    """A tokenizer or a transform is none, and nor is a list of files."""
+    is_of_files = isinstance(value, list) and bool(value) and isinstance(value[0], str | PurePath)
+    return not (callable(value) or is_of_files or isinstance(value, (*SCALARS, tuple, PurePath, ModuleType)))
 
 
 class _NotesReadings:

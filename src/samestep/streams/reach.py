@@ -1,4 +1,4 @@
-"""What an object can reach: its attributes, their entries, and what its functions have closed over."""
+"""What an object can reach: its attributes, their entries, and the variables that its functions read."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -10,21 +10,21 @@ from types import FunctionType, GeneratorType, MethodType, ModuleType
 import numpy as np
 from torch import Tensor, nn
 
-from samestep.system.digests import GENERATORS, SCALARS, digest
+from samestep.system.digests import GENERATORS, SCALARS, digest, is_library
 from samestep.system.lightnings import is_a
 
 _ENTRIES, _MOST = 50, 20_000  # from each end of a container, and objects in all
 _VALUES = (*SCALARS, *GENERATORS, Tensor, np.ndarray, np.generic)
 
 
-def reached(root: object, name: str = "") -> Iterator[tuple[str, object]]:
-    """Each with its path, the nearest first. It does not go into a layer or a Trainer."""
+def reached(root: object, name: str = "", ends: tuple[type, ...] = ()) -> Iterator[tuple[str, object]]:
+    """Each with its path, the nearest first. It does not go into a layer, a Trainer, or one of the types `ends`."""
     seen, pending = set[int](), deque([(name, root)])
     while pending and len(seen) < _MOST:
         path, value = pending.popleft()
         if isinstance(value, SCALARS):
             yield path, value
-        elif id(value) not in seen:
+        elif id(value) not in seen and not isinstance(value, ends):
             seen.add(id(value))
             yield path, value
             pending += [(f"{path}.{key}", part) for key, part in _parts(value)]
@@ -51,8 +51,13 @@ def _parts(value: object) -> list[tuple[object, object]]:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
                 parts.append((name, cell.cell_contents))
+        if not is_library(value.__module__):
+            names = [name for name in value.__code__.co_names if name in value.__globals__]
+            parts += [(name, value.__globals__[name]) for name in names]
         return parts
-    return list(getattr(value, "__dict__", {}).items())
+    method = getattr(type(value), "__iter__", None)
+    reads = [("__iter__", method)] if isinstance(method, FunctionType) else []
+    return [*getattr(value, "__dict__", {}).items(), *reads]
 
 
 def marks(root: object, name: str = "") -> dict[str, int]:

@@ -135,9 +135,10 @@ class Checkpointer:
 
     # Before each batch.
 
-    def news(self) -> list[int]:
+    def news(self) -> dict[str, int]:
         """What this rank tells the others: see `Agreement`."""
-        return [time.monotonic() >= self._next_save, bool(self.records.losses.diverged), self.store.activity]
+        is_due, has_diverged = time.monotonic() >= self._next_save, bool(self.records.losses.diverged)
+        return {"save": is_due, "diverged": has_diverged, "activity": self.store.activity}
 
     def follow(self, activity: int, diverged: int, checksum: int | None) -> None:
         """Act on the news of all ranks. A training batch has the `checksum` of its epoch's order."""
@@ -173,6 +174,7 @@ class Checkpointer:
             self.save("batch", checksum, background=self.policy.background)
 
     def save_to_stop(self, checksum: int | None = None) -> None:
+        """The sanity check has nothing new to save. Where `save` may not, the epoch's first checkpoint stands."""
         if self._before_validation:
             self.save("validation")
         elif self.trainer.training:

@@ -1,6 +1,6 @@
 """The loop of a validation or a test. Its loaders give each sample once, on any number of devices."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import loops as lightnings
@@ -44,7 +44,7 @@ class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
             self._start()
             loaders = [each for _, each in leaves(getattr(trainer.loaders, self._kind))]
             for number, (loader, limit) in enumerate(zip(loaders, self.max_batches, strict=True)):
-                with Fetcher(loader, Place(), limit, number) as fetcher:
+                with Fetcher(loader, Place(), limit, number) as fetcher, suppress(StopIteration):
                     while step := fetcher.peek(trainer.profiler, f"[_EvaluationLoop].{self._kind}"):
                         if ending := trainer.options.stopping.agree(trainer, loader, step).ending:
                             if checkpointer:  # this validation is abandoned, and done again on resume

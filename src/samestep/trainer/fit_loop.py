@@ -1,12 +1,14 @@
 """The training loop. Restore; then for each batch: agree, save or stop, step, and validate.
 
 Lightning's own restart guesses from its counters what has been done, and so drops validations and plateau steps. This
-loop begins every fit as a new one, and is then told its position.
+loop begins every fit as a new one, and is then told its `Position`: Lightning's counters, and the phase that comes
+next. That is an "epoch", a "batch", a "validation", or what follows one ("validated"). A `Place` is the part of it that
+a loader needs. A validation agrees before each of its batches too, in `evaluation_loop.py`.
 """
 
 import math
 from collections import OrderedDict
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -166,7 +168,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
             self._after_batch(validates=phase == "validation")
         if checkpointer and fetcher.loader.reads_the_model and not fetcher.fetched:
             checkpointer.save("batch")  # before reading changes it
-        with fetcher:
+        with fetcher, suppress(StopIteration):  # which a step raises whose `dataloader_iter` has run out
             while not self.done and (
                 step := fetcher.peek(trainer.profiler, "[_TrainingEpochLoop].train_dataloader")
             ):

@@ -12,6 +12,7 @@ from typing import Self
 import torch
 from pytorch_lightning.utilities import rank_zero_info
 
+from samestep.data.dataloaders import global_seed
 from samestep.errors import Stopped, UserError
 from samestep.reporting.history import History
 from samestep.resume import migrations, store
@@ -159,10 +160,14 @@ class ScriptOptions(Options):
         lock = store.locked(checkpoints.folder, upload_patience=self.policy.upload_patience)
         trainer.ranks.on_rank_zero(lambda: self._held.enter_context(lock))
         self.state.run, start = hidden(hyperparameters.described(hparams)), None
-        own = checkpoints.newest()
+        self.state.seed, own = global_seed(), checkpoints.newest()
         if path := own or _if_ours(ckpt_path):
             self._continue(trainer, path, start := checkpoints.load_start(path))
-            if own and (changed := hyperparameters.changes(TrainingState.of(start).run, hparams)):
+            saved = TrainingState.of(start)
+            changed = hyperparameters.changes(saved.run, hparams)
+            if saved.seed not in (None, self.state.seed):
+                changed.append(f"seed_everything: {saved.seed} -> {self.state.seed}")
+            if own and changed:
                 raise UserError(
                     f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder."
                 )

@@ -211,7 +211,7 @@ class _Length:
     loader: Loader
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return 0 if self.loader.is_empty else len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())

@@ -18,7 +18,15 @@ from samestep.trainer.fetcher import Fetcher
 
 log = logging.getLogger(__name__)
 
-_KNOWN_BEFORE = ("run", "devices", "pads_epochs", "cuts_parts_again", "sets_up_by_ranks", "reads_in_place")
+_KNOWN_BEFORE = (
+    "run",
+    "seed",
+    "devices",
+    "pads_epochs",
+    "cuts_parts_again",
+    "sets_up_by_ranks",
+    "reads_in_place",
+)
 _LENGTHS = ("T_max", "total_steps")  # in the states of torch's schedulers
 
 

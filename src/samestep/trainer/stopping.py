@@ -1,4 +1,8 @@
-"""Before each batch, one all-reduce tells all ranks whether to stop or to save, and that their plans are the same."""
+"""Before each batch, one all-reduce tells all ranks whether to stop or to save, and that their plans are the same.
+
+During a fit, a signal's handler only notes it (`system/signals.py`), and `signals.requested` returns that. Once the
+loop has saved and raised `Stopped`, the command or the script's `fit` exits with 128 + the signal's number.
+"""
 
 import math
 import time
@@ -54,8 +58,12 @@ class Stopping:
     def agree(self, trainer: "ExactTrainer", loader: Loader, step: Step) -> Agreement:
         """`step` has been loaded, and is about to be taken."""
         options, checkpointer = trainer.options, trainer.checkpointer
-        own = [signals.requested(self.deadline), self.cannot_wait() or step.error is not None]
-        agreed = _of_all(trainer.ranks, step, own + (checkpointer.news() if checkpointer else [0, 0, 0]))
+        own = {
+            "signal": signals.requested(self.deadline),
+            "urgent": self.cannot_wait() or step.error is not None,
+        }
+        own |= checkpointer.news() if checkpointer else {"save": 0, "diverged": 0, "activity": 0}
+        agreed = _of_all(trainer.ranks, step, own)
         if checkpointer:
             checkpointer.follow(
                 agreed.activity, agreed.diverged, agreed.checksum if loader.training else None
@@ -73,21 +81,20 @@ class Stopping:
         return agreed
 
 
-def _of_all(ranks: Ranks, step: Step, flags: list[int]) -> Agreement:
-    """`flags` are this rank's values of the first five fields."""
+def _of_all(ranks: Ranks, step: Step, own: dict[str, int]) -> Agreement:
     if ranks.world_size == 1 and not step.later:
-        return Agreement(*flags, step.checksum, step.indices, step.bad)  # type: ignore[call-arg,arg-type]
+        return Agreement(**own, checksum=step.checksum, samples=step.indices, bad=step.bad)  # type: ignore[arg-type]
     # One array carries everything, reduced by maximum. Since max(-x) = -min(x), the checksum and its negative
     # show whether any two differ. Each rank fills in the indices of its own rows, and -1 for the others'.
-    flags = [*flags, bool(step.bad), step.checksum, -step.checksum]
+    flags = [*own.values(), bool(step.bad), step.checksum, -step.checksum]
     slots = []
     for name, rows in step.rows.items():
         slots.append(np.full(rows.total, -1))
         for turn in step.turns:
-            if not (own := turn.rows[name]).placeholder:
-                slots[-1][own.start : own.stop] = turn.indices[name]
+            if not (part := turn.rows[name]).placeholder:
+                slots[-1][part.start : part.stop] = turn.indices[name]
     agreed = ranks.all_reduce_max(np.concatenate([flags, *slots], dtype=np.int64))
-    signal, urgent, save, diverged, activity, any_bad, highest, lowest = agreed[: len(flags)].tolist()
+    *values, any_bad, highest, lowest = agreed[: len(flags)].tolist()
     if highest != -lowest:
         raise UserError(
             "The ranks planned different batches. A sampler must not depend on the rank or on an unseeded "
@@ -96,5 +103,5 @@ def _of_all(ranks: Ranks, step: Step, flags: list[int]) -> Agreement:
     parts = np.split(agreed[len(flags) :], np.cumsum([len(slot) for slot in slots], dtype=int)[:-1])
     samples = step.indices if not slots else dict(zip(step.rows, parts, strict=True))
     bad_by_rank = ranks.all_gather(step.bad) if any_bad else []
-    bad = list(dict.fromkeys(sample for own in bad_by_rank for sample in own))
-    return Agreement(signal, urgent, save, diverged, activity, highest, samples, bad)
+    bad = list(dict.fromkeys(sample for theirs in bad_by_rank for sample in theirs))
+    return Agreement(**dict(zip(own, values, strict=True)), checksum=highest, samples=samples, bad=bad)

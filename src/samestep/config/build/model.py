@@ -1,6 +1,8 @@
 """From the `model` group to a module, and the description from which a checkpoint can build it again."""
 
 import logging
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -102,9 +104,19 @@ def learns(model: LightningModule) -> bool:
     return not isinstance(model, Task) or any(parameter.requires_grad for parameter in model.parameters())
 
 
+def build_layers(model: LightningModule, names: Iterable[str]) -> None:
+    """Outside a fit, give it the tensors of these names if it makes them only in a hook."""
+    model.configure_model()
+    if not (isinstance(model, Task) or set(names) <= model.state_dict().keys()):
+        with suppress(
+            AttributeError, RuntimeError
+        ):  # it asks for the Trainer. Loading then says what is missing
+            model.setup("fit")
+
+
 def load_weights(model: LightningModule, path: Path, checkpoint: Checkpoint) -> list[str]:
     """Returns the names of the model's tensors that the file did not fill."""
-    model.configure_model()
+    build_layers(model, store.weights_in(checkpoint))
     load = model.load_weights if isinstance(model, Task) else partial(Task.load_weights, model)  # type: ignore[arg-type]
     if problems := load(store.weights_in(checkpoint)):
         log.warning("Not every tensor of %s has a place in the model:\n  %s", path, "\n  ".join(problems))

@@ -11,7 +11,7 @@ from pytorch_lightning import LightningModule
 
 from samestep.config.build import sharding
 from samestep.config.build.data import read_data
-from samestep.config.build.model import Description, build_model, load_weights
+from samestep.config.build.model import Description, build_layers, build_model, load_weights
 from samestep.config.fields import parse
 from samestep.config.job import Job
 from samestep.config.settings import LOCATIONS, EvalSettings
@@ -134,7 +134,7 @@ def fill(
             log.warning(
                 f"on_load_checkpoint needs a fit, and there is none here, so it has ended early: {error}"
             )
-    model.configure_model()
+    build_layers(model, checkpoint["state_dict"])
     try:
         result = model.load_state_dict(
             checkpoint["state_dict"], model.strict_loading if strict is None else strict

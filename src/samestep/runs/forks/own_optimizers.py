@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from samestep.config.build.model import Description, build_model
+from samestep.config.build.model import Description, build_layers, build_model
 from samestep.config.job import Job
 from samestep.data.source import leaves
 from samestep.resume.averages import swa_state
@@ -58,9 +58,13 @@ def _built(job: Job, change: Change, checkpoint: Checkpoint) -> dict[str, Any]:
     model, _ = build_model(job, saved.facts, saved.facts_in_kwargs)
     if not overrides(model, Task, "configure_optimizers"):
         return {}
-    model.trainer = SimpleNamespace(model=model)  # for `self.trainer.model.parameters()`
+    # The old and the new value get the same stand-in, so its numbers need not be the run's.
+    lengths = dict.fromkeys(("max_epochs", "max_steps", "estimated_stepping_batches"), 1000)
+    model.trainer = SimpleNamespace(
+        model=model, world_size=1, num_devices=1, accumulate_grad_batches=1, **lengths
+    )
     try:
-        model.configure_model()
+        build_layers(model, checkpoint["state_dict"])
         parts = [each for _, each in leaves(model.configure_optimizers())]
     except Exception:  # it asks for what only a fit has
         raise CannotApply(change, "it may decide what configure_optimizers builds") from None
