@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 TEMPLATE = ("dataset=template", "model=template", "trainer.max_epochs=3", "virtual_devices=2")
 
 
+@pytest.mark.slow
 def test_a_project_of_the_template_stops_and_moves(train, tmp_path):
     settings = (*TEMPLATE, "callbacks=ema", "best.patience=9", "run.report=true")
     whole = train(*settings)
