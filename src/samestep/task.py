@@ -231,7 +231,7 @@ class Task(LightningModule):
         step = loaders[index].step
         (rows,) = step.rows.values()
         outputs = {} if step.emptied else self._evaluate_rows(rows, batch)
-        if not rows.placeholder and (rows.split or self.global_rank == 0):
+        if not rows.padding and (rows.split or self.global_rank == 0):
             self._evaluated[index, step.batch, rows.start] = len(rows), outputs
 
     def _gather_and_score(self, split: str, loaders: list[Loader]) -> dict[str, Outputs]:

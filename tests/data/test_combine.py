@@ -67,7 +67,7 @@ def test_ranks_partition_each_batch(nesting, mode, count):
     ranks = [loader(nesting, mode, Ranks(rank, count)).steps(1) for rank in range(count)]
     for whole, *shares in zip(loader(nesting, mode).steps(1), *ranks, strict=True):
         for name, indices in whole.indices.items():
-            real = [share.indices[name] for share in shares if not share.rows[name].placeholder]
+            real = [share.indices[name] for share in shares if not share.rows[name].padding]
             assert np.concatenate(real).tolist() == indices.tolist()
             assert max(map(len, real)) - min(map(len, real)) <= 1
             assert all(len(share.indices[name]) for share in shares)

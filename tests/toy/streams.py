@@ -208,14 +208,14 @@ def read(kind="Splitting", size=23, val=11, first=0, path=None):
 
 
 class Noting(samestep.Task):
-    """It has BatchNorm, so a placeholder or another order of the devices would show in its buffers."""
+    """It has BatchNorm, so padding or another order of the devices would show in its buffers."""
 
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(1, 4), nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Dropout(0.2))
 
     def loss(self, batch):
-        if not samestep.system.devices.rows.current().placeholder:
+        if not samestep.system.devices.rows.current().padding:
             note(
                 "trained",
                 f"{self.current_epoch} {self.global_step} " + " ".join(map(str, batch[:, 0].int().tolist())),

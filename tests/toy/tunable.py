@@ -96,7 +96,7 @@ class Watched(samestep.Task):
         self.weight = nn.Parameter(torch.ones(()))
 
     def training_step(self, batch, batch_idx):
-        if self.trainer.train_dataloader.step.weight:  # and so it is no placeholder
+        if self.trainer.train_dataloader.step.weight:  # and so it is no padding
             torch.save(
                 batch, f"{os.environ['TOY_SEEN']}/{self.global_step}-{batch_idx:03}-{self.global_rank}"
             )

@@ -126,9 +126,7 @@ def _samples(loader: Loader) -> dict[str, Any]:
     """As the trace has them."""
     turns = loader.step.turns
     by_source = {
-        name: [
-            int(index) for turn in turns if not turn.rows[name].placeholder for index in turn.indices[name]
-        ]
+        name: [int(index) for turn in turns if not turn.rows[name].padding for index in turn.indices[name]]
         for name in loader.step.rows
     }
     return json.loads(json.dumps(loader.step.traced or by_source))

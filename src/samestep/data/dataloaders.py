@@ -315,5 +315,5 @@ class ConcatLoader(DataLoader[Any]):
         self._loader.start = Place(self._epochs.epoch)
         self._epochs.epoch += 1
         for batch in self._loader:
-            if not (self._predicting and all(rows.placeholder for rows in self._loader.step.rows.values())):
+            if not (self._predicting and all(rows.padding for rows in self._loader.step.rows.values())):
                 yield batch

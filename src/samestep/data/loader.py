@@ -58,7 +58,7 @@ class _Fetcher(Dataset[Any]):
                 if source.set_epoch:
                     source.set_epoch(step.epoch)
                 indices = turn.keys.get(name, turn.indices[name])
-                if rows.placeholder and source is not self.sources[name] and indices.dtype != object:
+                if rows.padding and source is not self.sources[name] and indices.dtype != object:
                     indices = indices % len(
                         source.dataset
                     )  # they are device 0's, whose data set may be larger

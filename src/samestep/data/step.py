@@ -45,7 +45,7 @@ class Step:
         rows, own = self.rows[source], self.rows_by_device.get(self.device, 0)
         if own == 0 or not rows.split:
             return 1
-        return 0 if rows.placeholder else len(rows) * sum(self.rows_by_device.values()) / (rows.total * own)
+        return 0 if rows.padding else len(rows) * sum(self.rows_by_device.values()) / (rows.total * own)
 
 
 def steps_of_rank(
@@ -89,8 +89,8 @@ def rows_of(device: int, edges: list[int], key: Key, even: bool = False) -> Rows
     if even:
         most = int(np.diff(edges).max())
         start = min(edges[device if device < count else 0], edges[-1] - most) - first
-        return Rows(key, start, start + most, most * count, split=True, placeholder=device >= count)
+        return Rows(key, start, start + most, most * count, split=True, padding=device >= count)
     device = device if count > 1 else 0
-    placeholder = device >= count or edges[device] == edges[device + 1]
-    start, stop = edges[:2] if placeholder else edges[device : device + 2]
-    return Rows(key, start - first, stop - first, edges[-1] - first, count > 1, placeholder)
+    padding = device >= count or edges[device] == edges[device + 1]
+    start, stop = edges[:2] if padding else edges[device : device + 2]
+    return Rows(key, start - first, stop - first, edges[-1] - first, count > 1, padding)

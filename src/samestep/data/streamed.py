@@ -70,7 +70,7 @@ class StreamedSteps:
         self, epoch: int, batch: int, entry: int, taken: dict[str, Round]
     ) -> tuple[Step, list[dict[str, Any]]]:
         traced = {name: self.feeds[name].traced(each) for name, each in taken.items()}
-        placeholders = {name: self._first_data(each) for name, each in taken.items()}
+        paddings = {name: self._first_data(each) for name, each in taken.items()}
         edges = {name: self._edges(each) for name, each in taken.items()}
         first = steps_of_rank(self.devices, list(edges.values()), epoch, batch, entry)
         first.traced = traced
@@ -86,8 +86,8 @@ class StreamedSteps:
                 if not feed.source.is_stream:
                     numbers = traced[name]
                 step.indices[name] = np.asarray(numbers[rows.start : rows.stop])
-                is_first = rows.placeholder or step.device == 0 or not self.devices.split
-                batches[-1][name] = placeholders[name] if is_first else each.data[step.device]
+                is_first = rows.padding or step.device == 0 or not self.devices.split
+                batches[-1][name] = paddings[name] if is_first else each.data[step.device]
                 if batches[-1][name] is None:
                     step.emptied.add(name)
         return first, batches
@@ -103,7 +103,7 @@ class StreamedSteps:
         return list(accumulate(sizes, initial=0))
 
     def _first_data(self, taken: Round) -> Any:
-        """That of the first lane with rows. It is also the placeholder of every device without any."""
+        """That of the first lane with rows. It is also the padding of every device without any."""
         holders = [device for device, piece in taken.pieces.items() if piece.rows]
         data, devices = taken.data.get(holders[0]), self.devices.sharing
         if len(holders) == devices.count and devices.deals_evenly:

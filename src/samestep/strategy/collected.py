@@ -139,7 +139,7 @@ class MetricSums:
         """Within a step, that is a collective. The rank's first turn does it for all."""
         step, what = self.step, f"{type(metric).__name__}.{name}"
         own, meeting, rows = self._take(), step.passed[step.turn], current()
-        by_device = step.meet(what, own if rows and not rows.placeholder else {})
+        by_device = step.meet(what, own if rows and not rows.padding else {})
         if meeting not in self._outcomes:
             self._before_acting(what)
             self.finish(by_device)

@@ -59,7 +59,7 @@ def _batch_norm(
     assert rows is not None
     values, axes = input.to(torch.promote_types(input.dtype, torch.float32)), [0, *range(2, input.ndim)]
     variance, mean = torch.var_mean(values, axes, correction=0)
-    count = torch.full_like(mean, 0 if rows.placeholder else input.numel() // input.shape[1])
+    count = torch.full_like(mean, 0 if rows.padding else input.numel() // input.shape[1])
     own = torch.stack([mean, variance, count])[None]
     means, variances, counts = concatenated("synchronised BatchNorm", own, rows.scope.devices).unbind(1)
     total = counts.detach().sum(0)

@@ -67,7 +67,7 @@ class _Turn:
     changes: Changes = field(default_factory=Changes)
     resume: Callable[[], None] | None = None  # puts back all else that it had when it paused
     earlier_contents: list[Any] | None = None  # of lists and dicts, when it last went on
-    uncounted: Collected | None = None  # for a placeholder: what had been collected before it
+    uncounted: Collected | None = None  # for padding: what had been collected before it
     activations: recompute.Activations | None = None
     goes_back: bool = False
     output: Any = None

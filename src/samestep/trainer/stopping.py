@@ -91,7 +91,7 @@ def _of_all(ranks: Ranks, step: Step, own: dict[str, int]) -> Agreement:
     for name, rows in step.rows.items():
         slots.append(np.full(rows.total, -1))
         for turn in step.turns:
-            if not (part := turn.rows[name]).placeholder:
+            if not (part := turn.rows[name]).padding:
                 slots[-1][part.start : part.stop] = turn.indices[name]
     agreed = ranks.all_reduce_max(np.concatenate([flags, *slots], dtype=np.int64))
     *values, any_bad, highest, lowest = agreed[: len(flags)].tolist()

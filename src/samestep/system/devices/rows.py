@@ -30,7 +30,7 @@ class Rows:
 
     Within `with rows:` they are the current rows, to which `mean`, `gather` and noise refer.
 
-    A device for which no row is left holds a `placeholder`, a copy of the first rows, so that it runs the same
+    A device for which no row is left holds `padding`, a copy of the first rows, so that it runs the same
     collectives as the others. `mean`, `gather` and evaluation leave it out.
     """
 
@@ -41,7 +41,7 @@ class Rows:
     stop: int
     total: int
     split: bool = False  # whether other devices hold other rows
-    placeholder: bool = False
+    padding: bool = False
     scope: Scope = field(default_factory=Scope, compare=False, repr=False)
     may_shrink: bool = False  # whether a collate function may have left some out
     _draws: int = field(default=0, init=False, compare=False)
@@ -156,7 +156,7 @@ def mean(values: Tensor, counts: Tensor | None = None, *, mask: Tensor | None = 
             values = torch.where(_aligned(counts != 0, values), values, 0)
         if rows is not None:
             rows.scope.batch_wide = "samestep.mean with counts"
-    if rows is not None and rows.placeholder:
+    if rows is not None and rows.padding:
         values, counts = values[:0], None if counts is None else counts[:0]
     dtype = torch.promote_types(values.dtype, torch.float32)
     total = values.sum(dtype=dtype)
@@ -190,7 +190,7 @@ def gather(values: Tensor) -> Tensor:
         return values
     if len(values) > len(rows) or (len(values) < len(rows) and not rows.may_shrink):
         raise ValueError(f"gather() takes one entry per row: got {len(values)} for {len(rows)} rows.")
-    return concatenated("samestep.gather", values[:0] if rows.placeholder else values, rows.scope.devices)
+    return concatenated("samestep.gather", values[:0] if rows.padding else values, rows.scope.devices)
 
 
 def noise_bits(values: Tensor) -> Tensor:
