@@ -31,7 +31,7 @@ def overrides(case):
     return CASES[case].split() + ([] if "dataset=" in CASES[case] else ["dataset=toy"])
 
 
-QUICK = ("epoch schedule", "validation within an accumulation", "max_steps mid-epoch", "torch sampler", "mix")
+QUICK = ("epoch schedule", "validation within an accumulation", "max_steps mid-epoch", "mix")
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def fit(folder, stop_at=None, with_module=False, devices=1, batch_size=6, max_ti
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
-@pytest.mark.parametrize("with_module", [False, True])
+@pytest.mark.parametrize("with_module", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_plain_script_resumes_exactly_from_any_moment(with_module, tmp_path, notes):
     reference = fit(tmp_path / "reference", with_module=with_module)
     for number, moment in enumerate(notes("events")):

@@ -1,1 +1,1 @@
-"""What a run shows and leaves behind: metrics.csv and the trace, trackers, the console and reports."""
+"""What a run shows and leaves behind: metrics.csv and the trace, trackers and the console."""

@@ -31,10 +31,6 @@ class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
         """As in `validation_step` and `on_test_end`."""
         return "test" if self.trainer.testing else "validation"
 
-    @property
-    def _fetches(self) -> bool:
-        return takes_iterator(getattr(self.trainer.lightning_module, f"{self._name}_step"))
-
     def run(self) -> list[dict[str, Any]]:
         trainer, checkpointer = self.trainer, self.trainer.checkpointer
         with trainer.without_gradients(self.inference_mode):
@@ -62,6 +58,7 @@ class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
 
     def _start(self) -> None:
         self._has_run, self._logged_outputs = False, []
+        self._fetches = takes_iterator(getattr(self.trainer.lightning_module, f"{self._name}_step"))
         self.batch_progress.reset_on_run()
         self.trainer.loaders.tell_samplers(self, self.trainer.current_epoch)
         if not self._fetches:

@@ -49,9 +49,9 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
             return
         at = self._start()
         while at.phase in ("validation", "validated") or not self.done:
-            self._begin_epoch(at)
+            fetcher = self._begin_epoch(at)
             with trainer.profiler.profile("run_training_epoch"):
-                self.epoch_loop.run(self.fetcher, at.phase)
+                self.epoch_loop.run(fetcher, at.phase)
             self._end_epoch()
             at = loops.position(trainer, self.place.epoch, 0, "epoch")
         if checkpointer:  # before `on_train_end`, where averaged weights replace the training ones
@@ -77,7 +77,9 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         if checkpointer:
             checkpointer.restore()
         self.place = restart.place if restart else Place(at.epoch, at.batch)
-        if restart and at.batch and at.phase == "batch" and self.done:  # it has ended within that epoch
+        if (
+            restart and at.batch and at.phase == "batch" and self._is_cut_short()
+        ):  # it has ended in that epoch
             loops.set_counters(trainer, asdict(at) | {"epoch": at.epoch + 1})
         trainer.options.stopping.start_clock(trainer.options.policy)
         return at
@@ -90,7 +92,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
             loop.on_iteration_done()  # which ends its own restart
         return loops.position(self.trainer, epochs.processed, batch, "batch" if batch else "epoch")
 
-    def _begin_epoch(self, at: Position) -> None:
+    def _begin_epoch(self, at: Position) -> Fetcher:
         trainer, checkpointer = self.trainer, self.trainer.checkpointer
         self.setup_data()  # under `reload_dataloaders_every_n_epochs`
         trainer.loaders.tell_samplers(self, at.epoch)
@@ -108,6 +110,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
             checkpointer.arrive(self.fetcher)
         self.epoch_loop.batch_progress.increment_by(0, is_last_batch=self.fetcher.done)
         self.epoch_loop.batch_progress.current.increment_by(at.batch)
+        return self.fetcher
 
     def _limit_of(self, epoch: int) -> float:
         """Plan the epoch. Lightning takes a loader's length once, and would cut a longer epoch short."""
@@ -134,12 +137,15 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         trainer = self.trainer
         trainer.loaders.seed_after_training()
         self.on_advance_end()  # with `on_train_epoch_end`
-        is_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         is_whole = self.fetcher and self.fetcher.done
         if is_whole and trainer.options.step_schedulers:
             trainer.options.step_schedulers(trainer, "epoch")
-        if is_whole or not (is_cut_short and self.done):
+        if is_whole or not self._is_cut_short():
             self.place = Place(self.place.epoch + 1)
+
+    def _is_cut_short(self) -> bool:
+        trainer = self.trainer
+        return (trainer.should_stop and self._can_stop_early) or 0 <= trainer.max_steps <= trainer.global_step
 
     @property
     def _loader(self) -> Loader:
@@ -162,8 +168,9 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
 class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
     trainer: "ExactTrainer"
 
-    def run(self, fetcher: Any, phase: Phase = "epoch") -> None:
+    def run(self, fetcher: Fetcher, phase: Phase = "epoch") -> None:
         trainer, checkpointer = self.trainer, self.trainer.checkpointer
+        self._fetches = takes_iterator(trainer.lightning_module.training_step)
         if phase in ("validation", "validated"):  # the checkpoint is from between a batch and what follows it
             self._after_batch(validates=phase == "validation")
         if checkpointer and fetcher.loader.reads_the_model and not fetcher.fetched:
@@ -188,11 +195,10 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
     def _step(self, fetcher: Fetcher) -> bool:
         """Train on the next batch. Returns False if `on_train_batch_start` has asked to end the epoch."""
         trainer, loader, progress = self.trainer, fetcher.loader, self.batch_progress
-        fetches = takes_iterator(trainer.lightning_module.training_step)
-        if not fetches:
+        if not (fetches := self._fetches):
             next(fetcher)
         batch, index = fetcher.latest if fetches else (trainer.strategy.transfer(loader), fetcher.fetched - 1)
-        if not fetcher.done:  # a stream may be longer than it has said
+        if fetcher.length is None:  # a stream may be longer than it has said
             trainer.fit_loop.max_batches = max(trainer.fit_loop.max_batches, fetcher.fetched + 1)
         progress.is_last_batch = fetcher.done
         progress.increment_ready()
@@ -238,7 +244,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
 
     def _should_validate(self, fetcher: Fetcher) -> bool:
         trainer = self.trainer
-        if fetcher.done and takes_iterator(trainer.lightning_module.training_step):
+        if fetcher.done and self._fetches:
             return self._should_check_val_epoch()
         is_due = self._should_check_val_fx(fetcher)
         return is_due if trainer._val_check_time_interval is None else trainer.ranks.broadcast(is_due)

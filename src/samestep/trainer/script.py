@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import pytorch_lightning as pl
 
@@ -98,12 +98,7 @@ class Trainer(ExactTrainer):
             return
         (arguments, attributes, callbacks), options = self._as_built, self.options
         is_changed = any(vars(self).get(name) is not value for name, value in attributes.items())
-        if (
-            is_changed
-            or callbacks != self.callbacks
-            or self.state.fn
-            or package_of(self) != package_of(model)
-        ):
+        if is_changed or callbacks != self.callbacks or self.state.fn:
             raise UserError(
                 f"The model is from {package_of(model)}. Import only that, before samestep.Trainer."
             )
@@ -111,22 +106,20 @@ class Trainer(ExactTrainer):
         Trainer.__init__(self, **arguments)
         self.options = options
 
-    if not TYPE_CHECKING:
+    @wraps(pl.Trainer.validate)
+    def validate(self, model: pl.LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._suit(model)
+        return super().validate(model, *args, **kwargs)
 
-        @wraps(pl.Trainer.validate)
-        def validate(self, model=None, *args, **kwargs):
-            self._suit(model)
-            return super().validate(model, *args, **kwargs)
+    @wraps(pl.Trainer.test)
+    def test(self, model: pl.LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._suit(model)
+        return super().test(model, *args, **kwargs)
 
-        @wraps(pl.Trainer.test)
-        def test(self, model=None, *args, **kwargs):
-            self._suit(model)
-            return super().test(model, *args, **kwargs)
-
-        @wraps(pl.Trainer.predict)
-        def predict(self, model=None, *args, **kwargs):
-            self._suit(model)
-            return super().predict(model, *args, **kwargs)
+    @wraps(pl.Trainer.predict)
+    def predict(self, model: pl.LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._suit(model)
+        return super().predict(model, *args, **kwargs)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -56,8 +56,8 @@ def test_a_set_of_the_same_people_is_scored_only_when_asked_for(three_sets, trai
 @pytest.mark.parametrize(
     ("sampler", "devices"),
     [
-        ("random", 3),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("random", 2), ("random", 4)]),
+        ("random", 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("random", 3), ("random", 4)]),
         *(pytest.param("identity", devices, marks=pytest.mark.slow) for devices in (2, 3, 4)),
     ],
 )

@@ -1,1 +1,1 @@
-"""All use of Lightning's and torch's private parts. `tests/trainer/test_internals.py` fails when they change."""
+"""The private parts of Lightning that the state needs. `tests/trainer/test_internals.py` fails when they change."""
