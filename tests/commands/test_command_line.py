@@ -94,7 +94,7 @@ def test_a_profiler_sees_the_training_steps(tmp_path):
     calls = {
         name: counts[0] for (_, _, name), counts in pstats.Stats(str(tmp_path / "profile")).stats.items()
     }
-    assert calls["_before_training"] == 10
+    assert calls["save_if_due"] == 10
 
 
 @pytest.mark.slow
