@@ -246,3 +246,14 @@ def test_a_subclass_whose_fit_is_ours(tmp_path):
         Trainer(**lib.QUIET, callbacks=[lib.StopAfter(5)]).fit(lib.new(lib.Base))
     (trainer := Trainer(**lib.QUIET)).fit(model := lib.new(lib.Base), ckpt_path=None)
     assert lib.outcome(model) == lib.fit_stock(lib.Base) and type(trainer) is Trainer
+
+
+def test_an_error_in_a_loaders_hook_leaves_torch_as_it_was():
+    class Failing(lib.Iterable):
+        def train_dataloader(self):
+            raise KeyError("no data")
+
+    before = dict(vars(torch.utils.data.DataLoader))
+    with pytest.raises(KeyError, match="no data"):
+        lib.fit(Failing)
+    assert dict(vars(torch.utils.data.DataLoader)) == before

@@ -37,6 +37,7 @@ _EpochLoop = lightnings._TrainingEpochLoop if TYPE_CHECKING else object
 class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
     trainer: "ExactTrainer"
     epoch_loop: "EpochLoop"
+    max_batches: float
     place = Place()  # how far training has come. The loader's workers have read further
     fetcher: Fetcher | None = None  # of the latest epoch
     _planned: float = 0  # its batches. A hook may change Lightning's `max_batches`
@@ -110,7 +111,13 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
             checkpointer.arrive(self.fetcher)
         self.epoch_loop.batch_progress.increment_by(0, is_last_batch=self.fetcher.done)
         self.epoch_loop.batch_progress.current.increment_by(at.batch)
+        self.allow_another_batch(self.fetcher)
         return self.fetcher
+
+    def allow_another_batch(self, fetcher: Fetcher) -> None:
+        """A stream may be longer than it has said, and Lightning ends an epoch at `max_batches`."""
+        if fetcher.length is None:
+            self.max_batches = max(self.max_batches, fetcher.fetched + 1)
 
     def _limit_of(self, epoch: int) -> float:
         """Plan the epoch. Lightning takes a loader's length once, and would cut a longer epoch short."""
@@ -198,8 +205,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
         if not (fetches := self._fetches):
             next(fetcher)
         batch, index = fetcher.latest if fetches else (trainer.strategy.transfer(loader), fetcher.fetched - 1)
-        if fetcher.length is None:  # a stream may be longer than it has said
-            trainer.fit_loop.max_batches = max(trainer.fit_loop.max_batches, fetcher.fetched + 1)
+        trainer.fit_loop.allow_another_batch(fetcher)
         progress.is_last_batch = fetcher.done
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(batch)

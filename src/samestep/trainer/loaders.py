@@ -30,7 +30,7 @@ from samestep.strategy.strategy import require_a_device_each
 from samestep.system import heartbeat
 from samestep.system.devices import world
 from samestep.system.devices.seeding import reseed
-from samestep.system.hooks import mixed, replaced
+from samestep.system.hooks import mixed, wrapped
 from samestep.system.lightnings import is_a, package_of
 from samestep.trainer import internals
 
@@ -59,11 +59,17 @@ class Loaders:
         def make() -> None:
             given.append(self._make(kind, hook))
 
-        def lengths() -> Nested:
+        def lengths(request: Callable[[object], Nested], source: object) -> Nested:
+            if source is not loop._data_source:  # the hook runs another Trainer
+                return request(source)
             checkpointer.fit_state.making_loaders(kind, make) if checkpointer else make()
             return mapped(getattr(self, kind), lambda _, loader: _Length(loader))
 
-        with replaced(loop._data_source, "dataloader", lengths):
+        # Lightning's own request patches `DataLoader` for the hook, and leaves it so after an error.
+        module = {"train": "fit_loop", "predict": "prediction_loop"}.get(kind, "evaluation_loop")
+        with wrapped(
+            import_module(f"{package_of(self.trainer)}.loops.{module}"), "_request_dataloader", lengths
+        ):
             lightnings()
         if given:
             loop._combined_loader, loop._data_fetcher = (
