@@ -180,7 +180,7 @@ class Training:
         folder = run.folder.path if run.ranks.rank == 0 else None
         history = History(folder, settings.run.trace, run.trackers, settings.trainer.log_every_n_steps)
         checkpointer = Checkpointer(run.store, history, start, partial(_record_progress, run))
-        checkpointer.saves_at_once = is_parents
+        checkpointer.saves_at_once = checkpointer.is_fork = is_parents
         return checkpointer
 
     def _initialize(self) -> None:
@@ -249,6 +249,7 @@ def _record_progress(run: Run, state: TrainingState, trainer: pl.Trainer) -> Non
         best=_described(run, state.best),
         samples_per_second=state.samples / state.seconds if state.seconds else None,
         replaced=state.replaced,
+        resumes=state.resumes,
         virtual_devices=state.devices.count,
         device_changes=state.devices.changes,
         **{"kept_best": state.kept_best} if state.kept_best else {},

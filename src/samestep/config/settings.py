@@ -117,7 +117,7 @@ class ResumeSettings:
     skip_steps: StepRanges | None = setting(identity="if changed", default=None)
     """The first and the last of the steps whose batches are passed over, such as those of a loss spike."""
     accept_changes: bool = setting(identity="never", default=False)
-    """Whether an unfinished run goes on although its data or an input file has changed. `result.json` records it."""
+    """Whether an unfinished run goes on with other data, or after its check has failed. `result.json` records it."""
     every_n_steps: Count | None = setting(identity="never")
     """Also save after every so many optimiser steps."""
     every_n_seconds: Positive | None = setting(identity="never")

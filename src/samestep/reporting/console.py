@@ -81,6 +81,18 @@ def by_split(metrics: dict[str, float]) -> tuple[list[str], list[list[str | floa
     return ["metric", *splits], rows
 
 
+def why_inexact(result: dict[str, Any]) -> str:
+    """Why a run may not have the bits of one that was never stopped, or nothing."""
+    for resume in result.get("resumes", []):
+        if resume["differs"]:
+            return f"its resume at step {resume['step']} differed in {resume['differs']}"
+        if resume["accepted"]:
+            return f"it went on unchecked at step {resume['step']}, with changes in {', '.join(resume['changed'])}"
+    for change in result.get("accepted_changes", []):
+        return f"it went on at step {change['step']} with changes in {', '.join(change['changed'])}"
+    return ""
+
+
 def headline(result: dict[str, Any]) -> str:
     if "checkpoint" in result:
         return f"Scores of {result['checkpoint']}"
@@ -104,4 +116,6 @@ def show(result: dict[str, Any]) -> None:
         print(_Handler.label + headline(result))
     if result.get("replaced"):
         print(f"{len(result['replaced'])} bad training samples were replaced; result.json lists them.")
+    if reason := why_inexact(result):
+        print(f"This run is inexact: {reason}.")
     print(f"Run folder: {result['folder']}", flush=True)

@@ -66,6 +66,7 @@ def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
     swept = [key for key in keys if len({own.get(key) for own in settings}) > 1]
     rows = [
         {"job": each["job"], **{key: own.get(key) for key in swept}, "status": _status(each)}
+        | {"inexact": console.why_inexact(each) or None}
         | {key: each.get(key) for key in ("world_size", "step", "samples_per_second")}
         | each.get("metrics", {})
         | {"weights_sha256": each.get("weights_sha256")}
@@ -76,10 +77,10 @@ def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
     best_by = {each["metric"] for each in records}
     main = [name for name in metrics if name.partition("/")[2] in best_by] or metrics[:2]
     front = ["job", *swept, "status", "world_size", "step", "samples_per_second"]
-    write_csv(
-        into / "summary.csv", [*front, *metrics, "weights_sha256", "overrides", "folder", "error"], rows
-    )
-    cells = ([*(row.get(key) for key in front + main), (row["weights_sha256"] or "")[:8]] for row in rows)
+    back = ["weights_sha256", "overrides", "folder", "error", "inexact"]
+    write_csv(into / "summary.csv", [*front, *metrics, *back], rows)
+    marked = [row | {"status": f"{row['status']}, inexact"} if row["inexact"] else row for row in rows]
+    cells = ([*(row.get(key) for key in front + main), (row["weights_sha256"] or "")[:8]] for row in marked)
     console.table(f"Sweep {urls.shown(folder)}", [*front, *main, "weights"], cells)
 
     # With both, a fold counts once, with its mean over the seeds.

@@ -47,10 +47,19 @@ def warn_of_changes(earlier: dict[str, str], now: dict[str, str]) -> None:
         )
 
 
+def processor_model() -> str:
+    """Some kernels also go by the sizes of its caches."""
+    return _of_the_processor("model name") or platform.machine()
+
+
 def _processor() -> str:
     """Kernels are chosen by the vendor and by the vector instructions."""
-    vendor = platform.machine()
-    with suppress(OSError):
-        if found := re.search(r"vendor_id\s*: (\w+)", Path("/proc/cpuinfo").read_text()):
-            vendor = found[1]
+    vendor = _of_the_processor("vendor_id") or platform.machine()
     return f"CPU ({vendor}, {torch.backends.cpu.get_cpu_capability()})"
+
+
+def _of_the_processor(entry: str) -> str:
+    with suppress(OSError):
+        if found := re.search(rf"{entry}\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1].strip()
+    return ""

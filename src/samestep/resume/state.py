@@ -27,6 +27,8 @@ class TrainingState:
     """What was trained: a run's `Description`, or under `samestep.fit` the model's hyperparameters."""
     seed: int | None = None
     """A script's, from `seed_everything`."""
+    given: dict[str, Any] = field(default_factory=dict)
+    """What else a script has chosen, and a resume would override: torch's seed, and the optimisers' options."""
     resumable: bool = False
     """Whether a fit can continue from `position`. Other checkpoints hold only a model."""
     position: Position | None = None
@@ -66,6 +68,12 @@ class TrainingState:
     """What metrics.csv is still to get. A row is written only once its validation is done."""
     machine: dict[str, str] = field(default_factory=dict)
     """The hardware and libraries of the latest start, to notice others."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A checksum of each of the user's classes and functions, to notice an edit."""
+    rounding: dict[str, str] = field(default_factory=dict)
+    """`machine`, and all else whose change may change the bits through no fault. See `trainer/conditions.py`."""
+    resumes: list[dict[str, Any]] = field(default_factory=list)
+    """Those that have led here, with what was checked, changed and accepted. `result.json` shows them."""
     cursors: Any = None
     """Where the streams stand, if there are any: `Step.cursors` of the last batch trained on."""
     samples: int = 0

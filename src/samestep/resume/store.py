@@ -170,6 +170,11 @@ class Store:
         elif self.uploads and highest == Activity.IDLE:
             self.uploads.start_if_owed(self.ranks)
 
+    def offer_upload(self) -> None:
+        """Another file in the folder has changed. A save that is under way will take it along."""
+        if self.uploads and not self._pending:
+            self.uploads.offer(self.ranks)
+
     def finish(self) -> None:
         """Wait for the saves that are under way, and raise if one has failed."""
         if self._pending:

@@ -44,6 +44,13 @@ class Uploads:
         name = ranks.broadcast(uuid.uuid4().hex)
         ranks.on_all(lambda: self._sender.start(name, self._helpers) if self._sender else None)
 
+    def starts_by(self, ranks: Ranks, deadline: float) -> bool:
+        """Wait until the latest checkpoint is on its way. Returns whether it is."""
+        while self._is_owed and not any(ranks.all_gather(time.monotonic() > deadline)):
+            self.offer(ranks)
+            time.sleep(0.02)
+        return not self._is_owed
+
     def flush(self, ranks: Ranks, patience: float) -> None:
         """Wait until the other nodes' shards are in the bucket. Rank zero can send the rest alone."""
         if self._helpers:

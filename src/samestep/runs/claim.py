@@ -13,7 +13,7 @@ from samestep.config.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
 from samestep.remote.storage import fetch, upload
-from samestep.resume import migrations, shards, store
+from samestep.resume import migrations, record, shards, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, Checkpoint, TrainingState
 from samestep.runs import finding, provenance
@@ -129,6 +129,8 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
             f"{run.path} had reached step {step}, but its checkpoints are gone. Restore them, "
             "or start anew with resume=never."
         )
+    if run.start and run.about["code"] != identity.code and _is_only_initialised(job, run, run.start):
+        run.start = None
     if not run.start:
         return {}
     # A fork has a copy of its parent's checkpoint.
@@ -137,7 +139,7 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
     was_asked_for = result.get("status") == "failed" and _ASKS_TO_MEND.search(result.get("error") or "")
     unasked = inputs_changed if was_asked_for else changed
     _require_unchanged(job, unasked, shown(run.path), "start anew with resume=never")
-    if words := identity.changes(run.about):
+    if words := identity.changes(run.about | {"code": identity.code}):  # the resume's check judges the code
         log.warning("The %s changed since %s was started. Continuing all the same.", words, run.path)
 
     # What was no input at the start is none now: the run may have written it. One that is gone still counts.
@@ -150,6 +152,13 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
         accepted = {"step": result.get("step"), "changed": changed}
         kept["accepted_changes"] = [*run.about.get("accepted_changes", []), accepted]
     return kept
+
+
+def _is_only_initialised(job: Job, run: RunFolder, start: Path) -> bool:
+    """Then nothing is lost if edited code starts anew, as it will after a crash in the first epoch."""
+    at, is_own = TrainingState.of(read_outline(start)).position, not run.about.get("origin")
+    is_own = is_own and "parent" not in run.about and job.settings.resume.policy != "must"
+    return is_own and at is not None and at.batches_in_all == 0
 
 
 def _require_unchanged(job: Job, changed: list[str], trained: str, way_out: str) -> None:
@@ -208,6 +217,9 @@ def _copy_in(origin: Path, run: RunFolder) -> Path:
     history = [
         (parent.path / name, run.path / name) for name in ("metrics.csv", "trace.jsonl") if is_in_its_run
     ]
+    if is_in_its_run and "parent" not in run.about:
+        fetch(origin.with_name(record.NAME))
+        history.append((origin.with_name(record.NAME), own.folder / record.NAME))
     own.folder.mkdir(exist_ok=True)
     for old, new in [*history, (best, own.best), (origin, own.last)]:
         if old and old.exists():

@@ -125,10 +125,9 @@ def _named(folders: list[str], must_exist: bool) -> dict[str, Entry]:
 
 def _values(name: str, entry: Entry) -> Row:
     date = entry.started and f"{entry.started.astimezone():%Y-%m-%d %H:%M}"
+    status = f"{entry.status}, inexact" if console.why_inexact(entry.result) else entry.status
     return (
-        entry.settings
-        | entry.scores
-        | {"run": name, "date": date, "status": entry.status, "steps": entry.progress}
+        entry.settings | entry.scores | {"run": name, "date": date, "status": status, "steps": entry.progress}
     )
 
 

@@ -76,18 +76,21 @@ def require_to_hold(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once it is whole and on disk. One writer at a time."""
+def atomic_write(path: Path, *, keep_old_as: Path | None = None, synced: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once it is whole and, if `synced`, on disk. One writer at a time."""
     with _partial_for(path) as partial:
         with partial.open("w+b") as file:
             require_to_hold(path)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if synced:
+                os.fsync(file.fileno())
         require_to_hold(path)
         if keep_old_as and path.exists():
             link(path, keep_old_as, otherwise=move)  # the fence can stop a link, however late it is raised
         partial.replace(path)
+    if not synced:
+        return
     with suppress(OSError):  # some network file systems cannot sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:

@@ -1,6 +1,7 @@
 """The signal protocol: how a request to stop becomes a checkpoint. Every signal handler is in this module.
 
-A handler can run between any two lines, even within an optimiser step. So it never saves and never raises.
+A handler can run between any two lines, even within an optimiser step. So it never saves, and raises only
+once all is saved (`raising_at`).
 
 1. At start-up there is nothing to save, and a stop signal ends the process: `exit_at_once`, `die_at_once`.
 2. From `Run.begin` on, it is only noted: `deferred`. Before each batch the ranks exchange what `requested`
@@ -35,6 +36,7 @@ if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohu
     STOP_SIGNALS.append(signal.SIGHUP)
 
 _received: list[int] = []
+_first_came = math.inf  # by `time.monotonic`
 _earlier_wakeups: list[int] = []
 _before_exit: list[Callable[[], None]] = []
 
@@ -56,8 +58,11 @@ def before_exit(function: Callable[[], None]) -> Iterator[None]:
 
 
 def _note(number: int, frame: object) -> None:
+    global _first_came
     if number == signal.SIGINT and number in _received:
         _exit(number)
+    if not _received:
+        _first_came = time.monotonic()
     _received.append(number)
 
 
@@ -157,6 +162,30 @@ def requested(deadline: float = math.inf) -> int:
     if _received:
         return _received[0]
     return int(signal.SIGTERM) if time.monotonic() >= deadline else 0
+
+
+def requested_since(deadline: float = math.inf) -> float:
+    """When that signal came, or else the `deadline`."""
+    return min(_first_came, deadline) if _received else deadline
+
+
+@contextmanager
+def raising_at(deadline: float, error: BaseException) -> Iterator[None]:
+    """Break the block off at the `deadline`, wherever it is. Only the main thread can."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def break_off(number: int, frame: object) -> None:
+        raise error
+
+    earlier = signal.signal(signal.SIGALRM, break_off)
+    signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
 
 
 def raise_if_requested() -> None:

@@ -4,7 +4,7 @@ import copy
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,14 +15,17 @@ from samestep.errors import Displaced, UserError
 from samestep.reporting.history import History
 from samestep.resume import cursors, machine
 from samestep.resume.background import Background
-from samestep.resume.position import Phase
+from samestep.resume.position import Phase, Position
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.resume.store import Store
+from samestep.resume.values import copied
 from samestep.state.fit_state import FitState
 from samestep.state.internals import logs, loops
 from samestep.state.snapshot import Snapshot
 from samestep.system import heartbeat, signals
 from samestep.system.watchdog import STOP_TIMEOUT
+from samestep.trainer.check import STEPS, Check
+from samestep.trainer.conditions import Conditions
 from samestep.trainer.fetcher import Fetcher
 from samestep.trainer.records import Records
 from samestep.trainer.restart import Restart
@@ -46,6 +49,10 @@ class Policy:
     background: Background = "auto"
     keep_every_n_steps: int | None = None
     keep_best: int = 1
+    checks: bool = True  # whether steps go on record, and a resume is checked by them
+    accept_changes: bool = False
+    accept_key: str = "resume.accept_changes=true"  # how the user sets that
+    how_anew: str = "with resume=never"
 
     @property
     def upload_patience(self) -> float:
@@ -65,6 +72,7 @@ class Checkpointer:
     ) -> None:
         self.store, self.history, self.start, self.on_save = store, history, start, on_save
         self.saves_at_once = False  # for a fork, whose `start` describes another run
+        self.is_fork = False
         self.restart: Restart | None = None  # until the fit is at the position of `start`
         self._before_validation: Snapshot | None = None
         self._kept_step, self._has_warned = 0, False
@@ -76,6 +84,7 @@ class Checkpointer:
         self.policy: Policy = trainer.options.policy
         self.state: TrainingState = trainer.options.state
         self.records = Records(trainer, self.history, self.state)
+        self.check, self._stopping = Check(trainer, self.store), trainer.options.stopping
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -87,7 +96,8 @@ class Checkpointer:
         at = self.state.position
         self.history.open(at.epoch if at else 0, at.batch if at else 0, self.state.history)
         try:
-            yield
+            with ExitStack() as self._after_stop:
+                yield
             if self.state.position is None:  # its limits allowed no step
                 self.save("epoch", final=True)
             self.history.close()
@@ -96,17 +106,20 @@ class Checkpointer:
             self.store.finish_alone()
             with suppress(OSError, Displaced):  # a full disk must not hide the error that it caused
                 self.history.close()
+                self.check.write_the_rest()
 
     def restore(self) -> None:
         """After `on_train_start`."""
         trainer = self.trainer
         self.fit_state.after_train_start()
+        now = machine.described(trainer.strategy.root_device, trainer.precision, self.ranks)
+        conditions = Conditions(trainer, now)
         if self.restart:
             self.restart.after_train_start()
-        now = machine.described(trainer.strategy.root_device, trainer.precision, self.ranks)
         if trainer.is_global_zero:
             machine.warn_of_changes(self.state.machine, now)
         self.state.machine, self._next_save = now, signals.deadline_in(self.policy.every_n_seconds)
+        self.check.begin(conditions, is_resume=bool(self.restart) and not self.is_fork)
 
     def after_epoch_start(self) -> None:
         if self.restart and self.restart.is_within_epoch:
@@ -125,6 +138,7 @@ class Checkpointer:
         self.start = self.restart = None  # free its memory
 
     def save_the_end(self) -> None:
+        self.check.end()
         if not self.start:
             phase: Phase = "batch" if self.trainer.fit_loop.place.batch else "epoch"
             self._keep_if_due(phase)
@@ -162,6 +176,8 @@ class Checkpointer:
         return self.has_stepped() or loops.skips_backward(self.trainer)
 
     def save_if_due(self, checksum: int, by_the_clock: bool) -> None:
+        if self._stopping.has_stopped:
+            return
         if self.saves_at_once:
             self.saves_at_once, self.state.position = False, None
             self.save("batch", checksum, final=True)
@@ -170,16 +186,26 @@ class Checkpointer:
         self._keep_if_due("batch", checksum)
         every, saved_step = self.policy.every_n_steps, self.state.position.step if self.state.position else 0
         by_steps = every and self.trainer.global_step // every > saved_step // every
-        if by_the_clock or by_steps or self.trainer.fit_loop.place.batch == 0:
+        is_due = by_the_clock or by_steps or self.trainer.fit_loop.place.batch == 0
+        if is_due and not self.check.expected:
             self.save("batch", checksum, background=self.policy.background)
+        elif is_due and self._position("batch") != self.state.position:
+            self._next_save = 0  # as soon as the resume is checked
 
     def save_to_stop(self, checksum: int | None = None) -> None:
         """The sanity check has nothing new to save. Where `save` may not, the epoch's first checkpoint stands."""
+        self.check.release()
         if self._before_validation:
             self.save("validation")
         elif self.trainer.training:
             self.save("batch", checksum)
         self.store.flush(self.policy.upload_patience)
+
+    def go_on_within(self, block: AbstractContextManager[None]) -> None:
+        """After `save_to_stop`: the rest of the fit only adds to the record."""
+        self.history.close()
+        self.check.notes_state = self.check.to_record == STEPS
+        self._after_stop.enter_context(block)
 
     # Around a validation.
 
@@ -195,7 +221,7 @@ class Checkpointer:
             self.records.start_clock()
 
     def save_if_best(self) -> None:
-        if not (best := self.state.best) or not self._before_validation:
+        if not (best := self.state.best) or not self._before_validation or self._stopping.has_stopped:
             return
         metrics, step, earlier = self.trainer.callback_metrics, self.trainer.global_step, self.state.kept_best
         is_best, most = best.improves(metrics, step), self.policy.keep_best
@@ -208,10 +234,8 @@ class Checkpointer:
         snapshot.take_modes(self._before_validation)
         with heartbeat.saving():
             checkpoint, steps = self._completed(snapshot), [entry["step"] for entry in self.state.kept_best]
-            if is_kept:
-                self.store.keep_among_best(checkpoint, steps, is_best, self.policy.background)
-            else:
-                self.store.save_best(checkpoint, self.policy.background)
+            among_best = partial(self.store.keep_among_best, steps=steps, is_best=is_best)
+            self._once_checked(among_best if is_kept else self.store.save_best, checkpoint)
 
     # Saving.
 
@@ -219,6 +243,8 @@ class Checkpointer:
         self, phase: Phase, checksum: int | None = None, final: bool = False, background: Background = False
     ) -> None:
         """Write `last.ckpt`, unless it is from this position already. `phase` is what comes next."""
+        if self._stopping.has_stopped:
+            return
         if not (final or self.trainer.fit_loop.place.batch == 0 or self._may_save_within_epoch()):
             self._next_save = signals.deadline_in(self.policy.every_n_seconds)
             return
@@ -227,7 +253,10 @@ class Checkpointer:
             if snapshot.state.position != self.state.position:
                 # Without its tensors, which must not outlive the step.
                 then = partial(self.on_save, replace(snapshot.state, weights={}, by_rank={}), self.trainer)
-                self.store.save(self._completed(snapshot), background, then)
+                checkpoint = self._completed(snapshot)
+                assert snapshot.state.position
+                self.check.before_save(snapshot.state.position.batches_in_all)
+                self.store.save(checkpoint, background, then)
                 self.state.position = snapshot.state.position
             if not background:
                 self.store.finish()
@@ -252,9 +281,20 @@ class Checkpointer:
         step, every = self.trainer.global_step, self.policy.keep_every_n_steps
         if every and step % every == 0 and step != self._kept_step:
             with heartbeat.saving():
-                self.store.keep_step(self._completed(self._snapshot(phase, checksum)), self.policy.background)
+                self._once_checked(self.store.keep_step, self._completed(self._snapshot(phase, checksum)))
             self._kept_step = step
             self.records.start_clock()
+
+    def _once_checked(self, save: Callable[..., None], checkpoint: Checkpoint) -> None:
+        """A resume that is refused must have overwritten nothing. So until then, a copy waits in memory."""
+        if self.check.expected:
+            self.check.held.append(partial(save, copied(checkpoint), background=False))
+        else:
+            save(checkpoint, background=self.policy.background)
+
+    def _position(self, phase: Phase) -> Position:
+        place = self.trainer.fit_loop.place
+        return loops.position(self.trainer, place.epoch, place.batch, phase)
 
     def _epoch_length(self) -> int | None:
         fit_loop = self.trainer.fit_loop
@@ -265,7 +305,7 @@ class Checkpointer:
         state = replace(
             self.state,
             resumable=True,
-            position=loops.position(trainer, place.epoch, place.batch, phase),
+            position=self._position(phase),
             batches=self._epoch_length(),
             checksum=checksum,
             cursors=cursors.encoded(place.cursors),
@@ -274,6 +314,7 @@ class Checkpointer:
             best=copy.copy(self.state.best),
             devices=copy.deepcopy(self.state.devices),
             replaced=list(self.state.replaced),
+            resumes=copy.deepcopy(self.state.resumes),
             logged=[logs.logged(trainer)],
             world_size=self.ranks.world_size,
         )

@@ -33,6 +33,7 @@ class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
 
     def run(self) -> list[dict[str, Any]]:
         trainer, checkpointer = self.trainer, self.trainer.checkpointer
+        stopping = trainer.options.stopping
         with trainer.without_gradients(self.inference_mode):
             self.setup_data()
             if self.skip:
@@ -42,10 +43,9 @@ class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
             for number, (loader, limit) in enumerate(zip(loaders, self.max_batches, strict=True)):
                 with Fetcher(loader, Place(), limit, number) as fetcher, suppress(StopIteration):
                     while step := fetcher.peek(trainer.profiler, f"[_EvaluationLoop].{self._kind}"):
-                        if ending := trainer.options.stopping.agree(trainer, loader, step).ending:
-                            if checkpointer:  # this validation is abandoned, and done again on resume
-                                checkpointer.save_to_stop()
-                            raise ending
+                        agreed = stopping.agree(trainer, loader, step, batches_left=limit - step.batch)
+                        if agreed.ending:  # this validation is abandoned, and done again on resume
+                            stopping.end(trainer, agreed)
                         self._step(fetcher, number if len(loaders) > 1 else None)
                 self._store_dataloader_outputs()
             # A resumed fit's sanity check does not know the best score yet. A hook might overwrite its best model.

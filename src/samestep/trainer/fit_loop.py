@@ -4,6 +4,8 @@ Lightning's own restart guesses from its counters what has been done, and so dro
 loop begins every fit as a new one, and is then told its `Position`: Lightning's counters, and the phase that comes
 next. That is an "epoch", a "batch", a "validation", or what follows one ("validated"). A `Place` is the part of it that
 a loader needs. A validation agrees before each of its batches too, in `evaluation_loop.py`.
+
+The two steps after each checkpoint go on record, and a resume compares its own with them (`check.py`).
 """
 
 import math
@@ -55,6 +57,8 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
                 self.epoch_loop.run(fetcher, at.phase)
             self._end_epoch()
             at = loops.position(trainer, self.place.epoch, 0, "epoch")
+        if stop := trainer.options.stopping.has_stopped:  # no step was left to record
+            raise stop
         if checkpointer:  # before `on_train_end`, where averaged weights replace the training ones
             checkpointer.save_the_end()
         heartbeat.own.deadline = math.inf
@@ -189,9 +193,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
                 # The batch before is done, and this one has not begun. Every stop and periodic save happens here.
                 agreed = trainer.options.stopping.agree(trainer, fetcher.loader, step)
                 if agreed.ending:
-                    if checkpointer:
-                        checkpointer.save_to_stop(agreed.checksum)
-                    raise agreed.ending
+                    trainer.options.stopping.end(trainer, agreed)
                 if checkpointer:
                     checkpointer.save_if_due(agreed.checksum, by_the_clock=bool(agreed.save))
                     checkpointer.records.before_batch(step, agreed.samples)
@@ -202,8 +204,11 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
     def _step(self, fetcher: Fetcher) -> bool:
         """Train on the next batch. Returns False if `on_train_batch_start` has asked to end the epoch."""
         trainer, loader, progress = self.trainer, fetcher.loader, self.batch_progress
+        check = trainer.checkpointer and trainer.checkpointer.check
         if not (fetches := self._fetches):
             next(fetcher)
+        if check:
+            check.before_batch(None if fetches else loader)
         batch, index = fetcher.latest if fetches else (trainer.strategy.transfer(loader), fetcher.fetched - 1)
         trainer.fit_loop.allow_another_batch(fetcher)
         progress.is_last_batch = fetcher.done
@@ -221,6 +226,9 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
             else:
                 progress.is_last_batch = True
         progress.increment_processed()
+        if check:
+            check.after_batch(outputs, ends_step=not self._should_accumulate())
+            trainer.options.stopping.end_if_recorded(check)
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         if self._num_ready_batches_reached():
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)

@@ -27,12 +27,15 @@ from samestep.system.devices.ranks import set_threads
 from samestep.system.lightnings import is_a
 from samestep.system.types import Index, Seconds, VirtualCount, checked
 from samestep.system.watchdog import STALL_TIMEOUT, STOP_TIMEOUT, Watchdog
-from samestep.trainer import internals, refusals
+from samestep.trainer import given, internals, refusals
 from samestep.trainer.checkpointer import Checkpointer, Policy
 from samestep.trainer.stopping import Stopping
 from samestep.trainer.trainer import ExactTrainer, Options, is_a_search
 
 log = logging.getLogger(__name__)
+
+# A change of these counts as an edit of the script's code.
+_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision")
 
 
 @dataclass
@@ -55,7 +58,8 @@ class ScriptOptions(Options):
         stall_timeout: float | None = STALL_TIMEOUT,
         background: Background = "auto",
         deterministic: bool = True,
-        way_out: str = "",
+        accept_changes: bool = False,
+        caller: str = "",
     ) -> Self:
         with refusals.shown_plainly():
             urls.check("folder", folder)
@@ -65,10 +69,13 @@ class ScriptOptions(Options):
                 every_n_seconds=every_n_seconds or None,
                 stop_timeout=checked("stop_timeout", Seconds | None, stop_timeout),
                 background=checked("background", Background, background),
+                accept_changes=checked("accept_changes", bool, accept_changes),
+                accept_key=f"{caller}(..., accept_changes=True)",
+                how_anew="in another folder",
             )
             return cls(
                 checked("deterministic", bool, deterministic),
-                way_out,
+                f"{caller}(..., deterministic=False)",
                 say=rank_zero_info,
                 policy=policy,
                 folder=None if folder is None else os.fspath(folder),
@@ -86,7 +93,7 @@ class ScriptOptions(Options):
         if self.is_fitting or is_a_search(trainer):
             yield
             return
-        self.state, self.is_fitting = TrainingState(), True
+        self.state, self._seed, self.is_fitting = TrainingState(), given.seed(), True
         try:
             with refusals.shown_plainly(), terminal.forgiving(), ExitStack() as self._held:
                 self._prepare(trainer)
@@ -171,11 +178,33 @@ class ScriptOptions(Options):
                 raise UserError(
                     f"{path} has other hyperparameters ({'; '.join(changed)}). Use another folder."
                 )
-            if trainer.ranks.rank == 0:
+            if own and saved.position and not saved.position.batches_in_all:
+                start = None  # nothing was trained, and the script may have been mended since
+            elif trainer.ranks.rank == 0:
                 log.warning("Resuming from %s at step %d.", urls.shown(path), start["global_step"])
         else:
             migrations.refuse_false(self.asked)
         self.checkpointer = Checkpointer(checkpoints, History(), start)
+        self.checkpointer.is_fork = not own
+
+    def after_setup(self, trainer: ExactTrainer) -> None:
+        self.settings = {f"Trainer({name})": str(getattr(trainer, name)) for name in _SETTINGS}
+        seed, options = trainer.ranks.broadcast((self._seed, given.optimizer_options(trainer)))
+        self.state.given = seed | options
+        assert self.checkpointer
+        if not self.checkpointer.start or self.checkpointer.is_fork:
+            return
+        saved = TrainingState.of(self.checkpointer.start)
+        changes = given.changes(saved.given, self.state.given)
+        # A script may scale its rate by the devices that it finds.
+        is_moved = saved.world_size != trainer.ranks.world_size and not given.changes(saved.given, seed)
+        if changes and not (is_moved or self.policy.accept_changes):
+            raise UserError(
+                f"The run in {self._own_folder} has other settings ({'; '.join(changes)}). Use another folder. To go "
+                f"on with the run's own, and not the script's, write {self.policy.accept_key}."
+            )
+        if changes and trainer.ranks.rank == 0:
+            log.warning(f"The run keeps its own settings, and not the script's ({'; '.join(changes)}).")
 
     def _continue(self, trainer: ExactTrainer, path: Path, start: Checkpoint) -> None:
         """Take what the fit needs before it is set up. `Restart` does the rest."""

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _KNOWN_BEFORE = (
     "run",
     "seed",
+    "given",
     "devices",
     "pads_epochs",
     "cuts_parts_again",

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
@@ -32,7 +32,7 @@ class Trainer(ExactTrainer):
 
     A script is ended `stop_timeout` seconds after a signal, and after `stall_timeout` seconds without a batch.
     `folder` may be a URL. With `background`, training goes on while a checkpoint is written; `auto` means where
-    memory allows.
+    memory allows. A resume checks itself, and only with `accept_changes` does it go on after a difference.
 
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
     >>> quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
@@ -51,6 +51,7 @@ class Trainer(ExactTrainer):
         stop_timeout: float | None = STOP_TIMEOUT,
         stall_timeout: float | None = STALL_TIMEOUT,
         background: Background = "auto",
+        accept_changes: bool = False,
         deterministic: bool | Literal["warn"] | None = True,
         **kwargs: Any,
     ) -> None:
@@ -63,7 +64,8 @@ class Trainer(ExactTrainer):
             stall_timeout,
             background,
             deterministic is None or bool(deterministic),
-            "samestep.Trainer(..., deterministic=False)",
+            accept_changes,
+            "samestep.Trainer",
         )
         self._take_package_of([each for value in kwargs.values() for each in _listed(value)])
         super().__init__(deterministic="warn" if deterministic == "warn" else None, **kwargs)
@@ -161,6 +163,7 @@ def fit(
     stall_timeout: float | None = STALL_TIMEOUT,
     background: Background = "auto",
     deterministic: bool = True,
+    accept_changes: bool = False,
     **of_fit: Any,
 ) -> None:
     """For a Trainer that you have already: it is a `samestep.Trainer` with these arguments during this one fit.
@@ -194,7 +197,8 @@ def fit(
         stall_timeout,
         background,
         deterministic,
-        "samestep.fit(..., deterministic=False)",
+        accept_changes,
+        "samestep.fit",
     )
     with _as_ours(trainer, options):
         trainer.fit(model, **arguments)
@@ -214,8 +218,8 @@ def resumable(folder: str | PathLike[str], **options: Any) -> Iterator[None]:
     >>> torch.load("checkpoints/library/fit-1/last.ckpt")["global_step"]
     3
     """
-    numbers, way_out = count(1), "samestep.resumable(..., deterministic=False)"
-    ScriptOptions.checked(folder, way_out=way_out, **options)
+    numbers, checked = count(1), partial(ScriptOptions.checked, caller="samestep.resumable", **options)
+    checked(folder=folder)
 
     def as_ours(lightnings: Any) -> Any:
         @wraps(lightnings)
@@ -223,7 +227,7 @@ def resumable(folder: str | PathLike[str], **options: Any) -> Iterator[None]:
             if isinstance(trainer, ExactTrainer) or is_a_search(trainer):  # it needs no folder of ours
                 return lightnings(trainer, *args, **kwargs)
             own = f"{fspath(folder).rstrip('/')}/fit-{next(numbers)}"
-            with _as_ours(trainer, ScriptOptions.checked(own, way_out=way_out, **options)):
+            with _as_ours(trainer, checked(folder=own)):
                 return lightnings(trainer, *args, **kwargs)
 
         return fit

@@ -2,6 +2,8 @@
 
 During a fit, a signal's handler only notes it (`system/signals.py`), and `signals.requested` returns that. Once the
 loop has saved and raised `Stopped`, the command or the script's `fit` exits with 128 + the signal's number.
+
+A stop saves first. If its time allows, it then goes on for the steps that the resume will be checked by.
 """
 
 import math
@@ -19,6 +21,8 @@ from samestep.system import heartbeat, signals
 from samestep.system.devices.ranks import Ranks
 from samestep.system.watchdog import STOP_TIMEOUT
 from samestep.trainer import bad_samples
+from samestep.trainer.after_stop import leaving_nothing
+from samestep.trainer.check import Check
 from samestep.trainer.checkpointer import Policy
 
 if TYPE_CHECKING:
@@ -42,22 +46,65 @@ class Agreement:
 
 class Stopping:
     def __init__(self) -> None:
-        self.deadline = self._since = math.inf
+        self.deadline = math.inf
+        self.has_stopped: Stopped | None = None  # once it has saved, and goes on only for the record
         self._timeout: float = STOP_TIMEOUT
+        self._until = math.inf  # for how long a stop may go on before it saves, or after that
+        self._agreed_at, self._pace = (
+            math.inf,
+            0.0,
+        )  # when the latest batch began, and what the one before took
 
     def start_clock(self, policy: Policy) -> None:
         self.deadline = heartbeat.own.deadline = signals.deadline_in(policy.max_seconds)
         self._timeout = policy.stop_timeout or STOP_TIMEOUT
 
-    def cannot_wait(self) -> bool:
+    def cannot_wait(self, seconds: float = 0) -> bool:
         """A stop waits for a batch, or for the optimiser step, while most of its time is left for the save."""
-        if signals.requested(self.deadline):
-            self._since = min(self._since, time.monotonic())
-        return time.monotonic() - self._since > self._timeout / 4
+        if signals.requested(self.deadline) and not self.has_stopped:
+            self._until = min(self._until, signals.requested_since(self.deadline) + self._timeout / 4)
+        return time.monotonic() + seconds > self._until
 
-    def agree(self, trainer: "ExactTrainer", loader: Loader, step: Step) -> Agreement:
-        """`step` has been loaded, and is about to be taken."""
+    def end(self, trainer: "ExactTrainer", agreed: Agreement) -> None:
+        """Save, and raise the agreed ending. This returns only to take the steps for the record."""
+        assert agreed.ending
+        checkpointer, began = trainer.checkpointer, time.monotonic()
+        if self.has_stopped or not checkpointer:
+            raise self.has_stopped or agreed.ending
+        checkpointer.save_to_stop(agreed.checksum if trainer.training else None)
+        check, uploads = checkpointer.check, checkpointer.store.uploads
+        if not isinstance(agreed.ending, Stopped) or agreed.urgent or check.expected or not check.to_record:
+            raise agreed.ending
+        # As for the watchdog, the save's own time does not count.
+        waited = max(0, began - signals.requested_since(self.deadline))
+        self._until, self.has_stopped = time.monotonic() - waited + self._timeout / 3, agreed.ending
+        if uploads and not uploads.starts_by(trainer.ranks, self._until):
+            raise agreed.ending
+        if any(trainer.ranks.all_gather(self.cannot_wait(self._pace))):
+            raise agreed.ending
+        self._agreed_at = time.monotonic()
+        checkpointer.go_on_within(leaving_nothing(trainer, agreed.ending, self._until + self._timeout / 12))
+
+    def end_if_recorded(self, check: Check) -> None:
+        if self.has_stopped and not check.to_record:
+            raise self.has_stopped
+
+    def agree(
+        self, trainer: "ExactTrainer", loader: Loader, step: Step, batches_left: float = 1
+    ) -> Agreement:
+        """`step` has been loaded, and is about to be taken. A validation says how many batches it has left."""
         options, checkpointer = trainer.options, trainer.checkpointer
+        self._agreed_at, self._pace = (now := time.monotonic()), max(0, now - self._agreed_at)
+        if self.has_stopped:
+            # A pass's first two batches say nothing of its pace, as they wait for its hooks and workers.
+            needed = self._pace * (batches_left if batches_left < math.inf else 1) if step.batch > 1 else 0
+            own = dict.fromkeys(("signal", "save", "diverged", "activity"), 0)
+            agreed = _of_all(
+                trainer.ranks, step, own | {"urgent": self.cannot_wait(needed) or bool(step.error)}
+            )
+            is_bad = any(sample.substitute is None for sample in agreed.bad)
+            agreed.ending = self.has_stopped if agreed.urgent or is_bad else None
+            return agreed
         own = {
             "signal": signals.requested(self.deadline),
             "urgent": self.cannot_wait() or step.error is not None,

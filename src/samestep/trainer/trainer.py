@@ -4,7 +4,7 @@ Lightning has two packages, and users have subclasses of their own. So each of o
 lists them all. Everything else, such as plugins, loggers and the launch of the ranks, stays Lightning's.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -43,6 +43,12 @@ class Options(StepOptions):
     stopping: Stopping = field(default_factory=Stopping)
     has_own_loaders: bool = True  # whether the datamodule is ours, and gives `Loader`s
     seed: int | None = None  # of the order of plain DataLoaders. By default that of `seed_everything`
+    # By these a resume tells what has changed: see `conditions.py`.
+    targets: Collection[str] = ()  # the config's classes and functions
+    settings: dict[str, str] = field(default_factory=dict)  # those of a script that count as its code
+    rounding: dict[str, object] = field(
+        default_factory=dict
+    )  # those of a command that may change the rounding
     # A federated client's fit counts from 0 in each round. These came before it.
     earlier_epochs: int = 0
     earlier_steps: int = 0
@@ -56,6 +62,9 @@ class Options(StepOptions):
 
     def start(self, trainer: "ExactTrainer", ckpt_path: str | None) -> None:
         """Once the ranks have started, and before the user's `setup`. After this, all fields have their values."""
+
+    def after_setup(self, trainer: "ExactTrainer") -> None:
+        """Of a fit that saves, once it has its optimisers."""
 
 
 class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
@@ -137,6 +146,7 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
     def after_setup(self) -> None:
         """The strategy has placed the model and made the optimisers. `on_fit_start` comes next."""
         if self.checkpointer:
+            self.options.after_setup(self)
             self.checkpointer.fit_state.before_fit_start()
 
     def _run_stage(self) -> Any:

@@ -19,12 +19,13 @@ from torch.nn.modules import module as torch_module
 from samestep.resume.structure import Structure
 from samestep.state.replay import BATCH_HOOKS, EPOCH_HOOKS
 from samestep.state.slots import by_name
+from samestep.state.suspects import all_state
 from samestep.system import dtensors
 from samestep.system.digests import digest
 from samestep.system.hooks import wrapped
 from samestep.system.lightnings import PACKAGES, acting_callbacks, around_hooks
 from samestep.system.redirection import writing_to
-from samestep.verification.suspects import all_state, unrepeatable_loading
+from samestep.verification.loading import unrepeatable_loading
 from samestep.verification.whole import FirstStep
 
 _HOOKS = [*EPOCH_HOOKS, *BATCH_HOOKS, "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"]
@@ -66,6 +67,7 @@ class Probe(Callback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.trainer, self.model, self._began = trainer, pl_module, time.monotonic()
         self.resume, cleanup = trainer.checkpointer, trainer.cleanup
+        self.resume.policy.checks = False  # a trial compares all its steps, and says more
         self.orders.folder.mkdir(parents=True, exist_ok=True)
         self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
         self._file.write(json.dumps({"kind": "start"}) + "\n")

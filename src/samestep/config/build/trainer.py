@@ -19,6 +19,7 @@ from samestep.errors import UserError
 from samestep.system.devices.ranks import Ranks
 from samestep.system.hooks import overrides
 from samestep.system.lightnings import PACKAGES, is_a, package_of
+from samestep.system.nodes import targets
 from samestep.task import Task
 from samestep.trainer.checkpointer import Policy
 from samestep.trainer.refusals import check_callbacks
@@ -28,6 +29,7 @@ from samestep.trainer.trainer import Options
 # A run has its own version of each of these.
 _OFF = ("enable_progress_bar", "enable_checkpointing", "enable_autolog_hparams", "enable_model_summary")
 _OURS = ("find_unused_parameters", "tf32", "fsdp", "activation_checkpointing")  # no arguments of the Trainer
+_WITH_CODE = ("dataset", "model", "sampler", "optimizer", "optimizers", "scheduler")
 
 
 def build_trainer(
@@ -80,7 +82,11 @@ def build_trainer(
     options.deterministic, options.seed = settings.is_deterministic, job.settings.seed
     if not options.has_own_loaders:  # plain loaders have their own way to give each device every row
         options.devices = replace(options.devices, split=True)
-    options.policy = _policy(job)
+    options.policy, options.targets = _policy(job), targets([job.cfg.get(key) for key in _WITH_CODE])
+    options.rounding = {
+        key: getattr(settings, key) for key in ("fsdp", "activation_checkpointing", "benchmark")
+    }
+    options.rounding["compile"] = job.settings.compile
     if alone:
         options.say = None
     else:
@@ -109,6 +115,7 @@ def _policy(job: Job) -> Policy:
         background=settings.resume.background,
         keep_every_n_steps=settings.resume.keep_every_n_steps,
         keep_best=settings.best.keep,
+        accept_changes=settings.resume.accept_changes,
     )
 
 
