@@ -103,12 +103,12 @@ class Jitter:
         return image + uuid.uuid4().int % 997 / 997
 
 
-class OwnGenerator:
+class Cycling:
     def __init__(self):
-        self.generator = np.random.default_rng(0)
+        self.calls = itertools.count()
 
     def __call__(self, image):
-        return image + self.generator.normal()
+        return image + next(self.calls) % 97 / 97
 
 
 class _Transformed(toy.Points):

@@ -51,14 +51,9 @@ FAULTS = {
         *("times: the same", "On two devices: differs", "global generators"),
     ),
     "a transform without a seed": (transform("Jitter"), "Run twice", "Jitter.__call__", "global generators"),
-    "a transform's generator": (
-        transform("OwnGenerator"),
-        "Stopped",
-        "OwnGenerator.__call__",
-        "global generators",
-    ),
+    "a transform's counter": (transform("Cycling"), "Stopped", "Cycling.__call__", "global generators"),
 }
-QUICK = ("a transform's generator",)
+QUICK = ("a transform's counter",)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Loading a rank's rows of one batch, and dealing with the samples that fail."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, default_collate
 
 from samestep.data.source import Source
 from samestep.data.splits import Split, hook, unwrapped
@@ -76,6 +78,14 @@ def fetch(source: Source, indices: np.ndarray, rows: Rows, replace: bool) -> Loa
 
 
 def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
+    return Loaded(source.generators.loading(partial(_seeded_batch, source, indices, rows)), indices)
+
+
+def _seeded_batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
+    def seed(owner: object, row: int) -> None:
+        reseed(*rows.key, row)
+        source.generators.seed(owner, (*rows.key, row))
+
     dataset, within = source.dataset, indices.tolist()
     if indices.dtype != object:
         dataset, within = unwrapped(dataset, within)
@@ -83,16 +93,29 @@ def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
     allows_none = collates_itself if source.plain else getattr(dataset, "allow_none", False)
     checked = (lambda value: value) if allows_none else _without_none
     if overrides(dataset, Split, "load_batch"):
-        reseed(*rows.key, rows.start)
-        return Loaded(checked(dataset.load_batch(np.array(within), rows.part(0, len(rows)))), indices)
+        seed(dataset, rows.start)
+        return checked(dataset.load_batch(np.array(within), rows.part(0, len(rows))))
     if source.in_batches and getattr(dataset, "__getitems__", None):
-        reseed(*rows.key, rows.start)
-        return Loaded(source.collate(dataset.__getitems__(within)), indices)
-    samples = []
-    for row, index in enumerate(within, rows.start):
-        reseed(*rows.key, row)
-        samples.append(checked(dataset[index]))
-    return Loaded(source.collate(samples), indices)
+        seed(dataset, rows.start)
+        samples = dataset.__getitems__(within)
+    else:
+        samples = []
+        for row, index in enumerate(within, rows.start):
+            seed(_holder(dataset, index), row)
+            samples.append(checked(dataset[index]))
+    if collates_itself:
+        source.generators.seed(source.collate, (*rows.key, "collate", rows.start))
+    return source.collate(samples)
+
+
+def _holder(dataset: Any, index: Any) -> object:
+    """The part of a `ConcatDataset` that has this sample. There may be thousands, each with its generators."""
+    if type(dataset) is not ConcatDataset or not isinstance(index, int) or not 0 <= index < len(dataset):
+        return dataset
+    number = bisect_right(dataset.cumulative_sizes, index)
+    start = dataset.cumulative_sizes[number - 1] if number else 0
+    part, (within,) = unwrapped(dataset.datasets[number], [index - start])
+    return _holder(part, within)
 
 
 def _without_none(value: Any, name: str = "sample") -> Any:

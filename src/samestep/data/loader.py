@@ -54,9 +54,7 @@ class _Fetcher(Dataset[Any]):
             batches.append({})
             for name, rows in turn.rows.items():
                 source = self.sources[name].by_device.get(turn.device, self.sources[name])
-                internals.show_worker(source.dataset)
-                if source.set_epoch:
-                    source.set_epoch(step.epoch)
+                source.begin_batch(step.epoch, is_first=step.batch == 0 and turn is step)
                 indices = turn.keys.get(name, turn.indices[name])
                 if rows.padding and source is not self.sources[name] and indices.dtype != object:
                     indices = indices % len(

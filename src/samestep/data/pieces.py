@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
-from samestep.data import internals
 from samestep.data.fetch import BadRecord, BadSample, fetch
 from samestep.data.source import Source
 from samestep.errors import RunError
@@ -70,9 +69,7 @@ class Pieces(Dataset[Any]):
     def _indexed(self, request: IndexRequest) -> tuple[Piece, Any]:
         if request.rows is None or request.indices is None:
             return Piece(checksum=request.checksum), None
-        internals.show_worker(self.source.dataset)
-        if self.source.set_epoch:
-            self.source.set_epoch(request.epoch)
+        self.source.begin_batch(request.epoch)
         keys = request.indices if request.keys is None else request.keys
         loaded = fetch(self.source, keys, request.rows, self.replace)
         indices = (loaded.indices if request.keys is None else request.indices).tolist()

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from samestep.data import internals
+from samestep.data.generators import OwnGenerators
 from samestep.data.plan import Plan, Sampler
 from samestep.data.samplers import SequentialSampler
 from samestep.data.splits import hook
@@ -68,6 +70,7 @@ class Source:
         self.plans: dict[int, Plan] = {}  # by turn: the latest, or all of this epoch if it `remembers`
         # Whether its order may rest on more than the seed, so that a checkpoint must hold this epoch's plans.
         self.remembers = self.sampler.foreign is not None
+        self.generators = OwnGenerators()
         self._batches, self._made_for = len(self.sampler), self._what_samplers_read()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,6 +105,13 @@ class Source:
             self.sampler, self._made_for, self.remembers, self.plans = self.remake(), now, True, {}
         if self.remembers:
             self.take_plans({turn: self.plan(turn)})
+
+    def begin_batch(self, epoch: int, is_first: bool = False) -> None:
+        """In the process that is about to load it."""
+        internals.show_worker(self.dataset)
+        if self.set_epoch:
+            self.set_epoch(epoch)
+        self.generators.begin_batch(epoch, is_first)
 
     def take_plans(self, plans: dict[int, Plan]) -> None:
         self.plans, self.remembers, self._batches = plans, True, len(plans[min(plans)])

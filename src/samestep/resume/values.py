@@ -1,13 +1,16 @@
 """An attribute's value as plain data, which a checkpoint can hold and load without running code, and back."""
 
 import copy
+import json
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 from functools import reduce
+from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,10 +20,10 @@ from torch import Tensor, nn
 
 from samestep.errors import UserError
 from samestep.system import dtensors
-from samestep.system.digests import GENERATORS, SCALARS, generator_state, makes_records
+from samestep.system.digests import GENERATORS, SCALARS, generator_state, makes_records, set_generator_state
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
-_DEEPEST, _MOST_CELLS = 20, 100_000
+_DEEPEST, _MOST_CELLS, _MOST_UNPACKED = 20, 100_000, 10_000
 
 
 class NotPlain(Exception):
@@ -36,8 +39,9 @@ def encode(value: Any, depth: int = 0) -> Any:
     if depth > _DEEPEST:
         raise NotPlain
 
-    def each(entries: Any) -> list[Any]:
-        return [encode(entry, depth + 1) for entry in entries]
+    def each(entries: Any) -> Any:
+        packed = _packed(list(entries)) if len(entries) > _MOST_UNPACKED else None
+        return packed or [encode(entry, depth + 1) for entry in entries]
 
     kind: Any = type(value)
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):  # a parameter is the model's
@@ -80,6 +84,21 @@ def encode(value: Any, depth: int = 0) -> Any:
     raise NotPlain
 
 
+def _packed(entries: list[Any]) -> dict[str, Any] | None:
+    """Many scalars, or short tuples of them, in a few pieces. One by one, a million take seconds to save and to load."""
+    kinds = set(map(type, entries))
+    if kinds in ({int}, {float}):
+        with suppress(OverflowError):
+            return {"numbers": encode(np.array(entries, np.int64 if int in kinds else np.float64))}
+    if kinds <= {type(None), bool, int, float, str}:
+        with suppress(UnicodeError, ValueError):  # half a character, or a number of thousands of digits
+            return {"json": encode(np.frombuffer(json.dumps(entries, ensure_ascii=False).encode(), np.uint8))}
+    if kinds in ({tuple}, {list}) and len(lengths := set(map(len, entries))) == 1 and 0 < min(lengths) <= 16:
+        columns = [_packed(list(map(itemgetter(at), entries))) for at in range(min(lengths))]
+        return {"columns": columns, "of": type(entries[0]).__name__} if all(columns) else None
+    return None
+
+
 def _unsharded(tensor: Any) -> Tensor:
     """One that all ranks have alike, such as a norm of the gradients."""
     if not all(placement.is_replicate() for placement in tensor.placements):
@@ -100,8 +119,8 @@ def is_plain(value: Any) -> bool:
 
 def size_of(encoded: Any) -> int:
     """Roughly, in numbers."""
-    if isinstance(encoded, list):
-        return sum(map(size_of, encoded))
+    if isinstance(encoded, list | dict):
+        return sum(map(size_of, encoded.values() if isinstance(encoded, dict) else encoded))
     return encoded.numel() if isinstance(encoded, Tensor) else 1
 
 
@@ -156,15 +175,14 @@ class Decoder:
             case ["dict", keys, values, name, factory]:
                 if not isinstance(into, dict):
                     into = defaultdict(_class(*factory)) if factory else _COLLECTIONS.get(name, dict)()
-                pairs = zip(map(self.decode, keys), values, strict=True)
-                entries = [(key, self.decode(value, into.get(key))) for key, value in pairs]
+                keys = self._each(keys)
+                entries = self._each(values, list(map(into.get, keys)))
                 into.clear()
-                for key, value in entries:
+                for key, value in zip(keys, entries, strict=True):
                     into[key] = value
                 return into
             case [name, values, *options]:
-                same_length = isinstance(into, list | tuple) and len(into) == len(values)
-                entries = list(map(self.decode, values, into if same_length else [None] * len(values)))
+                entries = self._each(values, into if isinstance(into, list | tuple) else ())
                 made = deque(entries, *options) if name == "deque" else _COLLECTIONS[name](entries)
                 if type(into) is type(made) and isinstance(into, list | deque | set):
                     into.clear()
@@ -173,17 +191,24 @@ class Decoder:
                 return made
         raise ValueError(f"{encoded!r} is no encoded value.")
 
+    def _each(self, entries: Any, into: Sequence[Any] = ()) -> list[Any]:
+        match entries:
+            case {"numbers": array}:
+                return self.decode(array).tolist()
+            case {"json": array}:
+                return json.loads(self.decode(array).tobytes())
+            case {"columns": columns, "of": name}:
+                return list(map(_COLLECTIONS[name], zip(*map(self._each, columns), strict=True)))
+        return list(map(self.decode, entries, into if len(into) == len(entries) else [None] * len(entries)))
+
     def _generator(self, name: str, state: Any, device: str, into: Any) -> Any:
         if device:
-            generator = into or torch.Generator("cpu" if device == "cpu" else self.device)
-            return generator.set_state(state)
-        if name == "Generator":
+            into = into or torch.Generator("cpu" if device == "cpu" else self.device)
+        elif name == "Generator":
             into = into or np.random.Generator(getattr(np.random, _bit_generator(state))())
-            into.bit_generator.state = state
-        elif name == "RandomState":
-            (into := into or np.random.RandomState()).set_state(state)
         else:
-            (into := into or random.Random()).setstate(state)
+            into = into or (np.random.RandomState() if name == "RandomState" else random.Random())
+        set_generator_state(into, state)
         return into
 
 

@@ -19,8 +19,8 @@ from torchmetrics import Metric
 from samestep.resume import internals
 from samestep.resume.values import Decoder, NotPlain, encode
 from samestep.state.slots import Slot, Slots, is_dataset
-from samestep.system.digests import SCALARS, digest
-from samestep.system.lightnings import PACKAGES
+from samestep.system.digests import SCALARS, digest, mark
+from samestep.system.lightnings import PACKAGES, is_a
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class Attributes:
         is_lightnings = type(slot.owner).__module__.startswith(PACKAGES)
         if not isinstance(slot.value, _CONTAINERS) or is_lightnings or slot.path in self._lost:
             return
-        if self.trainer.is_global_zero and digest(slot.value) != self._once_started.get(slot.path):
+        if self.trainer.is_global_zero and _mark(slot, slot.value) != self._once_started.get(slot.path):
             self._lost.add(slot.path)
             log.warning(
                 f"{slot.path} changes during training, and holds objects that a checkpoint cannot. A resume will "
@@ -167,7 +167,15 @@ class Attributes:
                 else slot.value
             )
 
-        return {path: digest(content(slot)) for path, slot in slots.by_path.items() if wanted(slot)}
+        return {path: _mark(slot, content(slot)) for path, slot in slots.by_path.items() if wanted(slot)}
+
+
+def _mark(slot: Slot, content: Any) -> int:
+    return mark(content, of_data=slot.of_data or is_a(slot.owner, "LightningDataModule"))
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return digest(one, whole=True) == digest(other, whole=True)
 
 
 def restore_model(model: LightningModule, saved: Saved) -> None:
@@ -201,7 +209,7 @@ def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], de
                 into = copy.copy(slot.value)  # for its factory, which may be a lambda
                 into.clear()
             value = decoder.decode(entry["value"], into)
-            if isinstance(into, _CONTAINERS) and value is not into and digest(value) == digest(into):
+            if isinstance(into, _CONTAINERS) and value is not into and _are_equal(value, into):
                 value = into  # it lies within another attribute too, and was filled there
             restored[path] = value
         is_another = slot is None or slot.value is not value

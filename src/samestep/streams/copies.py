@@ -8,14 +8,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import nn
 
 from samestep.errors import UserError
 from samestep.streams import internals
 from samestep.streams.lanes import Lane
-from samestep.system.devices.seeding import derive_seed
+from samestep.system.devices.seeding import derive_seed, seed_generator
 from samestep.system.digests import GENERATORS, digest
 from samestep.system.hooks import replaced
 
@@ -111,13 +110,7 @@ def move_to_epoch(own: Any, lane: Lane) -> None:
         return
     for value in getattr(own, "__dict__", {}).values() if lane.turn else ():
         if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            seed = derive_seed(digest(value), lane.turn)
-            if isinstance(value, np.random.Generator):
-                value.bit_generator.state = type(value.bit_generator)(seed).state
-            elif isinstance(value, torch.Generator):
-                value.manual_seed(seed)
-            else:
-                value.seed(seed % 2**32)
+            seed_generator(value, derive_seed(digest(value), lane.turn))
 
 
 def initialize(own: Any, original: Any, init_worker: Callable[[], None]) -> None:

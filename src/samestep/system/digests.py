@@ -3,17 +3,21 @@
 Every object does, wherever its code lies, unless it is from one of `LIBRARIES`, or its class declares `is_machinery`.
 """
 
+import math
+import pickle
 import random
 import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import datetime, timedelta
 from enum import Enum
 from functools import cache
 from itertools import islice
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -38,18 +42,69 @@ LIBRARIES = {
 }
 
 _MOST_ENTRIES, _MOST_ELEMENTS, _DEEPEST = 10_000, 2**24, 12
+_MOST_BYTES, _BYTES_PER_OBJECT = 2**26, 2**12  # an object takes about as long as so many bytes
 
 
 def digest(value: Any, whole: bool = False, other: Callable[[Any], Any] = id) -> int:
     """A checksum of numbers, text, tensors, arrays, generators and containers of them.
 
     Unless `whole`, a container counts with 10,000 of its entries and an array with 16 million, evenly spaced.
-    Any other object counts as `other(object)`.
+    Any other object counts as `other(object)`. Checkpoints and run identities hold such numbers.
     """
     checksum = 0
     for piece in _pieces(value, whole, other, 0, set()):
         checksum = zlib.crc32(piece, checksum)
     return checksum
+
+
+def mark(value: Any, of_data: bool = False) -> int:
+    """Like the `digest` of the whole value, but quick for a million numbers or texts. It holds only in this process.
+
+    With `of_data`, a value of more than 64 MB or 16,000 objects counts by a sample. It may be a whole data set.
+    """
+    marker = _Marker(_MOST_BYTES if of_data else math.inf)
+    try:
+        marker.dump(value)
+    except (OverflowError, ValueError, RecursionError):  # it is too large, or it holds itself
+        return digest(value)
+    return marker.checksum
+
+
+class _Marker(pickle.Pickler):
+    """Python's own containers and scalars are pickled in C. Only the checksum is kept, and nothing is ever loaded."""
+
+    def __init__(self, most_bytes: float) -> None:
+        self.checksum, self.bytes_left, self._seen = 0, most_bytes, set[int]()
+        super().__init__(SimpleNamespace(write=self._add), protocol=4)
+        self.fast = True  # or it would note each object's id, and equal values could differ
+
+    def _add(self, data: bytes) -> None:
+        self._spend(len(data))
+        self.checksum = zlib.crc32(data, self.checksum)
+
+    def _spend(self, size: int) -> None:
+        self.bytes_left -= size
+        if self.bytes_left < 0:
+            raise OverflowError
+
+    def reducer_override(self, value: Any) -> Any:
+        """Any other object stands as a list. None of its own code for pickling runs."""
+        if value is list:
+            return NotImplemented
+        self._spend(_BYTES_PER_OBJECT)
+        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+            self._spend(_size_of(value))
+        elif id(value) not in self._seen and (entries := _entries_of(value)) is not None:
+            if makes_records(cast(Any, type(value))):  # they may refer to each other
+                self._seen.add(id(value))
+            return list, (), None, iter(entries)
+        return list, (id(value) if id(value) in self._seen else digest(value, whole=True),)
+
+
+def _size_of(array: Any) -> int:
+    with suppress(RuntimeError, ValueError):  # a sparse or lazy tensor does not say
+        return 0 if isinstance(array, np.memmap) else array.nbytes
+    return 0
 
 
 def is_library(module: str | None) -> bool:
@@ -90,6 +145,15 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _pieces(

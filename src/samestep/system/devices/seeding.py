@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,16 @@ def reseed(*key: int | str) -> None:
         torch.cuda.manual_seed(seed)
     elif torch.backends.mps.is_built() and torch.utils.data.get_worker_info() is None:
         torch.mps.manual_seed(seed)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Any one of Python, NumPy or torch, in place."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
 
 
 def torch_states() -> list[torch.Tensor]:
