@@ -192,11 +192,11 @@ class Augmented(stateful.Plain):
 
     def __init__(self):
         super().__init__()
-        self.rng = np.random.default_rng(0)
+        self.rng, self.of_collate = np.random.default_rng(0), np.random.default_rng(0)
 
     def collate(self, samples):
         x, y = data.default_collate(samples)
-        return x * self.rng.uniform(0.9, 1.1), y
+        return x * self.rng.uniform(0.9, 1.1) + self.of_collate.random(), y
 
     def loss(self, x, y):
         return super().loss(x + self.rng.normal() if self.training else x, y)
@@ -216,6 +216,6 @@ class Augmented(stateful.Plain):
 
 def test_a_fit_resumes_with_other_workers(tmp_path, monkeypatch):
     reference = stateful.fit(Augmented)
-    assert stateful.fit(Augmented, tmp_path, "train after 4") == 143
+    assert stateful.fit(Augmented, tmp_path, "train after 1") == 143
     monkeypatch.setattr(Augmented, "workers", 2)
     assert stateful.fit(Augmented, tmp_path) == reference

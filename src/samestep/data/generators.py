@@ -4,7 +4,7 @@ import heapq
 import os
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import count, islice
@@ -18,10 +18,10 @@ from samestep.system.devices.seeding import Key, derive_seed, seed_generator
 from samestep.system.digests import (
     GENERATORS,
     SCALARS,
-    digest,
     generator_state,
     is_library,
     is_machinery,
+    mark,
     set_generator_state,
 )
 from samestep.system.lightnings import is_a
@@ -104,7 +104,7 @@ class OwnGenerators:
 
 
 def _search(owner: object) -> _Found:
-    """What lies in long containers comes last, since those hold samples and seldom a transform."""
+    """Long containers and far code come last, since they seldom hold a transform."""
     found, streams, order = [], dict[object, str](), count(1)
     of_numpy, of_python = _parts(np.random.random)["self"], _parts(random.random)["self"]
     seen = set(map(id, [owner, of_numpy, of_python, torch.default_generator, *torch.cuda.default_generators]))
@@ -116,24 +116,35 @@ def _search(owner: object) -> _Found:
             looked_at += 1
             if issubclass(type(part), _HOLD_NONE) or id(part) in seen:
                 continue
+            if issubclass(type(part), type) and part is not type(
+                holder
+            ):  # it would lead through a whole package
+                continue
             seen.add(id(part))
             further = (*way, (holder, key, part))
             if issubclass(type(part), GENERATORS):
-                found.append((part, _stream(part, [link[1] for link in further], streams), further))
+                found.append((part, _stream(further, streams), further))
             else:
-                size = len(part) if issubclass(type(part), _CONTAINERS) else 1
-                heapq.heappush(pending, (breadth * size, next(order), part, further))
+                heapq.heappush(pending, (breadth * _breadth(part), next(order), part, further))
     return _Found(owner, found)
 
 
-def _stream(generator: object, path: list[object], streams: dict[object, str]) -> str:
+def _breadth(value: Any) -> int:
+    if issubclass(type(value), _CONTAINERS):
+        return len(value)
+    return 10 if issubclass(type(value), type | FunctionType) else 1
+
+
+def _stream(way: Way, streams: dict[object, str]) -> str:
     """Its name. Two generators that are seeded alike, as for an image and its mask, share one.
 
     Those of a list's entries do not. albumentations gives all its transforms one seed, and they would act together.
     """
-    places = tuple(key for key in path if isinstance(key, int))
-    name = ".".join(str(key) for key in path if isinstance(key, str | int))
-    return streams.setdefault((digest(generator), places), name)
+    name = ".".join(str(key) for _, key, _ in way if isinstance(key, str | int))
+    if any(is_a(holder, "LightningModule", "LightningDataModule") for holder, _, _ in way):
+        return name  # training may draw from it, so its state says nothing of its seed
+    places = tuple(key if isinstance(key, int) else None for _, key, _ in way)
+    return streams.setdefault((mark(way[-1][2]), places), name)
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -149,20 +160,17 @@ def _parts(value: Any) -> dict[Any, Any]:
     if kind in (staticmethod, classmethod):
         return {"function": value.__func__}
     if kind is FunctionType:
-        return _without_classes(_variables(value))
+        return _variables(value)
     if issubclass(kind, type):
-        is_own = not is_library(str(value.__module__))
-        return {"bases": value.__bases__} | _without_classes(vars(value)) if is_own else {}
+        bases = [each for each in reversed(value.__mro__) if not is_library(str(each.__module__))]
+        return {
+            f"{number} {name}": part for number, base in enumerate(bases) for name, part in vars(base).items()
+        }
     if is_machinery(kind) or kind.__module__ in ("logging", "threading") or is_a(value, "Trainer"):
         return {}
     if issubclass(kind, partial):
         return {"function": value.func, "arguments": value.args, "keywords": value.keywords}
     return _attributes(value)
-
-
-def _without_classes(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """They would lead through a whole package."""
-    return {name: value for name, value in variables.items() if not issubclass(type(value), type)}
 
 
 def _attributes(value: object) -> dict[Any, Any]:

@@ -62,9 +62,20 @@ class Structure:
         parameters, now = dict(trainer.lightning_module.named_parameters()), Structure.of(trainer).groups
         for optimizer, saved, current in zip(trainer.optimizers, self.groups, now, strict=False):
             if saved != current and all(name in parameters for group in saved for name in group):
-                optimizer.param_groups = [
+                optimizer.param_groups[:] = [
                     optimizer.defaults | {"params": [parameters[name] for name in group]} for group in saved
                 ]
+
+
+def parameters(fit: Trainer | nn.Module) -> dict[str, Tensor]:
+    """By name: the model's, and any others that an optimiser steps."""
+    if isinstance(fit, nn.Module):
+        return dict(fit.named_parameters())
+    named = parameters(fit.lightning_module)
+    known = set(named.values())
+    groups = [group for optimizer in fit.optimizers for group in optimizer.param_groups]
+    others = [parameter for group in groups for parameter in group["params"] if parameter not in known]
+    return named | {f"other {number}": parameter for number, parameter in enumerate(others)}
 
 
 def parts(trainer: Trainer) -> dict[str, object]:

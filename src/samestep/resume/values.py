@@ -85,11 +85,13 @@ def encode(value: Any, depth: int = 0) -> Any:
 
 
 def _packed(entries: list[Any]) -> dict[str, Any] | None:
-    """Many scalars, or short tuples of them, in a few pieces. One by one, a million take seconds to save and to load."""
+    """Many scalars, or short tuples of them, in a few pieces. One by one, a million take seconds to save."""
     kinds = set(map(type, entries))
     if kinds in ({int}, {float}):
         with suppress(OverflowError):
             return {"numbers": encode(np.array(entries, np.int64 if int in kinds else np.float64))}
+    if len(kinds) == 1 and isinstance(entries[0], np.integer | np.floating):
+        return {"numpy scalars": encode(np.array(entries))}
     if kinds <= {type(None), bool, int, float, str}:
         with suppress(UnicodeError, ValueError):  # half a character, or a number of thousands of digits
             return {"json": encode(np.frombuffer(json.dumps(entries, ensure_ascii=False).encode(), np.uint8))}
@@ -97,6 +99,13 @@ def _packed(entries: list[Any]) -> dict[str, Any] | None:
         columns = [_packed(list(map(itemgetter(at), entries))) for at in range(min(lengths))]
         return {"columns": columns, "of": type(entries[0]).__name__} if all(columns) else None
     return None
+
+
+def encoded_entries(encoded_list: list[Any]) -> list[Any]:
+    """One by one, also if they were packed."""
+    if isinstance(entries := encoded_list[1], list):
+        return entries
+    return list(map(encode, Decoder(torch.device("cpu")).decode(encoded_list)))
 
 
 def _unsharded(tensor: Any) -> Tensor:
@@ -195,6 +204,8 @@ class Decoder:
         match entries:
             case {"numbers": array}:
                 return self.decode(array).tolist()
+            case {"numpy scalars": array}:
+                return list(self.decode(array))
             case {"json": array}:
                 return json.loads(self.decode(array).tobytes())
             case {"columns": columns, "of": name}:

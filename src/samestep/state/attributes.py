@@ -10,14 +10,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import Sampler
 from torchmetrics import Metric
 
-from samestep.resume import internals
-from samestep.resume.values import Decoder, NotPlain, encode
+from samestep.resume import internals, structure
+from samestep.resume.values import Decoder, NotPlain, encode, encoded_entries, size_of
+from samestep.state.optimizers import is_optimizer, loading_in_place
 from samestep.state.slots import Slot, Slots, is_dataset
 from samestep.system.digests import SCALARS, digest, mark
 from samestep.system.lightnings import PACKAGES, is_a
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 Saved = dict[str, dict[str, Any]]  # by path: see `Attributes._entry`
 
 _CONTAINERS = (list, dict, deque, set)
+_SMALL = 10_000  # numbers
 
 
 class Attributes:
@@ -51,11 +54,14 @@ class Attributes:
     def data_digests(self, slots: Slots) -> dict[str, int]:
         return self._digests(slots, lambda slot: slot.of_data)
 
-    def note_hook(self, slots: Slots, before: dict[str, int]) -> bool:
-        """Call this after a hook, with the `data_digests` from before it. Returns whether it changed a data set."""
+    def note_hook(self, slots: Slots, before: dict[str, int], runs_again: bool) -> bool:
+        """Call this after a hook, with the `data_digests` from before it. Returns whether it changed a data set.
+
+        Large values wait for the next save, unless a resume `runs_again` this call and must undo what it does.
+        """
         changed = {path for path, now in self.data_digests(slots).items() if now != before.get(path)}
         self.changed |= changed
-        self._note_changes(slots)
+        self._note_changes(slots, lambda slot: runs_again or not _is_large(slot))
         return bool(changed)
 
     def behaviours(self, slots: Slots) -> dict[str, Any]:
@@ -80,14 +86,20 @@ class Attributes:
         slots = Slots(self.trainer).by_path
         self.changed |= {path for path, slot in slots.items() if slot.owner is dataset and slot.key in names}
 
-    def capture(self, slots: Slots, with_states: bool = True) -> Saved:
-        """It shares the tensors. Without `with_states`, objects that have a `state_dict` are left out."""
+    def capture_small(self, slots: Slots) -> Saved:
+        """Before a hook. Large values would make every call cost as much, and do not decide what a hook builds."""
+        saved = self.capture(slots, lambda slot: not (slot.path in slots.stateful or _is_large(slot)))
+        small = {path: each for path, each in saved.items() if size_of(each) < _SMALL}
+        return {path: each for path, each in small.items() if each.get("same as", path) in small}
+
+    def capture(self, slots: Slots, wanted: Callable[[Slot], bool] = lambda slot: True) -> Saved:
+        """It shares the tensors."""
         saved = Saved()
-        self._note_changes(slots)
+        self._note_changes(slots, wanted)
         first_paths: dict[int, str] = {}
         start_paths = {id(value): path for path, value in self._objects.items() if type(value) not in SCALARS}
         for path, slot in slots.by_path.items():
-            if path not in self.changed or (path in slots.stateful and not with_states):
+            if path not in self.changed or not wanted(slot):
                 continue
             try:
                 if entry := self._entry(slot, slots, first_paths, start_paths):
@@ -114,6 +126,9 @@ class Attributes:
                 return None
             if id(value) in start_paths:
                 return {"was": start_paths[id(value)]}
+        if isinstance(value, dict) and isinstance(next(iter(value), None), nn.Parameter):
+            names = {each: name for name, each in structure.parameters(self.trainer).items()}
+            return {"by parameter": encode({names[key]: value[key] for key in value if key in names})}
         entry = {"value": encode(value), "in place": in_place}
         if isinstance(entry["value"], list):
             first_paths[id(value)] = slot.path
@@ -148,9 +163,11 @@ class Attributes:
             if is_unsaved and type(slot.value) in SCALARS and not isinstance(slot.holder, tuple):
                 slot.holder[slot.key] = scalars[path]
 
-    def _note_changes(self, slots: Slots) -> None:
+    def _note_changes(self, slots: Slots, wanted: Callable[[Slot], bool]) -> None:
         def may_be_state(slot: Slot) -> bool:
-            return slot.path not in self.changed and (not slot.of_data or slot.key == "weights")
+            return (
+                slot.path not in self.changed and (not slot.of_data or slot.key == "weights") and wanted(slot)
+            )
 
         for path, now in self._digests(slots, may_be_state).items():
             if now != self._at_start.get(path):
@@ -168,6 +185,14 @@ class Attributes:
             )
 
         return {path: _mark(slot, content(slot)) for path, slot in slots.by_path.items() if wanted(slot)}
+
+
+def _is_large(slot: Slot) -> bool:
+    if isinstance(value := slot.value, torch.Tensor):
+        return not nn.parameter.is_lazy(value) and value.numel() >= _SMALL
+    if isinstance(value, np.ndarray):
+        return value.size >= _SMALL
+    return isinstance(value, (*_CONTAINERS, tuple)) and len(value) >= _SMALL
 
 
 def _mark(slot: Slot, content: Any) -> int:
@@ -193,7 +218,9 @@ def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], de
         slot, (owner, _, name) = slots.by_path.get(path), path.rpartition(".")
         if "state" in entry:
             if path in slots.stateful:
-                slots.stateful[path].load_state_dict(decoder.decode(entry["state"]))
+                stateful = slots.stateful[path]
+                with loading_in_place([stateful] if is_optimizer(type(stateful)) else []):
+                    stateful.load_state_dict(decoder.decode(entry["state"]))
             continue
         if "deleted" in entry:
             if slot and isinstance(slot.holder, dict):
@@ -203,6 +230,11 @@ def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], de
             value = objects.get(entry["was"], slot and slot.value)
         elif "same as" in entry:
             value = restored[entry["same as"]]
+        elif "by parameter" in entry:
+            value = slot.value if slot and isinstance(slot.value, dict) else {}
+            parameters, by_name = structure.parameters(fit), decoder.decode(entry["by parameter"])
+            value.clear()
+            value.update({parameters[key]: each for key, each in by_name.items() if key in parameters})
         else:
             into = objects.get(path) if entry["in place"] else None
             if into is None and slot and isinstance(slot.value, defaultdict):
@@ -237,6 +269,6 @@ def dealt_anew(by_rank: list[Saved], rank: int) -> Saved:
             own[path] = entry | {"value": ["tensor", extreme, entry["value"][2]]}
         elif entry.get("reduced by") == "cat" and all(value[0] == "list" for value in values):
             own[path] = entry | {
-                "value": ["list", [part for value in values for part in value[1] if rank == 0]]
+                "value": ["list", [part for value in values for part in encoded_entries(value) if rank == 0]]
             }
     return own

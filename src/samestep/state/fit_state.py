@@ -24,9 +24,10 @@ from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.resume.store import plain
 from samestep.resume.structure import Structure
 from samestep.resume.values import Decoder, NotPlain, copied, encode, holds_shards
-from samestep.state import attributes, by_device, foreign_objects, hyperparameters
+from samestep.state import attributes, by_device, foreign_objects, hyperparameters, save_hooks
 from samestep.state.attributes import Attributes
 from samestep.state.internals import checkpoints, loops
+from samestep.state.optimizers import loading_in_place
 from samestep.state.replay import Replay, of_all_ranks
 from samestep.state.slots import Slots
 from samestep.system import dtensors
@@ -86,7 +87,7 @@ class FitState:
     def take(self, state: TrainingState, between_steps: bool) -> tuple[Checkpoint, TrainingState]:
         """Lightning's checkpoint, and `state` with this rank's part of the rest."""
         self.replay.warn_of_other_changes()
-        lightning = foreign_objects.as_data(self._dump())
+        lightning = save_hooks.without_trace(self.trainer, lambda: foreign_objects.as_data(self._dump()))
         shape = Structure.of(self.trainer)
         weights = plain(self.model.state_dict())
         for each in (weights, lightning["state_dict"]):
@@ -136,16 +137,11 @@ class FitState:
         by_lightning = self.model.automatic_optimization and not has_hook(self.model, "optimizer_zero_grad")
         return by_lightning and not loops.skips_backward(self.trainer)
 
-    def _parameters(self) -> dict[str, Tensor]:
-        named: dict[str, Tensor] = dict(self.model.named_parameters())
-        known = set(named.values())
-        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-        others = [parameter for group in groups for parameter in group["params"] if parameter not in known]
-        return named | {f"other {number}": parameter for number, parameter in enumerate(others)}
-
     def _gradients(self) -> dict[str, Tensor]:
         return {
-            name: each.grad.detach() for name, each in self._parameters().items() if each.grad is not None
+            name: each.grad.detach()
+            for name, each in structure.parameters(self.trainer).items()
+            if each.grad is not None
         }
 
     def _plans(self) -> dict[str, Any]:
@@ -250,13 +246,18 @@ class FitState:
             # Fusing depends on the device, which may be another now.
             for group, earlier in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
                 earlier |= {"fused": group["fused"]} if "fused" in group else {}
-        checkpoints.restore_optimizers(trainer, checkpoint)
+        with loading_in_place(trainer.optimizers):
+            checkpoints.restore_optimizers(trainer, checkpoint)
+        # A wrapped optimiser is an attribute too. A fork has changed the shared options only in Lightning's entry.
+        options = [(group, dict(group)) for each in trainer.optimizers for group in each.param_groups]
         self.attributes.restore(self._own(saved, "attributes", {}))
+        for group, own in options:
+            group.update(own)
         by_device.restore(
             trainer, saved.by_rank.get("by device", []), saved.world_size == self.ranks.world_size
         )
         gradients = self._own(saved, "gradients", {})
-        for name, parameter in self._parameters().items():
+        for name, parameter in structure.parameters(self.trainer).items():
             gradient = dtensors.like(parameter, gradients.get(name))
             parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
         self._scalars = self.attributes.scalars()

@@ -18,7 +18,7 @@ from torch.nn.modules import module as torch_module
 from samestep.data.splits import unwrapped
 from samestep.resume import structure
 from samestep.resume.state import TrainingState
-from samestep.resume.values import Decoder, copied, encode, size_of
+from samestep.resume.values import Decoder, copied, encode
 from samestep.state import earlier_weights
 from samestep.state.attributes import Attributes, Saved
 from samestep.state.internals import logs, loops
@@ -36,7 +36,6 @@ BATCH_HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 
 Call = dict[str, Any]  # plain data
 
-_SMALL = 10_000  # numbers
 _ORDER = ["train", EPOCH_HOOKS[0], *BATCH_HOOKS, "val", *EPOCH_HOOKS[1:]]
 
 
@@ -78,24 +77,16 @@ class Replay:
                 return call()
         self.warn_of_other_changes()
         slots = Slots(self.trainer)
-        noted = self._circumstances(owner, hook, self.attributes.capture(slots, with_states=False))
+        noted = self._circumstances(owner, hook, self.attributes.capture_small(slots))
         before, data = self._behaviours(slots), self.attributes.data_digests(slots)
         with replaced(self, "_in_hook", True):
             result = call()
         slots = Slots(self.trainer)
         self.note_parts()
-        self.data_changed |= self.attributes.note_hook(slots, data)
         if changed := structure.differences(before, self._behaviours(slots)):
-            # Large values would make every call cost as much, and do not decide what a hook builds.
-            small = {
-                path: each
-                for path, each in noted["attributes"].items()
-                if size_of(each.get("value")) < _SMALL
-            }
-            small = {path: each for path, each in small.items() if each.get("same as", path) in small}
-            self.calls.append(
-                copied(noted | {"attributes": small, "of data": list(filter(_is_of_data, changed))})
-            )
+            self.calls.append(copied(noted | {"of data": list(filter(_is_of_data, changed))}))
+        runs_again = bool(changed) or hook == "on_train_epoch_start"
+        self.data_changed |= self.attributes.note_hook(slots, data, runs_again)
         return result
 
     def _around_batch_hook(
@@ -134,7 +125,8 @@ class Replay:
         if self._repeating:
             return set_up()
         reseed(*self.trainer.loaders.train.key, "loaders", kind, self.trainer.current_epoch)
-        attributes = self.attributes.capture(Slots(self.trainer), with_states=False)
+        slots = Slots(self.trainer)
+        attributes = self.attributes.capture(slots, lambda slot: slot.path not in slots.stateful)
         noted = copied(self._circumstances("loaders", kind, attributes))
         self.weights.pop(kind, None)
         self._with_weights(kind, set_up)

@@ -18,6 +18,7 @@ from samestep.data.loader import Loader
 from samestep.data.source import leaves
 from samestep.resume import internals
 from samestep.resume.values import is_plain
+from samestep.state.optimizers import has_state_beside, is_optimizer
 from samestep.system.digests import GENERATORS, SCALARS, holds_state, is_machinery
 from samestep.system.hooks import Wrapped
 from samestep.system.lightnings import acting_callbacks, is_a
@@ -104,11 +105,11 @@ class Slots:
         self._seen.add(id(owner))
         self._depth += 1
         self.owners[path] = owner
-        attributes, kind = vars(owner), cast(Any, type(owner))
+        attributes, left_out = vars(owner), _not_the_users(cast(Any, type(owner)))
+        if is_optimizer(type(owner)) and has_state_beside(owner):
+            left_out -= {"state"}
         for name in [
-            name
-            for name in attributes
-            if name not in _not_the_users(kind) and not name.startswith(internals.OF_FSDP)
+            name for name in attributes if name not in left_out and not name.startswith(internals.OF_FSDP)
         ]:
             self._visit(Slot(f"{path}.{name}", attributes, name, owner, of_data))
         if isinstance(owner, nn.Module):
@@ -141,7 +142,11 @@ class Slots:
         if isinstance(value, nn.Module):
             for name, layer in value.named_modules():
                 self._search(f"{slot.path}.{name}".rstrip("."), layer, slot.of_data)
-        elif self._depth < _DEEPEST and not _has_state(value) and self._is_searched(value, slot.owner):
+        elif _has_state(value) and not is_optimizer(
+            type(value)
+        ):  # whose `state_dict` lacks one that it wraps
+            return
+        elif self._depth < _DEEPEST and self._is_searched(value, slot.owner):
             self._search(slot.path, value, slot.of_data or is_dataset(value))
 
     def _holds_objects(self, container: Any) -> bool:
@@ -190,7 +195,7 @@ def _not_the_users(kind: type) -> frozenset[str]:
     for base in (nn.Module, LightningModule, LightningDataModule):
         if base.__name__ in names:
             own |= vars(base()).keys() | {"_hparams_initial"}
-    if "Optimizer" in names:
+    if is_optimizer(kind):
         own |= {"state", "param_groups", "defaults", "step"}
     return frozenset(own - {"training", "_hparams"} | internals.NOT_STATE)
 

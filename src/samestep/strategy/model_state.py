@@ -83,7 +83,7 @@ class ModelState:
             if not isinstance(tensor, torch.nn.Parameter):
                 self.touched.add(path)
             return path in self.touched
-        if path in self.parts.attribute_of and tensor.nbytes > SMALL:  # such as a table in a mapped file
+        if self.parts.is_table(path):
             return False
         tensor.data = tensor.data.clone()  # its memory was NumPy's, or a file's
         return True

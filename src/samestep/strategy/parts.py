@@ -52,6 +52,21 @@ class Parts:
         for number, group in enumerate(group for each in optimizers or () for group in each.param_groups):
             self.holders[f"parameter group {number}"] = group
 
+    def add_others(self, optimizers: list[Any], callbacks: list[object]) -> None:
+        """The optimisers' states, and the attributes of all these."""
+        for number, optimizer in enumerate(optimizers):
+            states = getattr(optimizer, "state", {})
+            self._seen.add(id(states))
+            self.containers[f"optimizer {number}'s state"] = states
+            for place, state in enumerate(states.values()):
+                self._add(f"optimizer {number}'s state {place}", state, depth=0)
+        for number, owner in enumerate([*optimizers, *callbacks]):
+            self._add_attributes(f"other {number}", owner, depth=0)
+
+    def is_table(self, path: str) -> bool:
+        """Whether this tensor is a large attribute, which may lie in a mapped file and is not worth a copy."""
+        return path in self.attribute_of and self.tensors[path].nbytes > SMALL
+
     def _add_layers(self, prefix: str, model: nn.Module, depth: int) -> None:
         found = {
             path: each for path, each in model.named_modules(prefix=prefix) if id(each) not in self._seen
@@ -96,9 +111,11 @@ class Parts:
                 if not isinstance(value, tuple):
                     self._seen.add(id(value))
                     self.containers[path] = value
-                for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
+                entries = value.items() if isinstance(value, dict) else enumerate(value)
+                for place, (key, entry) in enumerate(entries):
                     if not isinstance(entry, int | float | str | None):
-                        self._add(f"{path}[{key!r}]", entry, depth + 1)
+                        name = f"tensor {place}" if isinstance(key, Tensor) else repr(key)
+                        self._add(f"{path}[{name}]", entry, depth + 1)
         elif isinstance(value, nn.Module):
             self._add_layers(path, value, depth + 1)
         elif isinstance(value, Optimizer | LRScheduler):
