@@ -128,7 +128,8 @@ class Attributes:
                 return {"was": start_paths[id(value)]}
         if isinstance(value, dict) and isinstance(next(iter(value), None), nn.Parameter):
             names = {each: name for name, each in structure.parameters(self.trainer).items()}
-            return {"by parameter": encode({names[key]: value[key] for key in value if key in names})}
+            if value.keys() <= names.keys():
+                return {"by parameter": encode({names[key]: each for key, each in value.items()})}
         entry = {"value": encode(value), "in place": in_place}
         if isinstance(entry["value"], list):
             first_paths[id(value)] = slot.path

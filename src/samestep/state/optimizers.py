@@ -15,7 +15,11 @@ def with_wrapped(optimizers: Iterable[Any]) -> list[Any]:
     found = list(optimizers)
     for optimizer in found:  # which grows
         for value in vars(optimizer).values():
-            if is_optimizer(type(value)) and all(value is not each for each in found):
+            if (
+                is_optimizer(type(value))
+                and hasattr(value, "__dict__")
+                and all(value is not each for each in found)
+            ):
                 found.append(value)
     return found
 

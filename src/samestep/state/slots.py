@@ -196,7 +196,9 @@ def _not_the_users(kind: type) -> frozenset[str]:
         if base.__name__ in names:
             own |= vars(base()).keys() | {"_hparams_initial"}
     if is_optimizer(kind):
-        own |= {"state", "param_groups", "defaults", "step"}
+        own |= {"param_groups", "defaults"}
+    if "Optimizer" in names:
+        own |= {"state", "step"}
     return frozenset(own - {"training", "_hparams"} | internals.NOT_STATE)
 
 
