@@ -51,6 +51,7 @@ def test_virtual_devices_give_one_devices_bits_wherever_the_run_moves(train, tmp
     "changes",
     [
         "model._target_=toy.large.Gathering",
+        "model._target_=toy.large.Halving",
         "model._target_=toy.large.Stateful trainer.activation_checkpointing=true",
         "trainer.accumulate_grad_batches=2 best.split=null",
         "trainer.precision=bf16-mixed",

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import on_ranks
+from torch.nn.utils import prune
 from toy import optimizers, stateful
 
 from samestep.resume.state import TrainingState
@@ -39,6 +40,27 @@ def test_the_checkpoint_has_the_weights_that_the_hook_wanted(kind, tmp_path):
     z = checkpoint["optimizer_states"][0]["state"][5]["z"]
     assert not torch.equal(z, trained)
     assert torch.equal(checkpoint["state_dict"]["head.bias"], trained.lerp(z, 1 - 1 / 0.9))
+
+
+def test_a_hook_may_make_its_pruning_permanent_and_clear_the_gradients(tmp_path):
+    class Pruned(stateful.Plain):
+        def __init__(self):
+            super().__init__()
+            prune.l1_unstructured(self.head, "weight", 0.5)
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            if batch_idx == 1:
+                optimizer.zero_grad()
+
+    class Tidying(Pruned):
+        def on_save_checkpoint(self, checkpoint):
+            self.zero_grad()
+            prune.remove(self.head, "weight")
+            checkpoint["state_dict"] = self.state_dict()
+
+    reference, resumed = stateful.stopped_again_and_again(Tidying, tmp_path, MOMENTS[:3], {})
+    assert resumed == reference == stateful.fit(Pruned)
+    assert "head.weight" in last(tmp_path)["state_dict"]
 
 
 def test_a_hook_that_only_reads_costs_no_second_weights_and_keeps_its_entries(tmp_path):

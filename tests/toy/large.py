@@ -176,3 +176,9 @@ class Shares(Callback):
             "shares",
             sum(dtensors.local(each).numel() for each in tensors) / sum(each.numel() for each in tensors),
         )
+
+
+class Halving(Deep):
+    def on_save_checkpoint(self, checkpoint):
+        for parameter in self.parameters():
+            parameter.data.mul_(0.5)

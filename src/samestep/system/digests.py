@@ -9,7 +9,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import datetime, timedelta
@@ -165,7 +165,7 @@ def _pieces(
         yield b"..."
     elif isinstance(value, Tensor | np.ndarray) and (data := _bytes_of(value, whole)) is not None:
         yield f"{value.dtype}{tuple(value.shape)}".encode()
-        yield data
+        yield from data
     elif (entries := _entries_of(value)) is not None:
         if makes_records(cast(Any, type(value))):  # they may refer to each other
             seen.add(id(value))
@@ -191,18 +191,21 @@ def _entries_of(value: Any) -> Any:
     return value if isinstance(value, list | tuple | deque) else None
 
 
-def _bytes_of(values: Any, whole: bool) -> Any:
+def _bytes_of(values: Any, whole: bool) -> Iterable[Any] | None:
+    """In pieces, so that a large tensor is never copied at once."""
     if isinstance(values, np.memmap):  # reading it could take long
-        return b""
+        return []
     if isinstance(values, np.ndarray):
         if values.dtype.hasobject:
             return None
         step = 1 if whole else 1 + values.size // _MOST_ELEMENTS
-        return np.ascontiguousarray(values.reshape(-1)[::step]).view(np.uint8).data
+        return [np.ascontiguousarray(values.reshape(-1)[::step]).view(np.uint8).data]
     if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
         return None
     values = dtensors.local(values).detach()
     values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
     step = 1 if whole else 1 + values.numel() // _MOST_ELEMENTS
-    flat = values.reshape(-1)[::step].resolve_conj().cpu()
-    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+    pieces = (each.resolve_conj().cpu() for each in values.reshape(-1)[::step].split(_MOST_ELEMENTS))
+    return (
+        each.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data for each in pieces
+    )
