@@ -142,7 +142,7 @@ def test_so_it_does_if_set_epoch_makes_the_transform():
 def test_so_it_does_beside_many_annotations_and_in_a_concatenation():
     def load(start):
         parts = [Zeros(Compose(Compose(Compose(Jitter()))), size=2) for _ in range(3)]
-        parts[2].annotations = [[{"box": [0, 1]} for _ in range(40)] for _ in range(1200)]
+        parts[2].annotations = [[{"box": [0, 1]} for _ in range(60)] for _ in range(900)]
         return loaded(
             data.ConcatDataset([data.ConcatDataset(parts[:2]), data.Subset(parts[2], [1, 0])]), 0, start
         )

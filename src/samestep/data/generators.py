@@ -30,7 +30,8 @@ T = TypeVar("T")
 Link = tuple[object, object, object]  # a holder, a key, and what it has there
 Way = tuple[Link, ...]
 
-_MOST_ENTRIES, _MOST_PARTS = 1000, 50_000  # that a search looks at: of one container, and in all
+_MOST_PARTS = 50_000  # that a search looks at
+_LONG, _FIRST = 1000, 20  # a longer container holds samples, and only its first entries are searched
 _CONTAINERS = (dict, list, tuple, deque)
 _HOLD_NONE = (*SCALARS, torch.Tensor, np.ndarray, np.generic, os.PathLike, ModuleType, random.SystemRandom)
 
@@ -150,11 +151,11 @@ def _stream(way: Way, streams: dict[object, str]) -> str:
 def _parts(value: Any) -> dict[Any, Any]:
     """What it holds, and for a function the variables that it reads. Nothing is loaded or computed for them."""
     kind = type(value)
-    if issubclass(kind, dict):
-        return dict(islice(dict.items(value), _MOST_ENTRIES)) | _attributes(value)
     if issubclass(kind, _CONTAINERS):
         base: Any = next(each for each in _CONTAINERS if issubclass(kind, each))
-        return dict(enumerate(islice(base.__iter__(value), _MOST_ENTRIES))) | _attributes(value)
+        entries = dict.items(value) if base is dict else enumerate(base.__iter__(value))
+        first = dict(islice(entries, _LONG if base.__len__(value) <= _LONG else _FIRST))
+        return first if kind is base else first | _attributes(value)
     if kind in (MethodType, BuiltinMethodType):
         return {"self": value.__self__, "function": getattr(value, "__func__", None)}
     if kind in (staticmethod, classmethod):
