@@ -1,4 +1,7 @@
-"""Rebuild the batch of one step: python src/replay.py checkpoint=outputs/<run> step=700"""
+"""Rebuild the batch of one step: python src/replay.py checkpoint=outputs/<run> step=700
+
+With train=true it trains that step again, checks it against the run, and reports each layer.
+"""
 
 from samestep.commands.main import main
 from samestep.config.job import Job, Result

@@ -1,17 +1,12 @@
-"""Rebuilding the batch of one step of a run, with its augmentation."""
+"""Rebuilding the batch of one step of a run, with its augmentation. `retrain.py` trains that step again."""
 
 import json
 import logging
 import re
-import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from samestep.commands.launch.command_line import CONF, project_conf
 from samestep.config.build.data import read_data
 from samestep.config.build.past_steps import PastSteps
 from samestep.config.build.saved import restore
@@ -20,7 +15,7 @@ from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ReplaySettings
 from samestep.data.loader import Loader
 from samestep.data.module import OfDataModule
-from samestep.errors import Diverged, UserError
+from samestep.errors import UserError
 from samestep.remote.storage import fetch
 from samestep.reporting import salvage
 from samestep.resume.loading import read_outline
@@ -29,6 +24,7 @@ from samestep.runs import report
 from samestep.runs.contents import has_other_splits
 from samestep.runs.folder import RunFolder
 from samestep.runs.outputs import Output
+from samestep.runs.past import output_folder, require_its_own
 from samestep.state.replay import hooks_on_data
 from samestep.system import heartbeat
 from samestep.system.devices.ranks import set_threads
@@ -43,7 +39,15 @@ def replay(job: Job) -> Result:
     """Write `batches.pt`, `samples.json` and the task's pictures."""
     settings = parse(ReplaySettings, job.cfg)
     if job.settings.trainer.devices != 1:
-        raise UserError("One device rebuilds the batches of all. Leave trainer.devices out.")
+        raise UserError("One device does the work of all. Leave trainer.devices out.")
+    if settings.train:
+        from samestep.commands.retrain import retrain
+
+        return retrain(job, settings)
+    if settings.from_step is not None:
+        raise UserError(
+            f"from_step={settings.from_step} says where training starts. Add train=true, or leave it out."
+        )
     job, model, saved, _ = restore(job, in_a_run="last", with_samplers=True)
     path = parse(EvalSettings, job.cfg).checkpoint
     state, run = TrainingState.of(read_outline(path)), RunFolder(path.parent.parent)
@@ -51,19 +55,14 @@ def replay(job: Job) -> Result:
         raise UserError(
             f"{shown(path)} is not from a central run, so it does not say which batches it has had."
         )
-    folder = (
-        settings.output or job.settings.paths.outputs / f"replay-{run.path.resolve().name}-{settings.step}"
-    )
+    folder = output_folder(job, run, settings)
     output = Output(folder / "samples.json", "output")
     output.require_free("batches.pt")
 
     for name in ("run.json", "result.json", "trace.jsonl"):
         fetch(run.path / name)
     is_its_run, parent = saved.id == run.read("run.json").get("id"), run.read("run.json").get("parent")
-    if parent and settings.step < parent["step"]:
-        raise UserError(
-            f"The fork began at step {parent['step']}. For an earlier one, name {parent['checkpoint']}."
-        )
+    require_its_own(run, settings.step)
     if parent and saved.id == parent["id"]:
         raise UserError(
             f"{shown(path)} is a copy of the parent's. Name a checkpoint that the fork has saved."
@@ -142,34 +141,3 @@ def _pictures(model: Task, number: int, parts: dict[str, Any]) -> dict[str, byte
             name = re.sub(r"\W+", "-", words.lower())[:80].strip("-")
             pictures[f"batch-{number}-{name}.png"] = report.png(figure)
     return pictures
-
-
-@contextmanager
-def advising_a_replay(job: Job, folder: Path) -> Iterator[None]:
-    """Around a fit. If that diverges, its message gets the commands that show the batch and that step over it."""
-    try:
-        yield
-    except Diverged as error:
-        message, step = error.args
-        script = Path(job.command[1]).with_name("replay.py") if job.command[1:] else Path()
-        command = [job.command[0], str(script)] if script.is_file() else ["samestep-replay"]
-        command += [f"checkpoint={shown(folder)}", f"step={step}"]
-        # Only code that the command's own configs or overrides name may be run.
-        command += [
-            each for each in job.overrides if re.match(r"\+*(model|dataset|sampler)\.[^=]*_target_=", each)
-        ]
-        command += [
-            f"--config-dir={each}" for each in job.config_dirs if Path(each) not in (CONF, project_conf())
-        ][:1]
-        advice = f"To step over it, add to this command: {_skipping(job, folder, step)}"
-        raise Diverged(f"{message}\n{advice}\nTo see the batch: {shlex.join(command)}", step) from None
-
-
-def _skipping(job: Job, folder: Path, step: int) -> str:
-    """It takes the step before too. If that one's gradient was not finite, this one's batch is not to blame."""
-    settings, first = job.settings, max(step - 1, RunFolder(folder).read("result.json").get("step", 0))
-    ranges = [*([each[0], each[-1]] for each in settings.resume.skip_steps or ()), [min(first, step), step]]
-    skipped = json.dumps(ranges if ranges[1:] else ranges[0], separators=(",", ":"))
-    more = [f"resume.fork={shown(folder / 'checkpoints/last.ckpt')}", f"resume.skip_steps={skipped}"]
-    more += [f"run.dir={shown(folder)}-skip-{step}"] if settings.run.dir else []
-    return shlex.join(more + ["resume.path=null"] * bool(settings.resume.path))

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib import import_module
@@ -12,9 +12,9 @@ from typing import Any
 import pytorch_lightning as pl
 from matplotlib.figure import Figure
 
+from samestep.commands.advice import advising_a_replay
 from samestep.commands.evaluate import can_score, for_the_report, pictures_of_test, scores_of, seed_for_setup
 from samestep.commands.pruning import Pruning
-from samestep.commands.replay import advising_a_replay
 from samestep.config.build import preflight, sharding
 from samestep.config.build.data import (
     batch_factor,
@@ -135,7 +135,7 @@ class Training:
         if not learns(model):
             return _save_untrained(checkpointer, self._state, model)
         seed_for_setup(job.settings.seed, model, self.sources)
-        with advising_a_replay(job, run.folder.path) if options.has_own_loaders else nullcontext():
+        with advising_a_replay(job, run.folder.path, options.has_own_loaders):
             self.trainer.fit(model, datamodule=self.datamodule)
 
     def test(self) -> Result:

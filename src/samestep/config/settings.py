@@ -277,6 +277,10 @@ class ReplaySettings:
 
     step: Index = setting(identity="never")
     """The optimiser step whose batch to rebuild, counted from 0 as in metrics.csv."""
+    train: bool = setting(identity="never", default=False)
+    """Whether to train that step again instead, check the way there against the trace, and report each layer."""
+    from_step: Index | None = setting(identity="never", default=None)
+    """With `train`, start no later than this step. 0 checks the whole run. By default from the nearest checkpoint."""
     output: OptionalPath = setting(identity="never")
     """The folder to write. By default `<paths.outputs>/replay-<run>-<step>`."""
 

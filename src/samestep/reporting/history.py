@@ -41,6 +41,12 @@ class TrainedBatch:
     def named_samples(self) -> dict[str, Any]:
         return self.traced or {name: indices.tolist() for name, indices in self.samples.items()}
 
+    def trace_line(self) -> dict[str, Any]:
+        loss = self.terms.get("loss")
+        line = {"step": self.step, "epoch": self.epoch, "batch": self.batch}
+        # JSON has no NaN.
+        return line | {"loss": loss if math.isfinite(loss or 0) else None, "samples": self.named_samples()}
+
 
 class History(Logger):
     """Writes a row of metrics per optimiser step, counted from 0, with the validation that followed it.
@@ -87,9 +93,7 @@ class History(Logger):
             return
         self.latest_loss = trained.terms.get("loss")
         if self._trace:
-            line = {"step": trained.step, "epoch": trained.epoch, "batch": trained.batch}
-            loss = self.latest_loss if math.isfinite(self.latest_loss or 0) else None  # JSON has no NaN
-            self._trace.write(json.dumps({**line, "loss": loss, "samples": trained.named_samples()}) + "\n")
+            self._trace.write(json.dumps(trained.trace_line()) + "\n")
         terms = {f"train/{name}": value for name, value in trained.terms.items()}
         self._accumulated.append(terms | trained.logged)
         if trained.ends_step:

@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep.errors import UserError
 from samestep.remote.storage import fetch
@@ -23,7 +23,14 @@ _TITLE = "Runs compared"
 Course = dict[tuple[int, int], tuple[int | None, float | None]]
 
 
-def write(path: Path, entries: dict[str, Entry], table: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+class Parting(NamedTuple):
+    one: str
+    other: str
+    finding: str
+    step: int | None  # the first that differs, or the last if only the final weights do
+
+
+def write(path: Path, entries: dict[str, Entry], table: list[dict[str, Any]]) -> list[Parting]:
     """`table` has a row for each of the `entries`. Returns each pair of runs with where they part."""
     if len(entries) > MOST_RUNS:
         raise UserError(
@@ -39,7 +46,7 @@ def write(path: Path, entries: dict[str, Entry], table: list[dict[str, Any]]) ->
         ours, theirs = (
             traces[name] if all(map(traces.get, pair)) else _logged(series[name]) for name in pair
         )
-        partings.append((*pair, _parting(entries[pair[0]], entries[pair[1]], ours, theirs)))
+        partings.append(Parting(*pair, *_parting(entries[pair[0]], entries[pair[1]], ours, theirs)))
     figure = curves.drawn(series, next(iter(entries.values())).best.get("metric", ""))
     keys = dict.fromkeys(key for row in table for key in row if key != "run")
     page = report.template("comparison.html").render(
@@ -69,23 +76,25 @@ def _logged(series: curves.Curves) -> Course:
     return {(int(step), 0): (None, float(loss)) for step, loss in series.get("train/loss", ())}
 
 
-def _parting(one: Entry, other: Entry, ours: Course, theirs: Course) -> str:
+def _parting(one: Entry, other: Entry, ours: Course, theirs: Course) -> tuple[str, int | None]:
     if not (shared := sorted(ours.keys() & theirs.keys())):
-        return "They have no step in common."
+        return "They have no step in common.", None
     if one.settings and other.settings and one.settings.get("data") != other.settings.get("data"):
-        return f"They part at step {shared[0][0]}, in data: their data sets differ."
+        return f"They part at step {shared[0][0]}, in data: their data sets differ.", shared[0][0]
     for key in shared:
         (samples, loss), (other_samples, other_loss) = ours[key], theirs[key]
         if samples != other_samples:
-            return f"They part at step {key[0]}, in data: the batches hold other samples."
+            return f"They part at step {key[0]}, in data: the batches hold other samples.", key[0]
         if repr(loss) != repr(other_loss):
             batch = "without a trace, the samples are not known" if samples is None else "on the same samples"
             first, second = ("none" if each is None else f"{each:.9g}" for each in (loss, other_loss))
             if first == second:
                 first, second = repr(loss), repr(other_loss)
-            return f"They part at step {key[0]}, in loss: {first} against {second}, {batch}."
+            return f"They part at step {key[0]}, in loss: {first} against {second}, {batch}.", key[0]
     weights = {entry.result.get("weights_sha256") for entry in (one, other)}
     if ours.keys() != theirs.keys() or None in weights:
-        return f"They agree up to step {shared[-1][0]}, the last that both have taken."
-    end = "and end at the same weights" if len(weights) == 1 else "but end at other weights"
-    return f"They agree at all {shared[-1][0] + 1} steps, {end}."
+        return f"They agree up to step {shared[-1][0]}, the last that both have taken.", None
+    agreeing = f"They agree at all {shared[-1][0] + 1} steps"
+    if len(weights) == 1:
+        return f"{agreeing}, and end at the same weights.", None
+    return f"{agreeing}, but end at other weights.", shared[-1][0]

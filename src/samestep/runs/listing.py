@@ -14,6 +14,7 @@ from typing import Any
 
 from samestep.errors import RunError, UserError
 from samestep.reporting import console
+from samestep.runs import layers
 from samestep.runs.entries import Entry, differing_settings, entries_in
 from samestep.runs.outputs import Output
 from samestep.system import failures, terminal, urls
@@ -26,7 +27,9 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _EXAMPLES = """examples:
   samestep-runs --where status=finished --where 'optimizer.lr<0.01' --sort val/loss --top 5
   samestep-runs outputs/sweep-0123456789 --csv runs.csv
-  samestep-runs outputs/first outputs/second"""
+  samestep-runs outputs/first outputs/second
+  samestep-runs outputs/first outputs/second --layers
+  samestep-runs before/layers.jsonl after/layers.jsonl"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "folders",
         nargs="*",
         metavar="FOLDER",
-        help="a run or a folder of runs, also as a URL (default: outputs)",
+        help="a run or a folder of runs, also as a URL (default: outputs). Or two reports of replay.py train=true",
     )
     add(
         "--where",
@@ -55,6 +58,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--top", type=int, metavar="N", help="only the first N")
     add("--csv", type=Path, metavar="FILE", help="write the list, with every score")
     add("--html", type=Path, metavar="FILE", help="write the page that compares the listed runs")
+    add(
+        "--layers",
+        action="store_true",
+        help="train two runs' steps again, to find the layer in which they part",
+    )
+    add(
+        "--replay-with",
+        action="append",
+        default=[],
+        metavar="ARGUMENT",
+        help="under --layers, one for replay.py, as in --replay-with=trainer.accelerator=cpu",
+    )
     return parser
 
 
@@ -62,7 +77,11 @@ def main() -> None:
     terminal.forgive()
     try:
         with failures.explained():
-            _list(_parser().parse_intermixed_args())
+            asked = _parser().parse_intermixed_args()
+            if any(each.endswith(".jsonl") or os.path.isfile(each) for each in asked.folders):
+                layers.compare_reports(asked.folders)
+            else:
+                _list(asked)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
@@ -71,6 +90,10 @@ def main() -> None:
 def _list(asked: argparse.Namespace) -> None:
     outputs = os.environ.get("SAMESTEP_OUTPUTS", "outputs")
     entries = _chosen(_named(asked.folders or [outputs], must_exist=bool(asked.folders)), asked)
+    if asked.layers and len(entries) != 2:
+        raise UserError(f"--layers compares two runs, and these are {len(entries)}. Name the folders of two.")
+    if asked.replay_with and not asked.layers:
+        raise UserError(f"--replay-with={asked.replay_with[0]} is for --layers. Add that, or leave it out.")
     keys = differing_settings(list(entries.values()))
     table = [
         {key: values[key] for key in _ABOUT}
@@ -97,7 +120,7 @@ def _list(asked: argparse.Namespace) -> None:
         with Output(asked.csv, "--csv").replaced() as new:
             write_csv(new / asked.csv.name, [*_ABOUT, *scores, *keys], table)
         print(f"Table: {asked.csv}")
-    if entries and (asked.html or len(asked.folders) > 1):
+    if entries and (asked.html or asked.layers or len(asked.folders) > 1):
         from samestep.runs import comparison  # only now, as it takes matplotlib
 
         page = (
@@ -105,9 +128,11 @@ def _list(asked: argparse.Namespace) -> None:
         )
         partings = comparison.write(page, entries, table)
         if len(partings) <= 10:
-            for one, other, finding in partings:
+            for one, other, finding, _ in partings:
                 print(f"{one} and {other}: {finding}")
         print(f"Page: {page}")
+        if asked.layers and partings[0].step is not None:
+            print(layers.where_they_part(list(entries.values()), partings[0].step, asked.replay_with))
 
 
 def _named(folders: list[str], must_exist: bool) -> dict[str, Entry]:

@@ -19,7 +19,7 @@ from samestep.trainer.losses import Losses, has_loss_scale
 if TYPE_CHECKING:
     from samestep.trainer.trainer import ExactTrainer
 
-_ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr; debug=anomaly finds the cause."
+_ADVICE = "No checkpoint holds that step. Look at those samples, or lower optimizer.lr."
 
 
 class Records:

@@ -12,6 +12,13 @@ Event = dict[str, Any]  # a line of `Probe`'s
 Change = Literal["nothing", "stops", "devices", "moves"]  # how the second trial differs from the first
 
 _RESULTS = ("data", "hook", "gradient", "loss", "weights", "metrics")
+_ON_THE_WAY = (
+    "start of the step",
+    "input",
+    "layer",
+    "output gradient",
+    "own gradient",
+)  # these explain a result
 _OWN_STATE = "Keep it in an attribute, as plain data or as an object with state_dict and load_state_dict."
 _GLOBAL = "Draw from the global generators of torch, NumPy or Python, which a run seeds"
 
@@ -44,27 +51,31 @@ class Trial:
         return found
 
 
-def compare(reference: Trial, other: Trial, change: Change) -> str:
-    """The first difference with its cause, or nothing."""
+def differing_events(reference: Trial, other: Trial) -> list[Event]:
+    """Those of `other`, in the order of events, up to each rank's first result that differs."""
     expected = {event["key"]: event for event in reference.ranks[0] if "key" in event}
     found = []
     order = {key: number for number, key in enumerate(expected)}
     for rank, events in enumerate(other.ranks):
         for number, event in enumerate(events):
             is_own = rank == 0 or event["kind"] in ("data", "input", "layer", "weights", "gradient")
-            if not (event["kind"] in (*_RESULTS, "input", "layer") and is_own and event["key"] in expected):
+            if not (event["kind"] in (*_RESULTS, *_ON_THE_WAY) and is_own and event["key"] in expected):
                 continue
             if name := next(_differing(expected[event["key"]]["values"], event["values"]), None):
                 found.append((order[event["key"]], event | {"differs": name, "before": events[:number]}))
                 if event["kind"] in _RESULTS:
                     break
-    # A layer's values only explain a difference.
-    differences = [event for _, event in sorted(found, key=lambda each: each[0])]
+    return [event for _, event in sorted(found, key=lambda each: each[0])]
+
+
+def compare(reference: Trial, other: Trial, change: Change) -> str:
+    """The first difference with its cause, or nothing."""
+    differences = differing_events(reference, other)
     result = next((event for event in differences if event["kind"] in _RESULTS), None)
     if result is None:
         return _compare_ends(reference, other)
     first = next(event for event in differences if event["place"] == result["place"] or event is result)
-    lines = [f"differs first at {result['place']}, in {result['differs']}.", _origin(first, reference)]
+    lines = [f"differs first at {result['place']}, in {result['differs']}.", origin(first, reference)]
     lines += _causes(reference, other, first, change)
     return "\n  ".join(filter(None, lines))
 
@@ -107,7 +118,8 @@ def _differing(expected: dict[str, list[float]], actual: dict[str, list[float]])
     return (name for name in {**expected, **actual} if repr(expected.get(name)) != repr(actual.get(name)))
 
 
-def _origin(first: Event, reference: Trial) -> str:
+def origin(first: Event, reference: Trial) -> str:
+    """Where the difference arises, if this is the first event that differs."""
     name = first["name"].partition(" on device")[0]
     match first["kind"]:
         case "data":
@@ -117,6 +129,8 @@ def _origin(first: Event, reference: Trial) -> str:
             return f"It arises in {name}, whose input is the same."
         case "input":
             return f"It arises in the code that prepares the input of {name}."
+        case "output gradient" | "own gradient":
+            return f"It arises in the backward pass of {first['through']}."
         case "hook":
             return f"It arises in {name}."
         case "weights":

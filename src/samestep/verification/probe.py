@@ -1,4 +1,4 @@
-"""What a trial records: checksums of each batch, layer, hook, gradient and weight, in the order of events."""
+"""Checksums of each batch, layer, hook, gradient and weight, in the order of events."""
 
 import json
 import os
@@ -6,9 +6,8 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,45 +48,47 @@ class Orders:
         return self.folder / f"events-{rank}.jsonl"
 
     def probe(self) -> Callback:
-        return FirstStep(self.file(0), self.first_step == "whole") if self.first_step else Probe(self)
+        return FirstStep(self.file(0), self.first_step == "whole") if self.first_step else TrialProbe(self)
 
 
 class Probe(Callback):
-    """Appends a JSON line for each event to its rank's file. At `orders.stop` it sends itself SIGTERM."""
+    """Appends a JSON line for each event to its rank's file. A subclass says when: see `_place`."""
 
     only_observes = True
 
     def __init__(self, orders: Orders) -> None:
         self.orders, self._counts = orders, Counter[str]()
-        self._state, self._names = dict[str, int](), dict[int, str]()
+        self._names = dict[int, str]()
         self._step: Any = None
-        self._shape: tuple[Structure, int] | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self.trainer, self.model, self._began = trainer, pl_module, time.monotonic()
+        self.trainer, self.model = trainer, pl_module
         self.resume, cleanup = trainer.checkpointer, trainer.cleanup
         self.orders.folder.mkdir(parents=True, exist_ok=True)
         self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
         self._file.write(json.dumps({"kind": "start"}) + "\n")
-        cleanup.enter_context(wrapped(trainer.fit_loop, "on_advance_end", self._around_epoch_end))
         owners = by_name(acting_callbacks(trainer)) | {type(pl_module).__name__: pl_module}
         self._owners = {id(owner): name for name, owner in owners.items()}
         cleanup.enter_context(around_hooks(owners.values(), _HOOKS, self._around_hook))
-        if not self.orders.compiled:
-            cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
-            cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
 
-    def _note(self, kind: str, name: str, values: Callable[[], object]) -> None:
-        """A resumed fit repeats some hooks before its state is restored. Those calls do not count."""
-        trainer = self.trainer
-        if trainer.sanity_checking or (self.resume.start and not trainer.validating):
+    def _watch_layers(self) -> None:
+        self.trainer.cleanup.enter_context(torch_module.register_module_forward_pre_hook(self._before_layer))
+        self.trainer.cleanup.enter_context(torch_module.register_module_forward_hook(self._after_layer))
+
+    def _place(self) -> str | None:
+        """Where the fit is, in words. None while nothing is to be noted."""
+        raise NotImplementedError
+
+    def _before_batch(self) -> None:
+        """Ahead of all that is noted of a batch."""
+
+    def _note(self, kind: str, name: str, values: Callable[[], object], **more: object) -> None:
+        if not (place := self._place()):
             return
-        place = f"batch {trainer.fit_loop.batch_idx} of epoch {trainer.current_epoch}"
-        place = f"the validation after {place}" if trainer.validating else place
         key = f"{place}|{kind}|{name}"
         self._counts[key] += 1
-        event = {"key": f"{key}|{self._counts[key]}", "place": place, "kind": kind, "name": name}
-        self._file.write(json.dumps(event | {"epoch": trainer.current_epoch, "values": values()}) + "\n")
+        event = {"key": f"{key}|{self._counts[key]}", "place": place, "kind": kind, "name": name} | more
+        self._file.write(json.dumps(event | {"epoch": self.trainer.current_epoch, "values": values()}) + "\n")
 
     def _summary(self, value: object) -> list[float]:
         return [digest(dtensors.whole(value), whole=True, other=lambda each: getattr(each, "__dict__", None))]
@@ -120,16 +121,20 @@ class Probe(Callback):
         if loader is None or loader.step is self._step or not loader.batches:
             return
         self._step = loader.step
-        self._note("state", "", self._changed_state)
+        self._before_batch()
         for step, batch in zip(loader.step.turns, loader.batches, strict=True):
             if step.device not in step.rows_by_device or step.emptied:
                 continue
-            name = f"batch {step.batch}, device {step.device}"
-            self._note("data", name, partial(dict, {"the data": self._summary(batch)}))
+            name = f"batch {step.batch}" if self.trainer.validating else "the batch"
+            self._note_on(step.device, "data", name, {"the data": batch})
 
-    def _changed_state(self) -> dict[str, int]:
-        earlier, self._state = self._state, all_state(self.trainer)
-        return {path: value for path, value in self._state.items() if earlier.get(path) != value}
+    def _note_on(self, device: int, kind: str, name: str, values: dict[str, object], **more: object) -> None:
+        """For what each virtual device has of its own."""
+
+        def summaries() -> dict[str, list[float]]:
+            return {key: self._summary(value) for key, value in values.items()}
+
+        self._note(kind, f"{name} on device {device}", summaries, device=device, **more)
 
     def _around_hook(
         self, owner: object, name: str, method: Callable[..., object], *args: Any, **kwargs: Any
@@ -170,16 +175,19 @@ class Probe(Callback):
         self._note_layer("layer", layer, output)
 
     def _note_layer(self, kind: str, layer: torch.nn.Module, value: object) -> None:
-        loader = self.trainer.strategy.loader
-        if not self.trainer.strategy.in_step or layer is self.model:
-            return
-        if name := self._names.get(id(layer)):
-            label = f"{name} ({type(layer).__name__}) on device {loader.step.device}"
-            try:
-                summary = self._summary(value)
-            except RuntimeError:  # as within `vmap`
-                return
-            self._note(kind, label, lambda: {name: summary})
+        if name := self._name_of(layer):
+            with suppress(RuntimeError):  # as within `vmap`
+                self._note_on(self._device(), kind, f"{name} ({type(layer).__name__})", {name: value})
+
+    def _name_of(self, layer: torch.nn.Module) -> str | None:
+        """None unless it is one of the model's layers, within a step."""
+        return (
+            self._names.get(id(layer)) if self.trainer.strategy.in_step and layer is not self.model else None
+        )
+
+    def _device(self) -> int:
+        """The virtual device whose turn it is."""
+        return self.trainer.strategy.loader.step.device
 
     # Lightning's hooks.
 
@@ -197,6 +205,40 @@ class Probe(Callback):
         if "loss" in terms:
             self._note("loss", "", lambda: {"the loss": self._summary(terms["loss"])})
         self._note("weights", "", self._weights)
+
+
+class TrialProbe(Probe):
+    """Notes a whole short run, and the state before each batch. At `orders.stop` it sends itself SIGTERM."""
+
+    def __init__(self, orders: Orders) -> None:
+        super().__init__(orders)
+        self._state = dict[str, int]()
+        self._shape: tuple[Structure, int] | None = None
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._began = time.monotonic()
+        trainer.cleanup.enter_context(wrapped(trainer.fit_loop, "on_advance_end", self._around_epoch_end))
+        if not self.orders.compiled:
+            self._watch_layers()
+
+    def _place(self) -> str | None:
+        """A resumed fit repeats some hooks before its state is restored. Those calls do not count."""
+        trainer = self.trainer
+        if trainer.sanity_checking or (self.resume.start and not trainer.validating):
+            return None
+        place = f"batch {trainer.fit_loop.batch_idx} of epoch {trainer.current_epoch}"
+        return f"the validation after {place}" if trainer.validating else place
+
+    def _before_batch(self) -> None:
+        self._note("state", "", self._changed_state)
+
+    def _changed_state(self) -> dict[str, int]:
+        earlier, self._state = self._state, all_state(self.trainer)
+        return {path: value for path, value in self._state.items() if earlier.get(path) != value}
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs)
         shape, self._shape = self._shape, (Structure.of(trainer), len(self.resume.fit_state.replay.calls))
         if shape and shape != self._shape:
             self._note("change", "", dict)

@@ -33,6 +33,9 @@ from samestep.task import Task
 
 log = logging.getLogger(__name__)
 
+_NAMING_CODE = ("model", "dataset", "sampler", "optimizer", "optimizers", "scheduler", "callbacks", "trainer")
+_OF_THE_MACHINE = ("accelerator", "devices", "num_nodes", "max_time", "enable_progress_bar")
+
 
 def checkpoint_in(path: Path, name: str) -> Path:
     """`path` itself, or if that is a run's folder, the checkpoint of this name of the newest run that it stands for."""
@@ -80,18 +83,40 @@ def restore(
         return job, _from_foreign_weights(job, path, checkpoint), saved, state
 
     job = _with_stored_config(job, path, saved, with_samplers)
-    for name in targets([job.cfg[key] for key in ("model", "dataset", "sampler")]) - trusted_targets(
-        job.config_dirs, job.overrides
-    ):
-        raise UserError(
-            f"{path} asks to run {name!r}, which no model, data set or experiment config here names. If the code is "
-            "yours, pass its configs with --config-dir."
-        )
+    require_trusted(job, [job.cfg[key] for key in ("model", "dataset", "sampler")], path)
     require_no_hidden({key: job.cfg[key] for key in ("model", *(["dataset"] if reads_data else []))}, path)
     model, _ = build_model(job, saved.facts, saved.facts_in_kwargs)
     sharding.shard(job, model)
     fill(model, checkpoint, path)
     return job, model, saved, state
+
+
+def as_trained(job: Job, path: Path, saved: Description) -> Job:
+    """A job that trains with the whole stored config, but for this machine's paths and what the command line sets."""
+    job = _with_stored_config(job, path, saved, with_samplers=True)
+    own = {key: job.cfg[key] for key in ("model", "dataset", "paths", "earlier_defaults")}
+    of_this_machine = {key: job.cfg["trainer"][key] for key in _OF_THE_MACHINE}
+    cfg = merged(saved.config | own, {"logger": None, "best": {"pruner": None}, "trainer": of_this_machine})
+    for override in job.overrides:
+        keys = override.lstrip("+").partition("=")[0].split(".")
+        if keys[0] not in job.cfg:
+            raise UserError(
+                f"The settings come from {shown(path)}, so {override} has no effect. Leave it out."
+            )
+        if keys[0] in saved.config and keys[0] not in (*own, "logger") and keys != ["trainer"]:
+            cfg = merged(cfg, _only(job.cfg, keys))
+    built = {key: cfg.get(key) for key in _NAMING_CODE}
+    require_trusted(job, built, path)
+    require_no_hidden(built, path)
+    return replace(job, cfg=cfg, trains=True)
+
+
+def require_trusted(job: Job, config: object, path: Path) -> None:
+    for name in sorted(targets(config) - trusted_targets(job.config_dirs, job.overrides)):
+        raise UserError(
+            f"{path} asks to run {name!r}, which no config here names. If the code is yours, pass its configs with "
+            "--config-dir, or name that _target_ on the command line."
+        )
 
 
 def require_no_hidden(config: Config, path: Path | str) -> None:
@@ -207,7 +232,7 @@ def trusted_targets(config_dirs: Sequence[str | Path], overrides: Sequence[str] 
     """Those that the user's own configs or command line name."""
     texts = [override.replace("=", ": ", 1) for override in overrides]
     for folder in config_dirs:
-        for group in ("model", "dataset", "sampler", "experiment", "project"):
+        for group in (*_NAMING_CODE, "experiment", "project"):
             texts += [file.read_text(errors="replace") for file in Path(folder, group).rglob("*.yaml")]
     return {name for text in texts for name in re.findall(r"_target_: *[\"']?([\w.]+)", text)}
 
