@@ -164,7 +164,7 @@ def test_so_is_a_sample_that_is_not_finite(uninterrupted, train, again, tmp_path
             "loss",
             1,
             STEP,
-            f"the gradient of the output of model.head (Linear) on device {DEVICE}",
+            "the gradient of the output of model.head (Linear) on device 0",
             marks=slow,
         ),
         pytest.param(
@@ -206,11 +206,12 @@ def test_a_silent_fault_is_found(
                 "dataset=toy model._target_=toy.large.Deep trainer=fsdp trainer.devices=2 "
                 "trainer.gradient_clip_val=0.1",
                 "dataset=toy model._target_=toy.large.Deep trainer.activation_checkpointing=true virtual_devices=2",
-                "dataset=toy model._target_=toy.tasks.Gan virtual_devices=2",
+                "dataset=toy model._target_=toy.tasks.Gan virtual_devices=2 +optimizers.generator.lr=0.1 "
+                "+optimizers.critic.lr=0.01",
                 "dataset=toy +callbacks.noise._target_=toy.Noise trainer.precision=bf16-mixed resume=epoch",
                 "dataset=toy resume.skip_steps=[3,4] trainer.num_sanity_val_steps=1",
                 "dataset=toys combine=mix trainer.max_steps=8",
-                "dataset=template trainer.max_steps=5 virtual_devices=2",
+                "dataset=template model=template trainer.max_steps=5 virtual_devices=2",
             )
         ),
     ],
@@ -270,11 +271,12 @@ def test_a_stopped_run_from_a_damaged_checkpoint_and_from_none(train, again, tmp
 
 
 @slow
-def test_a_run_that_was_made_longer(train, again, tmp_path, monkeypatch):
+def test_a_run_that_was_made_longer(train, again, tmp_path):
     settings = ("dataset=toy", "scheduler=cosine_by_step", "best.split=null", "resume.keep_every_n_steps=5")
     train(*settings, dir=tmp_path / "run")
     run = train(*settings, "trainer.max_epochs=4", dir=tmp_path / "run")
     assert again(run.dir, 9).endswith(reproduced(5, 9)) and again(run.dir, 14).endswith(reproduced(10, 14))
+    assert "The run was made longer" in again(run.dir, 14, "from_step=0")
 
 
 def test_a_fork(train, again, tmp_path):

@@ -55,6 +55,16 @@ def test_the_command_finds_its_run_among_others_and_they_are_listed(bucket, trai
     assert [row[1] for row in listing.rows(local_path(bucket.url))] == ["finished"] * 2
 
 
+@pytest.mark.slow
+def test_a_new_machine_trains_a_step_again_and_leaves_the_bucket_alone(bucket, train, capsys):
+    train(*TOY, "resume.keep_every_n_steps=2", dir=f"{bucket.url}/run")
+    new_machine()
+    before = bucket.objects()
+    execute(job(f"checkpoint={bucket.url}/run", "step=3", "train=true", script="replay"))
+    assert "the same samples and losses in steps 2 to 3." in capsys.readouterr().out
+    assert bucket.objects() == before
+
+
 def test_a_machine_with_an_older_copy_goes_by_the_bucket(bucket, train, tmp_path, caplog, monkeypatch):
     for machine, step in [("a", 2), ("b", 7), ("a", None)]:
         monkeypatch.setenv("SAMESTEP_LOCAL", str(tmp_path / machine))

@@ -64,7 +64,7 @@ class Net(toy.Net):
 
     def loss(self, batch):
         terms = super().loss(batch)
-        return terms | {"loss": terms["loss"] * 1.5} if has("loss", DEVICE) else terms
+        return terms | {"loss": terms["loss"] * 1.5} if has("loss") else terms
 
     def on_before_optimizer_step(self, optimizer):
         if has("hook"):

@@ -189,6 +189,10 @@ class Retraining(Training):
             causes.append(f"The run had other hardware or libraries: {changed}.")
         if not self.job.settings.trainer.is_deterministic:
             causes.append("The run has trainer.deterministic=false, so it need not repeat.")
+        if past.was_made_longer:
+            causes.append(
+                "The run was made longer, which may have changed its schedule. Start from a later checkpoint."
+            )
         if settings := changed_settings(past.description.settings or {}, self._now.settings):
             causes.append(f"These are not the run's: {', '.join(settings)}.")
         if changed := self._now.changes(past.about):

@@ -1,6 +1,7 @@
 """What a run's folder says of one of its steps: the settings that it had, and the checkpoint from which to reach it."""
 
 import logging
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from samestep.resume import archives, loading
 from samestep.resume.state import TrainingState
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
+from samestep.runs.identity import placeless, short_digest
 from samestep.system.nodes import Config
 from samestep.system.urls import local_path, shown
 
@@ -39,6 +41,7 @@ class _Saved:
     description: Description
     state: TrainingState
     step: int  # the first that it has not begun
+    end: float  # the steps that the run was then to have
 
 
 class Past:
@@ -95,9 +98,17 @@ class Past:
                 return config
         raise UserError(f"{shown(path)} is damaged. Restore it.")
 
+    @property
+    def was_made_longer(self) -> bool:
+        now = short_digest(placeless(self.about["settings"]))
+        return self.about.get("began_with", now) != now
+
     def _at_the_step(self) -> tuple[Description, TrainingState]:
-        """A run may have been made longer, or have moved. The next checkpoint knows how it was at the step."""
+        """The next checkpoint knows how the run was then. But a run is mostly made longer once it has ended."""
         own = [each for each in self._saved if each.description.id == self.about["id"]]
+        earlier = [each for each in own if each.step <= self.step < each.end]
+        if earlier and earlier[-1].state.limits != own[-1].state.limits:
+            return earlier[-1].description, earlier[-1].state
         if later := [each for each in own if each.step > self.step]:
             return later[0].description, later[0].state
         if not own:
@@ -128,4 +139,8 @@ class Past:
             return None
         accumulate = description.config["trainer"]["accumulate_grad_batches"]
         is_within_a_step = at.batch % accumulate != 0 and at.batch != state.batches
-        return _Saved(path, description, state, at.step + is_within_a_step)
+        epochs, steps = (
+            math.inf if limit is None or limit < 0 else limit for limit in state.limits or (None, None)
+        )
+        end = min(steps, epochs * math.ceil(state.batches / accumulate)) if state.batches else steps
+        return _Saved(path, description, state, at.step + is_within_a_step, end)

@@ -1,1 +1,1 @@
-"""`debug=verify` and `samestep.verify`: short trial runs that show whether some code keeps the promise."""
+"""Whether training repeats itself: the trials of `debug=verify` and `samestep.verify`, and a step's report."""
