@@ -91,6 +91,7 @@ def reproduced(first, last):
         pytest.param(
             "overflow", 1, STEP, f"the output of {KERNEL}, at step {STEP}.\nThe first NaN", marks=slow
         ),
+        pytest.param("nan in loss", 1, STEP, f"the loss on device {DEVICE}, at step {STEP}.", marks=slow),
         (
             "nan in backward",
             1,
@@ -131,6 +132,17 @@ def test_a_value_that_is_not_finite_is_found(
 
 
 @slow
+def test_so_is_a_gradient_that_a_save_has_noticed(train, again, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOY_FAULT", "nan in backward")
+    with pytest.raises(Diverged, match=f"(?s)not finite after step {STEP}.* step={STEP} "):
+        train(*PLANTED, f"resume.every_n_steps={STEP + 1}", dir=tmp_path / "run")
+    said = again(tmp_path / "run", STEP, *CODE)
+    assert "the backward pass of model.body.2." in said and said.endswith(reproduced(5, STEP))
+    monkeypatch.delenv("TOY_FAULT")
+    assert "the weights are finite, and the run's were not" in again(tmp_path / "run", STEP, *CODE)
+
+
+@slow
 def test_so_is_a_sample_that_is_not_finite(uninterrupted, train, again, tmp_path, monkeypatch):
     sample = uninterrupted(*PLANTED).trace[1]["samples"]["train"][-1]
     monkeypatch.setenv("TOY_BAD", f"train:{sample}:nan")
@@ -164,7 +176,7 @@ def test_so_is_a_sample_that_is_not_finite(uninterrupted, train, again, tmp_path
             "loss",
             1,
             STEP,
-            "the gradient of the output of model.head (Linear) on device 0",
+            f"in the loss on device {DEVICE}. The layers' outputs are the same",
             marks=slow,
         ),
         pytest.param(
@@ -332,6 +344,7 @@ def test_what_has_changed_is_named(uninterrupted, again, tmp_path, monkeypatch):
         ("train=true optimizer.lr=0.1", "The run has optimizer.lr=0.05, and the command asks for 0.1"),
         ("train=true debug=anomaly", "debug=anomaly has no effect"),
         ("train=true from_step=4", "from_step=4 is after step=3"),
+        ("train=true model._target_=toy.planted.Fetching from_step=0", "takes dataloader_iter"),
         ("from_step=0", "Add train=true"),
         ("train=true output={run}/report", "lies within the run"),
         ("train=true checkpoint={run}/provenance", "needs the folder of a run"),

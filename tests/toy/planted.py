@@ -64,11 +64,18 @@ class Net(toy.Net):
 
     def loss(self, batch):
         terms = super().loss(batch)
-        return terms | {"loss": terms["loss"] * 1.5} if has("loss") else terms
+        if has("nan in loss", DEVICE):
+            return terms | {"loss": (-terms["loss"]).log()}
+        return terms | {"loss": terms["loss"] * 1.5} if has("loss", DEVICE) else terms
 
     def on_before_optimizer_step(self, optimizer):
         if has("hook"):
             self.head.bias.grad[0] = 0
+
+
+class Fetching(toy.Net):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
 
 
 class Adam(torch.optim.Adam):

@@ -12,13 +12,8 @@ Event = dict[str, Any]  # a line of `Probe`'s
 Change = Literal["nothing", "stops", "devices", "moves"]  # how the second trial differs from the first
 
 _RESULTS = ("data", "hook", "gradient", "loss", "weights", "metrics")
-_ON_THE_WAY = (
-    "start of the step",
-    "input",
-    "layer",
-    "output gradient",
-    "own gradient",
-)  # these explain a result
+# These only explain a result. `StepProbe` notes them all, and a trial only "input" and "layer".
+_ON_THE_WAY = ("start of the step", "input", "layer", "own loss", "output gradient", "own gradient")
 _OWN_STATE = "Keep it in an attribute, as plain data or as an object with state_dict and load_state_dict."
 _GLOBAL = "Draw from the global generators of torch, NumPy or Python, which a run seeds"
 
@@ -131,6 +126,10 @@ def origin(first: Event, reference: Trial) -> str:
             return f"It arises in the code that prepares the input of {name}."
         case "output gradient" | "own gradient":
             return f"It arises in the backward pass of {first['through']}."
+        case "own loss":
+            return (
+                "The layers' outputs are the same, so it arises in the code that computes the loss from them."
+            )
         case "hook":
             return f"It arises in {name}."
         case "weights":

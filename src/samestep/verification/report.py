@@ -153,7 +153,7 @@ def _what(event: Event, name: str) -> str:
             return f"the output of {event['name']}"
         case "output gradient":
             return f"the gradient of the output of {event['name']}"
-        case "data" | "own gradient":
+        case "data" | "own loss" | "own gradient":
             return f"{name} on device {event['device']}"
         case "hook":
             return f"{name} after {event['name']}"

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.errors import Diverged
+from samestep.errors import Diverged, UserError
 from samestep.resume.internals import is_compiled
+from samestep.strategy.fetching import takes_iterator
 from samestep.system.hooks import wrapped
 from samestep.verification.probe import Orders, Probe
 
@@ -33,6 +34,10 @@ class StepProbe(Probe):
         self._takers = WeakIdKeyDictionary()  # by tensor, the innermost layers that it has gone into
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if takes_iterator(pl_module.training_step):
+            raise UserError(
+                "train=true cannot watch a training_step that takes dataloader_iter. Let it take a batch."
+            )
         super().on_fit_start(trainer, pl_module)
         trainer.cleanup.enter_context(wrapped(self.resume.records, "after_batch", self._after_batch))
         if self.orders.compiled or any(map(is_compiled, pl_module.modules())):
@@ -65,6 +70,7 @@ class StepProbe(Probe):
             raise StepIsDone
         self.has_begun = True
         trainer.cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code calls no hook
+        trainer.cleanup.enter_context(wrapped(self.model, "training_step", self._note_own_loss))
         self._watch_layers()
         parameters = {name: each for name, each in self.model.named_parameters() if not is_lazy(each)}
         self._at_start = {name: each.detach().to("cpu", copy=True) for name, each in parameters.items()}
@@ -99,7 +105,13 @@ class StepProbe(Probe):
             if name in now and now[name].shape == before.shape
         }
 
-    # The backward pass.
+    # Each virtual device's loss and backward pass.
+
+    def _note_own_loss(self, training_step: Callable[..., object], *args: object) -> object:
+        output = training_step(*args)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._note_on(self._device(), "own loss", "", {"the loss": loss})
+        return output
 
     def _before_layer(self, layer: torch.nn.Module, inputs: object) -> None:
         super()._before_layer(layer, inputs)
