@@ -283,7 +283,7 @@ def test_a_run_that_has_saved_no_step_starts_anew_with_edited_code(lab, tmp_path
 
 def test_an_upgrade_is_no_edit(train, tmp_path, monkeypatch):
     settings = (
-        "experiment=roads",
+        "dataset=roads",
         "trainer.max_steps=4",
         "trainer.limit_val_batches=1",
         "trainer.limit_test_batches=1",
@@ -292,7 +292,7 @@ def test_an_upgrade_is_no_edit(train, tmp_path, monkeypatch):
     (stopped.dir / "checkpoints/check.json").unlink()
     checkpoint = stopped.checkpoint("last")
     own = checkpoint["samestep"]["code"]
-    assert (tasks := [name for name in own if name.startswith("samestep.tasks.traffic")])
+    tasks = [name for name in own if name.startswith("samestep.tasks.traffic")]
     own |= dict.fromkeys(tasks, "edited")
     torch.save(checkpoint, stopped.path("last"))
     with pytest.raises(UserError, match=r"The code has changed since the checkpoint, in samestep\.tasks"):

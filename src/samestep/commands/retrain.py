@@ -19,6 +19,7 @@ from samestep.config.fields import parse
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ReplaySettings
 from samestep.errors import Diverged, RunError, UserError
+from samestep.reporting.console import why_inexact
 from samestep.resume import machine
 from samestep.resume.loading import load
 from samestep.resume.state import KEY, Checkpoint
@@ -186,17 +187,19 @@ class Retraining(Training):
             return []
         past, causes = self.past, []
         if changed := machine.changes(past.state.machine, self._state.machine):
-            causes.append(f"The run had other hardware or libraries: {changed}.")
+            causes.append(f"The run had other hardware or libraries: {'; '.join(changed)}.")
         if not self.job.settings.trainer.is_deterministic:
             causes.append("The run has trainer.deterministic=false, so it need not repeat.")
+        if reason := why_inexact(past.result):
+            causes.append(f"The run is inexact: {reason}.")
         if past.was_made_longer:
             causes.append(
                 "The run was made longer, which may have changed its schedule. Start from a later checkpoint."
             )
         if settings := changed_settings(past.description.settings or {}, self._now.settings):
             causes.append(f"These are not the run's: {', '.join(settings)}.")
-        if changed := self._now.changes(past.about):
-            causes.append(f"The {changed} changed since the run was last started.")
+        if words := self._now.changes(past.about):
+            causes.append(f"The {words} changed since the run was last started.")
         return causes or [
             "No change of the code, the data or the kind of machine is known. So either machine may be faulty, or "
             "the code may not repeat itself: debug=verify checks that."

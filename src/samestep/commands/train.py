@@ -274,10 +274,12 @@ def _load_best(run: Run, best: Best | None, model: pl.LightningModule) -> tuple[
     if not _described(run, best):  # there was no validation, so the last weights are the best
         last = run.store.load_start(run.store.newest() or run.store.last)
         state = TrainingState.of(last)
-        # `on_train_end` may have put their average in the model.
-        state.weights = state.weights or last["state_dict"]
-        if store.weights_sha256(last["state_dict"]) != store.weights_sha256(model.state_dict()):
-            last = state.added_to(last | {"state_dict": store.plain(model.state_dict())})
+        state.weights, now = state.weights or last["state_dict"], model.state_dict()
+        is_as_trained = store.weights_sha256(state.weights) == store.weights_sha256(now)
+        if is_as_trained and last["state_dict"].keys() == now.keys():
+            model.load_state_dict(last["state_dict"])  # which `on_save_checkpoint` may have chosen
+        else:  # `on_train_end` may have put their average in the model
+            last = state.added_to(last | {"state_dict": store.plain(now)})
         run.store.save_best(last)
         run.store.flush()
         return {"best": None, "metrics": {}}, {}

@@ -37,15 +37,14 @@ def described(device: torch.device, precision: str, ranks: Ranks) -> dict[str, s
     return machine
 
 
-def changes(earlier: dict[str, str], now: dict[str, str]) -> str:
-    changed = [key for key in now if earlier.get(key, now[key]) != now[key]]
-    return "; ".join(f"{key} {earlier[key]} -> {now[key]}" for key in changed)
+def changes(earlier: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [f"{key} {earlier[key]} -> {now[key]}" for key in now if earlier.get(key, now[key]) != now[key]]
 
 
 def warn_of_changes(earlier: dict[str, str], now: dict[str, str]) -> None:
     if changed := changes(earlier, now):
         log.warning(
-            f"The run goes on with other hardware or libraries ({changed}). It trains on the same "
+            f"The run goes on with other hardware or libraries ({'; '.join(changed)}). It trains on the same "
             "batches, but its bits may differ from those of a run that had stayed."
         )
 

@@ -1,6 +1,5 @@
 """Checksums of what a step takes and leaves, by which a resume and a verification compare two trainings."""
 
-from collections.abc import Iterator, Mapping
 
 import torch
 from pytorch_lightning import Trainer
@@ -19,13 +18,11 @@ def of_value(value: object) -> int:
     return digest(dtensors.whole(value), whole=True, other=lambda each: getattr(each, "__dict__", None))
 
 
-def of_batches(loader: Loader) -> dict[int, int]:
-    """Of the current step's, by virtual device. Those of this rank that have rows."""
+def batches_of(loader: Loader) -> dict[int, object]:
+    """The current step's, by virtual device. Those of this rank that have rows."""
     turns = zip(loader.step.turns, loader.batches, strict=True)
     return {
-        step.device: of_value(batch)
-        for step, batch in turns
-        if step.device in step.rows_by_device and not step.emptied
+        step.device: batch for step, batch in turns if step.device in step.rows_by_device and not step.emptied
     }
 
 
@@ -47,11 +44,6 @@ def of_weights(trainer: Trainer, only_shards: bool = False) -> dict[str, int]:
         if dtensors.is_sharded(each) or (_is_dense(each) and not only_shards)
     }
     return {name: int(each) % 2**32 for name, each in sums.items()}  # `int` waits for the device
-
-
-def differing(expected: Mapping[str, object], actual: Mapping[str, object]) -> Iterator[str]:
-    """The names whose values differ. As text, by which one NaN equals another."""
-    return (name for name in {**expected, **actual} if repr(expected.get(name)) != repr(actual.get(name)))
 
 
 def _is_dense(tensor: Tensor) -> bool:

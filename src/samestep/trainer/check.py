@@ -15,9 +15,10 @@ from samestep.resume import record
 from samestep.resume.record import Trained
 from samestep.resume.store import Store
 from samestep.state import checksums
+from samestep.state.all_state import all_state
+from samestep.state.differences import OWN_STATE, differing, suspects
 from samestep.state.internals import loops
 from samestep.state.slots import Slots
-from samestep.state.suspects import OWN_STATE, all_state, suspects
 from samestep.trainer.conditions import Conditions
 
 if TYPE_CHECKING:
@@ -83,7 +84,8 @@ class Check:
         counters = loops.counters(self.trainer)
         self._batch = batch = Trained(counters["batches_in_all"], counters["step"])
         if loader is not None:
-            batch.data = {str(device): each for device, each in checksums.of_batches(loader).items()}
+            loaded = checksums.batches_of(loader)
+            batch.data = {str(device): checksums.of_value(each) for device, each in loaded.items()}
         if self.ranks.rank == 0 and self.expected and not self._state_at_start:
             self._state_at_start = self.expected[0].state, all_state(self.trainer)
         if self.ranks.rank == 0 and self.notes_state:
@@ -130,7 +132,7 @@ class Check:
     def _compare(self, batch: Trained) -> bool:
         """Whether it is as on record. Other data alone is no difference: a batch may hold a time or a path."""
         expected = self.expected[0]
-        weights = list(checksums.differing(expected.weights, batch.weights))
+        weights = list(differing(expected.weights, batch.weights))
         if expected.loss == batch.loss and not weights:
             self._resume["checked"] += self.expected.pop(0).ends_step
             if not self.expected:

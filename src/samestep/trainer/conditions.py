@@ -32,10 +32,7 @@ class Conditions:
         return edits(state.code, self.code, is_upgraded) if state.rounding else []
 
     def excuses_since(self, state: TrainingState) -> list[str]:
-        earlier, now = state.rounding, self.rounding
-        changes = [
-            f"{key} {earlier[key]} -> {now[key]}" for key in now if earlier.get(key, now[key]) != now[key]
-        ]
+        changes = machine.changes(state.rounding, self.rounding)
         return changes if self._is_strict else [*changes, "kernels that are not deterministic"]
 
 

@@ -3,10 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from samestep.state.differences import OWN_STATE, differing, suspects
 
 Event = dict[str, Any]  # a line of `Probe`'s
 Change = Literal["nothing", "stops", "devices", "moves"]  # how the second trial differs from the first
@@ -14,7 +15,6 @@ Change = Literal["nothing", "stops", "devices", "moves"]  # how the second trial
 _RESULTS = ("data", "hook", "gradient", "loss", "weights", "metrics")
 # These only explain a result. `StepProbe` notes them all, and a trial only "input" and "layer".
 _ON_THE_WAY = ("start of the step", "input", "layer", "own loss", "output gradient", "own gradient")
-_OWN_STATE = "Keep it in an attribute, as plain data or as an object with state_dict and load_state_dict."
 _GLOBAL = "Draw from the global generators of torch, NumPy or Python, which a run seeds"
 
 
@@ -56,7 +56,7 @@ def differing_events(reference: Trial, other: Trial) -> list[Event]:
             is_own = rank == 0 or event["kind"] in ("data", "input", "layer", "weights", "gradient")
             if not (event["kind"] in (*_RESULTS, *_ON_THE_WAY) and is_own and event["key"] in expected):
                 continue
-            if name := next(_differing(expected[event["key"]]["values"], event["values"]), None):
+            if name := next(differing(expected[event["key"]]["values"], event["values"]), None):
                 found.append((order[event["key"]], event | {"differs": name, "before": events[:number]}))
                 if event["kind"] in _RESULTS:
                     break
@@ -78,7 +78,7 @@ def compare(reference: Trial, other: Trial, change: Change) -> str:
 def unrepeatable_metrics(one: Trial, other: Trial) -> set[str]:
     """Those that two like trials log with different values, and whose names say that they measure the machine."""
     pairs = zip(one.of_kind("metrics"), other.of_kind("metrics"), strict=False)
-    names = {name for ours, theirs in pairs for name in _differing(ours["values"], theirs["values"])}
+    names = {name for ours, theirs in pairs for name in differing(ours["values"], theirs["values"])}
     return {
         name
         for name in names
@@ -95,22 +95,17 @@ def _compare_ends(reference: Trial, other: Trial) -> str:
         for trial in (reference, other)
     ]
     if phases[0] != phases[1]:
-        return f"its epochs end elsewhere, first at {min(phases[0] ^ phases[1]).partition('|')[0]}.\n  {_OWN_STATE}"
+        return f"its epochs end elsewhere, first at {min(phases[0] ^ phases[1]).partition('|')[0]}.\n  {OWN_STATE}"
     for ours, theirs in zip(other.of_kind("final")[-1:], reference.of_kind("final"), strict=False):
-        if names := list(_differing(theirs["values"], ours["values"])):
-            return f"training agrees, but on_train_end changes {names[0]} in another way.\n  {_OWN_STATE}"
+        if names := list(differing(theirs["values"], ours["values"])):
+            return f"training agrees, but on_train_end changes {names[0]} in another way.\n  {OWN_STATE}"
     for name, value in reference.metrics.items():
-        if next(_differing({name: [value]}, {name: [other.metrics.get(name, math.inf)]}), None):
+        if next(differing({name: [value]}, {name: [other.metrics.get(name, math.inf)]}), None):
             return (
                 f"training agrees, but {name} is {other.metrics.get(name)}, not {value}.\n  The test draws from a "
                 "generator of its own, or from state that a checkpoint lacks."
             )
     return ""
-
-
-def _differing(expected: dict[str, list[float]], actual: dict[str, list[float]]) -> Iterator[str]:
-    """As text, by which one NaN equals another."""
-    return (name for name in {**expected, **actual} if repr(expected.get(name)) != repr(actual.get(name)))
 
 
 def origin(first: Event, reference: Trial) -> str:
@@ -147,16 +142,14 @@ def _causes(reference: Trial, other: Trial, first: Event, change: Change) -> lis
             f"{', '.join(_suspects(reference, other, first, change)) or 'Some state'} holds what one rank has "
             "gathered, and a move loses the other ranks' parts. Gather in a torchmetrics object, which keeps all."
         ]
-    suspects = _suspects(reference, other, first, change)
+    paths = _suspects(reference, other, first, change)
     named = (
-        [f"{', '.join(suspects)} {'is' if len(suspects) == 1 else 'are'} not the same by then."]
-        if suspects
-        else []
+        [f"{', '.join(paths)} {'is' if len(paths) == 1 else 'are'} not the same by then."] if paths else []
     )
     if change == "stops":
         return [
             *named,
-            f"State like that is lost at a stop. {_OWN_STATE} A data set may not change as it loads.",
+            f"State like that is lost at a stop. {OWN_STATE} A data set may not change as it loads.",
         ]
     if change == "devices":
         return [
@@ -173,9 +166,7 @@ def _suspects(reference: Trial, other: Trial, first: Event, change: Change) -> l
     if not states:
         return []
     ours, theirs = (trial.state_at(states[-1]["key"]) for trial in (other, reference))
-    # Clocks and a rank's evaluated rows differ anyway, and each trial gives ModelCheckpoint another folder.
-    innocent = re.compile(r"time$|^model._evaluated|^ModelCheckpoint.*(path|_fs|best_k_models|_saved)")
-    paths = [path for path in theirs if ours.get(path) != theirs[path] and not innocent.search(path)]
+    paths = suspects(theirs, ours)
     owner = (
         first["name"].partition(" ")[0].removesuffix(".")
         if first["kind"] == "layer"

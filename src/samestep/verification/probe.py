@@ -16,11 +16,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.nn.modules import module as torch_module
 
 from samestep.resume.structure import Structure
+from samestep.state import checksums
+from samestep.state.all_state import all_state
 from samestep.state.replay import BATCH_HOOKS, EPOCH_HOOKS
 from samestep.state.slots import by_name
-from samestep.state.suspects import all_state
-from samestep.system import dtensors
-from samestep.system.digests import digest
 from samestep.system.hooks import wrapped
 from samestep.system.lightnings import PACKAGES, acting_callbacks, around_hooks
 from samestep.system.redirection import writing_to
@@ -65,7 +64,7 @@ class Probe(Callback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.trainer, self.model = trainer, pl_module
         self.resume, cleanup = trainer.checkpointer, trainer.cleanup
-        self.resume.policy.checks = False  # a trial compares all its steps, and says more
+        self.resume.policy.checks = False  # all that a probe notes is compared, which says more
         self.orders.folder.mkdir(parents=True, exist_ok=True)
         self._file = cleanup.enter_context(self.orders.file(trainer.global_rank).open("a", buffering=1))
         self._file.write(json.dumps({"kind": "start"}) + "\n")
@@ -93,7 +92,7 @@ class Probe(Callback):
         self._file.write(json.dumps(event | {"epoch": self.trainer.current_epoch, "values": values()}) + "\n")
 
     def _summary(self, value: object) -> list[float]:
-        return [digest(dtensors.whole(value), whole=True, other=lambda each: getattr(each, "__dict__", None))]
+        return [checksums.of_value(value)]
 
     def _weights(self) -> dict[str, list[float]]:
         found = {
@@ -124,11 +123,9 @@ class Probe(Callback):
             return
         self._step = loader.step
         self._before_batch()
-        for step, batch in zip(loader.step.turns, loader.batches, strict=True):
-            if step.device not in step.rows_by_device or step.emptied:
-                continue
-            name = f"batch {step.batch}" if self.trainer.validating else "the batch"
-            self._note_on(step.device, "data", name, {"the data": batch})
+        name = f"batch {loader.step.batch}" if self.trainer.validating else "the batch"
+        for device, batch in checksums.batches_of(loader).items():
+            self._note_on(device, "data", name, {"the data": batch})
 
     def _note_on(self, device: int, kind: str, name: str, values: dict[str, object], **more: object) -> None:
         """For what each virtual device has of its own."""

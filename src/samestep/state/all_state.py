@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,11 +13,6 @@ from pytorch_lightning import Trainer
 
 from samestep.state.slots import Slots
 from samestep.system.digests import digest, holds_state, is_library
-
-OWN_STATE = "Keep it in an attribute, as plain data or as an object with state_dict and load_state_dict."
-
-# Clocks and a rank's evaluated rows differ anyway, and so may the folder of a ModelCheckpoint.
-_INNOCENT = re.compile(r"time$|^model._evaluated|^ModelCheckpoint.*(path|_fs|best_k_models|_saved)")
 
 
 def all_state(trainer: Trainer) -> dict[str, int]:
@@ -34,11 +28,6 @@ def all_state(trainer: Trainer) -> dict[str, int]:
                     }
                     found |= {f"{holder.__name__}.{name}": value for name, value in variables.items()}
     return {path: digest(value, other=_hidden_state) for path, value in found.items()}
-
-
-def suspects(expected: dict[str, int], actual: dict[str, int]) -> list[str]:
-    """The paths at which two results of `all_state` differ."""
-    return [path for path in expected if actual.get(path) != expected[path] and not _INNOCENT.search(path)]
 
 
 def _hidden_state(value: object) -> object:
