@@ -329,7 +329,7 @@ def test_a_copy_of_a_checkpoint_is_checked_too(train, tmp_path):
 
 
 def test_shards_are_checked_on_any_devices(train, tmp_path):
-    settings = (*TASK, "virtual_devices=2", "trainer.fsdp=true")
+    settings = (*TASK, "virtual_devices=2", "trainer.fsdp=true", "++optimizer.fused=false")
     train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 2")
     shutil.copytree(tmp_path / "run", tmp_path / "harmed")
     moved = train(*settings, "trainer.fsdp=false", dir=tmp_path / "run")
