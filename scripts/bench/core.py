@@ -7,11 +7,13 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pytorch_lightning as pl
@@ -19,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from measure import Row, race
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import samestep
@@ -29,9 +31,12 @@ from samestep.data.module import DataModule, Sources
 from samestep.data.samplers import IdentitySampler, RandomSampler, SequentialSampler
 from samestep.data.source import Source
 from samestep.reporting.history import History
+from samestep.resume import record
 from samestep.resume.store import Store
 from samestep.system import signals
+from samestep.trainer.check import Check
 from samestep.trainer.checkpointer import Checkpointer, Policy
+from samestep.trainer.fit_loop import EpochLoop
 from samestep.trainer.script import trainer_class
 from samestep.trainer.trainer import Options
 
@@ -43,6 +48,8 @@ def rows() -> Iterator[Row]:
     yield from first_batch()
     yield step(width=1024, target=1.05)
     yield step(width=16, target=None)
+    yield check("an MLP of width 1024", _network(1024), 1024)
+    yield check("50 thin blocks with BatchNorm", _deep_network(16), 16)
     yield from start_up()
 
 
@@ -143,6 +150,11 @@ def _network(width: int) -> nn.Module:
     )
 
 
+def _deep_network(width: int) -> nn.Module:
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.GELU()) for _ in range(50)]
+    return nn.Sequential(*blocks, nn.Linear(width, 10))
+
+
 class Ours(samestep.Task):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -227,6 +239,36 @@ def step(width: int, target: float | None, device: str = "cpu") -> Row:
     )
     return Row(
         f"training step with every guarantee on, MLP of width {width}", own, baseline, target, at_most=True
+    )
+
+
+def check(name: str, network: nn.Module, width: int) -> Row:
+    """The time within the check is measured directly, as two fits would differ by more than that by chance."""
+    seconds = {"check": 0.0, "loop": 0.0}
+
+    def timed(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            seconds[part] += time.perf_counter() - began
+            return result
+
+        return call
+
+    model, samples = Stock(width), 1200 * BATCH
+    model.net = network
+    loader = DataLoader(TensorDataset(torch.randn(samples, width), torch.randint(10, (samples,))), BATCH)
+    quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        stack.enter_context(patch.object(EpochLoop, "run", timed("loop", EpochLoop.run)))
+        for method in ("before_save", "before_batch", "after_batch"):
+            stack.enter_context(patch.object(Check, method, timed("check", getattr(Check, method))))
+        options = {"max_epochs": 1, "accelerator": "cpu", "enable_model_summary": False} | quiet
+        trainer_class("pytorch_lightning")(folder=folder, every_n_steps=200, **options).fit(model, loader)
+        assert [each.step for each in record.read(Path(folder))] == [800, 801, 1000, 1001]
+    without = seconds["loop"] - seconds["check"]
+    return Row(
+        f"the resume's check, saving every 200 steps, {name}", seconds["loop"], without, 1.01, at_most=True
     )
 
 

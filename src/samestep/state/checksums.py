@@ -1,6 +1,5 @@
 """Checksums of what a step takes and leaves, by which a resume and a verification compare two trainings."""
 
-
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning.loggers.logger import DummyLogger
@@ -10,25 +12,28 @@ from samestep.errors import Stopped
 from samestep.system import signals
 from samestep.system.hooks import mixed_in, replaced
 from samestep.system.lightnings import acting_callbacks
-from samestep.system.redirection import throwing_writes_away
+from samestep.system.redirection import writing_to
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import ExactTrainer
 
 
 @contextmanager
-def leaving_nothing(trainer: "ExactTrainer", stop: Stopped, deadline: float) -> Iterator[None]:
-    """Within the block, nothing is logged, shown or saved. It ends with `stop`, at the latest by the `deadline`."""
+def leaving_nothing(trainer: "ExactTrainer", stop: Stopped, deadline: float) -> Iterator[Path]:
+    """Within the block, nothing is logged, shown or saved. It ends with `stop`, at the latest by the `deadline`.
+
+    Files go below the folder that this yields, and only this rank sees them.
+    """
     with ExitStack() as stack:
         for logger in trainer.loggers:
             stack.enter_context(mixed_in(logger, _Muted))
         stack.enter_context(replaced(trainer, "callbacks", acting_callbacks(trainer)))
-        stack.enter_context(replaced(trainer, "save_checkpoint", _nothing))
-        stack.enter_context(replaced(trainer.strategy, "remove_checkpoint", _nothing))
-        stack.enter_context(throwing_writes_away())
+        for name in ("save_checkpoint", "remove_checkpoint"):  # a ModelCheckpoint still calls its hooks
+            stack.enter_context(replaced(trainer.strategy, name, _nothing))
+        stack.enter_context(writing_to(scratch := Path(stack.enter_context(TemporaryDirectory()))))
         try:
             with signals.raising_at(deadline, stop):
-                yield
+                yield scratch
         except Exception:  # the resume will meet it again, and show it
             raise stop from None
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytorch_lightning import Trainer
@@ -201,11 +202,11 @@ class Checkpointer:
             self.save("batch", checksum)
         self.store.flush(self.policy.upload_patience)
 
-    def go_on_within(self, block: AbstractContextManager[None]) -> None:
+    def go_on_within(self, block: AbstractContextManager[Path]) -> Path:
         """After `save_to_stop`: the rest of the fit only adds to the record."""
         self.history.close()
         self.check.notes_state = self.check.to_record == STEPS
-        self._after_stop.enter_context(block)
+        return self._after_stop.enter_context(block)
 
     # Around a validation.
 

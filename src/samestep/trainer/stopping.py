@@ -83,7 +83,8 @@ class Stopping:
         if any(trainer.ranks.all_gather(self.cannot_wait(self._pace))):
             raise agreed.ending
         self._agreed_at = time.monotonic()
-        checkpointer.go_on_within(leaving_nothing(trainer, agreed.ending, self._until + self._timeout / 12))
+        muted = leaving_nothing(trainer, agreed.ending, self._until + self._timeout / 12)
+        self._written = checkpointer.go_on_within(muted)
 
     def end_if_recorded(self, check: Check) -> None:
         if self.has_stopped and not check.to_record:
@@ -96,15 +97,7 @@ class Stopping:
         options, checkpointer = trainer.options, trainer.checkpointer
         self._agreed_at, self._pace = (now := time.monotonic()), max(0, now - self._agreed_at)
         if self.has_stopped:
-            # A pass's first two batches say nothing of its pace, as they wait for its hooks and workers.
-            needed = self._pace * (batches_left if batches_left < math.inf else 1) if step.batch > 1 else 0
-            own = dict.fromkeys(("signal", "save", "diverged", "activity"), 0)
-            agreed = _of_all(
-                trainer.ranks, step, own | {"urgent": self.cannot_wait(needed) or bool(step.error)}
-            )
-            is_bad = any(sample.substitute is None for sample in agreed.bad)
-            agreed.ending = self.has_stopped if agreed.urgent or is_bad else None
-            return agreed
+            return self._agree_after_stop(trainer.ranks, step, batches_left)
         own = {
             "signal": signals.requested(self.deadline),
             "urgent": self.cannot_wait() or step.error is not None,
@@ -125,6 +118,18 @@ class Stopping:
             agreed.ending = Stopped(agreed.signal)
         elif agreed.urgent:
             agreed.ending = step.error or PeerFailed("Another rank could not load its batch.")
+        return agreed
+
+    def _agree_after_stop(self, ranks: Ranks, step: Step, batches_left: float) -> Agreement:
+        """Give up a record that would take too long, or that would not be the run's."""
+        # A pass's first two batches say nothing of its pace, as they wait for its hooks and workers.
+        needed = self._pace * (batches_left if batches_left < math.inf else 1) if step.batch > 1 else 0
+        # Between two passes, one rank may have written what the others read, such as pseudo-labels.
+        is_cut_off = ranks.world_size > 1 and step.batch == 0 and any(self._written.iterdir())
+        has_failed = bool(step.error) or any(sample.substitute is None for sample in step.bad)
+        own = dict.fromkeys(("signal", "save", "diverged", "activity"), 0)
+        agreed = _of_all(ranks, step, own | {"urgent": self.cannot_wait(needed) or is_cut_off or has_failed})
+        agreed.ending = self.has_stopped if agreed.urgent else None
         return agreed
 
 
