@@ -40,7 +40,7 @@ if __name__ == "__main__":
         ["work", "ours", "baseline", "unit", "ratio", "target", "met"],
         (
             [
-                *(row.name, f"{row.ours:.4g}", f"{row.baseline:.4g}", row.unit, f"{row.ratio:.2f}"),
+                *(row.name, f"{row.ours:.4g}", f"{row.baseline:.4g}", row.unit, f"{row.ratio:.3f}"),
                 row.target and f"{'at most' if row.at_most else 'at least'} {row.target}",
                 {True: "yes", False: "NO", None: ""}[row.met],
             ]

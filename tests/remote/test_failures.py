@@ -30,6 +30,8 @@ TOY = ("dataset=toy", "resume.every_n_steps=2")
 
 
 class At(Callback):
+    only_observes = True
+
     def __init__(self, acts):
         self.acts = acts
 

@@ -54,6 +54,7 @@ def test_no_good_checkpoint_is_an_error_not_a_restart(damage, message, stopped, 
 def test_disk_use_is_bounded(train):
     assert sorted(os.listdir(train(*OFTEN).dir / "checkpoints")) == [
         "best.ckpt",
+        "check.json",
         "last.ckpt",
         "previous.ckpt",
     ]
@@ -76,7 +77,7 @@ def test_cadence_by_steps_and_by_seconds(train, tmp_path):
 def test_a_full_disk_leaves_the_checkpoints_whole(train, tmp_path):
     wide = (*OFTEN, "model.width=40000")
     run = train(*wide, dir=tmp_path / "run", stop_at="train after 2")
-    before = {path.name: path.read_bytes() for path in (run.dir / "checkpoints").iterdir()}
+    before = {path.name: path.read_bytes() for path in run.dir.glob("checkpoints/*.ckpt")}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before["last.ckpt"]) // 2, limits[1]))
     try:
@@ -84,7 +85,8 @@ def test_a_full_disk_leaves_the_checkpoints_whole(train, tmp_path):
             train(*wide, dir=run.dir)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert {path.name: path.read_bytes() for path in (run.dir / "checkpoints").iterdir()} == before
+    left = [path for path in (run.dir / "checkpoints").iterdir() if path.name != "check.json"]
+    assert {path.name: path.read_bytes() for path in left} == before
     assert run.result["status"] == "failed"
     assert_identical(train(*wide, dir=run.dir), train(*wide))
 

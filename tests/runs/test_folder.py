@@ -146,7 +146,7 @@ def test_changed_code(train, tmp_path, monkeypatch, caplog):
     run = train(*settings, dir=tmp_path / "run", stop_at="train after 2")
     source.write_text("from toy import Net  # edited\n")
     assert train(*settings, dir=run.dir) == train(*settings, dir=run.dir) == run
-    assert "source code changed" in caplog.text and "Continuing all the same" in caplog.text
+    assert [(each["checked"], each["changed"]) for each in run.result["resumes"]] == [(2, [])]
     source.write_text("from toy import Net  # edited again\n")
     assert train(*settings, dir=run.dir).dir.name == "run~2" and "Training anew" in caplog.text
 

@@ -101,14 +101,15 @@ def test_a_split_without_a_seed_is_noticed(split, tmp_path):
         stateful.fit(Splitting, tmp_path)
 
 
-def test_a_mended_sample_is_not(tmp_path):
+def test_a_changed_sample_is_left_to_the_check(tmp_path):
     class Mended(stateful.Plain):
         def train_dataloader(self):
             (dataset := scripts.points(12)).tensors[0][0] = 0
             return data.DataLoader(dataset, 4, shuffle=True)
 
     assert stateful.fit(stateful.Plain, tmp_path, "train after 2") == 143
-    assert stateful.fit(Mended, tmp_path)["step"] == 9
+    with pytest.raises(samestep.UserError, match="differs in the batch of step 3"):
+        stateful.fit(Mended, tmp_path)
 
 
 Mode = enum.Enum("Mode", "FAST SLOW")

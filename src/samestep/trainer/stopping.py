@@ -78,7 +78,8 @@ class Stopping:
         # As for the watchdog, the save's own time does not count.
         waited = max(0, began - signals.requested_since(self.deadline))
         self._until, self.has_stopped = time.monotonic() - waited + self._timeout / 3, agreed.ending
-        if uploads and not uploads.starts_by(trainer.ranks, self._until):
+        patience = signals.deadline_in(checkpointer.policy.upload_patience / 3)
+        if uploads and not uploads.starts_by(trainer.ranks, min(patience, self._until)):
             raise agreed.ending
         if any(trainer.ranks.all_gather(self.cannot_wait(self._pace))):
             raise agreed.ending
