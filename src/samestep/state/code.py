@@ -66,7 +66,7 @@ class Code:
         if outermost != name and inspect.isclass(vars(module).get(outermost)):
             return self._add_definition(module_name, outermost)
         nodes = _definitions(file.read_bytes()).get(name, [])
-        if text := "\n".join(ast.unparse(node) for node in nodes if not isinstance(node, ast.ImportFrom)):
+        if text := "\n".join(_text(node) for node in nodes if not isinstance(node, ast.ImportFrom)):
             self.own[f"{module_name}.{name}"] = f"{zlib.crc32(text.encode()):08x}"
         for node in nodes:
             self._add_what_it_names(module, name, node)
@@ -78,15 +78,11 @@ class Code:
             for alias in (each for each in node.names if name == (each.asname or each.name)):
                 self._add_global(source, alias.name)
             return
-        parts = list(ast.walk(node))
-        names = [each for each in parts if isinstance(each, ast.Name)]
-        local = {each.id for each in names if isinstance(each.ctx, ast.Store)}
-        local |= {each.arg for each in parts if isinstance(each, ast.arg)}
-        for each in sorted({each.id for each in names} - local):
+        names, attributes = _mentions(node)
+        for each in names:
             self._add_global(module, each)
-        for part in parts:
-            if isinstance(part, ast.Attribute):
-                self._add_global(_module_named(module, part.value), part.attr)
+        for attribute in attributes:
+            self._add_global(_module_named(module, attribute.value), attribute.attr)
 
     def _own_file(self, module: ModuleType) -> Path | None:
         """None for a library's module, whose version this notes. The shipped tasks are there to be edited."""
@@ -105,6 +101,22 @@ def edits(earlier: dict[str, str], now: dict[str, str], is_upgraded: bool) -> li
     """The names of what differs between two `Code.own`. An upgrade of samestep changes its tasks too."""
     names = [name for name in {**earlier, **now} if earlier.get(name) != now.get(name)]
     return [name for name in names if not (is_upgraded and name.startswith("samestep."))]
+
+
+@cache
+def _text(node: ast.AST) -> str:
+    return ast.unparse(node)
+
+
+@cache
+def _mentions(node: ast.AST) -> tuple[list[str], list[ast.Attribute]]:
+    """The global variables that it reads, and its expressions of the form `a.b`."""
+    parts = list(ast.walk(node))
+    names = [each for each in parts if isinstance(each, ast.Name)]
+    local = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    local |= {each.arg for each in parts if isinstance(each, ast.arg)}
+    attributes = [each for each in parts if isinstance(each, ast.Attribute)]
+    return sorted({each.id for each in names} - local), attributes
 
 
 def _module_named(within: ModuleType, node: ast.expr) -> ModuleType | None:
