@@ -9,6 +9,7 @@ import signal
 import sys
 
 import pytest
+import torch
 from harness import ROOT, TOY_CONF, Command, Python, Run, replay
 from toy.planted import DEVICE, STEP
 
@@ -324,6 +325,17 @@ def test_no_hook_writes_into_the_run(train, again, tmp_path):
     assert [each.name for each in tmp_path.glob("outputs/[!.]*")] == []
     with pytest.raises(UserError, match=r"asks to run 'toy\.planted\.Diary'"):
         again(run.dir, 9, code[1])
+
+
+def test_the_published_weights_are_compared_too(train, again, tmp_path):
+    run = train("dataset=toy", dir=tmp_path / "run")
+    assert again(run.dir, 9, "from_step=0").endswith(reproduced(0, 9))
+    checkpoint = run.checkpoint("last")
+    checkpoint["state_dict"]["head.bias"][0] += 1e-3
+    torch.save(checkpoint, run.path("last"))
+    assert "step 9: head.bias is then not as in last.ckpt." in again(run.dir, 9, output="other")
+    (run.dir / "trace.jsonl").unlink()
+    assert again(run.dir, 2, output="third").endswith("exit 1")
 
 
 def test_what_has_changed_is_named(uninterrupted, again, tmp_path, monkeypatch):

@@ -104,7 +104,7 @@ def test_a_second_machine_is_refused_until_the_first_is_silent(bucket, train, tm
     os.kill(first.process.pid, signal.SIGSTOP)
     monkeypatch.setattr(lease, "DURATION", 2)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")  # so that `Hold` does not
-    train(*settings, dir=folder)
+    execute(job(*settings, f"run.dir={folder}"))
     os.kill(first.process.pid, signal.SIGCONT)
     assert first.wait() == 1 and "Another machine has taken" in first.output
     assert_identical(bucket.run(), train(*settings))
@@ -116,6 +116,8 @@ STEPS_OF_THIS_START = itertools.count(1)  # as an attribute, a checkpoint would 
 
 class Killer(Callback):
     """Kills its process after some steps, or within one of the uploads that follow them."""
+
+    only_observes = True
 
     def __init__(self, steps, upload, delay):
         self.steps, self.upload, self.delay = steps, upload, delay

@@ -269,6 +269,49 @@ class Writing(Plain):
         )
 
 
+class Keeping(Plain):
+    def configure_callbacks(self):
+        return pl.callbacks.ModelCheckpoint(
+            Path(self.trainer.default_root_dir, "kept"), "best", monitor="val"
+        )
+
+
+class Taught(Keeping):
+    """No fault: each epoch reads the best model so far."""
+
+    def on_train_epoch_start(self):
+        best = Path(self.trainer.default_root_dir, "kept/best.ckpt")
+        self.teacher = torch.load(best)["state_dict"]["head.bias"] if self.current_epoch else torch.zeros(3)
+
+    def scale(self):
+        return 1 + self.teacher.abs().sum()
+
+
+class Banked(Plain):
+    """No fault: its memory lies in a file."""
+
+    def on_train_start(self):
+        path = Path(self.trainer.default_root_dir, "bank")
+        self.bank = np.memmap(path, np.float32, "r+" if path.exists() else "w+", shape=1)
+
+    def scale(self):
+        self.bank += 0.1
+        return float(self.bank[0])
+
+
+class LazyTable(Plain):
+    class data(Points):
+        def __init__(self):
+            super().__init__()
+            self.rng, self.shift = np.random.default_rng(7), None
+
+        def __getitem__(self, index):
+            if self.shift is None:
+                self.shift = self.rng.normal()
+            point, label = super().__getitem__(index)
+            return point + self.shift + self.rng.normal(), label
+
+
 class Hanging(Plain):
     def on_train_batch_start(self, *_):
         time.sleep(600 if self.global_step == 4 and "HANG" in os.environ else 0)
@@ -283,15 +326,15 @@ class Stop(pl.Callback):
             os.kill(os.getpid(), signal.Signals[self.how])
 
 
-def main(name, folder, stop=None, how="SIGTERM", seed=0, lr=0.1, **options):
+def main(name, folder, stop=None, how="SIGTERM", seed=0, lr=0.1, dropout=0.1, **options):
     torch.manual_seed(seed)
     model = globals()[name]()
-    model.lr = lr
+    model.lr, model.body[3].p = lr, dropout
     logger = pl.loggers.CSVLogger(folder, version=0) if name == "Writing" else False
     options |= {
         "enable_progress_bar": False,
         "enable_model_summary": False,
-        "enable_checkpointing": bool(logger),
+        "enable_checkpointing": name in ("Writing", "Keeping", "Taught"),
     }
     options = {"max_epochs": 2, "accelerator": "cpu", "background": False, "log_every_n_steps": 1} | options
     trainer = samestep.Trainer(

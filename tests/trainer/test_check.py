@@ -93,7 +93,7 @@ def test_lost_state_is_refused_by_name(fault, tmp_path):
     assert script.files == before
 
 
-@pytest.mark.parametrize("model", cases(["LongList", "OwnGenerator", "TimedBatches"]))
+@pytest.mark.parametrize("model", cases(["LongList", "OwnGenerator", "LazyTable", "TimedBatches"]))
 def test_what_is_kept_passes_the_check(model, tmp_path):
     script = Script(tmp_path, model)
     script("stop=3", code=143)
@@ -150,7 +150,9 @@ def test_without_a_record_only_edited_code_needs_the_key(script):
     script.edit("label_smoothing=SMOOTHING", "label_smoothing=0.1")
     assert "in __main__.criterion, __main__.SMOOTHING. No later step is on record" in script(code=2)
     script("accept_changes=True")
-    assert why_inexact({"resumes": script.resumes}).startswith("it went on unchecked at step 3")
+    assert why_inexact({"resumes": script.resumes}).startswith(
+        "it went on at step 3 with changes in __main__.criterion"
+    )
 
 
 def test_a_script_that_is_mended_before_it_has_saved_a_step_starts_anew(script):
@@ -162,9 +164,56 @@ def test_a_script_that_is_mended_before_it_has_saved_a_step_starts_anew(script):
 def test_a_finished_script_with_other_settings_is_refused(script):
     weights = script.weights()
     assert "lr of optimiser 0, group 0: 0.1 -> 0.5" in script("lr=0.5", code=2)
+    assert "model.body.3.p: 0.1 -> 0.3" in script("dropout=0.3", code=2)
     assert "torch's seed: 0 -> 1" in script("seed=1", code=2)
     assert "Trainer(gradient_clip_val)" in script("gradient_clip_val=0.1", code=2)
     assert script.weights() == weights
+
+
+@pytest.mark.slow
+def test_a_finished_script_may_gain_a_test_and_its_acceptance_is_recorded(script):
+    weights = script.weights()
+    script.edit(
+        "    def validation_step(",
+        "    def test_step(self, batch):\n        pass\n\n    def validation_step(",
+    )
+    assert script.weights() == weights
+    script.edit("SMOOTHING = 0.0", "SMOOTHING = 0.1")
+    assert script.weights("accept_changes=True") == script.weights() == weights
+    assert [(each["changed"], each["accepted"]) for each in script.resumes] == [
+        (["__main__.SMOOTHING"], True)
+    ]
+
+
+@pytest.mark.slow
+def test_an_unfinished_script_keeps_its_own_rate_and_seed(script):
+    script("stop=3", code=143)
+    script("lr=0.5", "accept_changes=True", "stop=7", code=143)
+    assert "0.1 -> 0.5" in script("lr=0.5", code=2)
+    assert script.weights("seed=1") == script.weights(into="never stopped")
+    assert [each["accepted"] for each in script.resumes] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_refused_resume_leaves_the_files_of_a_model_checkpoint(tmp_path):
+    script, best = Script(tmp_path, "Keeping"), tmp_path / "out/kept/best.ckpt"
+    script("stop=12", "max_epochs=3", code=143)  # before the second validation
+    before = best.read_bytes()
+    script.edit("SMOOTHING = 0.0", "SMOOTHING = 1e-3")
+    script("max_epochs=3", code=2)
+    assert best.read_bytes() == before
+    script("max_epochs=3", "accept_changes=True", "stop=14", code=143)
+    assert torch.load(best)["global_step"] == 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "reason"), [("Taught", "they read a file"), ("Banked", "write to model.bank")]
+)
+def test_steps_that_would_not_be_the_runs_are_not_recorded(model, reason, tmp_path):
+    script = Script(tmp_path, model)
+    assert reason in script("stop=12", "max_epochs=3", code=143)
+    assert script.weights("max_epochs=3") == script.weights("max_epochs=3", into="never stopped")
 
 
 def test_a_difference_under_kernels_that_are_not_deterministic_only_warns(tmp_path):
@@ -254,6 +303,7 @@ def test_a_loss_that_is_mended_at_a_stop_is_refused_and_then_recorded(lab, capsy
         UserError, match=r"(?s)the loss of step 10.*in lab\.Net\..*resume\.accept_changes=true"
     ):
         lab("trainer.max_epochs=3", "resume.every_n_steps=1", "resume.keep_every_n_steps=1")
+    lab.stop("validated after 10", "trainer.max_epochs=3")  # within the check
     assert lab.files == before
 
     result = lab("trainer.max_epochs=3", "resume.accept_changes=true")
@@ -330,7 +380,7 @@ def test_a_copy_of_a_checkpoint_is_checked_too(train, tmp_path):
 
 def test_shards_are_checked_on_any_devices(train, tmp_path):
     settings = (*TASK, "virtual_devices=2", "trainer.fsdp=true", "++optimizer.fused=false")
-    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 2")
+    train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="validating after 5")
     shutil.copytree(tmp_path / "run", tmp_path / "harmed")
     moved = train(*settings, "trainer.fsdp=false", dir=tmp_path / "run")
     assert [(each["checked"], each["differs"]) for each in moved.result["resumes"]] == [(2, None)]
@@ -339,7 +389,7 @@ def test_shards_are_checked_on_any_devices(train, tmp_path):
     name = next(iter(batches[-1].weights))
     batches[-1].weights[name] += 1
     record.write(folder, batches)
-    with pytest.raises(UserError, match=rf"(?s)the update of step 3.*the new {name}\."):
+    with pytest.raises(UserError, match=rf"(?s)the update of step 6.*the new {name}\."):
         train(*settings, "trainer.devices=2", dir=tmp_path / "harmed")
 
 

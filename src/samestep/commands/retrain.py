@@ -21,8 +21,9 @@ from samestep.config.settings import EvalSettings, ReplaySettings
 from samestep.errors import Diverged, RunError, UserError
 from samestep.reporting.console import why_inexact
 from samestep.resume import machine
+from samestep.resume.archives import Damaged
 from samestep.resume.loading import load
-from samestep.resume.state import KEY, Checkpoint
+from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.resume.store import Store
 from samestep.runs.contents import of_data_and_inputs
 from samestep.runs.folder import RunFolder
@@ -75,7 +76,7 @@ def retrain(job: Job, settings: ReplaySettings) -> Result:
             report.write(new / NAME)
         report.show()
         print(f"Report: {shown(folder / NAME)}\n{report.not_finite()}")
-    if report.about["differs"]:
+    if report.about["differs"] or not report.about["is_checked"]:
         raise RunError(report.about["verdict"])
     print(report.about["verdict"])
     return {"status": "finished", "metrics": {}, "folder": shown(folder)}
@@ -112,8 +113,11 @@ class Retraining(Training):
         with scratch, signals.before_exit(scratch.cleanup), ExitStack() as cleanup:
             self._stand_in_for_the_run(Path(scratch.name), cleanup)
             orders = Orders(Path(scratch.name, "probe"), compiled=self.job.settings.compile)
-            self._probe = StepProbe(orders, past.step)
-            with suppress(StepIsDone, Diverged):
+            self._probe = StepProbe(orders, past.step, past.is_last_step)
+            with (
+                suppress(StepIsDone, Diverged),
+                writing_to(Path(scratch.name, "run"), instead_of=past.run.path),
+            ):
                 self.fit()
             events = [event for event in Trial.read([orders.file(0)], {}).ranks[0] if "key" in event]
         losses, broken_at = self._probe.resume.records.losses, self._probe.broken_at
@@ -121,7 +125,12 @@ class Retraining(Training):
         self._audit.end(last, lost=bool(losses.diverged), broken=broken_at is not None)
         if not events and not self._audit.difference:
             raise self._why_it_was_not_reached()
-        about = {"run": shown(past.run.path), "step": past.step, "from": self.start and shown(self.start)}
+        about: Result = {
+            "run": shown(past.run.path),
+            "step": past.step,
+            "from": self.start and shown(self.start),
+        }
+        about["is_checked"] = bool(self._audit.agreeing) or self._audit.eager_step == past.step
         about |= {"machine": self._state.machine, "weights_not_finite_after": broken_at}
         verdict = "\n".join([self._audit.verdict(past.step), *self._causes()])
         return Report(about | {"differs": bool(self._audit.difference), "verdict": verdict}, events)
@@ -138,7 +147,16 @@ class Retraining(Training):
         folder = RunFolder(scratch, past.about, start=self.start)
         count = past.result.get("virtual_devices") or past.state.world_size
         folder.update_result(virtual_devices=count, threads=torch.get_num_threads())
-        self.run = _Unclaimed(job, identity, folder, _Unsaved(scratch / "checkpoints"), Ranks(), cleanup)
+        store = _Unsaved(scratch / "checkpoints", self._compare_weights)
+        self.run = _Unclaimed(job, identity, folder, store, Ranks(), cleanup)
+
+    def _compare_weights(self, checkpoint: Checkpoint) -> None:
+        for path in self.past.checkpoints_at(TrainingState.of(checkpoint).position):
+            with suppress(Damaged):  # such a one is passed over
+                weights = load(path)["state_dict"]
+                self._audit.compare_weights(
+                    path.name, checkpoint["global_step"], weights, checkpoint["state_dict"]
+                )
 
     def _start_or_continue(self) -> Checkpointer:
         with replaced(
@@ -212,10 +230,14 @@ class _Unclaimed(Run):
 
 
 class _Unsaved(Store):
-    """It writes no checkpoint, and moves no damaged one aside."""
+    """It only shows each checkpoint to `look_at`, and moves no damaged one aside."""
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __init__(self, folder: Path, look_at: Callable[[Checkpoint], None]) -> None:
+        super().__init__(folder)
+        self.look_at = look_at
+
+    def save(self, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
+        self.look_at(checkpoint)
 
     save_best = save
 

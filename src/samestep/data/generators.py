@@ -57,6 +57,7 @@ class OwnGenerators:
     def __init__(self) -> None:
         self._pass: tuple[int, int] | None = None
         self._found: dict[int, _Found] = {}  # by the owner's id
+        self._known: set[int] = set()  # the owners that have been loaded from
         # Of the batch that is being loaded: the owners that it has used or searched, and their generators' states.
         self._used: set[int] = set()
         self._searched: list[_Found] = []
@@ -70,8 +71,16 @@ class OwnGenerators:
             self._pass, self._found = (os.getpid(), epoch), {}
 
     def loading(self, load: Callable[[], T]) -> T:
-        """Call `load`, which calls `seed`. If it makes a generator on first use, load again with that one seeded."""
+        """Call `load`, which calls `seed`. If it makes a generator on first use, load again with that one seeded.
+
+        What a data set draws on first use, such as a fixed table, must not depend on the sample that comes first.
+        So an owner's first load in a process leaves its generators as they are, and is thrown away.
+        """
+        self._has_left_unseeded = False
         loaded = self._leaving_no_trace(load)
+        self._known |= self._used
+        if self._has_left_unseeded:
+            return self.loading(load)
         again = [_search(each.owner) for each in self._searched]
         if all(old.links.keys() == new.links.keys() for old, new in zip(self._searched, again, strict=True)):
             return loaded
@@ -100,6 +109,9 @@ class OwnGenerators:
                 self._searched.append(found)
             for generator, *_ in found.generators:
                 self._states.setdefault(id(generator), (generator, generator_state(generator)))
+        if found.generators and id(owner) not in self._known:
+            self._has_left_unseeded = True
+            return
         for generator, stream, _ in found.generators:
             seed_generator(generator, derive_seed(*key, stream))
 

@@ -87,7 +87,7 @@ def why_inexact(result: dict[str, Any]) -> str:
         if resume["differs"]:
             return f"its resume at step {resume['step']} differed in {resume['differs']}"
         if resume["accepted"]:
-            return f"it went on unchecked at step {resume['step']}, with changes in {', '.join(resume['changed'])}"
+            return f"it went on at step {resume['step']} with changes in {', '.join(resume['changed'])}"
     for change in result.get("accepted_changes", []):
         return f"it went on at step {change['step']} with changes in {', '.join(change['changed'])}"
     return ""

@@ -14,6 +14,7 @@ from samestep.config.settings import ReplaySettings
 from samestep.errors import UserError
 from samestep.remote.storage import fetch
 from samestep.resume import archives, loading
+from samestep.resume.position import Position
 from samestep.resume.state import TrainingState
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
@@ -90,6 +91,14 @@ class Past:
             f"The fork has no checkpoint from step {latest} or before, and {parent['checkpoint']} is no longer the "
             f"one of step {parent['step']} that it began with. Restore that, or name a later step."
         )
+
+    def checkpoints_at(self, position: Position | None) -> list[Path]:
+        own = [each for each in self._saved if each.description.id == self.about["id"]]
+        return [each.path for each in own if each.state.position == position]
+
+    @property
+    def is_last_step(self) -> bool:
+        return self.result.get("status") == "finished" and self.step == self.result["step"] - 1
 
     def _latest_config(self) -> Config:
         path = self.run.path / "config.yaml"

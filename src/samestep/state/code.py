@@ -6,6 +6,7 @@ Comments, docstrings and formatting do not count. An installed library counts by
 
 import ast
 import inspect
+import re
 import sys
 import zlib
 from collections import defaultdict
@@ -21,6 +22,7 @@ from samestep.state.slots import Slots
 from samestep.system.digests import is_library
 
 _PACKAGE = Path(__file__).parents[1]
+_LATER_HOOKS = re.compile(r"(test|predict)_(step|dataloader)|on_(test|predict)_\w+")
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -65,7 +67,7 @@ class Code:
         outermost = name.partition(".")[0]
         if outermost != name and inspect.isclass(vars(module).get(outermost)):
             return self._add_definition(module_name, outermost)
-        nodes = _definitions(file.read_bytes()).get(name, [])
+        nodes = _definitions(_source(file, module, id(module.__spec__))).get(name, [])
         if text := "\n".join(_text(node) for node in nodes if not isinstance(node, ast.ImportFrom)):
             self.own[f"{module_name}.{name}"] = f"{zlib.crc32(text.encode()):08x}"
         for node in nodes:
@@ -104,6 +106,12 @@ def edits(earlier: dict[str, str], now: dict[str, str], is_upgraded: bool) -> li
 
 
 @cache
+def _source(file: Path, module: ModuleType, version: int) -> bytes:
+    """It is read once, as the file may be edited while a script's earlier fit runs. A reload is another `version`."""
+    return file.read_bytes()
+
+
+@cache
 def _text(node: ast.AST) -> str:
     return ast.unparse(node)
 
@@ -138,6 +146,8 @@ def _definitions(source: bytes) -> dict[str, list[ast.AST]]:
         if isinstance(node, (*_DEFINITIONS, ast.Lambda)):
             if not isinstance(node, ast.Lambda) and ast.get_docstring(node, clean=False) is not None:
                 del node.body[0]
+            if isinstance(node, ast.ClassDef):
+                _drop_later_hooks(node)
             name = prefix + getattr(node, "name", "<lambda>")
             found[name].append(node)
             prefix = f"{name}." if isinstance(node, ast.ClassDef) else f"{name}.<locals>."
@@ -155,6 +165,15 @@ def _definitions(source: bytes) -> dict[str, list[ast.AST]]:
                     if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
                         found[part.id].append(statement)
     return dict(found)
+
+
+def _drop_later_hooks(node: ast.ClassDef) -> None:
+    """Those of a test or a prediction are no part of a fit, unless the class itself names them."""
+    named = {getattr(each, "attr", None) or getattr(each, "id", None) for each in ast.walk(node)}
+    methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
+    for method in methods:
+        if _LATER_HOOKS.fullmatch(method.name) and method.name not in named:
+            node.body.remove(method)
 
 
 @cache

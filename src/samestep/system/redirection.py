@@ -16,6 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -31,16 +32,24 @@ Name = str | bytes | os.PathLike[str]
 _DEVICES = ("/dev", "/proc")
 
 
+@dataclass
+class Uses:
+    """The real paths of the files that a block has used so far."""
+
+    opened: set[str] = field(default_factory=set)  # to read them
+    changed: set[str] = field(default_factory=set)
+
+
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path, instead_of: Path = Path("/")) -> Iterator[Uses]:
     """Within the block, a file that Python, torch or safetensors writes goes below `folder`, and is read from there.
 
-    No other file is changed, deleted or renamed. Temporary files are real. So are new folders, since later code may
-    write into them. Other threads are not covered, nor a library that writes from C, such as h5py,
-    nor a function that was taken out of its module before the block, as by `from os import remove`.
+    No other file below `instead_of` is changed, deleted or renamed. Temporary files are real. So are new
+    folders, since later code may write into them. Other threads are not covered, nor a library that writes from C,
+    such as h5py, nor a function that was taken out of its module before the block, as by `from os import remove`.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    files = _Overlay(os.path.realpath(folder))
+    files = _Overlay(os.path.realpath(folder), os.path.realpath(instead_of))
     swaps: list[tuple[ModuleType | None, str, Function]] = [
         (builtins, "open", files.open),
         (io, "open", files.open),
@@ -75,7 +84,7 @@ def writing_to(folder: Path) -> Iterator[None]:
                     stack.enter_context(replaced(module, name, swapped))
                     if original in takes_links:
                         takes_links.add(swapped)
-        yield
+        yield files.uses
 
 
 @contextmanager
@@ -90,8 +99,8 @@ class _Overlay:
     The hook's first call may have made or deleted something already. So doing that again is no error.
     """
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, covered: str) -> None:
+        self.folder, self.uses, self._covered = folder, Uses(), covered.rstrip("/")
         self._thread = threading.current_thread()  # others may be writing or uploading a checkpoint
         self._is_on = True  # off while this class itself works on the real files
         self._deleted: set[str] = set()
@@ -126,7 +135,8 @@ class _Overlay:
         return path
 
     def _stand_in(self, path: str) -> str:
-        return path if _is_below(path, *_DEVICES, *self._temporary) else self.folder + path
+        is_real = _is_below(path, *_DEVICES, *self._temporary) or not _is_below(path, self._covered)
+        return path if is_real else self.folder + path
 
     def _current(self, path: str) -> str:
         """The stand-in, if the file has one or is deleted. Else the real one."""
@@ -144,6 +154,7 @@ class _Overlay:
         """The stand-in. With `keep`, it begins as a copy of the real file."""
         path = self._resolved(name, follow)
         stand_in, current = self._stand_in(path), self._current(path)
+        self.uses.changed.add(path)
         if os.path.isdir(self._current(os.path.dirname(path))):
             os.makedirs(os.path.dirname(stand_in), exist_ok=True)
         if current != stand_in:
@@ -178,6 +189,7 @@ class _Overlay:
             with replaced(self, "_is_on", True):
                 return original(file, mode, *args, **kwargs)
         if isinstance(file, int) or set(mode).isdisjoint("wax+"):
+            self.uses.opened.update([] if isinstance(file, int) else [self._resolved(file)])
             return original(self._for_reading(file), mode, *args, **kwargs)
         return original(self._for_writing(file, keep=set(mode).isdisjoint("wx")), mode, *args, **kwargs)
 

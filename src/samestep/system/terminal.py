@@ -59,3 +59,8 @@ def forgiving() -> Iterator[None]:
         sys.stdout.flush()
         sys.stderr.flush()
         sys.stdout, sys.stderr = earlier
+
+
+def is_interactive() -> bool:
+    """In a notebook or at Python's prompt, where the user's objects outlast a stop."""
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules

@@ -7,6 +7,7 @@ resume takes the same steps, and compares. Until they have passed, it overwrites
 import logging
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from samestep.data.loader import Loader
@@ -14,11 +15,13 @@ from samestep.errors import UserError
 from samestep.resume import record
 from samestep.resume.record import Trained
 from samestep.resume.store import Store
+from samestep.resume.values import copied
 from samestep.state import checksums
 from samestep.state.all_state import all_state
 from samestep.state.differences import OWN_STATE, differing, suspects
 from samestep.state.internals import loops
 from samestep.state.slots import Slots
+from samestep.system.hooks import wrapped
 from samestep.trainer.conditions import Conditions
 
 if TYPE_CHECKING:
@@ -63,11 +66,27 @@ class Check:
 
         self._edits, self._excuses = conditions.edits_since(self.state), conditions.excuses_since(self.state)
         self._resume: dict[str, Any] = {"step": at.step, "world_size": self.ranks.world_size, "checked": 0}
-        self._resume |= {"changed": self._edits + self._excuses, "differs": None, "accepted": False}
+        overridden = self.trainer.options.overridden
+        self._resume |= {"changed": [*self._edits, *self._excuses, *overridden], "differs": None}
+        self._resume["accepted"] = bool(overridden)
         self._resume |= {"differs": "a live stream"} if conditions.is_live else {}
         self.state.resumes = [*self.state.resumes, self._resume]
         if not self.expected:
             self._conclude()
+        elif self._edits:  # those of a ModelCheckpoint wait too
+            for name in ("save_checkpoint", "remove_checkpoint"):
+                self.trainer.cleanup.enter_context(wrapped(self.trainer.strategy, name, self._once_checked))
+
+    @property
+    def doubts_the_code(self) -> bool:
+        """Then not even a stop saves."""
+        return bool(self.expected and self._edits)
+
+    def _once_checked(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.expected:
+            self.held.append(partial(method, *copied(args), **kwargs))
+        else:
+            method(*args, **kwargs)
 
     def before_save(self, batches_in_all: int) -> None:
         """Of `last.ckpt`. The record keeps what follows that and the one before."""
@@ -146,13 +165,13 @@ class Check:
         else:
             what = "update"
             where = f"The batch and the loss are the same, but not the new {_some(weights)}. So look at the "
-            where += "backward pass, the optimiser and its schedule."
+            where += "backward pass, the optimiser and its schedule, or at what writes to a buffer."
         self._conclude(f"the {what} of step {batch.step}", where)
         return False
 
     def _conclude(self, difference: str = "", where: str = "") -> None:
         """Go on, or refuse to."""
-        resume, is_zero = self._resume, self.ranks.rank == 0
+        resume = self._resume
         is_unproven = bool(self._edits) and (bool(difference) or not resume["checked"])
         if self.policy.checks and (is_unproven or (difference and not self._excuses)):
             if not self.policy.accept_changes:
@@ -160,17 +179,29 @@ class Check:
             resume["accepted"] = True
         if difference:
             resume["differs"] = difference
-        if is_zero and (difference or resume["accepted"]):
-            changes = f" These have changed: {', '.join(resume['changed'])}." if resume["changed"] else ""
-            found = f"The resume differs in {difference}." if difference else "The resume cannot be checked."
-            log.warning(f"{found}{changes} The run goes on, and is marked as inexact.")
-        elif is_zero and resume["checked"] and (say := self.trainer.options.say):
-            steps = "the first step" if resume["checked"] == 1 else f"the first {resume['checked']} steps"
-            say(f"The resume is checked: {steps} gave the bits that are on record.")
+        if self.ranks.rank == 0 and self.policy.checks:
+            self._tell(difference)
         self._record = [each for each in self._record if each not in self.expected]
         self.expected, self._state_at_start = [], None
         self._conditions.note_in(self.state)
         self.release()
+
+    def _tell(self, difference: str) -> None:
+        resume, say = self._resume, self.trainer.options.say or log.debug
+        steps = "the first step" if resume["checked"] == 1 else f"the first {resume['checked']} steps"
+        passed = f"The resume is checked: {steps} gave the bits that are on record."
+        if difference or resume["accepted"]:
+            changes = f" These have changed: {', '.join(resume['changed'])}." if resume["changed"] else ""
+            found = f"The resume differs in {difference}." if difference else "The changes are accepted."
+            log.warning(f"{found}{changes} The run goes on, and is marked as inexact.")
+        elif self._edits:
+            log.warning(
+                f"{passed} What the edit of {_some(self._edits)} does later, or to a score, is not known."
+            )
+        elif resume["checked"]:
+            say(passed)
+        elif not self._conditions.has_finished:
+            say("No later step is on record, so this resume is not checked.")
 
     def _refusal(self, difference: str, where: str) -> str:
         way_out = f"go on all the same with {self.policy.accept_key}, which marks the run as inexact."

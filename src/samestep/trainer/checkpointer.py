@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytorch_lightning import Trainer
@@ -17,7 +16,7 @@ from samestep.reporting.history import History
 from samestep.resume import cursors, machine
 from samestep.resume.background import Background
 from samestep.resume.position import Phase, Position
-from samestep.resume.state import Checkpoint, TrainingState
+from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.resume.store import Store
 from samestep.resume.values import copied
 from samestep.state.fit_state import FitState
@@ -146,6 +145,9 @@ class Checkpointer:
             self.save(phase, final=True)
         elif self.ranks.rank == 0:  # the checkpoint had nothing left to train
             self.on_save(self.state, self.trainer)
+        if self.start and self.state.resumes and self.state.resumes[-1]["accepted"]:  # which must be recorded
+            changed = {name: getattr(self.state, name) for name in ("code", "rounding", "resumes")}
+            self.store.save(self.start | {KEY: self.start[KEY] | changed})
         self.store.flush()
 
     # Before each batch.
@@ -195,6 +197,8 @@ class Checkpointer:
 
     def save_to_stop(self, checksum: int | None = None) -> None:
         """The sanity check has nothing new to save. Where `save` may not, the epoch's first checkpoint stands."""
+        if self.check.doubts_the_code:
+            return self.store.flush(self.policy.upload_patience)
         self.check.release()
         if self._before_validation:
             self.save("validation")
@@ -202,11 +206,11 @@ class Checkpointer:
             self.save("batch", checksum)
         self.store.flush(self.policy.upload_patience)
 
-    def go_on_within(self, block: AbstractContextManager[Path]) -> Path:
+    def go_on_within(self, block: AbstractContextManager[None]) -> None:
         """After `save_to_stop`: the rest of the fit only adds to the record."""
         self.history.close()
         self.check.notes_state = self.check.to_record == STEPS
-        return self._after_stop.enter_context(block)
+        self._after_stop.enter_context(block)
 
     # Around a validation.
 

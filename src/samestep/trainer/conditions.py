@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+from pytorch_lightning import Trainer
 
 from samestep.resume import machine
 from samestep.resume.internals import is_compiled
@@ -21,6 +22,7 @@ class Conditions:
         self.rounding |= hardware
         self._is_strict = self.rounding["deterministic"] == "True"
         sources = trainer.loaders.train.combination.sources if trainer.loaders.train is not None else []
+        self.has_finished = has_finished(trainer.options.state, trainer)
         self.is_live = any(getattr(source.dataset, "is_live", False) for source in sources)
 
     def note_in(self, state: TrainingState) -> None:
@@ -34,6 +36,14 @@ class Conditions:
     def excuses_since(self, state: TrainingState) -> list[str]:
         changes = machine.changes(state.rounding, self.rounding)
         return changes if self._is_strict else [*changes, "kernels that are not deterministic"]
+
+
+def has_finished(state: TrainingState, trainer: Trainer) -> bool:
+    """Whether a checkpoint leaves this Trainer nothing to train."""
+    if not (at := state.position):
+        return False
+    epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+    return state.stopping or 0 <= trainer.max_steps <= at.step or 0 <= epochs <= at.epoch
 
 
 def _described(trainer: "ExactTrainer") -> tuple[dict[str, str], dict[str, str]]:

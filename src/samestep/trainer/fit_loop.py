@@ -227,8 +227,7 @@ class EpochLoop(_EpochLoop):  # type: ignore[misc,valid-type]
                 progress.is_last_batch = True
         progress.increment_processed()
         if check:
-            check.after_batch(outputs, ends_step=not self._should_accumulate())
-            trainer.options.stopping.end_if_recorded(check)
+            trainer.options.stopping.record(trainer, check, outputs, ends_step=not self._should_accumulate())
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         if self._num_ready_batches_reached():
             self.update_lr_schedulers("epoch", update_plateau_schedulers=False)

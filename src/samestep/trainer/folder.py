@@ -124,9 +124,7 @@ class ScriptOptions(Options):
             )
         if trainer.strategy.root_device.type == "cpu":
             memory.keep_freed()
-        if not (
-            hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        ):  # where ending the process would lose work
+        if not terminal.is_interactive():  # where ending the process would lose work
             watchdog = Watchdog(
                 self.policy.stop_timeout, self.stall_timeout, keys=("stop_timeout", "stall_timeout")
             )
@@ -189,22 +187,24 @@ class ScriptOptions(Options):
 
     def after_setup(self, trainer: ExactTrainer) -> None:
         self.settings = {f"Trainer({name})": str(getattr(trainer, name)) for name in _SETTINGS}
-        seed, options = trainer.ranks.broadcast((self._seed, given.optimizer_options(trainer)))
-        self.state.given = seed | options
+        self.state.given, self.overridden = trainer.ranks.broadcast(self._seed | given.choices(trainer)), []
         assert self.checkpointer
         if not self.checkpointer.start or self.checkpointer.is_fork:
             return
         saved = TrainingState.of(self.checkpointer.start)
-        changes = given.changes(saved.given, self.state.given)
-        # A script may scale its rate by the devices that it finds.
-        is_moved = saved.world_size != trainer.ranks.world_size and not given.changes(saved.given, seed)
-        if changes and not (is_moved or self.policy.accept_changes):
+        changes, are_refused = given.changes(saved, self.state.given, trainer)
+        self.state.given |= saved.given
+        if are_refused and not self.policy.accept_changes:
             raise UserError(
-                f"The run in {self._own_folder} has other settings ({'; '.join(changes)}). Use another folder. To go "
-                f"on with the run's own, and not the script's, write {self.policy.accept_key}."
+                f"The run in {self._own_folder} began with other settings ({'; '.join(changes)}). Use another "
+                f"folder, or go on all the same with {self.policy.accept_key}, which marks the run as inexact."
             )
+        self.overridden = changes if are_refused else []
         if changes and trainer.ranks.rank == 0:
-            log.warning(f"The run keeps its own settings, and not the script's ({'; '.join(changes)}).")
+            log.warning(
+                f"The run began with other settings ({'; '.join(changes)}). It keeps its weights, its optimiser's "
+                "options and its schedule."
+            )
 
     def _continue(self, trainer: ExactTrainer, path: Path, start: Checkpoint) -> None:
         """Take what the fit needs before it is set up. `Restart` does the rest."""

@@ -9,7 +9,7 @@ A stop saves first. If its time allows, it then goes on for the steps that the r
 import math
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -17,16 +17,19 @@ from samestep.data.fetch import BadSample
 from samestep.data.loader import Loader
 from samestep.data.step import Step
 from samestep.errors import PeerFailed, Stopped, UserError
-from samestep.system import heartbeat, signals
+from samestep.system import heartbeat, signals, terminal
 from samestep.system.devices.ranks import Ranks
 from samestep.system.watchdog import STOP_TIMEOUT
 from samestep.trainer import bad_samples
-from samestep.trainer.after_stop import leaving_nothing
+from samestep.trainer.after_stop import AfterStop, open_for_writing
 from samestep.trainer.check import Check
-from samestep.trainer.checkpointer import Policy
+from samestep.trainer.checkpointer import Checkpointer, Policy
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import ExactTrainer
+
+
+_NO_TIME = "they would take over a third of stop_timeout"
 
 
 @dataclass
@@ -72,22 +75,40 @@ class Stopping:
         if self.has_stopped or not checkpointer:
             raise self.has_stopped or agreed.ending
         checkpointer.save_to_stop(agreed.checksum if trainer.training else None)
-        check, uploads = checkpointer.check, checkpointer.store.uploads
-        if not isinstance(agreed.ending, Stopped) or agreed.urgent or check.expected or not check.to_record:
+        check = checkpointer.check
+        if not isinstance(agreed.ending, Stopped) or check.expected or not check.to_record:
             raise agreed.ending
         # As for the watchdog, the save's own time does not count.
         waited = max(0, began - signals.requested_since(self.deadline))
         self._until, self.has_stopped = time.monotonic() - waited + self._timeout / 3, agreed.ending
-        patience = signals.deadline_in(checkpointer.policy.upload_patience / 3)
-        if uploads and not uploads.starts_by(trainer.ranks, min(patience, self._until)):
-            raise agreed.ending
-        if any(trainer.ranks.all_gather(self.cannot_wait(self._pace))):
-            raise agreed.ending
+        if reason := self._why_not_to_go_on(trainer, checkpointer, bool(agreed.urgent)):
+            self._give_up(trainer, reason)
         self._agreed_at = time.monotonic()
-        muted = leaving_nothing(trainer, agreed.ending, self._until + self._timeout / 12)
-        self._written = checkpointer.go_on_within(muted)
+        self._after = AfterStop(trainer, agreed.ending, self._until + self._timeout / 12)
+        checkpointer.go_on_within(self._after.leaving_nothing())
 
-    def end_if_recorded(self, check: Check) -> None:
+    def _why_not_to_go_on(self, trainer: "ExactTrainer", checkpointer: Checkpointer, is_urgent: bool) -> str:
+        ranks, uploads = trainer.ranks, checkpointer.store.uploads
+        if terminal.is_interactive():
+            return "the model stays as it was at the stop"
+        if path := max(ranks.all_gather(open_for_writing(trainer))):
+            return f"they could write to {path}"
+        patience = signals.deadline_in(checkpointer.policy.upload_patience / 3)
+        if uploads and not uploads.starts_by(ranks, min(patience, self._until)):
+            return "the upload comes first"
+        return _NO_TIME if is_urgent or any(ranks.all_gather(self.cannot_wait(self._pace))) else ""
+
+    def _give_up(self, trainer: "ExactTrainer", reason: str) -> NoReturn:
+        if trainer.ranks.rank == 0 and trainer.options.say:
+            trainer.options.say(f"The next steps are not put on record for the resume's check, as {reason}.")
+        assert self.has_stopped
+        raise self.has_stopped
+
+    def record(self, trainer: "ExactTrainer", check: Check, outputs: Any, ends_step: bool) -> None:
+        """Pass a batch's result to the check. After a stop, end as soon as its record is complete."""
+        if self.has_stopped and self._after.has_read_old_files():
+            self._give_up(trainer, "they read a file that only the real run would have written")
+        check.after_batch(outputs, ends_step)
         if self.has_stopped and not check.to_record:
             raise self.has_stopped
 
@@ -98,7 +119,7 @@ class Stopping:
         options, checkpointer = trainer.options, trainer.checkpointer
         self._agreed_at, self._pace = (now := time.monotonic()), max(0, now - self._agreed_at)
         if self.has_stopped:
-            return self._agree_after_stop(trainer.ranks, step, batches_left)
+            return self._agree_after_stop(trainer, step, batches_left)
         own = {
             "signal": signals.requested(self.deadline),
             "urgent": self.cannot_wait() or step.error is not None,
@@ -121,16 +142,14 @@ class Stopping:
             agreed.ending = step.error or PeerFailed("Another rank could not load its batch.")
         return agreed
 
-    def _agree_after_stop(self, ranks: Ranks, step: Step, batches_left: float) -> Agreement:
-        """Give up a record that would take too long, or that would not be the run's."""
+    def _agree_after_stop(self, trainer: "ExactTrainer", step: Step, batches_left: float) -> Agreement:
         # A pass's first two batches say nothing of its pace, as they wait for its hooks and workers.
         needed = self._pace * (batches_left if batches_left < math.inf else 1) if step.batch > 1 else 0
-        # Between two passes, one rank may have written what the others read, such as pseudo-labels.
-        is_cut_off = ranks.world_size > 1 and step.batch == 0 and any(self._written.iterdir())
         has_failed = bool(step.error) or any(sample.substitute is None for sample in step.bad)
         own = dict.fromkeys(("signal", "save", "diverged", "activity"), 0)
-        agreed = _of_all(ranks, step, own | {"urgent": self.cannot_wait(needed) or is_cut_off or has_failed})
-        agreed.ending = self.has_stopped if agreed.urgent else None
+        agreed = _of_all(trainer.ranks, step, own | {"urgent": self.cannot_wait(needed) or has_failed})
+        if agreed.urgent:
+            self._give_up(trainer, "a batch cannot be loaded" if has_failed or agreed.bad else _NO_TIME)
         return agreed
 
 

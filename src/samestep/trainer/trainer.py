@@ -4,7 +4,7 @@ Lightning has two packages, and users have subclasses of their own. So each of o
 lists them all. Everything else, such as plugins, loggers and the launch of the ranks, stays Lightning's.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,7 @@ class Options(StepOptions):
     # By these a resume tells what has changed: see `conditions.py`.
     targets: Collection[str] = ()  # the config's classes and functions
     settings: dict[str, str] = field(default_factory=dict)  # those of a script that count as its code
+    overridden: Sequence[str] = ()  # a script's choices that are not the run's, and have been accepted
     rounding: dict[str, object] = field(
         default_factory=dict
     )  # those of a command that may change the rounding

@@ -4,9 +4,12 @@ import json
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 from samestep.reporting import salvage
 from samestep.reporting.history import History, TrainedBatch
+from samestep.state import checksums
+from samestep.state.differences import differing
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,18 @@ class Audit(History):
             )
         elif not self.difference:
             self.agreeing.append(step)
+
+    def compare_weights(self, name: str, step: int, saved: dict[str, Any], now: dict[str, Any]) -> None:
+        """Of the run's checkpoint of this name, whose place the replay has reached."""
+        if self.eager_step is not None and step > self.eager_step:
+            return
+        theirs, ours = (
+            {key: checksums.of_value(value) for key, value in each.items()} for each in (saved, now)
+        )
+        if key := next(differing(theirs, ours), None):
+            self._differ(step - 1, f"{key} is then not as in {name}")
+        else:
+            log.info(f"After {step} steps, the weights are those of {name}.")
 
     def end(self, step: int, lost: bool, broken: bool) -> None:
         """After the last step: whether its loss is not finite, and whether any weight is."""

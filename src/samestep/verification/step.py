@@ -26,8 +26,9 @@ class StepIsDone(BaseException):
 class StepProbe(Probe):
     """Lets the steps before `step` run as they did, notes that one, and raises `StepIsDone`."""
 
-    def __init__(self, orders: Orders, step: int) -> None:
+    def __init__(self, orders: Orders, step: int, is_last: bool = False) -> None:
         super().__init__(orders)
+        self.is_last, self._is_done = is_last, False  # after the run's last step, the fit goes on to its end
         self.step, self.has_begun = step, False
         self.broken_at: int | None = None  # the first step after which a weight is not finite
         self._batches = 0  # of the step, so far
@@ -44,7 +45,7 @@ class StepProbe(Probe):
             self.resume.history.eager_step = self.step
 
     def _place(self) -> str | None:
-        if not self.has_begun or self.trainer.validating:
+        if not self.has_begun or self._is_done or self.trainer.validating:
             return None
         accumulates = self.trainer.accumulate_grad_batches > 1
         return f"batch {self._batches} of step {self.step}" if accumulates else f"step {self.step}"
@@ -94,7 +95,9 @@ class StepProbe(Probe):
             records.losses.read(wait=True)
             if ends_step:
                 self._note("update", "", self._update)
-                raise StepIsDone
+                self._is_done = True
+                if not self.is_last:
+                    raise StepIsDone
             self._batches += 1
 
     def _update(self) -> dict[str, list[float]]:
