@@ -38,23 +38,28 @@ class Texts(samestep.Split):
 
 
 def read_columns(path: str, separator: str, text: str, label: str) -> tuple[list[str], list[str]]:
+    """The separator is the first under which the header has both columns, in any case."""
+    wanted = [text.casefold(), label.casefold()]
+    for each in dict.fromkeys([separator, ",", ";", "\t"]):
+        header = [cell.casefold() for row in cells_of(path, each, nrows=1) for cell in row]
+        if all(header.count(name) == 1 for name in wanted):
+            rows, (of_text, of_label) = cells_of(path, each)[1:], map(header.index, wanted)
+            return [row[of_text] for row in rows], [row[of_label] for row in rows]
+    raise samestep.UserError(
+        f"The first row of {path} must name dataset.text={text} and dataset.label={label} once each, but it is "
+        f"{cells_of(path, separator, nrows=1)}. Set those two, or the separator, as in \"dataset.separator='|'\"."
+    )
+
+
+def cells_of(path: str, separator: str, nrows: int | None = None) -> list[list[str]]:
     try:
         # With no header, pandas refuses a row of too many cells rather than cut it short.
-        table = pd.read_csv(path, sep=separator, header=None, dtype=str, keep_default_na=False)
+        table = pd.read_csv(path, sep=separator, header=None, dtype=str, keep_default_na=False, nrows=nrows)
     except (OSError, ValueError) as error:
         raise samestep.UserError(
-            f"dataset.path={path} must be a CSV in UTF-8, with {separator!r} (dataset.separator) between its cells, "
-            f"and quotes around a text that has one. {error}"
+            f"dataset.path={path} must be a CSV in UTF-8, with quotes around a text that has a {separator!r}. {error}"
         ) from error
-    header, *rows = [[cell.strip() for cell in row] for row in table.to_numpy() if "".join(row).strip()] or [
-        []
-    ]
-    if header.count(text) != 1 or header.count(label) != 1:
-        raise samestep.UserError(
-            f"The first row of {path} must name dataset.text={text} and dataset.label={label} once each, but it is "
-            f"{header}. Set those two, or the separator, as in \"dataset.separator=';'\"."
-        )
-    return [row[header.index(text)] for row in rows], [row[header.index(label)] for row in rows]
+    return [[cell.strip() for cell in row] for row in table.to_numpy() if "".join(row).strip()]
 
 
 def read(

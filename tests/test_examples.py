@@ -92,9 +92,10 @@ def read_csv(texts, tmp_path):
     return read
 
 
-def test_the_classifier_reads_a_spreadsheets_csv(read_csv):
-    content = "\ufeffid; text ;label\r\n1;a, b;yes\r\n;;\r\n2;NA; no\r\n3;c;yes\r\n4;d;no\r\n"
-    assert read_csv(content, ";") == [("NA", 0), ("a, b", 1), ("c", 1), ("d", 0)]
+@pytest.mark.parametrize("separator", ";\t")
+def test_the_classifier_reads_a_spreadsheets_csv(separator, read_csv):
+    content = "\ufeffid; Text ;LABEL\r\n1;a, b;yes\r\n;;\r\n2;NA; no\r\n3;c;yes\r\n4;d;no\r\n"
+    assert read_csv(content.replace(";", separator)) == [("NA", 0), ("a, b", 1), ("c", 1), ("d", 0)]
 
 
 def test_the_classifier_points_at_a_rare_class(read_csv, caplog):
@@ -106,7 +107,7 @@ def test_the_classifier_points_at_a_rare_class(read_csv, caplog):
     ("content", "message"),
     [
         ("text,label\ngood, film,yes\n", "quotes around a text"),
-        ("text;label\na;yes\n", "dataset.separator=';'"),
+        ("text|label\na|yes\n", "or the separator"),
         ("text,label\na,yes\nb\n", "Record 2 .* has no label"),
         ("text,label\na,yes\nb,Yes\n", r"in two ways: \['Yes', 'yes'\]"),
     ],

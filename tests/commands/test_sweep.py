@@ -1,13 +1,16 @@
 import csv
 import signal
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
-from harness import Command, Run, assert_identical, lines_in
+from harness import Command, Run, assert_identical, job, lines_in
 
-from samestep.commands.sweep import identify
+from samestep.commands.sweep import identify, run_job
+from samestep.errors import RunError
+from samestep.reporting.summary import records_of
 from samestep.system.files import csv_text
 
 
@@ -120,3 +123,21 @@ def test_a_rerun_that_is_stopped_keeps_the_summary(tmp_path):
 def test_a_new_sweep_has_no_job_under_false(tmp_path):
     assert Command("--multirun", "dataset=toy", "virtual_devices=null,false").wait() == 1
     assert [row["status"] for row in table(tmp_path)] == ["finished", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("message", "line"),
+    [
+        ("The loss is nan at step 3.\nLower optimizer.lr.", "The loss is nan at step 3. Lower optimizer.lr."),
+        (
+            'Rank 0 failed.\nTraceback:\n  File "a.py", line 1\n    f()\nKeyError: 3\nA note.',
+            "KeyError: 3 A note.",
+        ),
+    ],
+)
+def test_a_failed_jobs_record_begins_with_the_cause(message, line, tmp_path):
+    def fail(job):
+        raise RunError(message)
+
+    run_job(replace(job("dataset=toy"), sweep_folder=tmp_path), fail, remote=False)
+    assert records_of(tmp_path)[0]["error"] == line

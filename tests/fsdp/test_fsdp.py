@@ -12,7 +12,7 @@ from harness import Run, assert_equivalent, assert_identical, evaluate, execute,
 from toy.large import TASK
 
 from samestep.errors import Crash, UserError
-from samestep.resume import store
+from samestep.resume import shards, store
 
 slow = pytest.mark.slow
 FIXED = (*TASK, "virtual_devices=4", "loader.batch_size=9", "optimizer.fused=false")
@@ -219,3 +219,42 @@ def test_an_index_leads_nowhere_but_to_its_own_shards(tmp_path):
     torch.save(index, run.path("last"))
     with pytest.raises(UserError, match="no folder of shards"):
         store.read(run.path("last"))
+
+
+@slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        "optimizer._target_=torch.optim.Muon model._target_=toy.large.Matrices",
+        "optimizer._target_=torch.optim.Adafactor",
+        "optimizer._target_=timm.optim.Lamb",
+        "+optimizers.blocks._target_=torch.optim.Adafactor",
+    ],
+)
+def test_an_optimiser_that_is_not_element_wise_has_one_devices_bits(changes, train, tmp_path):
+    settings = (*TASK, "virtual_devices=3", "optimizer=sgd", "~optimizer.momentum", *changes.split())
+    train(*settings, *fsdp(3), dir=tmp_path / "run", stop_at="train after 3")
+    run = train(*settings, *fsdp(2), dir=tmp_path / "run")
+    assert run.result["weights_sha256"] == train(*settings).result["weights_sha256"]
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=slow)])
+def test_a_task_that_is_built_on_meta_is_resumed_and_scored(devices, train, tmp_path):
+    settings = (*FIXED, "model._target_=toy.large.OnMeta")
+    train(*settings, *fsdp(devices), dir=tmp_path / "run", stop_at="train after 2")
+    run = train(*settings, *fsdp(devices), dir=tmp_path / "run")
+    assert_identical(run, train(*settings))
+    scores = evaluate(f"checkpoint={run.path()}", "+model._target_=toy.large.OnMeta")["metrics"]
+    assert scores["test/loss"] == run.result["metrics"]["test/loss"]
+
+
+@slow
+def test_a_save_reads_no_kept_index_again(train, tmp_path, monkeypatch):
+    run = train(*FIXED, *fsdp(2), "resume.keep_every_n_steps=1")
+    folder, read = run.dir / "checkpoints", []
+    monkeypatch.setattr(shards.archives, "load", lambda path, **_: read.append(path) or torch.load(path))
+    assert sorted(set(shards.in_use(folder))) == shard_folders(run) and len(read) > 6
+    read.clear()
+    shutil.copy(run.path("best"), run.path("last"))
+    shards.in_use(folder)
+    assert read == [run.path("last")]

@@ -8,10 +8,10 @@ import pytest
 import torch
 import toy
 import yaml
-from harness import Run, assert_identical, job
+from harness import Run, assert_identical, evaluate, job
 
 from samestep.errors import UserError
-from samestep.runs import listing
+from samestep.runs import finding, listing
 
 
 def contents(folder):
@@ -286,3 +286,27 @@ def test_a_batch_size_per_device_is_found_though_the_result_has_no_count(train):
     (path,) = job("dataset=toy").settings.paths.outputs.glob("*/result.json")
     path.write_text(path.read_text().replace('"virtual_devices": 2,', ""))  # as in format 1
     assert train(*settings).dir == path.parent
+
+
+@pytest.mark.parametrize("moment", ["mention_unfinished", "unused"])
+def test_two_commands_that_start_together_make_one_run(moment, train, tmp_path, monkeypatch):
+    """The other one trains after this one has found no run, and before or after it has chosen its folder."""
+    original = getattr(finding, moment)
+
+    def overtaken(*arguments):
+        result = original(*arguments)
+        monkeypatch.setattr(finding, moment, original)
+        train("dataset=toy", dir=tmp_path / "run")
+        return result
+
+    monkeypatch.setattr(finding, moment, overtaken)
+    run = train("dataset=toy", dir=tmp_path / "run")
+    assert [path.name for path in tmp_path.glob("run*")] == ["run"]
+    assert (run.dir / "provenance/commands.txt").read_text().count(" UTC, ") == 1
+
+
+def test_a_run_that_ends_before_its_first_validation_is_validated(train):
+    run = train("dataset=toy", "trainer.max_steps=2")
+    scores = evaluate(f"checkpoint={run.dir}", "split=val")["metrics"]
+    assert "val/loss" in scores and scores.items() <= run.result["metrics"].items()
+    assert "val/loss" not in train("dataset=toy", "trainer.max_steps=2", "best.split=null").result["metrics"]

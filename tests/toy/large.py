@@ -54,6 +54,25 @@ class Deep(samestep.Task):
         return {"loss": self.each(batch)}
 
 
+class OnMeta(Deep):
+    def __init__(self, num_classes, width):
+        with torch.device("meta"):
+            super().__init__(num_classes, width)
+            self.blocks[1].inner[0].weight = self.blocks[0].inner[0].weight
+
+    def initialize(self, data):
+        self.to_empty(device="cpu")
+        for each in self.parameters():
+            nn.init.normal_(each, std=0.3)
+
+
+class Matrices(Deep):
+    """Muon takes only those."""
+
+    def parameter_groups(self, lr, weight_decay):
+        return [{"params": [each for each in self.parameters() if each.ndim == 2]}]
+
+
 class Contrastive(Deep):
     def loss(self, batch):
         features = self.features(batch["image"])

@@ -6,7 +6,7 @@ defaults:
 dataset:
   _target_: hf_classifier.read
   path: ??? # a CSV
-  separator: "," # Excel writes ";" in many countries
+  separator: "," # semicolons and tabs are found too
   text: text # the names of its two columns
   label: label
   name: ${model.name}

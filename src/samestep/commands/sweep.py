@@ -74,14 +74,22 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
         result = start(job)
     except RunError as error:
         log.error("Job %d failed. %s", job.number, "" if error.printed else error)
-        result = {"status": "failed", "error": str(error).splitlines()[-1]}
+        result = {"status": "failed", "error": _in_one_line(error)}
     except Stopped:
         if not remote:
             with suppress(RunError):  # the stop matters more
                 write_summary(folder)
         raise
     record(result)
-    return (result.get("best") or {}).get("score")
+    return (result.get("best") or {}).get("score", result.get("metrics", {}).get(job.settings.best.monitor))
+
+
+def _in_one_line(error: RunError) -> str:
+    """A message begins with its cause, and a traceback ends with it."""
+    lines = str(error).splitlines()
+    if frames := [number for number, line in enumerate(lines) if line.startswith('  File "')]:
+        lines = [line for line in lines[frames[-1] :] if not line.startswith(" ")]
+    return " ".join(map(str.strip, lines))
 
 
 class Summary(Callback):

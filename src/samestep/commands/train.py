@@ -50,6 +50,7 @@ from samestep.state.attributes import Saved, restore_model
 from samestep.strategy.record import warn_of_idle
 from samestep.system import heartbeat
 from samestep.system.devices.ranks import Ranks
+from samestep.system.devices.seeding import reseed
 from samestep.system.devices.virtual import VirtualDevices
 from samestep.system.hooks import overrides
 from samestep.system.lightnings import package_of, suit
@@ -143,6 +144,12 @@ class Training:
         job, run, model = self.job, self.run, self.model
         final_weights = store.weights_sha256(model.state_dict())
         outcome, attributes = _load_best(run, self._state.best, model)
+        is_unvalidated = self._state.best and not outcome["best"] and self.trainer.limit_val_batches
+        if is_unvalidated and can_score(
+            model, self.sources, "val"
+        ):  # it has ended before its first validation
+            seed_for_setup(job.settings.seed, model, self.sources)
+            outcome["metrics"] |= scores_of(self.trainer, model, self.datamodule, attributes, "val")
         if can_score(model, self.sources, "test") and self.trainer.limit_test_batches:
             seed_for_setup(job.settings.seed, model, self.sources)
             outcome["metrics"] |= scores_of(self.trainer, model, self.datamodule, attributes)
@@ -186,6 +193,7 @@ class Training:
     def _initialize(self) -> None:
         job, model, ranks = self.job, self.model, self.run.ranks
         if not (path := job.settings.init_from) and isinstance(model, Task):
+            reseed(job.settings.seed, "initialize")
             with sharding.building(job):
                 ranks.local_rank_zero_first(lambda: model.initialize(self.data))
         sharding.follow_rank_zero(job, model)

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 from torch.optim import Optimizer
 
+from samestep.fsdp.optimizers import step_on_whole_tensors
 from samestep.fsdp.sharded import Sharded
 from samestep.system import dtensors
 
@@ -22,13 +22,14 @@ class ShardedStrategy(DDPStrategy):
         super().__init__(**options)
         self.sharded, self.same_bits = sharded, same_bits
 
-    def setup(self, trainer: Trainer) -> None:
+    def setup(self, trainer: Any) -> None:
         assert self.accelerator
         self.accelerator.setup(trainer)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 optimizer.register_load_state_dict_pre_hook(_take_own_rows)
+                step_on_whole_tensors(optimizer, dtensors.mesh(self.root_device.type), trainer.cleanup)
         self.setup_precision_plugin()
         vars(self.precision_plugin)["clip_grad_by_norm"] = partial(_clip_by_norm, self.same_bits)
         vars(self.precision_plugin)["clip_grad_by_value"] = _clip_by_value

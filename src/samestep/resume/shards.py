@@ -17,6 +17,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,14 +135,20 @@ def in_use(checkpoints: Path) -> list[str] | None:
     for path in filter(Path.is_file, files):
         is_own = path.parent == checkpoints and _OWN_INDEX.fullmatch(path.name)
         try:
-            if (is_own or zipfile.is_zipfile(path)) and (
-                folder := folder_of(path, archives.load(path, mmap=True))
-            ):
-                names.append(folder.name)
+            about = path.stat()
+            if name := _folder_named_by(path, bool(is_own), (about.st_ino, about.st_ctime_ns, about.st_size)):
+                names.append(name)
         except (UserError, OSError):
             if is_own:
                 return None
     return names
+
+
+@lru_cache(maxsize=2**16)
+def _folder_named_by(path: Path, is_index: bool, version: object) -> str | None:
+    """Each `version` of a file is read once, or each save would read all the kept ones again."""
+    folder = (is_index or zipfile.is_zipfile(path)) and folder_of(path, archives.load(path, mmap=True))
+    return folder.name if folder else None
 
 
 def discard_others(checkpoints: Path, kept: list[str]) -> Path:

@@ -43,7 +43,7 @@ def claim(
     resume = job.settings.resume
     origin = resume.path and resume.path.resolve()
     finding.look_in_bucket(job)
-    run = None if resume.policy == "never" else finding.find(job, identity, origin)
+    run = found = None if resume.policy == "never" else finding.find(job, identity, origin)
     if job.only_continues and not (run and not _is_finished(run, identity)):
         raise NoSuchRun
     if run and not _is_finished(run, identity):  # a finished one may be on a read-only disk
@@ -71,7 +71,15 @@ def claim(
             finding.unused(job, identity),
             about={"id": uuid.uuid4().hex[:12], "began_with": identity.placeless_digest},
         )
-        _lock(job, run, cleanup)
+        with ExitStack() as lock:
+            is_alone = not _was_just_begun(job, identity, origin, found)
+            if is_alone:
+                _lock(job, run, lock)
+                is_alone = not _was_just_begun(job, identity, origin, found)
+            if is_alone:
+                cleanup.enter_context(lock.pop_all())
+        if not is_alone:
+            return claim(job, identity, world_size, cleanup, check_fork)
 
     run.about = (
         {"origin": origin and shown(origin), "initial_weights": None} | run.about | known | {"format": FORMAT}
@@ -90,6 +98,12 @@ def claim(
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
     upload(run.path)
     return run
+
+
+def _was_just_begun(job: Job, identity: Identity, origin: Path | None, found: RunFolder | None) -> bool:
+    """Whether another command has begun this run, since this one has looked for it and `found` that or none."""
+    now = None if job.settings.resume.policy == "never" else finding.find(job, identity, origin)
+    return now is not None and now.path != (found and found.path)
 
 
 def stop_patience(job: Job) -> float:

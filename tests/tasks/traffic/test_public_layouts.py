@@ -265,13 +265,8 @@ def test_a_sensor_named_by_two_columns(read):
         (table("Date,Slot,a", "{t:%F,%H},{n}"), {"resample": "1D"}, "resample=1D averages.*68 of its 72"),
         (table("time,a", "{t},{n}"), {"resample": "15min"}, "resample=15min: most intervals"),
         (table("time,a,b,c", "{t},{n},0,0"), {"missing": [0]}, r"missing=\[0\], most readings"),
-        (
-            table("Date," + ",".join(f"{h}:00" for h in range(24)), "{t:%F}" + ",1" * 24),
-            {},
-            "each time of day",
-        ),
     ],
-    ids=["duplicates", "averages", "finer", "missing", "hours across"],
+    ids=["duplicates", "averages", "finer", "missing"],
 )
 def test_losing_much_of_a_file_is_a_warning(text, settings, warning, read, caplog):
     read(table("time,a", "{t},{n}") + f"{HOURS[0]},999\n", duplicates="first", missing=[0])
@@ -348,3 +343,32 @@ def test_the_settings_need_no_plus_and_count_only_when_set():
     assert counted(changed) == counted(plain) | {f"dataset.{key}": value for key, value in stated.items()}
     assert counted(plain).keys().isdisjoint(f"dataset.{key}" for key in stated)
     assert "dataset.resample" in counted({"dataset": {"_target_": "mine.read", "resample": None}})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [[f"{h}:00" for h in range(24)], [f"V{n:02}" for n in range(96)], [*map(str, range(1, 49)), "Total"]],
+    ids=["hours", "quarters", "halves and a total"],
+)
+def test_a_column_for_each_time_of_day_is_no_sensor(names, read):
+    days = pd.date_range("2021-03-01", periods=30)
+    text = "\n".join([",".join(["Date", *names]), *(f"{day:%F}" + ",7" * len(names) for day in days)])
+    with pytest.raises(UserError, match=r"a column for each time of day.*dataset\.interval=1D"):
+        read(text)
+    assert read(text, interval="1D").values.shape == (30, len(names))
+
+
+@pytest.mark.parametrize(("cells", "markers"), [([-1], "-1"), ([-999.0, -1], "-1,-999")])
+def test_a_negative_marker_is_no_reading(cells, markers, read):
+    text = "\n".join(
+        ["time,a", *(f"{time},{cell}" for time, cell in zip(HOURS, [*cells, *range(99)], strict=False))]
+    )
+    with pytest.raises(UserError, match=rf"'dataset\.missing=\[{markers}\]'"):
+        read(text)
+    assert np.isnan(read(text, missing=cells).values).sum() == len(cells)
+    assert read(text, missing=["NA"]).values.min() == min(cells)
+
+
+def test_readings_that_can_be_negative_are_read(read):
+    text = "\n".join(["time,a", *(f"{time},{number - 5}" for number, time in enumerate(HOURS))])
+    assert read(text).values.min() == -5

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule
 
-from samestep.config.build import sharding
+from samestep.config.build import meta, sharding
 from samestep.config.build.optimizer import configure_optimizers
 from samestep.config.instantiate import Instantiate, MissingArgument, blaming_config
 from samestep.config.job import Job
@@ -65,6 +65,8 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     try:
         with blaming_config("model", node), sharding.building(job), world.hidden():
             model = instantiate("model", node)
+            if isinstance(model, Task):
+                meta.give_memory(model)
     except MissingArgument as error:
         raise UserError(
             f"{job.chosen('model')} does not fit {job.chosen('dataset')}: {error} The data set gives "

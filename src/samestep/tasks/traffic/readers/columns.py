@@ -7,6 +7,7 @@ from collections import Counter
 import pandas as pd
 
 from samestep.errors import UserError
+from samestep.system import earlier_defaults
 from samestep.tasks.traffic.readers import numbers as spelling
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import Table, as_text, listing, quote
@@ -18,6 +19,7 @@ SENSOR_NAME = re.compile(r"(?i)id|(sensor|station|detector|node|site|location|li
 COUNTER_NAME = re.compile(r"(?i)|#|index|idx|id|no\.?|row|step|t|time|time.?step|unnamed: \d+")
 ROW_ID_NAME = re.compile(r"(?i)(_|f|uu|object.?|row.?|record.?)?id")
 HOUR_NAME = re.compile(r"(?i)(h|hour|hr)?[ _]?([01]?\d|2[0-4])([-:].*|h| ?[ap]m)?")
+SLOTS_IN_A_DAY = {24, 48, 96, 144, 288}
 PEMS_BOOKKEEPING = ("# Lane Points", "% Observed")
 MOSTLY = 0.45  # the first rows of a long file repeat their time or their sensor at least this often
 
@@ -52,7 +54,10 @@ def find_roles(table: Table, options: Options) -> tuple[list[int], list[int], li
     if options.columns is None:
         remarks = [column for column in labels if sensor and not _has_numbers(table.head(column))]
         readings = _without(table, readings, extras + calendar + remarks)
-    _check(table, time, sensor, [table.names[column] for column in readings])
+    names = [table.names[column] for column in readings]
+    if options.interval is None and not earlier_defaults.apply():
+        _refuse_times_of_day(table, time, names)
+    _check(table, time, sensor, names)
     return time, sensor, readings
 
 
@@ -107,13 +112,18 @@ def _without(table: Table, columns: list[int], unwanted: list[int]) -> list[int]
     ]
 
 
-def _check(table: Table, time: list[int], sensor: list[int], names: list[str]) -> None:
-    hours = sum(bool(HOUR_NAME.fullmatch(name)) for name in names)
-    if time and hours in (24, 48, 96) and len(time) in (1, 3) and are_days(as_text(table.head(time[0]))):
-        log.warning(
-            f"{table.path} seems to have a column for each time of day, but a column is read as a sensor. "
-            "Give each time a row, as pandas' melt does."
+def _refuse_times_of_day(table: Table, time: list[int], names: list[str]) -> None:
+    """A row for each day, and columns such as 0:00 to 23:00, or V00 to V95."""
+    numbered = Counter(found[1] for name in names if (found := re.fullmatch(r"(\D*)\d+", name)))
+    counts = {sum(bool(HOUR_NAME.fullmatch(name)) for name in names), *numbered.values()}
+    if counts & SLOTS_IN_A_DAY and len(time) in (1, 3) and are_days(as_text(table.head(time[0]))):
+        raise UserError(
+            f"{table.path} seems to have a column for each time of day, and a column is read as a sensor. Give each "
+            "time a row, as pandas' melt does. If they are sensors with one reading a day, set dataset.interval=1D."
         )
+
+
+def _check(table: Table, time: list[int], sensor: list[int], names: list[str]) -> None:
     if not names:
         raise UserError(f"{table.path} has no readings in {listing(table.names)}. Check dataset.columns.")
     if sensor and not time:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from samestep.errors import UserError
+from samestep.system import earlier_defaults
 from samestep.tasks.traffic.readers.binary import ParquetTable, h5_table, npz_table
 from samestep.tasks.traffic.readers.columns import find_counters, find_roles
 from samestep.tasks.traffic.readers.options import Options
@@ -24,6 +25,7 @@ from samestep.tasks.traffic.series import Series, row_blocks
 
 log = logging.getLogger(__name__)
 
+MOST_MARKERS = 3
 BINARY = {
     ".parquet": ParquetTable,
     ".pq": ParquetTable,
@@ -102,11 +104,26 @@ def _checked(values: np.ndarray, names: list[str], table: Table, options: Option
                 f"{table.where(rows.start + row)}, column {quote(names[column])} is infinite. "
                 "If that marks a missing reading, set 'dataset.missing=[inf,-inf]'."
             )
+    if not (options.missing or earlier_defaults.apply()):
+        _refuse_markers(values, table)
     if options.missing and 2 * sum(np.isnan(values[rows]).sum() for rows in row_blocks(values)) > values.size:
         log.warning(
             f"With dataset.missing={list(options.missing)}, most readings of {table.path} are missing."
         )
     return values
+
+
+def _refuse_markers(values: np.ndarray, table: Table) -> None:
+    """Readings that can be negative take many such values. A few whole ones, such as -1 or -999, are codes."""
+    negative: set[float] = set()
+    for rows in row_blocks(values):
+        negative.update(np.unique(values[rows][values[rows] < 0])[: MOST_MARKERS + 1].tolist())
+    if 0 < len(negative) <= MOST_MARKERS and all(each == round(each) for each in negative):
+        markers = ",".join(f"{each:.0f}" for each in sorted(negative, reverse=True))
+        raise UserError(
+            f"{table.path} has no negative reading other than {markers}. If that marks a missing one, set "
+            f"'dataset.missing=[{markers}]'. If it is a real reading, set 'dataset.missing=[NA]'."
+        )
 
 
 def _number_sensors(columns: list[pd.Series], table: Table) -> tuple[np.ndarray, list[str]]:
