@@ -327,9 +327,10 @@ def test_no_hook_writes_into_the_run(train, again, tmp_path):
         again(run.dir, 9, code[1])
 
 
-def test_the_published_weights_are_compared_too(train, again, tmp_path):
+def test_the_published_weights_are_compared_too(train, again, tmp_path, caplog):
     run = train("dataset=toy", dir=tmp_path / "run")
     assert again(run.dir, 9, "from_step=0").endswith(reproduced(0, 9))
+    assert "WARNING  samestep" not in caplog.text
     checkpoint = run.checkpoint("last")
     checkpoint["state_dict"]["head.bias"][0] += 1e-3
     torch.save(checkpoint, run.path("last"))

@@ -1,7 +1,7 @@
 """The probe for one step of a run. It also notes each virtual device's gradients, and how large the values are."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
@@ -75,9 +75,10 @@ class StepProbe(Probe):
         self._watch_layers()
         parameters = {name: each for name, each in self.model.named_parameters() if not is_lazy(each)}
         self._at_start = {name: each.detach().to("cpu", copy=True) for name, each in parameters.items()}
+        self._hooks = trainer.cleanup.enter_context(ExitStack())
         for name, parameter in parameters.items():
             if parameter.requires_grad:
-                trainer.cleanup.enter_context(parameter.register_hook(partial(self._note_own_gradient, name)))
+                self._hooks.enter_context(parameter.register_hook(partial(self._note_own_gradient, name)))
         self._note("start of the step", "", self._tensors)
 
     def _tensors(self) -> dict[str, list[float]]:
@@ -96,6 +97,7 @@ class StepProbe(Probe):
             if ends_step:
                 self._note("update", "", self._update)
                 self._is_done = True
+                self._hooks.close()  # a checkpoint would take them for the model's
                 if not self.is_last:
                     raise StepIsDone
             self._batches += 1
