@@ -26,6 +26,7 @@ init_from: null # weights to start from; a run's own checkpoint outranks them
 compile: false # torch.compile the loss
 verify: false # see debug=verify
 earlier_defaults: false # a stored run that needs them sets this by itself
+defaults_version: 2 # and this too
 tags: []
 
 run:

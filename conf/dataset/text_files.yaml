@@ -9,6 +9,7 @@ dataset:
   field: text # that holds a record's text
   format: null # default: by the files' names
   tokenizer: ${oc.select:model.name,bytes} # bytes, characters, or Hugging Face's by name, folder or file
+  end_token: null # that follows each document. Default: the tokenizer's own
   context: 128 # in tokens
   val:
     path: null # other files to validate on

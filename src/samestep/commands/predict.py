@@ -16,7 +16,6 @@ from samestep.errors import UserError
 from samestep.resume.store import weights_sha256
 from samestep.runs.contents import require_same_inputs
 from samestep.runs.outputs import Output
-from samestep.system import earlier_defaults
 from samestep.system.devices.ranks import Ranks
 from samestep.system.hooks import overrides
 from samestep.task import Task
@@ -55,7 +54,7 @@ def predict(job: Job) -> Result:
         if isinstance(output, str | Path)
         else nullcontext()
     )
-    with torch.no_grad(), guard, earlier_defaults.applied(job.settings.earlier_defaults):
+    with torch.no_grad(), guard, job.under_its_defaults():
         model.answer(**{name: value for name, value in (asked | offered).items() if name in parameters})
     return {"status": "finished", "metrics": {}}
 

@@ -1,6 +1,7 @@
 """A job: one command with its composed config. A sweep has one for each combination of values."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from samestep.config.fields import parse
 from samestep.config.settings import Settings
+from samestep.system import earlier_defaults
 from samestep.system.credentials import hidden
 from samestep.system.nodes import Config, merged
 
@@ -37,6 +39,14 @@ class Job:
     @cached_property
     def settings(self) -> Settings:
         return parse(Settings, self.cfg, may_be_null=() if self.trains else _FROM_CHECKPOINT)
+
+    @property
+    def has_earlier_defaults(self) -> bool:
+        return self.settings.earlier_defaults or self.settings.defaults_version < earlier_defaults.VERSION
+
+    def under_its_defaults(self) -> AbstractContextManager[None]:
+        """Around code that reads its data or builds its model."""
+        return earlier_defaults.applied(self.settings.earlier_defaults, self.settings.defaults_version)
 
     def sets(self, key: str) -> bool:
         """Whether the command line gives this setting a value."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from samestep.config.fields import setting
+from samestep.system.earlier_defaults import VERSION
 from samestep.system.nodes import Config
 from samestep.system.types import (
     Count,
@@ -229,6 +230,8 @@ class Settings:
     """Test whether this config keeps the promise, instead of training it."""
     earlier_defaults: bool = setting(identity="never", default=False)
     """Whether data is split as in the releases that CHANGELOG.md names. A run that they began sets it by itself."""
+    defaults_version: Count = setting(identity="never", default=VERSION)
+    """Likewise for the defaults that have changed since. CHANGELOG.md says what each number has brought."""
     tags: list[Any] = setting(identity="never")
     """Labels for wandb."""
 

@@ -27,7 +27,6 @@ from samestep.federated.settings import FederationSettings
 from samestep.runs.contents import of_inputs
 from samestep.runs.identity import Identity, counted, identifying_settings, short_digest
 from samestep.runs.run import claim_run
-from samestep.system import earlier_defaults
 from samestep.system.devices.ranks import Ranks
 from samestep.system.nodes import Config, flattened
 from samestep.system.urls import url_of
@@ -164,7 +163,7 @@ def _clients(
                 own = node | {"only": data.train.members}
             else:
                 own = node | {"path": (settings.files or [])[number]}
-                with earlier_defaults.applied(job.settings.earlier_defaults):
+                with job.under_its_defaults():
                     data = _divisible(job, read_dataset(own))
             own_job = replace(job, cfg=job.cfg | {"dataset": own})
             clients[number] = Client(own_job, settings, data, partial(folder, number), about)

@@ -16,6 +16,7 @@ import yaml
 
 from samestep.errors import UserError
 from samestep.system.credentials import without_secrets
+from samestep.system.earlier_defaults import VERSION
 from samestep.system.nodes import Config, flattened, observers, targets
 
 T = TypeVar("T")
@@ -33,7 +34,10 @@ UNCOUNTED_CALLBACKS = [
 ]
 """Format 1 left any callback of these names out of a run's identity. The name of a sweep's folder still does."""
 
-_ADDED_ARGUMENTS = {r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample", "overlap")}
+_ADDED_ARGUMENTS = {
+    r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample", "overlap"),
+    r"samestep\.tasks\.language\.data\.(text_files|python_docs)": ("end_token",),
+}
 """By a pattern for a shipped reader's `_target_`, the keys that its YAML file has gained."""
 
 CHANGED_DEFAULTS = {"dataset.mask_zeros": "dataset._target_", "best.mode": "best.metric"}
@@ -137,9 +141,15 @@ def run_json(about: dict[str, Any], folder: Path) -> dict[str, Any]:
     return about and about | {"settings": without_secrets(about["settings"])}
 
 
-def has_earlier_defaults(config: Config) -> bool:
+def defaults_of(config: Config) -> dict[str, Any]:
     """Of a stored config. `earlier_defaults.py` has the switch, and `runs/earlier.py` finds such runs."""
-    return config.get("earlier_defaults", True)
+    is_earliest = config.get("earlier_defaults", True)
+    version = 1 if is_earliest else config.get("defaults_version", 1)
+    return {"earlier_defaults": is_earliest, "defaults_version": version}
+
+
+def has_earlier_defaults(config: Config) -> bool:
+    return defaults_of(config) != {"earlier_defaults": False, "defaults_version": VERSION}
 
 
 def _settings_of_format_1(settings: dict[str, object], config: Config) -> dict[str, object]:

@@ -82,7 +82,7 @@ def claim(
     write_json(run.path / "run.json", run.about)
     if origin and not run.start:
         run.start = _copy_in(origin, run)
-    if job.settings.earlier_defaults:
+    if job.has_earlier_defaults:
         log.info("This run keeps the defaults that it began with. CHANGELOG.md says which have changed.")
     provenance.record(job, run.path, identity.code)
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}

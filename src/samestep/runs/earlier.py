@@ -16,6 +16,7 @@ from samestep.runs import finding
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import RAISABLE, changed_settings, counted, placeless
 from samestep.system.devices.ranks import Ranks
+from samestep.system.earlier_defaults import VERSION
 from samestep.system.nodes import Config, flattened
 
 
@@ -31,7 +32,7 @@ def as_stored(job: Job) -> list[Job]:
 def _guesses(job: Job) -> list[Job]:
     resume = job.settings.resume
     has_sites = ((job.settings.federation or {}).get("flower") or {}).get("address")  # which cannot know
-    if resume.policy == "never" or job.settings.earlier_defaults or has_sites:
+    if resume.policy == "never" or job.has_earlier_defaults or has_sites:
         return []
     if (origin := resume.path or resume.fork) and job.settings.federation is None:
         with suppress(UserError):  # the run will say what is wrong with it
@@ -74,13 +75,16 @@ def _earlier_runs(paths: list[Path]) -> Iterator[tuple[RunFolder, Config]]:
 
 def _has_earlier_mark(folder: Path) -> bool:
     """Quicker than parsing each run's config."""
-    return b"\nearlier_defaults: false\n" not in (folder / "config.yaml").read_bytes()
+    text = (folder / "config.yaml").read_bytes()
+    return not (b"\nearlier_defaults: false\n" in text and b"\ndefaults_version: %d\n" % VERSION in text)
 
 
 def _under_defaults_of(config: Config, job: Job) -> Job:
     stored, own = dict(flattened(config)), dict(flattened(job.cfg))
     named = {override.lstrip("+~").partition("=")[0] for override in job.overrides}
-    job = job.changed(earlier_defaults=True)
+    job = job.changed(**migrations.defaults_of(config))
+    if not job.settings.earlier_defaults:
+        return job
     for key, depends_on in migrations.CHANGED_DEFAULTS.items():
         if (
             key in stored

@@ -1,23 +1,31 @@
-"""Whether data is being read for a run that began under other defaults, and so must be split as it was then.
+"""Whether data is being read, or a model built, for a run that began under other defaults and must keep them.
 
-The setting `earlier_defaults` says so. A reader passes no such argument on to `Stream.split`, so it is kept here.
+The settings `earlier_defaults` and `defaults_version` say so. A reader passes no such argument on to `Stream.split`, so
+they are kept here.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_APPLY = ContextVar("earlier_defaults", default=False)
+VERSION = 2
+"""Of today's defaults. 0 stands for `earlier_defaults`. 2 has brought start tokens and a model's own loss terms."""
+
+_VERSION = ContextVar("defaults_version", default=VERSION)
 
 
 def apply() -> bool:
-    return _APPLY.get()
+    return began_before(1)
+
+
+def began_before(version: int) -> bool:
+    return _VERSION.get() < version
 
 
 @contextmanager
-def applied(whether: bool) -> Iterator[None]:
-    before = _APPLY.set(whether)
+def applied(whether: bool, version: int = VERSION) -> Iterator[None]:
+    before = _VERSION.set(0 if whether else version)
     try:
         yield
     finally:
-        _APPLY.reset(before)
+        _VERSION.reset(before)

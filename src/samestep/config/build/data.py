@@ -33,7 +33,7 @@ from samestep.data.splits import Data, Split, collate_of, hook, unwrapped
 from samestep.data.torch_samplers import TorchSampler
 from samestep.errors import UserError
 from samestep.strategy.record import DeviceRecord
-from samestep.system import earlier_defaults, heartbeat
+from samestep.system import heartbeat
 from samestep.system.devices import world
 from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 from samestep.system.devices.seeding import derive_seed, reseed
@@ -63,7 +63,7 @@ def read_data(job: Job, epoch: int = 0) -> Data:
     heartbeat.rest()
     reseed(job.settings.seed, "read")
     reloads = job.settings.trainer.reload_dataloaders_every_n_epochs
-    with earlier_defaults.applied(job.settings.earlier_defaults), world.hidden():
+    with job.under_its_defaults(), world.hidden():
         return Ranks.world().local_rank_zero_first(
             lambda: read_dataset(job.cfg["dataset"], epoch if reloads else None)
         )

@@ -63,7 +63,7 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
     node, instantiate = job.cfg["model"], Instantiate(facts, facts_in_kwargs)
     reseed(job.settings.seed, "model")
     try:
-        with blaming_config("model", node), sharding.building(job), world.hidden():
+        with blaming_config("model", node), job.under_its_defaults(), sharding.building(job), world.hidden():
             model = instantiate("model", node)
     except MissingArgument as error:
         raise UserError(

@@ -94,7 +94,7 @@ def restore(
 def as_trained(job: Job, path: Path, saved: Description) -> Job:
     """A job that trains with the whole stored config, but for this machine's paths and what the command line sets."""
     job = _with_stored_config(job, path, saved, with_samplers=True)
-    own = {key: job.cfg[key] for key in ("model", "dataset", "paths", "earlier_defaults")}
+    own = {key: job.cfg[key] for key in ("model", "dataset", "paths", "earlier_defaults", "defaults_version")}
     of_this_machine = {key: job.cfg["trainer"][key] for key in _OF_THE_MACHINE}
     cfg = merged(saved.config | own, {"logger": None, "best": {"pruner": None}, "trainer": of_this_machine})
     for override in job.overrides:
@@ -208,13 +208,17 @@ def _with_stored_config(job: Job, path: Path, saved: Description, with_samplers:
         if group == "model" and keys:  # not all of job.cfg["model"]: dataset= brings a model of its own
             model = merged(model, _only(job.cfg["model"], keys))
     choices = job.choices | {"model": saved.choices.get("model")}
+    defaults = migrations.defaults_of(saved.config)
+    job = job.changed(
+        defaults_version=defaults["defaults_version"]
+    )  # other text too needs the model's tokens
     if not job.choices.get("dataset"):
         stored = saved.config["dataset"] if with_samplers else _without_samplers(saved.config["dataset"])
         stored = _on_this_machine(stored, saved.config["paths"], job.cfg["paths"])
         if "sources" in stored:
             stored["sources"] = _following(stored["sources"], stored, dataset)
         dataset, choices["dataset"] = merged(stored, dataset), saved.choices.get("dataset")
-        job = job.changed(earlier_defaults=migrations.has_earlier_defaults(saved.config))
+        job = job.changed(earlier_defaults=defaults["earlier_defaults"])
     sampler = (saved.config if with_samplers else job.cfg)["sampler"]
     return replace(
         job, cfg=job.cfg | {"model": model, "dataset": dataset, "sampler": sampler}, choices=choices

@@ -1,7 +1,7 @@
 """The readers. A sample is `context + 1` tokens, of which a model predicts all but the first."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from samestep import Data, Split, Stream, UserError
-from samestep.system import leases
+from samestep.streams.lanes import Lane
+from samestep.system import earlier_defaults, leases
 from samestep.system.files import write_text
 from samestep.system.types import Count, checked
-from samestep.tasks.language.tokenizers import Characters, Tokenizer, from_facts
+from samestep.tasks.language import tokenizers
+from samestep.tasks.language.tokenizers import Characters, Tokenizer
 
 MOST_BYTES = 2**26  # of text that is read whole, to find its characters
 
@@ -26,6 +28,7 @@ def text_files(
     field: str = "text",
     format: str | None = None,
     val: dict[str, Any] | None = None,
+    end_token: str | bool | None = None,
 ) -> Data:
     """`val` has the `path` of other files, or else the `share` of these that is held out."""
     if not path:
@@ -47,21 +50,35 @@ def text_files(
                 f"With dataset.val.share={val['share']}, one part of these {train.bytes} bytes holds no document. "
                 "Change it, lower dataset.context, or name other text as dataset.val.path."
             )
-    alphabet = _alphabet(*all_text) if tokenizer == "characters" else ""
-    chosen = from_facts(str(tokenizer), alphabet)
+    alphabet = _alphabet(all_text) if tokenizer == "characters" else ""
+    chosen = tokenizers.for_new_text(str(tokenizer), alphabet, end_token)
+    if context <= len(chosen.start):
+        raise UserError(f"dataset.context={context} leaves no room after the start tokens. Raise it.")
+    of_tokens = f"{chosen.facts.get('checksum', '')}{chosen.facts.get('marks', '')}"
     return Data(
-        train.shuffle().map(partial(_tokens, chosen)).pack(length),
-        held_out.map(partial(_tokens, chosen)).pack(length),
+        _sequences(train.shuffle(), chosen, length),
+        _sequences(held_out, chosen, length),
         facts={"tokenizer": chosen.facts, "context": context},
-        fingerprint=f"{train.fingerprint}, {held_out.fingerprint}, {chosen.facts.get('checksum', '')}",
+        fingerprint=f"{train.fingerprint}, {held_out.fingerprint}, {of_tokens}",
     )
 
 
 def _documents(path: str | Sequence[str], field: str, format: str | None, context: int) -> Stream:
     records = Stream(path, format, columns=[field])
     if records.format == "lines" and not format:  # a line alone would be too little context
-        records = Stream(path, "passages", passage_bytes=8 * context)
-    return records.map(_text)
+        return Stream(path, "passages", passage_bytes=8 * context)
+    return records
+
+
+def _sequences(documents: Stream, tokenizer: Tokenizer, length: int) -> Stream:
+    """A model that has always seen a start token first needs it also where a sequence begins within a document."""
+    packed = documents.map(_text).map(partial(_tokens, tokenizer)).pack(length - len(tokenizer.start))
+    return packed.map(partial(_started, tokenizer, length)) if tokenizer.start else packed
+
+
+def _started(tokenizer: Tokenizer, length: int, tokens: np.ndarray) -> np.ndarray:
+    tokens = tokenizers.with_start(tokenizer, tokens)
+    return np.pad(tokens, (0, length - len(tokens)), constant_values=-100)
 
 
 def _is_empty(stream: Stream) -> bool:
@@ -78,21 +95,38 @@ def _text(record: dict[str, Any]) -> str:
 
 
 def _tokens(tokenizer: Tokenizer, text: str) -> np.ndarray:
-    tokens = tokenizer.encode(text)
-    return tokens if tokenizer.end is None or not text else np.append(tokens, tokenizer.end)
+    if not text:
+        return np.zeros(0, np.int64)
+    tokens = tokenizers.with_start(tokenizer, tokenizer.encode(text))
+    return tokens if tokenizer.end is None else np.append(tokens, tokenizer.end)
 
 
-def _alphabet(*streams: Stream) -> str:
-    if sum(stream.bytes for stream in streams) > MOST_BYTES:
-        raise UserError(
-            f"dataset.tokenizer=characters reads all text first, and takes {MOST_BYTES >> 20} MB at most. Use "
-            "dataset.tokenizer=bytes."
-        )
+def _alphabet(streams: list[Stream]) -> str:
     found: set[str] = set()
-    for stream in streams:
-        for text in stream:
-            found.update(text)
+    for text in _within_limit(_good_texts(streams), way_out="dataset.tokenizer=bytes"):
+        found.update(text)
     return "".join(sorted(found))
+
+
+def _good_texts(streams: list[Stream]) -> Iterator[str]:
+    """The run meets the bad records again, and treats them as `loader.on_bad_sample` says."""
+    for stream in streams:
+        for read in stream.read(Lane(max_bad_share=1.0)):
+            with suppress(TypeError, ValueError):
+                yield from map(_text, read.samples)
+
+
+def _within_limit(texts: Iterable[str], way_out: str) -> Iterator[str]:
+    """The size of a file says little of the text in it."""
+    size = 0
+    for text in texts:
+        size += len(text.encode(errors="replace"))
+        if size > MOST_BYTES and not earlier_defaults.began_before(2):
+            raise UserError(
+                f"dataset.path holds more than {MOST_BYTES >> 20} MB of text, which is too much to read first for "
+                f"its characters. Use {way_out}."
+            )
+        yield text
 
 
 def python_docs(cache: str, **options: Any) -> Data:
@@ -131,9 +165,10 @@ def character_windows(path: str | None, context: int, held_out: float) -> Data:
     if not path:
         raise UserError("Name the text file, as in dataset.path=input.txt.")
     passages = Stream(path, "passages").map(_text)
-    tokenizer = Characters(_alphabet(passages), has_end=False)
+    text = "".join(_within_limit(passages, way_out="dataset=text_files"))
+    tokenizer = Characters("".join(sorted(set(text))), has_end=False)
     length = checked("dataset.context", Count, context) + 1
-    tokens = tokenizer.encode(text := "".join(passages))
+    tokens = tokenizer.encode(text)
     cut = int(len(tokens) * (1 - held_out))
     if not length <= cut <= len(tokens) - length:
         raise UserError(

@@ -1,5 +1,6 @@
 """Any causal model of Hugging Face's, unchanged."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from samestep import Data, UserError
-from samestep.tasks.language.model import LanguageModel
+from samestep.system import earlier_defaults
+from samestep.tasks.language.model import LanguageModel, token_losses
 from samestep.tasks.language.tokenizers import transformers
 
 
@@ -19,9 +21,10 @@ class HuggingFaceCausal(LanguageModel):
         self.name, self.pretrained, library = str(Path(name).expanduser()), pretrained, transformers()
         try:
             config = library.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            self.net = library.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=False
-            )
+            with torch.inference_mode(False):  # `_sees_later_tokens` needs gradients
+                self.net = library.AutoModelForCausalLM.from_config(
+                    config, dtype=torch.float32, trust_remote_code=False
+                )
         except (OSError, ValueError) as error:
             raise UserError(
                 f"model.name={name} is no causal model on the hub or in a folder.\n{error}"
@@ -34,13 +37,96 @@ class HuggingFaceCausal(LanguageModel):
             )
         if context > (most := getattr(config, "max_position_embeddings", context)):
             raise UserError(f"dataset.context={context} is more than {name} can take. Lower it to {most}.")
+        self._take_generation_config()
+        self.has_more_terms = False
+        if not earlier_defaults.began_before(2):
+            self._try_out()
+
+    def _take_generation_config(self) -> None:
+        """`write` and an export stop where the published model does, and at the end token that it is trained on."""
+        generation = _generation_config(self.name)
+        ends = generation.eos_token_id
+        published = [ends] if isinstance(ends, int) else list(ends or [])
+        if set(self.stop_tokens) <= set(published):
+            self.stop_tokens = published
+        else:
+            self.stop_tokens += published if self.pretrained else []
+            generation = _generation_config(self.name, eos_token_id=self.stop_tokens)
+        self.net.generation_config = generation
+
+    def _try_out(self) -> None:
+        """No entry of a config tells for every family whether it is causal, or what its loss holds."""
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+            tokens = torch.arange(4, 4 + min(self.context, 8))[None] % self.tokenizer.size
+            if _sees_later_tokens(self.net, tokens):
+                raise UserError(
+                    f"model.name={self.name} is not causal: it sees the tokens that it is to predict, so its loss "
+                    'would mean nothing. Name a causal model. One like BERT becomes that with "is_decoder": true in '
+                    "its config.json."
+                )
+            # A model that computes its cross entropy by itself has a mean of no tokens here, which is NaN.
+            self.has_more_terms = bool(self._without_cross_entropy(tokens).loss.abs() > 0)
+
+    def _without_cross_entropy(self, tokens: Tensor) -> Any:
+        """The output, whose `loss` is only what the model adds, such as the term that balances its experts."""
+        own, self.net.loss_function = self.net.loss_function, _zero
+        try:
+            return self.net(
+                input_ids=tokens.clamp(min=0),
+                attention_mask=(tokens >= 0).long(),
+                labels=torch.full_like(tokens, -100),
+                use_cache=False,
+            )
+        finally:
+            self.net.loss_function = own
 
     def initialize(self, data: Data) -> None:
         if self.pretrained:
             published = transformers().AutoModelForCausalLM.from_pretrained(
                 self.name, trust_remote_code=False
             )
-            self.net.load_state_dict(published.state_dict())
+            self.net.load_state_dict(weights := published.state_dict())
+            for name, tensor in self.net.named_parameters():
+                if not torch.allclose(tensor, weights[name].to(tensor), rtol=0, atol=0, equal_nan=True):
+                    raise UserError(
+                        f"The config of model.name={self.name} ties {name} to a tensor that has other weights. Set "
+                        '"tie_word_embeddings": false in its config.json.'
+                    )
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.net(input_ids=tokens, use_cache=False).logits
+
+    def loss(self, batch: Tensor) -> Tensor:
+        """The cross entropy stays ours, since that weighs the tokens of all devices alike."""
+        if not self.has_more_terms:
+            return super().loss(batch)
+        tokens_per_row = self.tokens_per_row(batch)
+        output = self._without_cross_entropy(batch[:, :-1])
+        return token_losses(output.logits, batch)["sum"].mean() / tokens_per_row + output.loss
+
+
+def _zero(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+    return torch.zeros((), device=logits.device)
+
+
+def _sees_later_tokens(net: Any, tokens: Tensor) -> bool:
+    """Whether the gradient of the earlier predictions reaches the last token."""
+    embedded: list[Tensor] = []
+    with net.get_input_embeddings().register_forward_hook(lambda _, __, output: embedded.append(output)):
+        logits = net(input_ids=tokens, use_cache=False).logits
+    if not embedded:
+        return False
+    (gradient,) = torch.autograd.grad(logits[0, :-1].logsumexp(dim=-1).sum(), embedded[0])
+    by_token = gradient.reshape(tokens.shape[1], -1).norm(dim=1)
+    return bool(by_token[-1] > 1e-6 * by_token.max())
+
+
+def _generation_config(name: str, **changes: Any) -> Any:
+    """As a model's `from_pretrained` finds it. Its `from_config` reads no generation_config.json."""
+    load = partial(transformers().GenerationConfig.from_pretrained, name, **changes)
+    try:
+        return load()
+    except OSError as error:
+        if (file := Path(name, "generation_config.json")).exists():
+            raise UserError(f"{file} cannot be read. Mend it or delete it.\n{error}") from error
+        return load(config_file_name="config.json", _from_model_config=True)

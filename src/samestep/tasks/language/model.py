@@ -8,7 +8,13 @@ from torch import Tensor
 
 import samestep
 from samestep.system.types import Count, Index, NonNegative, checked
-from samestep.tasks.language.tokenizers import from_facts
+from samestep.tasks.language.tokenizers import from_facts, with_start
+
+
+def token_losses(logits: Tensor, batch: Tensor) -> dict[str, Tensor]:
+    targets = batch[:, 1:]
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return {"sum": losses.view_as(targets).sum(dim=1), "count": (targets >= 0).sum(dim=1)}
 
 
 class LanguageModel(samestep.Task):
@@ -18,18 +24,21 @@ class LanguageModel(samestep.Task):
         super().__init__()
         self.tokenizer, self.context = from_facts(**tokenizer), context
         self.units_per_sample = {"tokens": context}
+        self.stop_tokens = [] if self.tokenizer.end is None else [self.tokenizer.end]
 
     def evaluate(self, batch: Tensor) -> dict[str, Tensor]:
         """Of each sequence, the sum of its tokens' losses and their number. Padding is negative."""
-        logits, targets = self(batch[:, :-1].clamp(min=0)), batch[:, 1:]
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        return {"sum": losses.view_as(targets).sum(dim=1), "count": (targets >= 0).sum(dim=1)}
+        return token_losses(self(batch[:, :-1].clamp(min=0)), batch)
 
     def loss(self, batch: Tensor) -> Tensor:
-        """The mean over all devices' tokens. They are counted first, so that no device waits with its activations."""
+        tokens_per_row = self.tokens_per_row(batch)
+        return self.evaluate(batch)["sum"].mean() / tokens_per_row
+
+    def tokens_per_row(self, batch: Tensor) -> Tensor:
+        """The mean over all devices. Count them first, so that no device waits with its activations."""
         precise = torch.float64 if self.dtype == torch.float64 else torch.float32
-        tokens_per_row = samestep.mean((batch[:, 1:] >= 0).sum(dim=1, dtype=precise))
-        return self.evaluate(batch)["sum"].mean() / torch.where(tokens_per_row == 0, 1, tokens_per_row)
+        mean = samestep.mean((batch[:, 1:] >= 0).sum(dim=1, dtype=precise))
+        return torch.where(mean == 0, 1, mean)
 
     def score(self, outputs: dict[str, Tensor], dataset: Any) -> dict[str, float]:
         loss = outputs["sum"].double().sum() / outputs["count"].sum()
@@ -38,8 +47,8 @@ class LanguageModel(samestep.Task):
     def check(self, data: samestep.Data) -> None:
         if data.facts.get("tokenizer") != self.tokenizer.facts or data.facts["context"] > self.context:
             raise samestep.UserError(
-                f"This model needs text with its own dataset.tokenizer, {self.tokenizer.facts['name']}, and a "
-                f"dataset.context of at most {self.context}."
+                f"This model needs text with its own dataset.tokenizer, {self.tokenizer.facts['name']}, its own "
+                f"dataset.end_token, and a dataset.context of at most {self.context}."
             )
 
     def parameter_groups(self, lr: float, weight_decay: float) -> list[dict[str, Any]]:
@@ -51,16 +60,18 @@ class LanguageModel(samestep.Task):
     def write(self, prompt: str, length: int, temperature: float, seed: int) -> str:
         """Up to `length` tokens that continue the prompt. A temperature of 0 always takes the likeliest."""
         tokenizer, generator = self.tokenizer, torch.Generator().manual_seed(seed)
-        tokens = tokenizer.encode(prompt).tolist() or [tokenizer.end or 0]
-        start = len(tokens)
+        given = tokenizer.encode(prompt)
+        tokens = with_start(tokenizer, given).tolist() or [tokenizer.end or 0]
+        added, kept = len(tokens) - len(given), len(tokenizer.start)
         for _ in range(length):
-            inputs = torch.tensor([tokens[-self.context :]], device=self.device)
+            dropped = max(len(tokens) - self.context, 0)
+            inputs = torch.tensor([tokens[:kept] + tokens[kept + dropped :]], device=self.device)
             logits = self(inputs)[0, -1, : tokenizer.size]
             chances = (logits.double().cpu() / max(temperature, 1e-9)).softmax(dim=0)
-            if (token := int(torch.multinomial(chances, 1, generator=generator))) == tokenizer.end:
+            if (token := int(torch.multinomial(chances, 1, generator=generator))) in self.stop_tokens:
                 break
             tokens.append(token)
-        return tokenizer.decode(tokens if prompt else tokens[start:])
+        return tokenizer.decode(tokens[added:])
 
     def texts(self) -> dict[str, str]:
         return {

@@ -1,5 +1,7 @@
 """From text to tokens and back. A tokenizer's `facts` are plain values, so a checkpoint can build it again."""
 
+import json
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,10 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from samestep import UserError
+from samestep.system import earlier_defaults
+
+_AN_END = re.compile(r"</s>|\W+(eos|end.?of.?(text|sentence|sequence))\W+", re.IGNORECASE)
 
 
 class Tokenizer(Protocol):
     size: int
+    start: Sequence[int]  # the tokens that begin each document, sequence and prompt
     end: int | None  # the token that follows each document
     facts: dict[str, Any]
 
@@ -21,6 +27,8 @@ class Tokenizer(Protocol):
 
 
 class Bytes:
+    start: Sequence[int] = ()
+
     def __init__(self) -> None:
         self.size, self.facts = 257, {"name": "bytes"}
         self.end: int | None = 256
@@ -33,6 +41,8 @@ class Bytes:
 
 
 class Characters:
+    start: Sequence[int] = ()
+
     def __init__(self, alphabet: str, has_end: bool) -> None:
         self.alphabet, self.size = alphabet, len(alphabet) + has_end
         self.end = len(alphabet) if has_end else None
@@ -50,28 +60,82 @@ class Characters:
 
 
 class Pretrained:
-    """One of Hugging Face's: a name on the hub, a folder, or a tokenizer.json."""
+    """One of Hugging Face's: a name on the hub, a folder, or a tokenizer.json. `mark` gives it its start and end."""
 
     def __init__(self, name: str) -> None:
         path, library = Path(name).expanduser(), transformers()
-        name = str(path.absolute()) if path.exists() else name
+        self.name = str(path.absolute()) if path.exists() else name
         try:
             if path.is_file():
-                self._inner = library.PreTrainedTokenizerFast(tokenizer_file=name)
+                self._inner = library.PreTrainedTokenizerFast(tokenizer_file=self.name)
             else:
-                self._inner = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                self._inner = library.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises no narrower one
             raise UserError(
-                f"dataset.tokenizer={name} cannot be loaded. Give bytes, characters, a name on the Hugging Face "
+                f"dataset.tokenizer={self.name} cannot be loaded. Give bytes, characters, a name on the Hugging Face "
                 f"hub, a folder or a tokenizer.json.\n{error}"
             ) from error
-        vocabulary = self._inner.get_vocab()
-        usual = [
-            vocabulary[each] for each in ("<|endoftext|>", "<|end_of_text|>", "</s>") if each in vocabulary
-        ]
-        self.size, self.end = max(vocabulary.values()) + 1, self._inner.eos_token_id
-        self.end = usual[0] if self.end is None and usual else self.end
-        self.facts = {"name": name, "checksum": zlib.crc32(repr(sorted(vocabulary.items())).encode())}
+        self._vocabulary = vocabulary = self._inner.get_vocab()
+        self._special = [each.content for each in self._inner.added_tokens_decoder.values() if each.special]
+        if vocabulary.keys() <= set(self._special):  # which transformers makes of a model without a tokenizer
+            raise UserError(
+                f"dataset.tokenizer={self.name} has no vocabulary. Save a tokenizer there, or name another."
+            )
+        self.size = max(vocabulary.values()) + 1
+        self.facts: dict[str, Any] = {
+            "name": self.name,
+            "checksum": zlib.crc32(repr(sorted(vocabulary.items())).encode()),
+        }
+        # What facts without marks stand for, as in the checkpoints of earlier releases.
+        usual = [vocabulary.get(each) for each in ("<|endoftext|>", "<|end_of_text|>", "</s>")]
+        self.end = next((each for each in (self._inner.eos_token_id, *usual) if each is not None), None)
+        self.start: Sequence[int] = []
+
+    def mark(self, start: list[int], end: int | None) -> None:
+        if (start, end) != (self.start, self.end):
+            self.start, self.end = start, end
+            self.facts["marks"] = {"start": start, "end": end}
+        if end not in (None, self._inner.eos_token_id):  # for an export
+            self._inner.eos_token = self._inner.convert_ids_to_tokens(end)
+
+    def added_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that transformers puts before and after a text. To have a `bos_token` is not to use it."""
+        words = sorted(token for word, token in self._vocabulary.items() if word not in self._special)
+        text = self.decode(words[:: 1 + len(words) // 16])
+        encoded = self._inner(text, return_special_tokens_mask=True, verbose=False)
+        tokens, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+        return tokens[: is_added.index(0)], tokens[len(tokens) - is_added[::-1].index(0) :]
+
+    def find_end(self, named: str | bool | None) -> int | None:
+        """The one that is named, or else declared, or else appended to each text, or else called an end."""
+        if named is False:
+            return None
+        if named is None:
+            called_so = [each for each in self._special if _AN_END.fullmatch(each)]
+            appended = self._inner.convert_ids_to_tokens(self.added_tokens()[1])
+            found = self._declared_end() or appended[-1:] or called_so
+            problem = f"dataset.tokenizer={self.name} does not say which token ends a document"
+        else:
+            found, problem = [str(named)], f"dataset.end_token={named} is no token of {self.name}"
+        if len(found) != 1 or found[0] not in self._vocabulary:
+            raise UserError(
+                f"{problem}. Name one, as in \"dataset.end_token='<eos>'\", or set dataset.end_token=false for "
+                f"none. Its first special tokens are: {' '.join(self._special[:12]) or 'none'}"
+            )
+        return self._vocabulary[found[0]]
+
+    def _declared_end(self) -> list[str]:
+        """A tokenizer.json has no place for it, so transformers writes it in a file beside that."""
+        token, path = self._inner.eos_token, Path(self.name)
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            if not token and path.name == "tokenizer.json" and (file := path.with_name(name)).is_file():
+                try:
+                    token = json.loads(file.read_bytes()).get("eos_token")
+                except (ValueError, AttributeError) as error:
+                    raise UserError(
+                        f"{file} is damaged: {error}. Mend it, or set dataset.end_token."
+                    ) from error
+        return [token["content"] if isinstance(token, dict) else token] if token else []
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
@@ -80,7 +144,27 @@ class Pretrained:
         return self._inner.decode(tokens)
 
 
-def from_facts(name: str, alphabet: str = "", has_end: bool = True, checksum: int | None = None) -> Tokenizer:
+def for_new_text(name: str, alphabet: str, end_token: str | bool | None) -> Tokenizer:
+    tokenizer = from_facts(name, alphabet)
+    if not isinstance(tokenizer, Pretrained):
+        if end_token is not None:
+            raise UserError(
+                f"dataset.tokenizer={name} has its own end token. Leave dataset.end_token={end_token} out."
+            )
+    elif not earlier_defaults.began_before(2):
+        tokenizer.mark(tokenizer.added_tokens()[0], tokenizer.find_end(end_token))
+    elif end_token is not None:
+        tokenizer.mark([], tokenizer.find_end(end_token))
+    return tokenizer
+
+
+def from_facts(
+    name: str,
+    alphabet: str = "",
+    has_end: bool = True,
+    checksum: int | None = None,
+    marks: dict[str, Any] | None = None,
+) -> Tokenizer:
     if name in ("bytes", "characters"):
         return Bytes() if name == "bytes" else Characters(alphabet, has_end)
     tokenizer = Pretrained(name)
@@ -88,7 +172,17 @@ def from_facts(name: str, alphabet: str = "", has_end: bool = True, checksum: in
         raise UserError(
             f"The tokenizer {name} has another vocabulary than the model was trained with. Restore it."
         )
+    if marks:
+        tokenizer.mark(list(marks["start"]), marks["end"])
+    elif checksum is not None:
+        tokenizer.mark([], tokenizer.end)
     return tokenizer
+
+
+def with_start(tokenizer: Tokenizer, tokens: np.ndarray) -> np.ndarray:
+    """Text from a chat template has it already."""
+    has_it = np.array_equal(tokens[: len(tokenizer.start)], tokenizer.start)
+    return tokens if has_it else np.concatenate([tokenizer.start, tokens])
 
 
 def transformers() -> Any:
