@@ -80,7 +80,8 @@ def as_stored_or_new(steps: Callable[[Job], Result], job: Job) -> Result:
     for guess in earlier.as_stored(job):
         with suppress(NoSuchRun):
             return steps(guess)
-    return steps(job)
+    # Your own train.yaml may lack the key, and a stored config without it counts as an earlier one.
+    return steps(job.changed(defaults_version=job.settings.defaults_version))
 
 
 class Training:

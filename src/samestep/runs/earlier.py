@@ -75,8 +75,8 @@ def _earlier_runs(paths: list[Path]) -> Iterator[tuple[RunFolder, Config]]:
 
 def _has_earlier_mark(folder: Path) -> bool:
     """Quicker than parsing each run's config."""
-    text = (folder / "config.yaml").read_bytes()
-    return not (b"\nearlier_defaults: false\n" in text and b"\ndefaults_version: %d\n" % VERSION in text)
+    lines = (folder / "config.yaml").read_bytes().splitlines()
+    return b"earlier_defaults: false" not in lines or b"defaults_version: %d" % VERSION not in lines
 
 
 def _under_defaults_of(config: Config, job: Job) -> Job:

@@ -1,5 +1,6 @@
 """The language task, against plain formulas and Hugging Face's own loss."""
 
+import json
 import math
 import os
 import random
@@ -20,7 +21,9 @@ from samestep.config.build.model import build_model
 from samestep.config.build.optimizer import build_optimizer, build_schedule
 from samestep.errors import Crash
 from samestep.resume import shards
+from samestep.system import earlier_defaults
 
+readers = pytest.importorskip("samestep.tasks.language.data")
 tokenizers = pytest.importorskip("samestep.tasks.language.tokenizers")
 
 SMALL = ("model.layers=1", "model.width=16", "model.heads=2", "scheduler.warmup=1", "loader.batch_size=8")
@@ -113,6 +116,7 @@ def test_a_plain_text_is_trained_on_in_passages_and_a_share_is_held_out(tmp_path
     [
         ("dataset.field=body", r"has no column 'body'|has no 'body'"),
         ("dataset.context=0", "dataset.context=0"),
+        ("dataset.end_token=x", "Leave dataset.end_token=x out"),
         ("model.heads=3", "multiple of model.heads=3"),
         ("dataset.val.path=null dataset.val.share=2", "held-out share is 2"),
         ("dataset.val.path=null dataset.val.share=0.0000001", "holds no document"),
@@ -122,6 +126,31 @@ def test_a_plain_text_is_trained_on_in_passages_and_a_share_is_held_out(tmp_path
 def test_mistakes(options, message, text, train):
     with pytest.raises(UserError, match=message):
         train(*text, *BRIEF, *options.split())
+
+
+@pytest.mark.parametrize("line", [b'{"text": null}', b'{"text": "Z', b'{"text": "Z\xff"}', b"{}"])
+def test_characters_leave_bad_records_to_the_run(line, text, train, tmp_path):
+    lines = [json.dumps({"text": each}).encode() for each in documents(9)]
+    (tmp_path / "bad.jsonl").write_bytes(b"\n".join([*lines[:3], line, *lines[3:], b'{"text": "Q"}']))
+    settings = (*text, *BRIEF, f"dataset.path={tmp_path}/bad.jsonl", "dataset.tokenizer=characters")
+    assert set(built(*settings)[-1].tokenizer.alphabet) == set("".join(documents(9)) + "Q")
+    with pytest.raises(UserError, match=r"(?s)bad.jsonl.*on_bad_sample=replace"):
+        train(*settings)
+    assert train(*settings, "loader.on_bad_sample=replace").result["status"] == "finished"
+
+
+def test_the_limit_for_characters_counts_the_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MOST_BYTES", 2000)
+    write(small_file := tmp_path / "a.txt.gz", ["ö" * 15] * 100)
+    with pytest.raises(UserError, match=r"dataset.tokenizer=bytes"):
+        readers.text_files(str(small_file), 8, "characters", val={"share": 0.5})
+    with pytest.raises(UserError, match="dataset=text_files"):
+        readers.character_windows(str(small_file), 8, 0.5)
+    with earlier_defaults.applied(False, version=1):
+        readers.text_files(str(small_file), 8, "characters", val={"share": 0.5})
+    (large_file := tmp_path / "a.jsonl").write_text(f'{{"text": "ab", "picture": "{"x" * 99}"}}\n' * 99)
+    data = readers.text_files(str(large_file), 8, "characters", val={"share": 0.5})
+    assert data.facts["tokenizer"]["alphabet"] == "ab"
 
 
 def test_the_preset_is_nanogpts_recipe(tmp_path):

@@ -1,5 +1,6 @@
 """Any causal model of Hugging Face's, unchanged."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,17 @@ class HuggingFaceCausal(LanguageModel):
                 f"The tokenizer has {self.tokenizer.size} tokens, and {name} knows {config.vocab_size}. Set "
                 f"dataset.tokenizer={name}."
             )
-        if context > (most := getattr(config, "max_position_embeddings", context)):
+        if 0 < (most := getattr(config, "max_position_embeddings", 0)) < context:
             raise UserError(f"dataset.context={context} is more than {name} can take. Lower it to {most}.")
         self._take_generation_config()
-        self.has_more_terms = False
-        if not earlier_defaults.began_before(2):
-            self._try_out()
+        sees_later_tokens, has_more_terms = self._try_out()
+        is_stored = earlier_defaults.began_before(2)
+        self.has_more_terms = has_more_terms and not is_stored
+        if sees_later_tokens and not is_stored:
+            raise UserError(
+                f"model.name={name} is not causal: it sees the tokens that it is to predict, so its loss would mean "
+                'nothing. Name a causal model. One like BERT becomes that with "is_decoder": true in its config.json.'
+            )
 
     def _take_generation_config(self) -> None:
         """`write` and an export stop where the published model does, and at the end token that it is trained on."""
@@ -54,18 +60,18 @@ class HuggingFaceCausal(LanguageModel):
             generation = _generation_config(self.name, eos_token_id=self.stop_tokens)
         self.net.generation_config = generation
 
-    def _try_out(self) -> None:
-        """No entry of a config tells for every family whether it is causal, or what its loss holds."""
+    def _try_out(self) -> tuple[bool, bool]:
+        """Whether it sees later tokens, and whether its loss has more terms. No config tells that for all families.
+
+        At this first call, transformers also installs the hooks that collect the routers' outputs.
+        """
+        has_more_terms = False
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
             tokens = torch.arange(4, 4 + min(self.context, 8))[None] % self.tokenizer.size
-            if _sees_later_tokens(self.net, tokens):
-                raise UserError(
-                    f"model.name={self.name} is not causal: it sees the tokens that it is to predict, so its loss "
-                    'would mean nothing. Name a causal model. One like BERT becomes that with "is_decoder": true in '
-                    "its config.json."
-                )
-            # A model that computes its cross entropy by itself has a mean of no tokens here, which is NaN.
-            self.has_more_terms = bool(self._without_cross_entropy(tokens).loss.abs() > 0)
+            with suppress(ValueError):  # a model for captions has no loss without a picture
+                # One that computes its cross entropy by itself has a mean of no tokens here, which is NaN.
+                has_more_terms = bool(self._without_cross_entropy(tokens).loss.abs() > 0)
+            return _sees_later_tokens(self.net, tokens), has_more_terms
 
     def _without_cross_entropy(self, tokens: Tensor) -> Any:
         """The output, whose `loss` is only what the model adds, such as the term that balances its experts."""
