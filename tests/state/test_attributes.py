@@ -82,3 +82,17 @@ def test_a_long_container_comes_back_as_it_was(some, tmp_path):
     torch.save(encode(value), tmp_path / "value")
     back = Decoder(torch.device("cpu")).decode(torch.load(tmp_path / "value", weights_only=True))
     assert mark(back) == mark(value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_transformer_gives_its_hidden_states_after_a_resume(devices, train, tmp_path, caplog):
+    settings = ("dataset=bert", "model._target_=toy.third_party.Distilled", f"virtual_devices={devices}")
+    train(*settings, dir=tmp_path / "run", stop_at="train after 2")
+    resumed = train(*settings, dir=tmp_path / "run")
+    assert resumed.result["weights_sha256"] == train(*settings).result["weights_sha256"]
+    if devices > 1:
+        assert (
+            resumed.result["weights_sha256"] == train(*settings, "trainer.devices=2").result["weights_sha256"]
+        )
+    assert "A step has added" not in caplog.text

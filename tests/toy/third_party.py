@@ -107,3 +107,11 @@ class Llama(samestep.Task):
             batch["input_ids"][:, :2], max_new_tokens=5, eos_token_id=list(range(1, 15))
         )
         return {"loss": tokens.sum(1).float()}
+
+
+class Distilled(Llama):
+    """transformers adds the hooks that collect hidden states at the first call that asks for them."""
+
+    def loss(self, batch):
+        states = self.net(input_ids=batch["input_ids"], output_hidden_states=True).hidden_states
+        return super().loss(batch) + sum(each.square().mean() for each in states)

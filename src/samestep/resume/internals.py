@@ -3,9 +3,13 @@
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from samestep.strategy.parts import HAS_HOOKS
+
 # Attributes that belong to one process: ModelCheckpoint's clock, and what torch and torchmetrics keep for speed.
 NOT_STATE = {"_last_time_checked", "_flat_weight_refs", "_flat_weights", "_device", "_compiled_call_impl"}
 NOT_STATE |= {"_initialize_hook", "_load_hook"}  # of a lazy layer
+NOT_STATE |= {HAS_HOOKS}
+_CAPTURING = "transformers.utils.output_capturing"  # the module of those hooks, which each process adds anew
 OF_FSDP = "__composable_api"  # how the names of its attributes begin
 
 
@@ -18,6 +22,7 @@ def hooks_of(module: nn.Module) -> dict[str, type]:
     """Pruning and `weight_norm` work through these."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     hooks += module._backward_hooks.values()
+    hooks = [hook for hook in hooks if getattr(hook, "__module__", "") != _CAPTURING]
     for parameter in module.parameters(recurse=False):
         hooks += (parameter._backward_hooks or {}).values()
     return {f"hook {number}": type(hook) for number, hook in enumerate(hooks)}

@@ -217,6 +217,8 @@ def _restore(saved: Saved, fit: Trainer | nn.Module, objects: dict[str, Any], de
     decoder, restored, slots = Decoder(device), dict[str, Any](), Slots(fit)
     for path, entry in saved.items():
         slot, (owner, _, name) = slots.by_path.get(path), path.rpartition(".")
+        if name in internals.NOT_STATE:  # an earlier release may have saved it
+            continue
         if "state" in entry:
             if path in slots.stateful:
                 stateful = slots.stateful[path]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.strategy import internals
-from samestep.strategy.parts import SMALL, Key, Parts
+from samestep.strategy.parts import HAS_HOOKS, SMALL, Key, Parts
 
 MISSING = Ellipsis  # in place of an attribute that is not there
 
@@ -101,7 +101,7 @@ class ModelState:
             kept = self._kept[path]
             if len(live) != len(kept) or not all(map(operator.is_, live.values(), kept.values())):
                 for name in {**kept, **live}:
-                    if live.get(name, MISSING) is not kept.get(name, MISSING):
+                    if live.get(name, MISSING) is not kept.get(name, MISSING) and name != HAS_HOOKS:
                         found.assigned[path, name] = live.get(name, MISSING)
         for key, array in self.parts.arrays.items():
             if array.tobytes() != self._arrays[key].tobytes():
