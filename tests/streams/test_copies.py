@@ -73,6 +73,11 @@ def test_a_generator_of_its_own_gives_each_epoch_another_order(generator, order)
     assert first != second == again and sorted(second) == list(range(48))
 
 
+def lazily(self):
+    self.rest = self.rest or (number for number in range(99))
+    return islice(self.rest, 8)
+
+
 def counting(self):
     self.epoch += 1
     return range(self.epoch, 9)
@@ -82,7 +87,8 @@ def counting(self):
     ("dataset", "lost"),
     [
         (Made(lambda self: islice(self.rest, 8), rest=iter(range(99))), "rest"),
-        (Made(counting, epoch=0), "epoch"),
+        (Made(counting, epoch=0), None),
+        (Made(lazily, rest=None), "rest"),
         (Made(lambda self: range(self.size), size=9), None),
     ],
 )

@@ -152,11 +152,10 @@ def test_a_resume_uses_a_state_dict_or_says_that_it_reads_again(kind, said, trai
     assert_identical(run, train(*settings))
 
 
-def test_a_stream_that_does_not_repeat_is_refused_at_a_resume_unless_it_is_live(train, tmp_path):
-    for kind in ("Unseeded", "Live"):
-        train("dataset=stream", f"dataset.kind={kind}", dir=tmp_path / kind, stop_at="train after 2")
-    with pytest.raises(UserError, match=r"other samples than the checkpoint expects.*is_live"):
-        train("dataset=stream", "dataset.kind=Unseeded", dir=tmp_path / "Unseeded")
+def test_a_stream_that_does_not_repeat_is_refused_unless_it_is_live(train, tmp_path):
+    with pytest.raises(UserError, match=r"other samples each time.*is_live"):
+        train("dataset=stream", "dataset.kind=Unseeded")
+    train("dataset=stream", "dataset.kind=Live", dir=tmp_path / "Live", stop_at="train after 2")
     assert train("dataset=stream", "dataset.kind=Live", dir=tmp_path / "Live").result["status"] == "finished"
 
 

@@ -53,6 +53,11 @@ class Feed:
         self.holders = list(range(devices.count))  # the virtual devices that get pieces
         self.reported: Exception | None = None  # the latest of which it has told the other ranks
         self._said: set[str] = set()
+        self.changes: dict[int, dict[str, Any]] = {}  # by lane: what reading has changed in its data set
+        self.as_earlier = False  # see `TrainingState.streams_as_earlier`
+        self.must_repeat = (
+            False  # whether to make sure, before its first round, that a resume could read it again
+        )
 
     def open(self, epoch: int, position: dict[str, Any] | None = None, lap: int = 0) -> None:
         """At the start of a pass, or at an earlier `position`."""
@@ -95,7 +100,7 @@ class Feed:
             for device, piece in each.pieces.items()
         ]
         place = {"lap": self.lap, "round": self._next - len(self._ahead), "samples": self.samples}
-        return place | {"ahead": None if self.has_ended else ahead}
+        return place | {"changes": dict(self.changes), "ahead": None if self.has_ended else ahead}
 
     def take(self) -> Round:
         """The next round that has rows. It also gets the bad records of any without rows around it."""
@@ -130,8 +135,10 @@ class Feed:
         pieces = {device: piece for own in self._from_all(own_pieces) for device, piece in own.items()}
         pieces = dict(sorted(pieces.items()))
         self._check(pieces)
-        for piece in pieces.values():
+        for device, piece in pieces.items():
             self._say(piece.note)
+            if piece.changes is not None:
+                self.changes[self._lane(self._next, device)] = piece.changes
         self._ahead.append(Round(self._next, pieces, data))
         self._next += 1
 
@@ -239,7 +246,11 @@ class StreamFeed(Feed):
                 return False, 0, ""
             if is_plain_stream(dataset):
                 return True, dataset.fingerprint, ""
-            return Iterable(dataset, self.source.init_worker, self.settings.workers).try_out(self.lane)
+            iterable = Iterable(dataset, self.source.init_worker, self.settings.workers)
+            answer = iterable.try_out(self.lane)
+            if self.must_repeat and answer[0]:
+                iterable.require_same_samples(self.lane)
+            return answer
 
         answers = self._from_all(try_out)
         if len(set(answers)) > 1:
@@ -254,15 +265,21 @@ class StreamFeed(Feed):
     def _load(self, saved: dict[int, tuple[Any, int | None]]) -> Iterator[tuple[Piece | None, Any]]:
         rounds, drop_last = range(self._next, self._next + self.groups), self.settings.drop_last
         lanes = [
-            replace(self.lane, number=self._lane(round, device), turn=self.turn)
+            replace(self.lane, number=self._lane(round, device), turn=self.turn, as_earlier=self.as_earlier)
             for round in rounds
             for device in self._own
         ]
         # Workers get the requests in turn. These fill the last turn up, so that a lane always meets the same one.
         idle = [None] * (-len(lanes) % (self.loading.num_workers or 1))
 
+        def start(lane: Lane) -> tuple[Any, int | None]:
+            began = self.changes.get(
+                lane.number if lane.splits else 0
+            )  # lanes that read all of it stay alike
+            return saved.get(lane.number, ({"began": began} if began else {}, None))
+
         def requests() -> Iterator[LaneRequest | None]:
-            yield from [LaneRequest(lane, drop_last, saved.get(lane.number, ({}, None))) for lane in lanes]
+            yield from [LaneRequest(lane, drop_last, start(lane)) for lane in lanes]
             yield from idle
             while True:
                 yield from [LaneRequest(lane, drop_last) for lane in lanes] + idle

@@ -38,7 +38,8 @@ class Place:
     batch: int = 0
     cursors: dict[str, Any] = field(
         default_factory=dict
-    )  # of any streams: `Step.cursors` of the batch before
+    )  # of any streams: `Step.cursors` of the batch before, which may be the last of an earlier epoch
+    as_earlier: bool = False  # see `TrainingState.streams_as_earlier`
 
 
 @dataclass
@@ -132,7 +133,7 @@ class Loader:
             loading = self._new_loading(Pieces(source, self.replace_bad, self._while_waiting), [source])
             kind = StreamFeed if source.is_stream else IndexedFeed
             feeds[source.name] = kind(source, self.key, self.devices.sharing, loading)
-        return StreamedSteps(self.combination, self.key, self.devices, feeds)
+        return StreamedSteps(self.combination, self.key, self.devices, feeds, self.training)
 
     @property
     def dataset(self) -> Any:
@@ -215,7 +216,9 @@ class Loader:
         heartbeat.beat()
         try:
             if self._streamed:
-                loading = self._streamed.steps(0 if self.repeat_first_epoch else epoch, batch, start.cursors)
+                cursors = {} if self.repeat_first_epoch and not batch else start.cursors
+                turn = 0 if self.repeat_first_epoch else epoch
+                loading = self._streamed.steps(turn, batch, cursors, start.as_earlier)
             else:
                 loading = self._loading.load(self.steps(epoch, batch))
             for step, batches in loading:

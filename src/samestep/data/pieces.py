@@ -29,6 +29,7 @@ class Piece:
     bad: list[BadSample] = field(default_factory=list)
     note: str = ""
     of_all: int | None = None  # see `Read`
+    changes: dict[str, Any] | None = None  # likewise
     error: RunError | None = None  # a worker's exception would arrive with its traceback in the message
 
 
@@ -88,11 +89,13 @@ class Pieces(Dataset[Any]):
             where, problem = read.fatal
             return Piece(1, read.cursor, bad=[*bad, BadRecord(source.name, where, "", problem)]), None
         if not read.samples or (request.drop_last and len(read.samples) < lane.size):
-            return Piece(cursor=read.cursor if bad else None, bad=bad), None
+            if read.samples and read.changes is not None:  # the next pass goes on after the dropped batch
+                read.changes = next(self._lanes[lane.number]).changes
+            return Piece(cursor=read.cursor if bad else None, bad=bad, changes=read.changes), None
         reseed(lane.seed, lane.turn, "collate", lane.number, read.checksum or 0)
         checksum = None if is_live(source.dataset) else read.checksum
         piece = Piece(read.rows or len(read.samples), read.cursor, checksum, origins=read.origins, bad=bad)
-        piece.note, piece.of_all = read.note, read.of_all
+        piece.note, piece.of_all, piece.changes = read.note, read.of_all, read.changes
         return piece, source.collate(read.samples)
 
     def _open(self, lane: Lane, cursor: Any, checksum: int | None) -> Iterator[Read]:

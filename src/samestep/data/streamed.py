@@ -22,14 +22,18 @@ class StreamedSteps:
     key: Key
     devices: VirtualDevices
     feeds: dict[str, Feed]  # by source
+    training: bool = True
 
     def steps(
-        self, epoch: int, start: int, cursors: dict[str, Any]
+        self, epoch: int, start: int, cursors: dict[str, Any], as_earlier: bool = False
     ) -> Iterator[tuple[Step, list[dict[str, Any]]]]:
-        """This rank's, with their data. `cursors` are those of the step before `start`, if there is one."""
-        combination = self.combination
+        """This rank's, with their data. `cursors` are those of the step before, which may be of another epoch."""
+        combination, positions = self.combination, cursors.get("feeds", {})
         for name, feed in self.feeds.items():
-            feed.open(epoch, cursors.get("feeds", {}).get(name))
+            feed.as_earlier, feed.changes = as_earlier, dict(positions.get(name, {}).get("changes", {}))
+            feed.must_repeat = self.training and not (positions or as_earlier)
+            feed.open(epoch, positions.get(name) if start else None)
+        cursors = cursors if start else {}
         # The entries that have been through their data, and the sources that `max_size_cycle` has begun again.
         finished, cycled = set(cursors.get("finished", ())), set(cursors.get("cycled", ()))
         weights = np.ones(len(combination.groups)) if combination.weights is None else combination.weights

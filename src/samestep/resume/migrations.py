@@ -64,6 +64,7 @@ def training_state(saved: Saved) -> Saved:
     saved.setdefault("cuts_parts_again", True)
     saved.setdefault("sets_up_by_ranks", True)
     saved.setdefault("reads_in_place", False)
+    saved.setdefault("streams_as_earlier", True)
     if isinstance(settings := saved.get("run", {}).get("settings"), dict) and "config" in saved["run"]:
         saved["run"] = saved["run"] | {"settings": without_secrets(settings)}
     if (had_shared_noise or had_row_dropout) and saved.get("position"):

@@ -42,6 +42,8 @@ class TrainingState:
     """Whether a script's `setup` and loader hooks see the real ranks, and not the virtual devices. Likewise."""
     reads_in_place: bool = True
     """Whether a stream that depends on the model is read as it is, and not from copies. Only a migration unsets it."""
+    streams_as_earlier: bool = False
+    """Whether streams mix in large chunks, and each epoch has a pristine data set. Only a migration sets it."""
     checksum: int | None = None
     """Of the order of the samples in this epoch, to notice a changed sampler."""
     limits: list[int | None] = field(default_factory=list)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,9 +12,9 @@ from torch import nn
 
 from samestep.errors import UserError
 from samestep.streams import internals
+from samestep.streams.carried import Attributes, seed_anew
 from samestep.streams.lanes import Lane
-from samestep.system.devices.seeding import derive_seed, seed_generator
-from samestep.system.digests import GENERATORS, digest
+from samestep.system.devices.seeding import derive_seed
 from samestep.system.hooks import replaced
 
 _RANKS, _WORLD_SIZES = {"rank", "global_rank"}, {"world_size", "num_replicas"}
@@ -101,16 +100,18 @@ def _deep_copy(value: Any, shared: dict[int, Any]) -> Any:
         return None
 
 
-def move_to_epoch(own: Any, lane: Lane) -> None:
+def move_to_epoch(own: Any, original: Any, lane: Lane) -> None:
     """Each pass has a fresh copy, whose own generators would else draw the numbers of the first again."""
     if hasattr(own, "set_epoch"):
         # Hugging Face would shuffle anew before it cuts, and so move records between `take` and `skip`.
         if not internals.takes_or_skips(own):
             own.set_epoch(lane.epoch)
-        return
-    for value in getattr(own, "__dict__", {}).values() if lane.turn else ():
-        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            seed_generator(value, derive_seed(digest(value), lane.turn))
+    elif isinstance(getattr(type(own), "next_epoch", None), property):  # Mosaic's, which all copies share
+        own.next_epoch = lane.epoch
+    elif lane.turn and lane.as_earlier:
+        seed_anew(getattr(own, "__dict__", {}).values(), lane.turn)
+    elif lane.turn:
+        Attributes(own, original).seed_generators(lane.turn)
 
 
 def initialize(own: Any, original: Any, init_worker: Callable[[], None]) -> None:

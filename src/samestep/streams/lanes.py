@@ -14,6 +14,7 @@ class Lane:
     turn: int = 0  # the number of this pass over the stream
     max_bad_share: float | None = None  # of its records, that it may skip. With None it skips none
     splits: bool = True  # whether an `IterableDataset` gives each lane its own samples
+    as_earlier: bool = False  # see `TrainingState.streams_as_earlier`
 
     @property
     def size(self) -> int:
@@ -35,6 +36,9 @@ class Read:
     skipped: list[tuple[str, str]] = field(default_factory=list)  # where a bad record is, and its problem
     fatal: tuple[str, str] | None = None  # the same, for one that ends the lane
     note: str = ""  # for the user
+    changes: dict[str, Any] | None = (
+        None  # of the data set, from which a pass that ends here lets the next go on
+    )
     rows: int | None = None  # if they are not as many as `samples`
     of_all: int | None = (
         None  # where each rank reads for all lanes: a checksum, which must be the same on each

@@ -41,7 +41,8 @@ class EvaluationLoop(_EvaluationLoop):  # type: ignore[misc,valid-type]
             self._start()
             loaders = [each for _, each in leaves(getattr(trainer.loaders, self._kind))]
             for number, (loader, limit) in enumerate(zip(loaders, self.max_batches, strict=True)):
-                with Fetcher(loader, Place(), limit, number) as fetcher, suppress(StopIteration):
+                start = Place(as_earlier=self.trainer.options.state.streams_as_earlier)
+                with Fetcher(loader, start, limit, number) as fetcher, suppress(StopIteration):
                     while step := fetcher.peek(trainer.profiler, f"[_EvaluationLoop].{self._kind}"):
                         agreed = stopping.agree(trainer, loader, step, batches_left=limit - step.batch)
                         if agreed.ending:  # this validation is abandoned, and done again on resume

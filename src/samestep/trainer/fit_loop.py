@@ -109,7 +109,8 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         self.epoch_loop.reset()
         if checkpointer:
             checkpointer.after_epoch_start()
-        start = Place(trainer.options.earlier_epochs + at.epoch, at.batch, self.place.cursors)
+        as_earlier = trainer.options.state.streams_as_earlier
+        start = Place(trainer.options.earlier_epochs + at.epoch, at.batch, self.place.cursors, as_earlier)
         self.fetcher = Fetcher(self._loader, start, self._limit_of(start.epoch))
         if checkpointer and checkpointer.restart:
             checkpointer.arrive(self.fetcher)
@@ -152,7 +153,7 @@ class FitLoop(_FitLoop):  # type: ignore[misc,valid-type]
         if is_whole and trainer.options.step_schedulers:
             trainer.options.step_schedulers(trainer, "epoch")
         if is_whole or not self._is_cut_short():
-            self.place = Place(self.place.epoch + 1)
+            self.place = Place(self.place.epoch + 1, 0, self.place.cursors)
 
     def _is_cut_short(self) -> bool:
         trainer = self.trainer

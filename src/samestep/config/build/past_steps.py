@@ -64,13 +64,14 @@ class PastSteps:
             if not is_streamed:  # a plan needs no reading
                 skipped = min(step - place.step, math.ceil((length - place.batch) / accumulate))
                 place.step, place.batch = place.step + skipped, place.batch + skipped * accumulate
-            loader.start = Place(place.epoch, place.batch, place.streams)
+            loader.start = Place(place.epoch, place.batch, place.streams, self.state.streams_as_earlier)
             try:
                 for batch, _ in zip(
                     count(place.batch + 1), loader if place.batch < length else (), strict=False
                 ):
                     if place.step == step:
                         yield loader
+                    place.streams = loader.step.cursors
                     is_last = batch == length or loader.step.is_last
                     place.step += is_last or batch % accumulate == 0
                     if place.step > step:
@@ -79,7 +80,7 @@ class PastSteps:
                         break
             finally:
                 loader.close()
-            place.epoch, place.batch, place.streams = place.epoch + 1, 0, {}
+            place.epoch, place.batch = place.epoch + 1, 0
         raise UserError(f"step={step} is beyond the run, whose last step is {place.step - 1}.")
 
     def _start(self, step: int, traced: dict[str, Any] | None) -> _Place:
@@ -90,7 +91,11 @@ class PastSteps:
         if at.step <= step and at.batch % accumulate == 0 and at.batch != self.state.batches:
             places.append(_Place(at.epoch, at.batch, at.step, cursors.decoded(self.state.cursors)))
         if traced and self.sources.train.is_streamed:
-            places.append(_Place(traced["epoch"], 0, step - traced["batch"] // accumulate))
+            feeds = cursors.decoded(self.state.cursors).get("feeds", {}).values()
+            if not any(
+                any(feed.get("changes", {}).values()) for feed in feeds
+            ):  # or an epoch rests on those before
+                places.append(_Place(traced["epoch"], 0, step - traced["batch"] // accumulate))
         elif traced:
             places.append(_Place(traced["epoch"], traced["batch"], step))
         return max(places, key=lambda place: place.step)
