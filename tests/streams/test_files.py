@@ -1,10 +1,13 @@
 """Files as people have them: odd, bad, changing, and far away."""
 
+import bz2
 import gzip
 import http.server
+import lzma
 import os
 import random
 import re
+import sys
 import tarfile
 import threading
 
@@ -45,6 +48,10 @@ def skipping(stream, share=1.0):
     ("name", "content"),
     [
         ("a.txt", b"\xef\xbb\xbf\xc3\xa9\r\nb"),
+        ("a.txt.gz", gzip.compress(b"\xc3\xa9\nb\n") + bytes(700)),
+        ("a.txt.bz2", bz2.compress(b"\xc3\xa9\n") + bz2.compress(b"b\n")),
+        ("a.txt.xz", lzma.compress(b"\xc3\xa9\n") + bytes(8) + lzma.compress(b"b\n") + bytes(4)),
+        ("a.json", b'\xef\xbb\xbf\r\n[ {"text": "\xc3\xa9", "x": ["],"]} ,\r\n{"text":\n"b"}]\r\n'),
         ("A.TXT", b"\xc3\xa9\nb\n"),
         ("a.jsonl", b'\xef\xbb\xbf{"text": "\\u00e9"}\r\n\r\n  \n\xef\xbb\xbf {"text": "b"} '),
         ("a.json.gz", gzip.compress(b'{"text": "\xc3\xa9"}\n') + gzip.compress(b'{"text": "b"}\n')),
@@ -82,11 +89,11 @@ def test_an_empty_file_is_reported(tmp_path, caplog):
 
 def test_what_a_folder_holds_besides_is_reported(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("read")
-    (tmp_path / "b.txt.bz2").write_text("not read")
+    (tmp_path / "b.txt.7z").write_text("not read")
     (tmp_path / "c.txt").symlink_to("gone")
     (tmp_path / "d").symlink_to(tmp_path.parent)
     assert texts(tmp_path) == ["read"]
-    assert f"3 entries are left out, such as {tmp_path}/b.txt.bz2" in caplog.text
+    assert f"3 entries are left out, such as {tmp_path}/b.txt.7z" in caplog.text
 
 
 def test_a_misspelt_argument_is_refused(tmp_path):
@@ -106,6 +113,34 @@ def test_a_tar_that_would_lose_records_is_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(UserError, match=message):
             list(Stream(path))
+
+
+def test_zstd_with_a_long_window(tmp_path, monkeypatch):
+    block = (1 + (4 << 3)).to_bytes(3, "little") + b"a\nb\n"  # the last, of four raw bytes
+    (tmp_path / "a.txt.zst").write_bytes(b"\x28\xb5\x2f\xfd\0" + bytes([(28 - 10) << 3]) + block)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"256 MiB.*pip install zstandard"):
+        patch.setitem(sys.modules, "zstandard", None)
+        texts(tmp_path)
+    pytest.importorskip("zstandard")
+    assert texts(tmp_path) == ["a", "b"]
+
+
+@pytest.mark.parametrize("suffix", ["", "gz"])
+def test_links_in_a_tar_have_the_bytes_of_their_targets(suffix, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    for number in range(3):
+        (folder / f"{number}.text").write_text(str(number) * 600)
+    os.link(folder / "0.text", folder / "3.text")
+    (folder / "00.text").symlink_to("2.text")
+    with tarfile.open(path := tmp_path / f"a.tar.{suffix}".rstrip("."), f"w:{suffix}") as archive:
+        archive.add(folder, "./files")
+    expected = [file.read_text() for file in sorted(folder.iterdir())]
+    assert texts(path) == expected and sorted(Stream(path).shuffle(900).map(text_of)) == sorted(expected)
+    (folder / "4.text").symlink_to("gone")
+    with tarfile.open(path, f"w:{suffix}") as archive:
+        archive.add(folder, "files")
+    with pytest.raises(UserError, match=r"4\.text in .* is a link to gone"):
+        texts(path)
 
 
 def test_a_tar_gives_what_webdataset_would(tmp_path):
@@ -147,7 +182,10 @@ def test_many_parquet_files_are_not_opened_at_the_start(tmp_path, monkeypatch):
         ({"a.txt": b"x", "b.jsonl": b"{}"}, r"one format, and got .*a\.txt and .*b\.jsonl"),
         ({"a.txt": "some text\n".encode("utf-16")}, r"a\.txt is UTF-16"),
         ({"a.txt": b"one\rtwo\r"}, r"a\.txt end in CR alone"),
-        ({"a.json": b'[\n{"a": 1}\n]'}, r"a\.json, line 1: .*one JSON object"),
+        ({"a.json": b'[{"a": 1}, 2]'}, r"a\.json, record 2: .*one JSON object"),
+        ({"a.json": b'[{"a": 1} {"a": 2}]'}, r"a\.json, .*element 1 of its array is no JSON"),
+        ({"a.json": b'[{"a": 1}]\n[{"a": 2}]'}, r"a\.json, .*more follows its array"),
+        ({"a.txt.xz": lzma.compress(b"a\n") + b"no xz, but long enough"}, r"a\.txt\.xz, .*damaged"),
         ({"a.jsonl": b'{"a": 1}{"a": 2}'}, r"a\.jsonl, line 1: .*Extra data at column 9"),
         ({"a.parquet": b"no parquet"}, r"a\.parquet, row 1: the file is damaged"),
         ({"a.tar": b"no tar" * 200}, r"a\.tar, record 1: the file is damaged"),
@@ -192,7 +230,7 @@ def test_too_many_bad_records_end_a_lane(tmp_path):
     assert len(read.skipped) == 10 and "11 of a lane's 11 records are bad" in read.fatal[1]
 
 
-@pytest.mark.parametrize("suffix", ["jsonl.gz", "jsonl.zst", "parquet", "tar", "tar.gz"])
+@pytest.mark.parametrize("suffix", [each for each in SUFFIXES if each not in ("txt", "jsonl")])
 @pytest.mark.parametrize("lost", [3, 512 * 3])
 def test_a_file_that_was_cut_short_is_never_taken_for_whole(suffix, lost, tmp_path):
     many = [os.urandom(200).hex() for _ in range(600)]

@@ -63,9 +63,9 @@ def test_packing_gives_each_token_once_and_in_order(suffix, files, chunk, window
             expected = list("".join(samples(stream, lane)).encode())
             packed = samples(stream.map(str.encode).pack(length), lane)
             assert all(len(each) == length for each in packed)
-            assert [token for each in packed for token in each] == expected + [-100] * (
-                -len(expected) % length
-            )
+            order = sorted if window else list  # a shuffled stream packs from several records in turn
+            padding = [-100] * (-len(expected) % length)
+            assert order(token for each in packed for token in each) == order(expected + padding)
             total.update(expected)
         assert total == Counter("".join(texts).encode())
 

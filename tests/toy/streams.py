@@ -1,8 +1,10 @@
 """Files for streams, iterable data sets as strangers write them, and a model that notes what it sees."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import math
 import os
 import random
@@ -22,7 +24,7 @@ import samestep
 from samestep.data.feeds import Feed
 from toy import note
 
-SUFFIXES = ("txt", "jsonl", "jsonl.gz", "jsonl.zst", "parquet", "tar", "tar.gz")
+SUFFIXES = ("txt", "jsonl", "jsonl.gz", "jsonl.zst", "parquet", "tar", "tar.gz", "json", "json.bz2", "tar.xz")
 
 
 def write(path, texts, rows_per_group=5):
@@ -38,12 +40,16 @@ def write(path, texts, rows_per_group=5):
                     member.size = len(content)
                     archive.addfile(member, io.BytesIO(content))
         data = buffer.getvalue()
+    elif "json" in name.split("."):
+        data = json.dumps([{"text": text} for text in texts], indent=1, ensure_ascii=False).encode()
     else:
         data = "".join(
             f"{json.dumps({'text': text}) if 'jsonl' in name else text}\n" for text in texts
         ).encode()
     if name.endswith((".gz", ".zst")):
         data = gzip.compress(data) if name.endswith(".gz") else pa.compress(data, "zstd", asbytes=True)
+    if name.endswith((".bz2", ".xz")):
+        data = bz2.compress(data) if name.endswith(".bz2") else lzma.compress(data, preset=0)
     path.write_bytes(data)
 
 

@@ -18,6 +18,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from samestep.errors import RunError, UserError
+from samestep.streams.compression import COMPRESSIONS, ERRORS, decompressed
 from samestep.system.credentials import unsigned
 from samestep.system.files import is_of_a_run
 
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RETRY_AFTER = (0.5, 1, 2, 4, 8)  # seconds
-COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified")  # the file systems' words for a version
 _MOST_NUMBERED = 1_000_000
 
@@ -225,10 +225,8 @@ class _Decompressed(RawFile):
     STEP = 2**16
 
     def __init__(self, file: File) -> None:
-        import pyarrow as pa
-
         super().__init__(file)
-        self.stream = pa.CompressedInputStream(io.BufferedReader(RawFile(file), 2**20), file.compression)
+        self.stream = decompressed(io.BufferedReader(RawFile(file), 2**20), file.compression, file.path)
         self.data, self.start = b"", 0  # the latest step
 
     def readinto(self, buffer: Any) -> int:
@@ -236,7 +234,7 @@ class _Decompressed(RawFile):
         while self.position >= self.start + len(self.data):
             try:
                 self.start, self.data = self.start + len(self.data), self.stream.read(self.STEP)
-            except OSError as error:  # a failed read is a `RunError`
+            except ERRORS as error:  # a failed read is a `RunError`
                 raise Damaged(str(error)) from error
             if not self.data:
                 return 0

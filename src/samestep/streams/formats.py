@@ -1,13 +1,15 @@
 """The file formats. Each cuts its files into blocks, and reads a block in chunks of about a megabyte."""
 
 import codecs
+import copy
 import json
+import posixpath
 import re
 import sys
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +26,8 @@ _RECORD_BYTES = 200  # what Python adds to each
 _MOST_PADDING = 2**20  # bytes of zeros at the end of a tar
 _MOST_KEYS = 1000
 _JSON = json.JSONDecoder()
+_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
+_SPACE, _AFTER_ELEMENT = re.compile(r"\s*", re.ASCII), re.compile(r"\s*([,\]])", re.ASCII)
 _MOST_FOOTERS = 256  # with more Parquet files, each is one block, and none is opened at the start
 
 Place = tuple[int, int]  # in a block: the byte or row at which a record starts, and its number
@@ -39,12 +43,41 @@ class Chunk(NamedTuple):
 
 class Format:
     is_machinery = True
+    chunks_checked = 0  # at the start of a stream that is read in slices
 
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, max_record_bytes: int, passage_bytes: int
     ) -> None:
         self.files, self.columns = files, columns
         self.max_record_bytes, self.passage_bytes = max_record_bytes, passage_bytes
+        self.chunk_bytes, self.follows_links = CHUNK_BYTES, True
+        self._places: dict[tuple[int, ...], list[Place]] = {}  # by block and size of chunk
+
+    def as_earlier(self) -> "Format":
+        """As stored runs have read it."""
+        earlier = copy.copy(self)
+        earlier.follows_links = False
+        return earlier
+
+    def can_be_sliced(self) -> bool:
+        """Whether a chunk can be read without all that comes before it."""
+        return not any(file.compression for file in self.files)
+
+    def in_chunks_of(self, memory: int, example: Block) -> "Format":
+        """Smaller ones, which take about so many bytes of memory."""
+        smaller = copy.copy(self)
+        smaller.chunk_bytes = min(CHUNK_BYTES, max(1, CHUNK_BYTES // 256, memory))
+        return smaller
+
+    def places(self, block: Block) -> list[Place]:
+        """Where its chunks start, but for the first. That takes reading it, once in each process."""
+        if (key := (*block[:3], self.chunk_bytes)) not in self._places:
+            found = []
+            with suppress(Damaged):  # which shows again when that chunk is read
+                for chunk in self.chunks(block, None):
+                    found += [chunk.following] if chunk.following else []
+            self._places[key] = found
+        return self._places[key]
 
     def blocks(self) -> list[Block]:
         return [Block(index, 0, sys.maxsize, file.size) for index, file in enumerate(self.files) if file.size]
@@ -90,13 +123,20 @@ class Lines(Format):
                 blocks.append(Block(whole.file, start, start + size, size))
         return blocks
 
+    def in_chunks_of(self, memory: int, example: Block) -> Format:
+        """Short lines take many times their bytes."""
+        chunk = next(super().in_chunks_of(2**16, example).chunks(example, None), None)
+        if chunk and chunk.records:
+            memory = memory * (chunk.size - _RECORD_BYTES * len(chunk.records)) // chunk.size
+        return super().in_chunks_of(memory, example)
+
     def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
         file = self.files[block.file]
-        source = file.open(buffer_size=min(2**16, 2**10 + block.size // 64))
+        source = file.open(buffer_size=min(2**16, 2**10 + min(block.size, 4 * self.chunk_bytes) // 64))
         offset, number = place or (block.start, 0)
         is_within_a_line = place is None and offset > 0
         offset = source.seek(offset - is_within_a_line)
-        while data := source.read(min(CHUNK_BYTES, block.stop - offset)):
+        while data := source.read(min(self.chunk_bytes, block.stop - offset)):
             if is_within_a_line:
                 skipped = data.find(b"\n") + 1 or len(data)
                 is_within_a_line = data[skipped - 1] != ord("\n")
@@ -148,6 +188,10 @@ class Lines(Format):
 class Passages(Lines):
     """Runs of whole lines, with their line ends. Shuffling single lines would leave a language model no context."""
 
+    def in_chunks_of(self, memory: int, example: Block) -> Format:
+        """A chunk's last passage is short."""
+        return super().in_chunks_of(max(memory, 8 * self.passage_bytes), example)
+
     def _split(self, data: bytes, offset: int, number: int) -> tuple[list[bytes], list[int], Sequence[int]]:
         passages, start = [], 0
         while start < len(data):
@@ -162,6 +206,77 @@ class Passages(Lines):
 
 
 class JsonLines(Lines):
+    """A file named `.json` may also hold one array of objects. It is then one block, and is read piece by piece."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._arrays: dict[int, bool] = {}  # by file
+
+    def _is_array(self, index: int) -> bool:
+        if index not in self._arrays:
+            file, self._arrays[index] = self.files[index], False
+            if _suffix_of(file.path) == "json":
+                with suppress(Damaged):
+                    self._arrays[index] = bool(_ARRAY.match(file.open(buffer_size=2**10).read(2**10)))
+        return self._arrays[index]
+
+    def blocks(self) -> list[Block]:
+        plain = [index for index, file in enumerate(self.files) if not file.compression]
+        with ThreadPoolExecutor(16) as pool:
+            arrays = {
+                index for index, is_one in zip(plain, pool.map(self._is_array, plain), strict=True) if is_one
+            }
+        wholes = [block for block in Format.blocks(self) if block.file in arrays]
+        return sorted(wholes + [block for block in super().blocks() if block.file not in arrays])
+
+    def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
+        if not self._is_array(block.file):
+            yield from super().chunks(block, place)
+            return
+        records, offsets, size, number = list[bytes](), list[int](), 0, place[1] if place else 0
+        for offset, record in self._elements(block, *place or (0, 0)):
+            if size >= self.chunk_bytes:
+                following = offset, number + len(records)
+                yield Chunk(records, offsets, range(number, following[1]), size, following)
+                records, offsets, number, size = [], [], following[1], 0
+            records.append(record)
+            offsets.append(offset)
+            size += len(record) + _RECORD_BYTES
+        yield Chunk(records, offsets, range(number, number + len(records)), size, None)
+
+    def _elements(self, block: Block, offset: int, number: int) -> Iterator[tuple[int, bytes]]:
+        """Each with its offset. As Latin-1, the text has a character for each byte."""
+        source = self.files[block.file].open(buffer_size=2**10)
+        if offset == 0 and (opening := _ARRAY.match(source.read(2**10))):
+            offset, source = opening.end(), self.files[block.file].open(buffer_size=2**10)
+        source.seek(offset)
+        text, at, is_over = "", 0, False  # `offset` is that of the text
+        while not is_over:
+            more = source.read(max(self.chunk_bytes, len(text) - at))
+            text, offset, at = text[at:] + more.decode("latin-1"), offset + at, 0
+            with suppress(json.JSONDecodeError):  # the next element goes on beyond the text
+                is_over = number == 0 and text.strip() == "]"
+                while not is_over:
+                    start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
+                    end = _JSON.raw_decode(text, start)[1]
+                    if not (after := _AFTER_ELEMENT.match(text, end)):
+                        break
+                    if end - start > self.max_record_bytes:
+                        raise self._too_large(block, offset + start, number)
+                    yield offset + start, text[start:end].encode("latin-1")
+                    at, number, is_over = after.end(), number + 1, after[1] == "]"
+            if not is_over and len(text) - at > self.max_record_bytes:
+                raise self._too_large(block, offset + at, number)
+            if not (is_over or more):
+                raise Damaged(f"element {number + 1} of its array is no JSON, or no comma or bracket follows it")
+        if number and (text[at:].strip() or source.read(_MOST_PADDING).strip()):
+            raise Damaged("more follows its array")
+
+    def where(self, block: Block, offset: int, number: int) -> str:
+        if self._is_array(block.file):
+            return f"{self.files[block.file].path}, record {number + 1}"
+        return super().where(block, offset, number)
+
     def decode(self, record: bytes) -> dict[str, Any] | None:
         # Files that were joined with `cat` may have a byte-order mark on any line.
         if not (line := record.decode().lstrip("\ufeff").strip()):
@@ -182,6 +297,12 @@ class JsonLines(Lines):
 class Tar(Format):
     """WebDataset's: neighbouring members that differ only after the first dot make one record, of their bytes."""
 
+    chunks_checked = 256
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._targets: dict[int, dict[int, tuple[int, int]]] = {}  # by file and a link's offset
+
     def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
         offset, number = place or (0, 0)
         records: list[dict[str, Any]] = []
@@ -190,11 +311,12 @@ class Tar(Format):
         for member, read in self._members(self.files[block.file], offset):
             folder, _, name = member.name.rpartition("/")
             stem, dot, extension = name.partition(".")
-            if not (member.isfile() and stem and dot) or folder.startswith("__MACOSX"):
+            is_link = self.follows_links and (member.islnk() or member.issym())
+            if not ((member.isfile() or is_link) and stem and dot) or folder.startswith("__MACOSX"):
                 continue
             key, extension = f"{folder}/{stem}" if folder else stem, extension.lower()
             if not records or records[-1]["__key__"] != key or extension in records[-1]:
-                if size >= CHUNK_BYTES:
+                if size >= self.chunk_bytes:
                     following = member.offset, number + len(records)
                     yield Chunk(records, offsets, range(number, following[1]), size, following)
                     records, offsets, number, size = [], [], following[1], 0
@@ -205,13 +327,46 @@ class Tar(Format):
                 records.append({"__key__": key})
                 offsets.append(member.offset)
                 record_size = 0
-            size, record_size = size + member.size + _RECORD_BYTES, record_size + member.size
+            start, length = self._target(block.file, member) if is_link else (0, member.size)
+            size, record_size = size + length + _RECORD_BYTES, record_size + length
             if record_size > self.max_record_bytes:
                 raise self._too_large(block, offsets[-1], number + len(records) - 1)
-            records[-1][extension] = read(member.size)
+            records[-1][extension] = self._read_at(block.file, start, length) if is_link else read(length)
             if key in extensions or len(extensions) < _MOST_KEYS:
                 extensions.setdefault(key, set()).add(extension)
         yield Chunk(records, offsets, range(number, number + len(records)), size, None)
+
+    def _target(self, index: int, link: tarfile.TarInfo) -> tuple[int, int]:
+        """The offset and the size of a link's data. `tar` stores a file with several names once, anywhere before."""
+        file = self.files[index]
+        if index not in self._targets:
+            data, targets, links = dict[str, tuple[int, int]](), dict[int, tuple[int, int]](), []
+            with suppress(Damaged):  # which shows when that part is read
+                for member, _ in self._members(file, 0):
+                    name = posixpath.normpath(member.name)
+                    if member.isfile():
+                        data[name] = member.offset_data, member.size
+                    elif member.islnk() and (target := data.get(posixpath.normpath(member.linkname))):
+                        targets[member.offset] = data[name] = target
+                    elif member.issym():
+                        links.append(
+                            (member.offset, posixpath.join(posixpath.dirname(name), member.linkname))
+                        )
+            named = {offset: data.get(posixpath.normpath(name)) for offset, name in links}
+            self._targets[index] = targets | {offset: target for offset, target in named.items() if target}
+        if link.offset not in self._targets[index]:
+            raise UserError(
+                f"{link.name} in {file.path} is a link to {link.linkname}, which is no file in it. Pack it with "
+                "tar --dereference --hard-dereference."
+            )
+        return self._targets[index][link.offset]
+
+    def _read_at(self, index: int, start: int, length: int) -> bytes:
+        source = self.files[index].open(buffer_size=2**10)
+        source.seek(start)
+        if len(data := source.read(length)) < length:
+            raise Damaged("it ends within a member")
+        return data
 
     def _members(self, file: File, offset: int) -> Iterator[tuple[tarfile.TarInfo, Callable[[int], bytes]]]:
         """Each with a function that reads its data. `TarFile.next` would take a damaged header for the end."""
@@ -221,7 +376,7 @@ class Tar(Format):
                 raise Damaged("it ends within a member")
             return data
 
-        source = file.open(buffer_size=CHUNK_BYTES)
+        source = file.open(buffer_size=self.chunk_bytes)
         source.seek(offset)
         try:
             with tarfile.TarFile(fileobj=source) as archive:
@@ -245,6 +400,9 @@ class Parquet(Format):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._footers: dict[int, pq.FileMetaData | None] = {}
+
+    def can_be_sliced(self) -> bool:
+        return False  # a row group is decoded from its start
 
     def blocks(self) -> list[Block]:
         if len(self.files) > _MOST_FOOTERS:
@@ -333,11 +491,14 @@ _BY_SUFFIX = {
     **dict.fromkeys(("txt", "text"), "lines"),
     **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("tar", "tgz"), "tar"),
+    **dict.fromkeys(("tar", "tgz", "tbz2", "txz"), "tar"),
 }
 
 
 def format_of(path: str) -> str | None:
     """By the end of its name."""
-    name = re.sub(r"\.(gz|zstd?)$", "", path.partition("?")[0].lower())
-    return _BY_SUFFIX.get(name.rpartition(".")[2])
+    return _BY_SUFFIX.get(_suffix_of(path))
+
+
+def _suffix_of(path: str) -> str:
+    return re.sub(r"\.(gz|zstd?|bz2|xz)$", "", path.partition("?")[0].lower()).rpartition(".")[2]

@@ -1,20 +1,38 @@
 """One lane's records. They are shuffled within windows, so a resume reads one window again and no buffer is saved."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import repeat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice, repeat
 from typing import Any
+
+import numpy as np
 
 from samestep.streams.blocks import Block
 from samestep.streams.files import Damaged
 from samestep.streams.formats import Chunk, Format, Place
-from samestep.system.devices.seeding import Key, generator
+from samestep.system.devices.seeding import Key, generator, generator_states
 
 BLOCKS_AT_ONCE = 8  # from which a shuffled window takes its chunks in turn
 
-# A record's block, offset and number, and the record before it is decoded.
-Entry = tuple[Block, int, int, Any]
-Window = tuple[int, int, Sequence[tuple[int, Place]]]  # see `Records`
+SLICES_AT_ONCE = 1024  # the same, of files that can be entered anywhere
+FEWEST_SLICES, SLICES_PER_ROW = (
+    128,
+    5,
+)  # in a window. With five, nine in ten of a batch's rows come from another each
+MOST_SEARCHED_BYTES = (
+    2**31
+)  # of a stream with few blocks, which is read once more to find places to enter them
+_REQUESTS = 32  # at once, for slices that are not on a disk
+
+Source = tuple[
+    int, int, int
+]  # of a chunk: its block's index in the lane, and its place, or twice -1 at the start
+# A record's block, offset and number, the record before it is decoded, and its chunk.
+Entry = tuple[Block, int, int, Any, Source]
+Window = tuple[int, int, Any]  # see `Records`
 
 
 class Records:
@@ -62,15 +80,124 @@ class Records:
             try:
                 chunk = next(chunks, None)
             except Damaged as damage:
-                offset, record_number = place or (0, 0)
-                entries.append((block, offset, record_number, damage))
+                entries += self._entries(_source(index, place), damage)
                 continue
             if chunk is None:
                 continue
-            own = zip(repeat(block), chunk.offsets, chunk.numbers, chunk.records, strict=False)
-            entries += own if block.is_whole else [entry for entry in own if block.keeps(entry[2])]
+            entries += self._entries(_source(index, place), chunk)
             size += chunk.size
             if chunk.following:
                 waiting.append((index, chunk.following))
                 self._chunks[index] = chunks
         return entries, (number + 1, opened, tuple(waiting))
+
+    def _entries(self, source: Source, chunk: Chunk | Damaged) -> list[Entry]:
+        block = self.blocks[source[0]]
+        if isinstance(chunk, Damaged):
+            return [(block, max(0, source[1]), max(0, source[2]), chunk, source)]
+        own = zip(repeat(block), chunk.offsets, chunk.numbers, chunk.records, repeat(source), strict=False)
+        return list(own) if block.is_whole else [entry for entry in own if block.keeps(entry[2])]
+
+    def again(self, wanted: Sequence[tuple[Source, int]]) -> list[Entry]:
+        """Earlier entries, by their chunks and offsets. A compressed file is decompressed only once for them."""
+        found, offsets = dict[tuple[Source, int], Entry](), {offset for _, offset in wanted}
+        for index in sorted({source[0] for source, _ in wanted}):
+            sources, block = (
+                sorted({source for source, _ in wanted if source[0] == index}),
+                self.blocks[index],
+            )
+            at = None
+            for source in sources:
+                if at is None or not self.format.files[block.file].compression:
+                    at, chunks = source, self.format.chunks(block, _place(source))
+                while (chunk := next(chunks)).following and at < source:
+                    at = _source(index, chunk.following)
+                found |= {
+                    (source, each[1]): each for each in self._entries(source, chunk) if each[1] in offsets
+                }
+                at = _source(index, chunk.following)
+        return [found[each] for each in wanted]
+
+
+class SlicedRecords(Records):
+    """A window takes a small chunk, a *slice*, from each of hundreds of places. So sorted files mix well.
+
+    Each place is a row of numbers: its next chunk's `Source`, and the offset at which it ends.
+    """
+
+    def slice_for(self, rows: int, all_blocks: list[Block]) -> None:
+        """For batches of so many rows. Lanes that share a block must cut it alike, so it goes by all their blocks."""
+        wanted = min(SLICES_AT_ONCE, max(FEWEST_SLICES, SLICES_PER_ROW * rows))
+        size, self._places = sum(block.size for block in all_blocks), 0
+        if size > self.window_bytes / 8:  # or else a window holds most of it
+            if 1.25 * len(all_blocks) < wanted and size <= MOST_SEARCHED_BYTES:
+                self._places = wanted
+            count = self._places or min(wanted, len(all_blocks))
+            self.format = self.format.in_chunks_of(self.window_bytes // count, all_blocks[0])
+
+    def _first_places(self) -> list[list[int]]:
+        """Each block's start and, spread evenly, some of its chunks. A record's number is known only by counting."""
+        places, size = [], sum(block.size for block in self.blocks)
+        for index, block in enumerate(self.blocks):
+            starts = [None, *self.format.places(block)]
+            starts = starts[:: max(1, round(len(starts) * size / (block.size * self._places)))]
+            ends = [place[0] for place in starts[1:] if place] + [-1]
+            places += [[*_source(index, place), end] for place, end in zip(starts, ends, strict=True)]
+        return [places[index] for index in generator(*self.key, "places").permutation(len(places))]
+
+    def _read_window(self) -> tuple[list[Entry], Window]:
+        number, opened, packed = self.window
+        waiting, entries, size, slices = deque(unpack(packed or b"", 4)), list[Entry](), 0, 0
+        if number == 0 and self._places:
+            waiting, opened = deque(self._first_places()), len(self.blocks)
+        elif number == 0:
+            with suppress(Damaged):  # a tar that is not sorted shows only over a longer stretch
+                deque(islice(self.format.chunks(self.blocks[0], None), self.format.chunks_checked), maxlen=0)
+        while size <= self.window_bytes and (waiting or opened < len(self.blocks)):
+            most = min(_REQUESTS, math.ceil((self.window_bytes + 1 - size) * slices / size)) if size else 1
+            new = range(opened, min(len(self.blocks), opened + most, opened + SLICES_AT_ONCE - len(waiting)))
+            places = [[index, -1, -1, -1] for index in new]
+            places += [waiting.popleft() for _ in range(min(len(waiting), most - len(new)))]
+            opened, slices = opened + len(new), slices + len(places)
+            for (index, offset, record, end), chunk in zip(places, self._slices(places), strict=True):
+                if chunk is not None:
+                    entries += self._entries((index, offset, record), chunk)
+                if isinstance(chunk, Chunk):
+                    size += chunk.size
+                    if chunk.following and chunk.following[0] != end:
+                        waiting.append([index, *chunk.following, end])
+        return entries, (number + 1, opened, pack(waiting))
+
+    def _slices(self, places: list[list[int]]) -> list[Chunk | Damaged | None]:
+        """No file stays open for the next, as each would hold a buffer."""
+
+        def read(place: list[int]) -> Chunk | Damaged | None:
+            try:
+                return next(self.format.chunks(self.blocks[place[0]], _place(place)), None)
+            except Damaged as damage:
+                return damage
+
+        if self.format.files[self.blocks[places[0][0]].file].is_local:
+            return list(map(read, places))
+        restore = generator_states()  # a client may draw from them, and a `map` may draw next
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            chunks = list(pool.map(read, places))
+        restore()
+        return chunks
+
+
+def pack(rows: Sequence[Sequence[int]]) -> bytes:
+    """Each batch's cursor goes to all ranks, where thousands of Python's numbers would take their time."""
+    return np.array(rows, "<i8").tobytes()
+
+
+def unpack(packed: bytes, width: int) -> list[list[int]]:
+    return np.frombuffer(packed, "<i8").reshape(-1, width).tolist()
+
+
+def _source(index: int, place: Place | None) -> Source:
+    return index, *(place or (-1, -1))
+
+
+def _place(source: Sequence[int]) -> Place | None:
+    return None if source[1] < 0 else (source[1], source[2])

@@ -4,6 +4,7 @@ import copy
 import os
 import posixpath
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -17,12 +18,13 @@ from samestep.streams.blocks import Block, hold_out, hold_out_a_stretch, share
 from samestep.streams.files import Damaged, find
 from samestep.streams.formats import FORMATS, format_of
 from samestep.streams.lanes import Lane, Read
-from samestep.streams.records import Entry, Records
+from samestep.streams.records import Entry, Records, SlicedRecords, pack, unpack
 from samestep.system import earlier_defaults, failures
 from samestep.system.devices.seeding import generator, reseed
 from samestep.system.types import Count, checked
 
 FEWEST_JUDGED = 200  # a lane that has read fewer records may skip as many as if it had read these
+FEWEST_RESTS, MOST_RESTS = 32, 512  # of records, from which a shuffled stream packs in turn
 
 Path = str | os.PathLike[str]
 
@@ -64,6 +66,7 @@ class Stream(IterableDataset[Any]):
         )
         self.reader = FORMATS[self.format](found, columns, *limits)
         self.blocks = self.reader.blocks()
+        self.as_earlier = earlier_defaults.apply()  # see `Lane`
         self.earlier_blocks: list[Block] | None = None
         paths = ["/" + (file.path if earlier_defaults.apply() else file.unsigned_path) for file in found]
         folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
@@ -157,7 +160,8 @@ class Stream(IterableDataset[Any]):
         worker = get_worker_info()
         number, count = (worker.id, worker.num_workers) if worker else (0, 1)
         outer = getattr(worker, "lane", Lane(turn=self.epoch))  # in a run, within another data set
-        samples = _Samples(self, Lane(number, (1,) * count, outer.seed, outer.turn), {}, reseeds=False)
+        lane = Lane(number, (max(outer.sizes),) * count, outer.seed, outer.turn, as_earlier=outer.as_earlier)
+        samples = _Samples(self, lane, {}, reseeds=False)
         yield from samples
         if samples.fatal:
             raise UserError("Cannot load {}: {}".format(*samples.fatal))
@@ -221,13 +225,32 @@ class _Samples:
         slack = min(lane.sizes) / sum(lane.sizes) / 20
         own = share(blocks, edges[lane.number], edges[lane.number + 1], slack)
         at = cursor.get("window"), cursor.get("place", 0)
-        self.records = Records(stream.reader, own, stream.window_bytes, (*key, lane.number), *at)
+        as_earlier = lane.as_earlier or stream.as_earlier
+        reader = stream.reader.as_earlier() if as_earlier else stream.reader
+        self.mixes = bool(stream.window_bytes) and not as_earlier
+        kind = SlicedRecords if self.mixes and reader.can_be_sliced() else Records
+        self.records = kind(reader, own, stream.window_bytes, (*key, lane.number), *at)
+        if isinstance(self.records, SlicedRecords):
+            self.records.slice_for(max(lane.sizes), stream.blocks)
         self.offset = cursor.get("offset", 0)  # the tokens of the current record that are packed already
         self.is_used_up = False  # whether the current record is
         self.count, self.bad = cursor.get("count", 0), cursor.get("bad", 0)  # of the records before it
         self.origins: list[tuple[str, int]] = []
         self.skipped: list[tuple[str, str]] = []
         self.fatal: tuple[str, str] | None = None
+        self.rests = deque(
+            self._read_again(cursor.get("rests", b""))
+        )  # each with its tokens, and how many are packed
+
+    def _read_again(self, packed: bytes) -> Iterator[tuple[Entry, np.ndarray, int]]:
+        rows, stream = unpack(packed, 5), self.stream
+        entries = self.records.again([((row[0], row[1], row[2]), row[3]) for row in rows])
+        for entry, row in zip(entries, rows, strict=True):
+            assert stream.packing
+            value = self._apply(
+                range(stream.packing[0]), stream.reader.decode(entry[3]), entry[0].file, entry[1]
+            )
+            yield entry, _tokens(value), row[4]
 
     def cursor(self) -> dict[str, Any]:
         return {
@@ -236,11 +259,13 @@ class _Samples:
             "offset": 0 if self.is_used_up else self.offset,
             "count": self.count + self.is_used_up,
             "bad": self.bad,
+            "rests": pack([(*entry[4], entry[1], done) for entry, _, done in self.rests]),
         }
 
     def __iter__(self) -> Iterator[object]:
         names, packing = self.stream.names, self.stream.packing
-        for entry, sample in self._packed(*packing) if packing else self._mapped(len(self.stream.functions)):
+        packed = self._packed_in_turn if self.mixes else self._packed
+        for entry, sample in packed(*packing) if packing else self._mapped(len(self.stream.functions)):
             self.origins.append((names[entry[0].file], entry[1]))
             yield sample
 
@@ -277,13 +302,6 @@ class _Samples:
 
     def _packed(self, functions: int, length: int, padding: int) -> Iterator[tuple[Entry, object]]:
         """Between two sequences, all that it holds is the rest of one record."""
-
-        def finished(sequence: np.ndarray) -> Iterator[tuple[Entry, object]]:
-            later = range(functions, len(self.stream.functions))
-            value = self._apply(later, sequence, first[0].file, first[1], first_offset)
-            if value is not _LEFT_OUT:
-                yield first, value
-
         sequence, filled = np.full(length, padding, np.int64), 0
         for entry, tokens in self._mapped(functions):
             while self.offset < len(tokens):
@@ -294,15 +312,50 @@ class _Samples:
                 filled, self.offset = filled + len(part), self.offset + len(part)
                 if filled == length:
                     self.is_used_up = self.offset == len(tokens)
-                    yield from finished(sequence)
+                    yield from self._finished(functions, sequence, first, first_offset)
                     sequence, filled = np.full(length, padding, np.int64), 0
         if filled and not self.fatal:
-            yield from finished(sequence)
+            yield from self._finished(functions, sequence, first, first_offset)
+
+    def _packed_in_turn(self, functions: int, length: int, padding: int) -> Iterator[tuple[Entry, object]]:
+        """The rest of a record waits behind those of others, so a long one is spread over many batches."""
+        records, rests = self._mapped(functions), self.rests
+        most = min(MOST_RESTS, max(FEWEST_RESTS, 4 * self.lane.size))
+        held = sum(tokens.nbytes for _, tokens, _ in rests)
+        while True:
+            sequence, filled = np.full(length, padding, np.int64), 0
+            while filled < length:
+                has_room = len(rests) < most and held < self.stream.window_bytes
+                if new := next(records, None) if filled or has_room else None:
+                    (entry, tokens), done = new, 0
+                elif rests and not self.fatal:
+                    entry, tokens, done = rests.popleft()
+                    held -= tokens.nbytes
+                else:
+                    break
+                if filled == 0:
+                    first, first_offset = entry, done
+                part = tokens[done : done + length - filled]
+                sequence[filled : filled + len(part)] = part
+                filled += len(part)
+                if done + len(part) < len(tokens):
+                    rests.append((entry, tokens, done + len(part)))
+                    held += tokens.nbytes
+            if self.fatal or not filled:
+                return
+            yield from self._finished(functions, sequence, first, first_offset)
+
+    def _finished(
+        self, functions: int, sequence: np.ndarray, first: Entry, offset: int
+    ) -> Iterator[tuple[Entry, object]]:
+        later = range(functions, len(self.stream.functions))
+        if (value := self._apply(later, sequence, first[0].file, first[1], offset)) is not _LEFT_OUT:
+            yield first, value
 
     def _may_skip(self, entry: Entry, error: Exception) -> bool:
         if isinstance(error, MemoryError | RuntimeError) and failures.explanation(error):
             raise error  # a want of memory says nothing of the record
-        block, offset, number, record = entry
+        block, offset, number, record, _ = entry
         problem, most = f"{type(error).__name__}: {error}", self.lane.max_bad_share
         if isinstance(error, Damaged):
             problem = f"the file is damaged or cut short within a megabyte from here ({error})"
