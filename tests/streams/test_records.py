@@ -1,5 +1,8 @@
 """How well a shuffled stream mixes sorted files, against a full shuffle."""
 
+import zlib
+
+import fsspec
 import numpy as np
 import pytest
 from toy.streams import text_of, write
@@ -7,6 +10,21 @@ from toy.streams import text_of, write
 from samestep import Stream
 from samestep.streams import formats
 from samestep.streams.lanes import Lane
+
+
+def test_a_stored_run_keeps_its_order(tmp_path):
+    write(tmp_path / "a.jsonl", [f"{number:300}" for number in range(2000)])
+    stream = Stream(tmp_path).shuffle(2**17).map(text_of).map(str.encode).pack(64)
+    checksums = [read.checksum for read in stream.read(Lane(1, (8, 8), as_earlier=True))]
+    assert zlib.crc32(repr(checksums).encode()) == 651654281  # as the release that began such runs has it
+
+
+def test_slices_from_a_bucket_are_those_from_a_disk(tmp_path):
+    write(tmp_path / "a.tar", [f"{number:300}" for number in range(300)])
+    bucket = fsspec.filesystem("memory")
+    bucket.pipe(url := f"memory://{tmp_path.name}/a.tar", (tmp_path / "a.tar").read_bytes())
+    assert list(Stream(url).shuffle(2**16)) == list(Stream(tmp_path).shuffle(2**16))
+    bucket.rm(url)
 
 
 def classes_in_a_batch(batches):

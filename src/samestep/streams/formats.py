@@ -125,9 +125,10 @@ class Lines(Format):
 
     def in_chunks_of(self, memory: int, example: Block) -> Format:
         """Short lines take many times their bytes."""
-        chunk = next(super().in_chunks_of(2**16, example).chunks(example, None), None)
-        if chunk and chunk.records:
-            memory = memory * (chunk.size - _RECORD_BYTES * len(chunk.records)) // chunk.size
+        with suppress(Damaged):
+            chunk = next(super().in_chunks_of(2**16, example).chunks(example, None), None)
+            if chunk and chunk.records:
+                memory = memory * (chunk.size - _RECORD_BYTES * len(chunk.records)) // chunk.size
         return super().in_chunks_of(memory, example)
 
     def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
