@@ -269,7 +269,9 @@ class JsonLines(Lines):
             if not is_over and len(text) - at > self.max_record_bytes:
                 raise self._too_large(block, offset + at, number)
             if not (is_over or more):
-                raise Damaged(f"element {number + 1} of its array is no JSON, or no comma or bracket follows it")
+                raise Damaged(
+                    f"element {number + 1} of its array is no JSON, or no comma or bracket follows it"
+                )
         if number and (text[at:].strip() or source.read(_MOST_PADDING).strip()):
             raise Damaged("more follows its array")
 

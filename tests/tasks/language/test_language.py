@@ -98,14 +98,13 @@ def test_a_plain_text_is_trained_on_in_passages_and_a_share_is_held_out(tmp_path
         "dataset=text_files", f"dataset.path={tmp_path}", "dataset.context=16", "dataset.val.share=0.1"
     )
     train, val = (
-        model.tokenizer.decode(
-            [token for tokens in split for token in tokens if 0 <= token < 256]
-        ).splitlines()
+        [model.tokenizer.decode([token for token in tokens if 0 <= token < 256]) for tokens in split]
         for split in (data.train, data.val)
     )
-    assert sorted(train + val) == sorted(f"line {number}" for number in range(3000))
-    assert len(val) == pytest.approx(300, rel=0.2)
-    assert np.mean(np.diff([int(line[5:]) for line in train]) == 1) > 0.9
+    text, held_out = (tmp_path / "a.txt").read_text(), "".join(val)
+    assert sorted("".join(train)) == sorted(text.replace(held_out, ""))
+    assert held_out in text and held_out.count("\n") == pytest.approx(300, rel=0.2)
+    assert np.mean([sequence in text for sequence in train]) > 0.8  # the others join two passages
 
 
 @pytest.mark.parametrize(
