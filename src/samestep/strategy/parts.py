@@ -17,7 +17,7 @@ from samestep.system.lightnings import is_a
 Key = tuple[str, str]  # a holder's path, and a name in it
 
 TORCHS_OWN = frozenset({*vars(nn.Module()), "_hparams", "_hparams_initial", "_trainer"})
-# transformers adds hooks at the first call that asks for a layer's outputs. They serve all turns, and so does this note.
+# transformers adds hooks when a layer's outputs are first asked for. They serve all turns, and so does this note.
 HAS_HOOKS = "_output_capturing_hooks_installed"
 MOST_ENTRIES = 1000  # of a list or dict that is searched
 SMALL = 2**16  # bytes
