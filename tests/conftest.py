@@ -22,6 +22,7 @@ pytest.register_assert_rewrite("harness")
 
 import clock  # noqa: E402
 import harness  # noqa: E402
+from mock_bucket import MockBucket  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -48,6 +49,19 @@ def train():
 def uninterrupted(tmp_path_factory):
     """Like `train`, but once for all tests. Change nothing in the run, and call it before the test sets a trap."""
     return cache(lambda *overrides: harness.train(*overrides, dir=tmp_path_factory.mktemp("whole") / "run"))
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    """A `MockBucket`, to which every S3 client of this test goes."""
+    s3fs = pytest.importorskip("s3fs")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
+        monkeypatch.delenv(name)
+    with MockBucket() as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield server
 
 
 @pytest.fixture

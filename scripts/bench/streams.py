@@ -1,4 +1,4 @@
-"""Streams of files: speed beside Hugging Face and WebDataset, resuming, bytes read, memory and mixing.
+"""Streams of files: speed beside Hugging Face and WebDataset, resuming, bytes read, memory, mixing, and buckets.
 
 The baselines come with the extra `bench`. All reading is done in one process.
 """
@@ -8,15 +8,18 @@ import io
 import json
 import multiprocessing
 import os
+import runpy
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -31,6 +34,7 @@ from samestep.data.source import Source, Unplanned
 from samestep.streams.lanes import Lane
 
 FILES, RECORDS, CLASSES, BATCH = 16, 200_000, 100, 64  # about 1 kB each, sorted by class
+LATENCY = 0.1  # seconds for each request to the bucket
 FORMATS = ("parquet", "jsonl", "jsonl.gz", "tar")
 
 
@@ -52,6 +56,8 @@ def rows() -> Iterator[Row]:
             yield memory(suffix, files[suffix])
         for suffix in ("parquet", "jsonl", "tar"):
             yield from mixing(suffix, files[suffix])
+        if find_spec("s3fs"):
+            yield from in_a_bucket(files["jsonl"])
 
 
 def write_corpus(folder: Path) -> None:
@@ -167,3 +173,45 @@ def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
         ours = classes([each["label"] for read in step for each in read.samples] for step in reads)
         name = f"classes in a batch of sorted {suffix} files in {lanes} lanes, against a full shuffle"
         yield Row(name, ours, full, None, "classes", at_most=True)
+
+
+def _serve(objects: dict[str, list[str]], pipe: Connection) -> None:
+    """Each object is these files, joined."""
+    mock = runpy.run_path(str(Path(__file__).parents[2] / "tests/mock_bucket.py"))["MockBucket"]
+    with mock(LATENCY) as server:
+        for name, paths in objects.items():
+            server.put(name, b"".join(Path(path).read_bytes() for path in paths))
+        pipe.send(server.environment)
+        pipe.recv()
+
+
+def in_a_bucket(paths: list[str]) -> Iterator[Row]:
+    """From an S3 server in another process. The baseline takes a file in one request, and holds all of it."""
+    objects = {"small.jsonl": paths[:3], "large.jsonl": paths}
+    pipe, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=_serve, args=(objects, theirs), daemon=True).start()
+    os.environ.update(environment := pipe.recv())
+    options = {"endpoint_url": environment["AWS_ENDPOINT_URL"]}
+
+    def whole(url: str) -> bytes:
+        with fsspec.open(url, **options) as file:
+            return file.read()
+
+    def parsed(url: str) -> int:
+        return sum(len(json.loads(line)) for line in whole(url).splitlines())
+
+    def epoch(stream: Stream) -> int:
+        return sum(len(read.samples) for read in stream.read(Lane(sizes=(BATCH,))))
+
+    for name in objects:
+        url = f"s3://bucket/{name}"
+        text, records = Stream(url, "passages", **options), Stream(url, **options)
+        size = f"{text.bytes / 1e6:.0f} MB in a bucket"
+        for work, stream, baseline, target in [
+            (f"text of {size}, against fsspec.open", text, whole, 0.8),
+            (f"shuffled text of {size}, against fsspec.open", text.shuffle(), whole, 0.8),
+            (f"JSONL records of {size}, against fsspec.open and json.loads", records, parsed, 0.8),
+            (f"JSONL records of {size}, against fsspec.open alone", records, whole, None),
+        ]:
+            yield Row(work, *race(partial(epoch, stream), partial(baseline, url)), target)
+    pipe.send("done")

@@ -17,7 +17,7 @@ from toy.streams import SUFFIXES, text_of, write
 
 from samestep import Stream, UserError
 from samestep.errors import RunError
-from samestep.streams import files, formats
+from samestep.streams import files, formats, ranges
 from samestep.streams.lanes import Lane
 
 TEXTS = [f"text {number}" for number in range(300)]
@@ -280,6 +280,7 @@ def test_a_file_that_changes_under_a_reader_is_noticed(suffix, tmp_path):
 def test_over_http(sends_parts, tmp_path, monkeypatch):
     write(tmp_path / "a.jsonl", TEXTS)
     content = (tmp_path / "a.jsonl").read_bytes()
+    monkeypatch.setattr(ranges, "MOST_BYTES", 2000)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

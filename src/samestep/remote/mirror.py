@@ -26,7 +26,9 @@ READABLE = ("result.json", "config.yaml", "metrics.csv", "report.html")  # these
 class Mirror(Sender):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, rank=0)
-        self.lease = Lease(self.bucket)
+        self.lease = Lease(
+            Bucket(folder)
+        )  # of its own, or each heartbeat would count as an upload's progress
         self.has_given_up = False
         self._published: dict[str, Entry] = {}
         self._copied: dict[str, Entry] = {}

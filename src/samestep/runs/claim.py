@@ -19,7 +19,7 @@ from samestep.resume.state import FORMAT, Checkpoint, TrainingState
 from samestep.runs import finding, provenance
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
-from samestep.runs.identity import Contents, Identity
+from samestep.runs.identity import Contents, Identity, digest_of_weights
 from samestep.system.files import copy, set_aside, write_json
 from samestep.system.urls import shown
 from samestep.trainer.checkpointer import Policy
@@ -49,19 +49,21 @@ def claim(
     if run and not _is_finished(run, identity):  # a finished one may be on a read-only disk
         _lock(job, run, cleanup)
     if run and _is_finished(run, identity):
+        if resume.fork:
+            identity.initial_weights = digest_of_weights(resume.fork, is_needed=False)
         if not (changed := identity.changes(run.about)):
             _mend_run_json(run)
             run.finished = True
             return run
         log.warning(f"{run.path} is finished, but its {changed} changed since. Training anew beside it.")
         run = None
-    known = {key: value for key, value in asdict(identity).items() if value is not None}
-    if run:
-        known |= _reopen(job, run, identity)
+    kept = _reopen(job, run, identity) if run else {}
     parent = None
     if resume.fork and check_fork and not origin and not (run and run.start):
         parent = check_fork(read_outline(resume.fork))
     if not (run and run.start):
+        if (weights := resume.fork or job.settings.init_from) and not identity.initial_weights:
+            identity.initial_weights = digest_of_weights(weights, is_needed=not origin)
         _require_a_start(job, identity, origin, finding.siblings(job, identity.digest)[-1])
     if not run:
         if not origin:
@@ -73,6 +75,7 @@ def claim(
         )
         _lock(job, run, cleanup)
 
+    known = {key: value for key, value in asdict(identity).items() if value is not None} | kept
     run.about = (
         {"origin": origin and shown(origin), "initial_weights": None} | run.about | known | {"format": FORMAT}
     )
@@ -133,8 +136,7 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
         run.start = None
     if not run.start:
         return {}
-    # A fork has a copy of its parent's checkpoint.
-    inputs_changed = [key for key in identity.changed_inputs(run.about) if key != "resume.fork"]
+    inputs_changed = identity.changed_inputs(run.about)
     result, changed = run.read("result.json"), identity.changed_data(run.about) + inputs_changed
     was_asked_for = result.get("status") == "failed" and _ASKS_TO_MEND.search(result.get("error") or "")
     unasked = inputs_changed if was_asked_for else changed
@@ -146,8 +148,6 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
     began = (Contents.of(run.about) or identity.contents).inputs
     inputs = {key: identity.contents.inputs.get(key, digest) for key, digest in began.items()}
     kept: dict[str, Any] = {"contents": asdict(replace(identity.contents, inputs=inputs))}
-    if job.settings.resume.fork:
-        kept["initial_weights"] = run.about.get("initial_weights")
     if changed:
         accepted = {"step": result.get("step"), "changed": changed}
         kept["accepted_changes"] = [*run.about.get("accepted_changes", []), accepted]

@@ -9,7 +9,7 @@ import yaml
 
 from samestep.config.build.model import Description
 from samestep.config.job import Job
-from samestep.errors import UserError
+from samestep.errors import RunError
 from samestep.resume import migrations
 from samestep.resume.loading import read_outline
 from samestep.runs import finding
@@ -17,6 +17,7 @@ from samestep.runs.folder import RunFolder
 from samestep.runs.identity import RAISABLE, changed_settings, counted, placeless
 from samestep.system.devices.ranks import Ranks
 from samestep.system.nodes import Config, flattened
+from samestep.system.urls import shown
 
 
 def as_stored(job: Job) -> list[Job]:
@@ -33,8 +34,10 @@ def _guesses(job: Job) -> list[Job]:
     has_sites = ((job.settings.federation or {}).get("flower") or {}).get("address")  # which cannot know
     if resume.policy == "never" or job.settings.earlier_defaults or has_sites:
         return []
-    if (origin := resume.path or resume.fork) and job.settings.federation is None:
-        with suppress(UserError):  # the run will say what is wrong with it
+    finding.look_in_bucket(job)
+    origin = resume.path or resume.fork
+    if origin and job.settings.federation is None and not _has_todays_defaults(origin, job):
+        with suppress(RunError):  # the run will say what is wrong with it, if it needs it
             if (config := Description.of(read_outline(origin)).config) and migrations.has_earlier_defaults(
                 config
             ):
@@ -42,7 +45,6 @@ def _guesses(job: Job) -> list[Job]:
     if job.sweep_folder and (first := next(_earlier_runs(sorted(job.sweep_folder.glob("*-*"))), None)):
         _, config = first
         return [_under_defaults_of(config, job)]  # all of its jobs, whose scores end in one table
-    finding.look_in_bucket(job)
     guesses: list[Job] = []
     for run, config in _earlier_runs(finding.of_this_name(job)):
         guess = replace(_under_defaults_of(config, job), only_continues=True)
@@ -57,6 +59,17 @@ def _guesses(job: Job) -> list[Job]:
             ):
                 guesses.append(guess)
     return guesses
+
+
+def _has_todays_defaults(origin: Path, job: Job) -> bool:
+    """Whether a run that has begun at this checkpoint shows so. The checkpoint may be large, and far away."""
+    for path in finding.of_this_name(job):
+        with suppress(OSError):
+            about = RunFolder(path).read("run.json")
+            starts = about.get("origin"), about.get("parent", {}).get("checkpoint")
+            if {shown(origin), shown(origin.resolve())} & {*starts} and not _has_earlier_mark(path):
+                return True
+    return False
 
 
 def _may_differ(changed: Iterable[str]) -> bool:

@@ -2,19 +2,25 @@
 
 import hashlib
 import json
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from samestep.config.fields import declared_keys, parse
 from samestep.config.settings import Settings, is_location
+from samestep.errors import RunError
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.runs.code import source_files
 from samestep.system.credentials import without_secrets
 from samestep.system.nodes import Config, flattened, observers, targets
+from samestep.system.urls import shown
+
+log = logging.getLogger(__name__)
 
 NEUTRAL = tuple(key for key, each in declared_keys(Settings) if each.metadata["identity"] == "never")
 """The settings and groups that change the result by rounding at most. config/settings.py declares them."""
@@ -117,9 +123,8 @@ class Identity:
     settings: dict[str, Any]
     code: str  # a digest of the source files
     revision: str  # see `Data.revision`
-    initial_weights: (
-        str | None
-    )  # a digest of the file in `resume.fork` or `init_from`; None also if that is gone
+    # A digest of the file in `init_from`, or None if that is gone. `claim` takes that of `resume.fork` if it counts.
+    initial_weights: str | None
     contents: Contents = field(default_factory=Contents)  # on rank zero
 
     @classmethod
@@ -135,11 +140,8 @@ class Identity:
     ) -> "Identity":
         settings, weights = identifying_settings(cfg, fingerprint, size, batch_factor), None
         given = parse(Settings, cfg)
-        if path := (given.resume.fork or given.init_from) if reads_weights else None:
-            fetch(path)
-        if path and path.is_file():
-            with path.open("rb") as file:
-                weights = hashlib.file_digest(file, "sha256").hexdigest()
+        if reads_weights and given.init_from and not given.resume.fork:
+            weights = digest_of_weights(given.init_from, is_needed=False)
         files = source_files(targets(settings) | ({"samestep.federated"} if cfg.get("federation") else set()))
         code = short_digest(sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files))
         return cls(settings, code, revision, weights, contents or Contents())
@@ -193,6 +195,21 @@ class Identity:
         if parts := [*self.changed_data(about, "rough", "inputs"), *self.changed_inputs(about)]:
             changed.append(f"input files ({', '.join(dict.fromkeys(parts))})")
         return " and ".join(changed)
+
+
+def digest_of_weights(path: Path, is_needed: bool) -> str | None:
+    """None if the file is gone. A run that has begun can also do without one whose bucket is out of reach."""
+    try:
+        fetch(path)
+    except RunError as error:
+        if is_needed:
+            raise
+        log.warning(f"Cannot tell whether {shown(path)} has changed. {error}")
+        return None
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def changed_settings(old: dict[str, object], new: dict[str, object]) -> dict[str, tuple[object, object]]:

@@ -1,6 +1,7 @@
 """Finding a run whose batch size counts per device, when the command now has another number of devices."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from samestep.config.build.data import batch_factor
 from samestep.config.build.model import Description
 from samestep.config.job import Job
+from samestep.errors import RunError
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.resume.loading import read_outline
@@ -41,10 +43,11 @@ def earlier_batch_factor(job: Job, identify: Callable[[int], Identity]) -> int |
 def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path]:
     """Of the runs that are this command on their own virtual devices."""
     if origin := job.settings.resume.path:
-        count, about = _count_and_about(read_outline(origin))
-        if count and about["settings"] and not identify(count).differences(about):
-            yield origin
-        return
+        with suppress(RunError):  # a run that has begun there does without it
+            count, about = _count_and_about(read_outline(origin))
+            if count and about["settings"] and not identify(count).differences(about):
+                yield origin
+            return
     base = path_for(job, f"{label_of(job)}-").resolve()
     prefix = f"{base.name}~" if job.settings.run.dir and not job.sweep_folder else base.name
     for path in {base, *base.parent.glob(f"{escape(prefix)}*")}:

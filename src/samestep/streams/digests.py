@@ -30,7 +30,8 @@ def pieces(files: Sequence[File]) -> list[str]:
         stop = min(stop, start + PIECE_BYTES, ends[index + 1])
         return _digest([files[index].read(start - ends[index], stop - ends[index])])
 
-    return [piece(number) for number in range(PIECES)]
+    with ThreadPoolExecutor(PIECES) as pool:  # the first alone, as a server may answer each with a whole file
+        return [piece(0), *pool.map(piece, range(1, PIECES))]
 
 
 def of_files(name: str, files: Sequence[File], cache: Path) -> dict[str, str]:
@@ -39,7 +40,7 @@ def of_files(name: str, files: Sequence[File], cache: Path) -> dict[str, str]:
     if all(file.is_local for file in files):
         return found | {f"{name} (bytes)": _remembered(files, cache)}
     # A copy in another bucket may have other tags, so their name holds the place.
-    tags = [file.stamp.get("ETag") or file.stamp.get("etag") or file.stamp.get("md5Hash") for file in files]
+    tags = [file.tag for file in files]
     place = _digest(file.unsigned_path.encode() for file in files)
     return found | ({f"{name} (tags at {place})": _digest([repr(tags).encode()])} if all(tags) else {})
 

@@ -10,14 +10,18 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from samestep.errors import RunError, UserError
+from samestep.streams.ranges import Stretch, Stretches
+from samestep.system import clients
 from samestep.system.credentials import unsigned
 from samestep.system.files import is_of_a_run
 
@@ -26,7 +30,11 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 RETRY_AFTER = (0.5, 1, 2, 4, 8)  # seconds
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified")  # the file systems' words for a version
+_STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified")  # what stored runs know of a file
+# The file systems' words for a version, the best first. An ETag may also change with a file's labels.
+_TAGS = ("md5Hash", "crc32c", "blob_id", "xet_hash", "ETag", "etag")
+_TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified")
+_LISTING_BYTES = 2**28  # as a million names have
 _MOST_NUMBERED = 1_000_000
 
 
@@ -39,7 +47,9 @@ class File:
     path: str
     size: int
     stamp: dict[str, str]
+    version: dict[str, str]  # its tags and times, in a form that is the same in a listing and for one file
     system: str  # its fsspec file system, as JSON, since a connection does not survive a fork
+    expected: list[Stretch] = field(default_factory=list, init=False)  # what is about to be read of it
     _next_check: float = field(default=0, init=False)
 
     @property
@@ -47,8 +57,18 @@ class File:
         return COMPRESSIONS.get(posixpath.splitext(self.path.partition("?")[0])[1].lower())
 
     @property
+    def client(self) -> clients.Client:
+        return clients.client_of(self.system)
+
+    @property
     def is_local(self) -> bool:
-        return _is_local(_file_system(self.system, os.getpid()))
+        return self.client.is_local
+
+    @property
+    def tag(self) -> str | None:
+        """A word that changes with its bytes, if the server has one."""
+        kept = self.stamp.get("ETag") or self.stamp.get("etag") or self.stamp.get("md5Hash")
+        return kept or next((self.version[key] for key in _TAGS if key in self.version), None)
 
     @property
     def unsigned_path(self) -> str:
@@ -59,35 +79,39 @@ class File:
         return io.BufferedReader(_Decompressed(self) if self.compression else RawFile(self), buffer_size)
 
     def read(self, start: int, stop: int) -> bytes:
-        system = _file_system(self.system, os.getpid())
-
-        def once() -> bytes:
-            data = system.cat_file(self.path, start=start, end=stop)
-            if len(data) != stop - start or time.monotonic() >= self._next_check:
-                self._require_unchanged(system)
-            if len(data) > stop - start:
-                raise UserError(
-                    f"The server of {self.path} does not send parts of a file. Copy the files first."
-                )
-            if len(data) < stop - start:
-                raise OSError(f"got {len(data)} of {stop - start} bytes")
-            return data
-
-        state = random.getstate()  # botocore draws from it to time its own retries, and a `map` may draw next
+        state = random.getstate()
         try:
-            return _retried(once, self.path)
+            return _retried(partial(self.read_once, start, stop), self.path)
         finally:
-            random.setstate(state)
+            if self.client.may_draw:  # and a `map` may draw next
+                random.setstate(state)
 
-    def _require_unchanged(self, system: fsspec.AbstractFileSystem) -> None:
-        system.invalidate_cache(self.path)
-        size, stamp = _version(system, self.path)
-        if size != self.size or any(self.stamp.get(key, value) != value for key, value in stamp.items()):
+    def read_once(self, start: int, stop: int) -> bytes:
+        data = self.client.ask(lambda system: clients.read(system, self.path, start, stop), stop - start)
+        if len(data) != stop - start or time.monotonic() >= self._next_check:
+            self._require_unchanged()
+        if len(data) > stop - start:
+            raise UserError(f"The server of {self.path} does not send parts of a file. Copy the files first.")
+        if len(data) < stop - start:
+            raise OSError(f"got {len(data)} of {stop - start} bytes")
+        return data
+
+    def _require_unchanged(self) -> None:
+        def look(system: fsspec.AbstractFileSystem) -> File:
+            system.invalidate_cache(self.path)
+            return _file(system, self.system, self.path)
+
+        now = self.client.ask(look)
+        best = next((key for key in self.version if key in now.version), "")
+        if now.size != self.size or now.version.get(best) != self.version.get(best):
             raise UserError(
-                f"{self.path} has changed while the run was reading it (from {self.size} to {size} bytes). Restore "
-                "it and run the same command again. With other files, it is a new run."
+                f"{self.path} has changed while the run was reading it (from {self.size} to {now.size} bytes). "
+                "Restore it and run the same command again. With other files, it is a new run."
             )
-        self._next_check = 0 if _is_local(system) else time.monotonic() + 10
+        if not (
+            self.client.is_local or self.client.is_object_store
+        ):  # a hub lists a folder, and rations that
+            self._next_check = time.monotonic() + 10
 
 
 def find(patterns: Sequence[str], options: dict[str, object], is_data: Callable[[str], bool]) -> list[File]:
@@ -95,7 +119,7 @@ def find(patterns: Sequence[str], options: dict[str, object], is_data: Callable[
     found: dict[str, File] = {}
     with ThreadPoolExecutor(16) as pool:
         urls = [url for pattern in patterns for url in _numbered(pattern)]
-        for files in pool.map(lambda url: _retried(lambda: _matches(url, options, is_data), url), urls):
+        for files in pool.map(lambda url: _retried(lambda: _find(url, options, is_data), url), urls):
             found |= {file.path: file for file in files}
     if empty := [file.path for file in found.values() if not file.size]:
         log.warning(f"Of a stream's {len(found)} files, {len(empty)} hold 0 bytes, such as {empty[0]}.")
@@ -104,7 +128,7 @@ def find(patterns: Sequence[str], options: dict[str, object], is_data: Callable[
 
 def on_disk(paths: Sequence[str]) -> list[File]:
     described = (system := LocalFileSystem()).to_json()
-    return [File(os.path.abspath(path), *_version(system, path), described) for path in paths]
+    return [_file(system, described, os.path.abspath(path)) for path in paths]
 
 
 def _numbered(pattern: str) -> Iterator[str]:
@@ -119,7 +143,7 @@ def _numbered(pattern: str) -> Iterator[str]:
         yield from _numbered(f"{pattern[: match.start()]}{number:0{len(match[1])}}{pattern[match.end() :]}")
 
 
-def _matches(url: str, options: dict[str, object], is_data: Callable[[str], bool]) -> list[File]:
+def _find(url: str, options: dict[str, object], is_data: Callable[[str], bool]) -> list[File]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
@@ -128,9 +152,20 @@ def _matches(url: str, options: dict[str, object], is_data: Callable[[str], bool
         raise UserError(
             f"{min(options)}= is no argument of Stream, and means nothing for a file on this machine."
         )
-    is_literal = not glob.has_magic(path) or system.exists(path)
-    listed: dict[str, Any] = {path: None}
-    if not (is_literal and system.isfile(path)):
+    described = system.to_json()
+    matches = partial(_matches, described=described, url=url, path=path, is_data=is_data)
+    return clients.client_of(described).ask(matches, _LISTING_BYTES)
+
+
+def _matches(
+    system: fsspec.AbstractFileSystem, described: str, url: str, path: str, is_data: Callable[[str], bool]
+) -> list[File]:
+    about: dict[str, Any] = {}
+    with suppress(Exception):  # as in `exists`. If it is an outage, the listing will tell
+        about = system.info(path)
+    is_literal = not glob.has_magic(path) or bool(about)
+    listed = {path: about}
+    if not (os.path.isfile(path) if _is_local(system) else about.get("type") == "file"):
         root = path if is_literal else posixpath.dirname(re.split(r"[*?[]", path)[0])
         listed, left_out = {}, []
         for name, info in (system.find if is_literal else system.glob)(path, detail=True).items():
@@ -152,29 +187,33 @@ def _matches(url: str, options: dict[str, object], is_data: Callable[[str], bool
         raise UserError(
             f"There is no data file at {url}. Name a file, a folder or a pattern such as 'data/*.jsonl'."
         )
-    described = system.to_json()
-    return [File(name, *_version(system, name, listed[name]), described) for name in sorted(listed)]
+    return [_file(system, described, name, listed[name]) for name in sorted(listed)]
 
 
-def _version(
-    system: fsspec.AbstractFileSystem, path: str, info: dict[str, Any] | None = None
-) -> tuple[int, dict[str, str]]:
+def _file(
+    system: fsspec.AbstractFileSystem, described: str, path: str, info: dict[str, Any] | None = None
+) -> File:
     if _is_local(system):
         status = os.stat(path)  # of a link's target
-        return status.st_size, {"mtime": str(status.st_mtime_ns)}
+        stamp = {"mtime": str(status.st_mtime_ns)}
+        return File(path, status.st_size, stamp, stamp, described)
     info = info if info and info.get("size") is not None else system.info(path)
     if info.get("size") is None:
         raise UserError(f"The server of {path} does not tell its size. Copy the files first.")
-    return info["size"], {key: str(info[key]) for key in _STAMPS if key in info}
+    stamp = {key: str(info[key]) for key in _STAMPS if key in info}
+    version = {key: _plain(info[key]) for key in (*_TAGS, *_TIMES) if info.get(key)}
+    return File(path, info["size"], stamp, version, described)
+
+
+def _plain(tag_or_time: object) -> str:
+    """A listing may have milliseconds and no quotes, where the answer about one file has seconds and quotes."""
+    if isinstance(tag_or_time, datetime):
+        return str(int(tag_or_time.timestamp()))
+    return str(tag_or_time).removeprefix("W/").strip('"')
 
 
 def _is_local(system: fsspec.AbstractFileSystem) -> bool:
     return bool(getattr(system, "local_file", False))
-
-
-@cache
-def _file_system(described: str, pid: int) -> fsspec.AbstractFileSystem:
-    return fsspec.AbstractFileSystem.from_json(described)
 
 
 def _retried(work: Callable[[], T], name: str) -> T:
@@ -186,7 +225,7 @@ def _retried(work: Callable[[], T], name: str) -> T:
             raise
         except Exception as error:  # each file system has errors of its own
             problem = f"Cannot read {name}: {type(error).__name__}: {error}"
-            if isinstance(error, PermissionError) or not waits:
+            if clients.is_refusal(error) or not waits:
                 raise RunError(f"{problem}\nOnce it can be read again, run the same command.") from error
             log.warning(f"{problem}. Trying again in {waits[0]} s.")
         time.sleep(waits.pop(0))
@@ -197,6 +236,7 @@ class RawFile(io.RawIOBase):
 
     def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
+        self._source = file if file.is_local else Stretches(file, file.expected)
 
     def readable(self) -> bool:
         return True
@@ -214,7 +254,7 @@ class RawFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self.file.size - self.position))
         if count:
-            buffer[:count] = self.file.read(self.position, self.position + count)
+            buffer[:count] = self._source.read(self.position, self.position + count)
             self.position += count
         return count
 

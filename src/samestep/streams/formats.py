@@ -53,6 +53,10 @@ class Format:
         """From `place` on, or from the block's start. They are the same wherever it has begun."""
         raise NotImplementedError
 
+    def stretches(self, block: Block) -> list[tuple[int, int]]:
+        """The stored bytes that `chunks` is likely to read, each range from front to back. They are fetched ahead."""
+        return [(0, self.files[block.file].size)]
+
     def decode(self, record: Any) -> dict[str, Any] | None:
         """None stands for no record, such as a blank line."""
         if self.columns is None:
@@ -121,6 +125,12 @@ class Lines(Format):
                 yield Chunk(records, offsets, numbers, size, (offset, number) if goes_on else None)
             if not goes_on:
                 return
+
+    def stretches(self, block: Block) -> list[tuple[int, int]]:
+        if (file := self.files[block.file]).compression:
+            return super().stretches(block)
+        last_line = min(2**16, 2**12 + block.size // 8)
+        return [(max(0, block.start - 1), min(file.size, block.stop + last_line))]
 
     def _split(self, data: bytes, offset: int, number: int) -> tuple[list[bytes], list[int], Sequence[int]]:
         """The records. Their offsets and line numbers have one entry more."""
@@ -261,6 +271,18 @@ class Parquet(Format):
                 if rows := footer.row_group(group).num_rows:
                     blocks.append(Block(index, group, group + 1, 1 + file.size * rows // footer.num_rows))
         return blocks
+
+    def stretches(self, block: Block) -> list[tuple[int, int]]:
+        if (footer := self._footers.get(block.file)) is None:  # so that comes first
+            return [(max(0, (size := self.files[block.file].size) - CHUNK_BYTES), size)]
+        group, found = footer.row_group(block.start), []
+        for column in map(group.column, range(group.num_columns)):
+            if self.columns is None or f"{column.path_in_schema}.".startswith(
+                tuple(f"{name}." for name in self.columns)
+            ):
+                start = column.dictionary_page_offset or column.data_page_offset
+                found.append((start, min(self.files[block.file].size, start + column.total_compressed_size)))
+        return found
 
     def _footer(self, index: int) -> "pq.FileMetaData | None":
         try:

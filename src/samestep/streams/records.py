@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
+from samestep.streams.ahead import reading_ahead
 from samestep.streams.blocks import Block
 from samestep.streams.files import Damaged
 from samestep.streams.formats import Chunk, Format, Place
@@ -35,6 +36,7 @@ class Records:
     ) -> None:
         self.format, self.blocks, self.window_bytes, self.key = format, blocks, window_bytes, key
         self.window, self.place = window or (0, 0, ()), place
+        self._reader = reading_ahead(format, blocks)
         self._chunks: dict[int, Iterator[Chunk]] = {}
 
     def __iter__(self) -> Iterator[Entry]:
@@ -58,7 +60,7 @@ class Records:
             else:
                 index, place = waiting.popleft()
             block = self.blocks[index]
-            chunks = self._chunks.pop(index, None) or self.format.chunks(block, place)
+            chunks = self._chunks.pop(index, None) or self._reader.chunks(block, place)
             try:
                 chunk = next(chunks, None)
             except Damaged as damage:
