@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from weakref import WeakSet
 
 from samestep.streams import ranges
 from samestep.streams.blocks import Block
@@ -10,6 +11,8 @@ from samestep.streams.ranges import Range, Stretch
 from samestep.system.clients import client_of
 
 _MOST_STRETCHES = 512  # that are asked for at a time
+
+_lanes = WeakSet["ReadAhead"]()  # of this process
 
 
 class ReadAhead:
@@ -21,6 +24,7 @@ class ReadAhead:
         self.numbers = {block: number for number, block in enumerate(blocks)}
         self.coming: dict[int, list[Stretch]] = {}  # by the number of their block
         self.planned = 0  # the first block that has not been asked for
+        _lanes.add(self)
 
     def chunks(self, block: Block, place: Place | None) -> Iterator[Chunk]:
         number, file = self.numbers.get(block, -1), copy.copy(self.files[block.file])
@@ -47,10 +51,11 @@ class ReadAhead:
         self.planned = max(self.planned, number)
         held = [size for stretches in self.coming.values() for size in _first_bytes(stretches)]
         size, count, wanted = sum(held), len(held), list[tuple[Stretch, int]]()
-        if size > ranges.AHEAD_BYTES / 2 or count > _MOST_STRETCHES / 2:
+        most = ranges.AHEAD_BYTES / len(_lanes)
+        if size > 0.75 * most or count > 0.75 * _MOST_STRETCHES:
             return
         while self.planned < min(len(self.blocks), number + _MOST_STRETCHES):
-            if size >= ranges.AHEAD_BYTES or count >= _MOST_STRETCHES:
+            if size >= most or count >= _MOST_STRETCHES:
                 break
             stretches = self.coming[self.planned] = self._stretches(self.blocks[self.planned])
             wanted += zip(stretches, sizes := _first_bytes(stretches), strict=True)

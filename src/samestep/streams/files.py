@@ -236,7 +236,7 @@ class RawFile(io.RawIOBase):
 
     def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
-        self._source = file if file.is_local else Stretches(file, file.expected)
+        self._stretches = None if file.is_local else Stretches(file, file.expected)
 
     def readable(self) -> bool:
         return True
@@ -253,9 +253,11 @@ class RawFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self.file.size - self.position))
-        if count:
-            buffer[:count] = self._source.read(self.position, self.position + count)
-            self.position += count
+        if self._stretches:
+            self._stretches.fill(memoryview(buffer)[:count], self.position)
+        elif count:
+            buffer[:count] = self.file.read(self.position, self.position + count)
+        self.position += count
         return count
 
 

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from samestep.system.clients import Client, in_background
 
-AHEAD_BYTES = 2**25  # which the stretches that a process is reading share
+AHEAD_BYTES = 2**26  # of a process, for the stretches that it is reading. It has as much for blocks to come
 FEWEST_BYTES, MOST_BYTES = 2**18, 2**22  # of a request, unless less is needed
 _MOST_GUESSED = 16  # stretches of one file, such as its columns
 
@@ -36,14 +36,14 @@ class Range:
         self._coming = None if file.client.may_draw else in_background(partial(_fetch, file, start, stop))
         self._process = os.getpid()
 
-    def read(self, start: int, stop: int) -> bytes:
+    def read(self, start: int, stop: int) -> memoryview:
         """Up to its own end at most."""
         if self._data is None and self._coming and self._process == os.getpid():  # a fork has no such thread
             with suppress(Exception):  # it counts only if it fails again, now that the bytes are needed
                 self._data = self._coming.result()
         if self._data is None:
             self._data = self.file.read(self.start, self.stop)
-        return self._data[start - self.start : stop - self.start]
+        return memoryview(self._data)[start - self.start : stop - self.start]
 
 
 def _fetch(file: Remote, start: int, stop: int) -> bytes:
@@ -62,7 +62,7 @@ class Stretch:
         """Whether that byte is here or on its way, or is the next after those."""
         return bool(self.ranges) and self.ranges[0].start <= position <= self.ranges[-1].stop
 
-    def read(self, start: int, stop: int) -> bytes:
+    def read(self, start: int, stop: int) -> memoryview:
         """At least one of these bytes."""
         _being_read.add(self)
         if not self.holds(start):
@@ -86,12 +86,11 @@ class Stretches:
         self.file, self.expected = file, expected
         self.guessed = deque[Stretch](maxlen=_MOST_GUESSED)  # the one that was read last comes last
 
-    def read(self, start: int, stop: int) -> bytes:
-        parts = []
-        while start < stop:
-            parts.append(self._at(start).read(start, stop))
-            start += len(parts[-1])
-        return b"".join(parts)
+    def fill(self, buffer: memoryview, start: int) -> None:
+        while buffer:
+            data = self._at(start).read(start, start + len(buffer))
+            buffer[: len(data)] = data
+            buffer, start = buffer[len(data) :], start + len(data)
 
     def _at(self, position: int) -> Stretch:
         for stretch in self.expected:

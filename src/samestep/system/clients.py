@@ -1,4 +1,4 @@
-"""Requests to an fsspec file system. Each has a deadline, and after a refusal or a silence the next one connects anew."""
+"""Requests to an fsspec file system. Each has a deadline, and a refusal or a silence makes it connect anew."""
 
 import errno
 import json
