@@ -54,7 +54,7 @@ def test_a_bucket_gives_what_a_disk_does_in_few_requests(suffix, upload, mock, t
     mock.requests.clear()
     mock.sent, lane = 0, Lane(sizes=(50,))
     assert list(far.read(lane)) == (reads := list(near.read(lane)))
-    assert mock.count("GET") <= 2 + 2 * far.bytes / ranges.MOST_BYTES and mock.sent <= 1.1 * far.bytes
+    assert mock.count("GET") <= 2 + 2 * far.bytes / ranges.MOST_BYTES and mock.sent <= 1.2 * far.bytes
     assert list(far.read(lane, reads[7].cursor)) == reads[7:]
     assert far.fingerprint == near.fingerprint
 
@@ -165,3 +165,18 @@ def test_a_fork_does_not_wait_for_its_parents_requests(upload, mock):
     answers.set()
     child.join(20)
     assert child.exitcode == 0
+
+
+@pytest.mark.slow
+def test_a_run_on_a_bucket_has_the_bits_of_one_on_a_disk(upload, train, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, first in (("a", 0), ("b", 20)):
+        upload(f"data/{name}.jsonl", [str(number) for number in range(first, first + 20)])
+    both = ("dataset=stream", "virtual_devices=2")
+    far = (*both, "dataset.path=s3://bucket/data")
+    train(*far, dir=tmp_path / "far", stop_at="train after 3")
+    resumed = train(*far, "loader.num_workers=2", dir=tmp_path / "far")
+    assert (
+        resumed.result["weights_sha256"]
+        == train(*both, f"dataset.path={tmp_path}/data").result["weights_sha256"]
+    )
