@@ -10,26 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from samestep.streams.ahead import reading_ahead
 from samestep.streams.blocks import Block
 from samestep.streams.files import Damaged
 from samestep.streams.formats import Chunk, Format, Place
 from samestep.system.devices.seeding import Key, generator, generator_states
 
 BLOCKS_AT_ONCE = 8  # from which a shuffled window takes its chunks in turn
-
 SLICES_AT_ONCE = 1024  # the same, of files that can be entered anywhere
-FEWEST_SLICES, SLICES_PER_ROW = (
-    128,
-    5,
-)  # in a window. With five, nine in ten of a batch's rows come from another each
-MOST_SEARCHED_BYTES = (
-    2**31
-)  # of a stream with few blocks, which is read once more to find places to enter them
+# In a window. With five, nine in ten of a batch's rows come from a slice of their own.
+FEWEST_SLICES, SLICES_PER_ROW = 128, 5
+MOST_SEARCHED_BYTES = 2**31  # of a stream with few blocks, which is read once more to find where to enter
 _REQUESTS = 32  # at once, for slices that are not on a disk
 
-Source = tuple[
-    int, int, int
-]  # of a chunk: its block's index in the lane, and its place, or twice -1 at the start
+# Of a chunk: its block's index in the lane, and its place, or twice -1 at the start.
+Source = tuple[int, int, int]
 # A record's block, offset and number, the record before it is decoded, and its chunk.
 Entry = tuple[Block, int, int, Any, Source]
 Window = tuple[int, int, Any]  # see `Records`
@@ -53,6 +48,7 @@ class Records:
     ) -> None:
         self.format, self.blocks, self.window_bytes, self.key = format, blocks, window_bytes, key
         self.window, self.place = window or (0, 0, ()), place
+        self._reader = reading_ahead(format, blocks)
         self._chunks: dict[int, Iterator[Chunk]] = {}
 
     def __iter__(self) -> Iterator[Entry]:
@@ -76,7 +72,7 @@ class Records:
             else:
                 index, place = waiting.popleft()
             block = self.blocks[index]
-            chunks = self._chunks.pop(index, None) or self.format.chunks(block, place)
+            chunks = self._chunks.pop(index, None) or self._reader.chunks(block, place)
             try:
                 chunk = next(chunks, None)
             except Damaged as damage:

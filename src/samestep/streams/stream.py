@@ -238,9 +238,8 @@ class _Samples:
         self.origins: list[tuple[str, int]] = []
         self.skipped: list[tuple[str, str]] = []
         self.fatal: tuple[str, str] | None = None
-        self.rests = deque(
-            self._read_again(cursor.get("rests", b""))
-        )  # each with its tokens, and how many are packed
+        # Records that are partly packed, each with its tokens and how many of them are.
+        self.rests = deque(self._read_again(cursor.get("rests", b"")))
 
     def _read_again(self, packed: bytes) -> Iterator[tuple[Entry, np.ndarray, int]]:
         rows, stream = unpack(packed, 5), self.stream
