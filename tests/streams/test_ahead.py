@@ -14,7 +14,7 @@ from toy.streams import SUFFIXES, text_of, write
 
 from samestep import Stream, UserError
 from samestep.errors import RunError
-from samestep.streams import digests, files, formats, ranges
+from samestep.streams import ahead, digests, files, formats, ranges
 from samestep.streams.lanes import Lane
 from samestep.system import clients
 
@@ -51,16 +51,31 @@ def on_the_hub(mock):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_bucket_gives_what_a_disk_does_in_few_requests(suffix, upload, mock, tmp_path):
     far, near = (Stream(at).shuffle(2**16) for at in (upload(f"a.{suffix}"), tmp_path / f"a.{suffix}"))
-    mock.requests.clear()
-    mock.sent, lane = 0, Lane(sizes=(50,))
-    assert list(far.read(lane)) == (reads := list(near.read(lane)))
-    assert mock.count("GET") <= 2 + 2 * far.bytes / ranges.MOST_BYTES and mock.sent <= 1.2 * far.bytes
+    assert list(far.read(lane := Lane(sizes=(50,)))) == (reads := list(near.read(lane)))
     assert list(far.read(lane, reads[7].cursor)) == reads[7:]
     assert far.fingerprint == near.fingerprint
+    mock.requests.clear()
+    mock.sent = 0
+    assert list(far.shuffle(2**30).read(lane)) == list(near.shuffle(2**30).read(lane))
+    assert len(mock.requests) <= 2 + 2 * far.bytes / ranges.MOST_BYTES and mock.sent <= 1.2 * far.bytes
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "tar"])
+def test_slices_are_asked_for_before_they_are_needed(suffix, upload, mock, monkeypatch):
+    monkeypatch.setattr(ranges, "AHEAD_BYTES", 2**22)
+    for number in range(120):
+        upload(f"{number}.{suffix}", TEXTS[:15])
+    stream, planned, plan = Stream(f"s3://bucket/*.{suffix}").shuffle(2**20), [], ahead.Range
+    monkeypatch.setattr(ahead, "Range", lambda *arguments: planned.append(1) or plan(*arguments))
+    mock.requests.clear()
+    mock.sent = 0
+    count = sum(len(read.samples) for read in stream.read(Lane(sizes=(8,))))
+    assert count == 120 * 15
+    assert len(planned) >= 0.9 * len(mock.requests) and mock.sent <= 1.2 * stream.bytes
 
 
 def test_a_lane_fetches_its_own_blocks_before_it_needs_them(upload, mock):
-    stream = Stream(upload("a.jsonl")).shuffle(1)
+    stream = Stream(upload("a.jsonl"))
     next(reads := stream.read(Lane(1, (10,) * 4)))
     until(lambda: mock.sent >= stream.bytes / 4, str, 10)
     list(reads)

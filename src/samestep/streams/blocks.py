@@ -32,6 +32,19 @@ class Block(NamedTuple):
         return self.low <= (1 + number + (self.start + 1009 * self.file) % 100_003) * _GOLDEN % 1 < self.high
 
 
+class Slice(NamedTuple):
+    """Where a small chunk of a lane's block starts: at a byte and a record's number, or at twice -1 with the block."""
+
+    block: int
+    offset: int = -1
+    record: int = -1
+    end: int = -1  # the offset at which another row of slices has begun, if any
+
+    @property
+    def place(self) -> tuple[int, int] | None:
+        return None if self.offset < 0 else (self.offset, self.record)
+
+
 def share(blocks: Sequence[Block], start: float, stop: float, slack: float) -> list[Block]:
     """Lay the blocks end to end, and take those from `start` to `stop`, both between 0 and 1.
 

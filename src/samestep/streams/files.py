@@ -87,8 +87,10 @@ class File:
                 random.setstate(state)
 
     def read_once(self, start: int, stop: int) -> bytes:
-        data = self.client.ask(lambda system: clients.read(system, self.path, start, stop), stop - start)
-        if len(data) != stop - start or time.monotonic() >= self._next_check:
+        request = partial(clients.read_with_tag, path=self.path, start=start, stop=stop)
+        data, tag = self.client.ask(request, stop - start)
+        is_unchanged = _plain(tag) == self.version.get("ETag") if tag else time.monotonic() < self._next_check
+        if len(data) != stop - start or not is_unchanged:
             self._require_unchanged()
         if len(data) > stop - start:
             raise UserError(f"The server of {self.path} does not send parts of a file. Copy the files first.")
@@ -108,10 +110,8 @@ class File:
                 f"{self.path} has changed while the run was reading it (from {self.size} to {now.size} bytes). "
                 "Restore it and run the same command again. With other files, it is a new run."
             )
-        if not (
-            self.client.is_local or self.client.is_object_store
-        ):  # a hub lists a folder, and rations that
-            self._next_check = time.monotonic() + 10
+        if not (self.client.is_local or self.client.is_object_store):
+            self._next_check = time.monotonic() + 10  # a hub lists a folder for it, and rations that
 
 
 def find(patterns: Sequence[str], options: dict[str, object], is_data: Callable[[str], bool]) -> list[File]:

@@ -7,10 +7,11 @@ import posixpath
 import re
 import sys
 import tarfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samestep.errors import UserError
@@ -43,7 +44,6 @@ class Chunk(NamedTuple):
 
 class Format:
     is_machinery = True
-    chunks_checked = 0  # at the start of a stream that is read in slices
 
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, max_record_bytes: int, passage_bytes: int
@@ -69,15 +69,18 @@ class Format:
         smaller.chunk_bytes = min(CHUNK_BYTES, max(1, CHUNK_BYTES // 256, memory))
         return smaller
 
-    def places(self, block: Block) -> list[Place]:
+    def places(self, block: Block, chunks: Callable[[Block, None], Iterator[Chunk]]) -> list[Place]:
         """Where its chunks start, but for the first. That takes reading it, once in each process."""
         if (key := (*block[:3], self.chunk_bytes)) not in self._places:
             found = []
             with suppress(Damaged):  # which shows again when that chunk is read
-                for chunk in self.chunks(block, None):
+                for chunk in chunks(block, None):
                     found += [chunk.following] if chunk.following else []
             self._places[key] = found
         return self._places[key]
+
+    def check_start(self, block: Block) -> None:
+        """For a fault that shows only over a longer stretch than a slice."""
 
     def blocks(self) -> list[Block]:
         return [Block(index, 0, sys.maxsize, file.size) for index, file in enumerate(self.files) if file.size]
@@ -258,10 +261,9 @@ class JsonLines(Lines):
     def _elements(self, block: Block, offset: int, number: int) -> Iterator[tuple[int, bytes]]:
         """Each with its offset. As Latin-1, the text has a character for each byte."""
         source = self.files[block.file].open(buffer_size=2**10)
-        if offset == 0 and (opening := _ARRAY.match(source.read(2**10))):
-            offset, source = opening.end(), self.files[block.file].open(buffer_size=2**10)
-        source.seek(offset)
         text, at, is_over = "", 0, False  # `offset` is that of the text
+        if source.seek(offset) == 0 and (opening := _ARRAY.match(start_of_file := source.read(2**10))):
+            text, at = start_of_file.decode("latin-1"), opening.end()
         while not is_over:
             more = source.read(max(self.chunk_bytes, len(text) - at))
             text, offset, at = text[at:] + more.decode("latin-1"), offset + at, 0
@@ -310,8 +312,6 @@ class JsonLines(Lines):
 class Tar(Format):
     """WebDataset's: neighbouring members that differ only after the first dot make one record, of their bytes."""
 
-    chunks_checked = 256
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._targets: dict[int, dict[int, tuple[int, int]]] = {}  # by file and a link's offset
@@ -348,6 +348,11 @@ class Tar(Format):
             if key in extensions or len(extensions) < _MOST_KEYS:
                 extensions.setdefault(key, set()).add(extension)
         yield Chunk(records, offsets, range(number, number + len(records)), size, None)
+
+    def check_start(self, block: Block) -> None:
+        """Whether it is sorted."""
+        with suppress(Damaged):
+            deque(islice(self.chunks(block, None), 2**24 // self.chunk_bytes), maxlen=0)
 
     def _target(self, index: int, link: tarfile.TarInfo) -> tuple[int, int]:
         """The offset and the size of a link's data. `tar` stores a file with several names once, anywhere before."""
@@ -389,7 +394,7 @@ class Tar(Format):
                 raise Damaged("it ends within a member")
             return data
 
-        source = file.open(buffer_size=self.chunk_bytes)
+        source = file.open(buffer_size=max(2**12, self.chunk_bytes // 8))
         source.seek(offset)
         try:
             with tarfile.TarFile(fileobj=source) as archive:

@@ -79,6 +79,22 @@ class Stretch:
         return self.ranges[0].read(start, stop)
 
 
+class SlicedStretch(Stretch):
+    """Is read a slice at a time, each by a new reader. So it keeps what a reader has read beyond its slice."""
+
+    def read(self, start: int, stop: int) -> memoryview:
+        for each in self.ranges:
+            if each.start <= start < each.stop:
+                return each.read(start, stop)
+        self.ranges.append(Range(self.file, start, min(self.stop, max(stop, start + FEWEST_BYTES))))
+        return self.ranges[-1].read(start, stop)
+
+    def go_to(self, start: int) -> int:
+        """Let go of all before it. Returns the first byte from there on that has not been asked for."""
+        self.start, self.ranges = start, deque(each for each in self.ranges if each.stop > start)
+        return max([start, *(each.stop for each in self.ranges)])
+
+
 class Stretches:
     """Reads anywhere in a file, through the stretches that were `expected` and those that it has come upon."""
 

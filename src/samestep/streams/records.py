@@ -1,27 +1,23 @@
 """One lane's records. They are shuffled within windows, so a resume reads one window again and no buffer is saved."""
 
-import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import islice, repeat
+from itertools import repeat, starmap
 from typing import Any
 
 import numpy as np
 
-from samestep.streams.ahead import reading_ahead
-from samestep.streams.blocks import Block
+from samestep.streams.ahead import ReadAhead, SlicesAhead, is_remote
+from samestep.streams.blocks import Block, Slice
 from samestep.streams.files import Damaged
 from samestep.streams.formats import Chunk, Format, Place
-from samestep.system.devices.seeding import Key, generator, generator_states
+from samestep.system.devices.seeding import Key, generator
 
 BLOCKS_AT_ONCE = 8  # from which a shuffled window takes its chunks in turn
 SLICES_AT_ONCE = 1024  # the same, of files that can be entered anywhere
 # In a window. With five, nine in ten of a batch's rows come from a slice of their own.
 FEWEST_SLICES, SLICES_PER_ROW = 128, 5
 MOST_SEARCHED_BYTES = 2**31  # of a stream with few blocks, which is read once more to find where to enter
-_REQUESTS = 32  # at once, for slices that are not on a disk
 
 # Of a chunk: its block's index in the lane, and its place, or twice -1 at the start.
 Source = tuple[int, int, int]
@@ -48,7 +44,7 @@ class Records:
     ) -> None:
         self.format, self.blocks, self.window_bytes, self.key = format, blocks, window_bytes, key
         self.window, self.place = window or (0, 0, ()), place
-        self._reader = reading_ahead(format, blocks)
+        self._reader = ReadAhead(format, blocks) if is_remote(format) else format
         self._chunks: dict[int, Iterator[Chunk]] = {}
 
     def __iter__(self) -> Iterator[Entry]:
@@ -105,7 +101,7 @@ class Records:
             at = None
             for source in sources:
                 if at is None or not self.format.files[block.file].compression:
-                    at, chunks = source, self.format.chunks(block, _place(source))
+                    at, chunks = source, self.format.chunks(block, Slice(*source).place)
                 while (chunk := next(chunks)).following and at < source:
                     at = _source(index, chunk.following)
                 found |= {
@@ -116,70 +112,56 @@ class Records:
 
 
 class SlicedRecords(Records):
-    """A window takes a small chunk, a *slice*, from each of hundreds of places. So sorted files mix well.
-
-    Each place is a row of numbers: its next chunk's `Source`, and the offset at which it ends.
-    """
+    """A window takes a small chunk, a *slice*, from each of hundreds of places in turn. So sorted files mix well."""
 
     def slice_for(self, rows: int, all_blocks: list[Block]) -> None:
         """For batches of so many rows. Lanes that share a block must cut it alike, so it goes by all their blocks."""
         wanted = min(SLICES_AT_ONCE, max(FEWEST_SLICES, SLICES_PER_ROW * rows))
-        size, self._places = sum(block.size for block in all_blocks), 0
-        if size > self.window_bytes / 8:  # or else a window holds most of it
-            if 1.25 * len(all_blocks) < wanted and size <= MOST_SEARCHED_BYTES:
-                self._places = wanted
-            count = self._places or min(wanted, len(all_blocks))
-            self.format = self.format.in_chunks_of(self.window_bytes // count, all_blocks[0])
+        is_searched = sum(block.size for block in all_blocks) <= MOST_SEARCHED_BYTES
+        self._places = wanted if is_searched and 1.25 * len(all_blocks) < wanted else 0
+        count = self._places or min(wanted, len(all_blocks))
+        self.format = self.format.in_chunks_of(self.window_bytes // count, all_blocks[0])
+        self._reader = self.format  # which reads no whole blocks ahead
+        self._ahead = SlicesAhead(self.format, self.blocks) if is_remote(self.format) else None
 
-    def _first_places(self) -> list[list[int]]:
+    def _first_places(self) -> list[Slice]:
         """Each block's start and, spread evenly, some of its chunks. A record's number is known only by counting."""
         places, size = [], sum(block.size for block in self.blocks)
+        reader = ReadAhead(self.format, self.blocks) if self._ahead else self.format
         for index, block in enumerate(self.blocks):
-            starts = [None, *self.format.places(block)]
+            starts = [None, *self.format.places(block, reader.chunks)]
             starts = starts[:: max(1, round(len(starts) * size / (block.size * self._places)))]
             ends = [place[0] for place in starts[1:] if place] + [-1]
-            places += [[*_source(index, place), end] for place, end in zip(starts, ends, strict=True)]
+            places += [Slice(*_source(index, place), end) for place, end in zip(starts, ends, strict=True)]
         return [places[index] for index in generator(*self.key, "places").permutation(len(places))]
 
     def _read_window(self) -> tuple[list[Entry], Window]:
         number, opened, packed = self.window
-        waiting, entries, size, slices = deque(unpack(packed or b"", 4)), list[Entry](), 0, 0
+        line, entries, size = deque(starmap(Slice, unpack(packed or b"", 4))), list[Entry](), 0
         if number == 0 and self._places:
-            waiting, opened = deque(self._first_places()), len(self.blocks)
+            line, opened = deque(self._first_places()), len(self.blocks)
         elif number == 0:
-            with suppress(Damaged):  # a tar that is not sorted shows only over a longer stretch
-                deque(islice(self.format.chunks(self.blocks[0], None), self.format.chunks_checked), maxlen=0)
-        while size <= self.window_bytes and (waiting or opened < len(self.blocks)):
-            most = min(_REQUESTS, math.ceil((self.window_bytes + 1 - size) * slices / size)) if size else 1
-            new = range(opened, min(len(self.blocks), opened + most, opened + SLICES_AT_ONCE - len(waiting)))
-            places = [[index, -1, -1, -1] for index in new]
-            places += [waiting.popleft() for _ in range(min(len(waiting), most - len(new)))]
-            opened, slices = opened + len(new), slices + len(places)
-            for (index, offset, record, end), chunk in zip(places, self._slices(places), strict=True):
-                if chunk is not None:
-                    entries += self._entries((index, offset, record), chunk)
-                if isinstance(chunk, Chunk):
-                    size += chunk.size
-                    if chunk.following and chunk.following[0] != end:
-                        waiting.append([index, *chunk.following, end])
-        return entries, (number + 1, opened, pack(waiting))
+            self.format.check_start(self.blocks[0])
+        while size <= self.window_bytes and (line or opened < len(self.blocks)):
+            new = range(opened, min(len(self.blocks), opened + SLICES_AT_ONCE - len(line)))
+            line.extend(map(Slice, new))
+            opened, chunk, first = opened + len(new), self._next_chunk(line), line.popleft()
+            if chunk is not None:
+                entries += self._entries(first[:3], chunk)
+            if isinstance(chunk, Chunk):
+                size += chunk.size
+                if chunk.following and chunk.following[0] != first.end:
+                    line.append(Slice(first.block, *chunk.following, first.end))
+        return entries, (number + 1, opened, pack(line))
 
-    def _slices(self, places: list[list[int]]) -> list[Chunk | Damaged | None]:
+    def _next_chunk(self, line: deque[Slice]) -> Chunk | Damaged | None:
         """No file stays open for the next, as each would hold a buffer."""
-
-        def read(place: list[int]) -> Chunk | Damaged | None:
-            try:
-                return next(self.format.chunks(self.blocks[place[0]], _place(place)), None)
-            except Damaged as damage:
-                return damage
-
-        if self.format.files[self.blocks[places[0][0]].file].is_local:
-            return list(map(read, places))
-        restore = generator_states()  # a client may draw from them, and a `map` may draw next
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            chunks = list(pool.map(read, places))
-        restore()
-        return chunks
+        try:
+            if self._ahead:
+                return self._ahead.next_chunk(line)
+            return next(self.format.chunks(self.blocks[line[0].block], line[0].place), None)
+        except Damaged as damage:
+            return damage
 
 
 def pack(rows: Sequence[Sequence[int]]) -> bytes:
@@ -193,7 +175,3 @@ def unpack(packed: bytes, width: int) -> list[list[int]]:
 
 def _source(index: int, place: Place | None) -> Source:
     return index, *(place or (-1, -1))
-
-
-def _place(source: Sequence[int]) -> Place | None:
-    return None if source[1] < 0 else (source[1], source[2])

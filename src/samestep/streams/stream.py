@@ -228,7 +228,8 @@ class _Samples:
         as_earlier = lane.as_earlier or stream.as_earlier
         reader = stream.reader.as_earlier() if as_earlier else stream.reader
         self.mixes = bool(stream.window_bytes) and not as_earlier
-        kind = SlicedRecords if self.mixes and reader.can_be_sliced() else Records
+        fits_a_window = sum(block.size for block in stream.blocks) <= stream.window_bytes / 8
+        kind = SlicedRecords if self.mixes and reader.can_be_sliced() and not fits_a_window else Records
         self.records = kind(reader, own, stream.window_bytes, (*key, lane.number), *at)
         if isinstance(self.records, SlicedRecords):
             self.records.slice_for(max(lane.sizes), stream.blocks)

@@ -12,6 +12,7 @@ from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
+from fsspec.asyn import sync
 
 from samestep.errors import RunError
 from samestep.system import private_random
@@ -127,6 +128,15 @@ def read(system: AbstractFileSystem, path: str, start: int | None, stop: int | N
     """These bytes and no others. fsspec's own `cat_file` opens the file, and would fetch megabytes beyond them."""
     opens = getattr(system.cat_file, "__func__", None) is AbstractFileSystem.cat_file
     return system.cat_file(path, start=start, end=stop, **({"cache_type": "none"} if opens else {}))
+
+
+def read_with_tag(system: AbstractFileSystem, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
+    """From S3, the file's ETag comes with them. That spares a second request."""
+    if not hasattr(system, "call_s3") or "?versionId=" in path:
+        return read(system, path, start, stop), None
+    bucket, key, _ = system.split_path(path)
+    answer = system.call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+    return sync(system.loop, answer["Body"].read), answer.get("ETag")
 
 
 def is_refusal(error: BaseException) -> bool:
