@@ -26,12 +26,13 @@ class Noting(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(dataset, folder, lanes=1, limit=None, stop_at=None, size=8):
+def fit(dataset, folder, lanes=1, limit=None, stop_at=None, workers=0):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary"), False)
     trainer = pl.Trainer(
         accelerator="cpu", max_epochs=4, limit_train_batches=limit, callbacks=[toy.Events(stop_at)], **quiet
     )
-    samestep.fit(trainer, model := Noting(), DataLoader(dataset, size), folder=folder, virtual_devices=lanes)
+    loader = DataLoader(dataset, 8, num_workers=workers)
+    samestep.fit(trainer, model := Noting(), loader, folder=folder, virtual_devices=lanes)
     return model
 
 
@@ -136,6 +137,92 @@ class Narrowing(IterableDataset):
 
 def test_a_lanes_part_is_not_split_again_in_the_next_epoch(tmp_path):
     assert [sorted(each) for each in fit(Narrowing(), tmp_path, 2).seen.values()] == [list(range(32))] * 4
+
+
+class NarrowingItsRange(IterableDataset):
+    start, end = 0, 32
+
+    def __iter__(self):
+        size = (self.end - self.start) // get_worker_info().num_workers
+        self.start += get_worker_info().id * size
+        self.end = self.start + size
+        while self.start < self.end:
+            self.start += 1
+            yield self.start - 1
+
+
+class NarrowingItsOrder(Narrowing):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.files)
+        return super().__iter__()
+
+
+class Spent(IterableDataset):
+    """It counts on a new worker in each epoch."""
+
+    shard = 0
+
+    def __iter__(self):
+        for self.shard in range(self.shard, 4):  # noqa: B020
+            yield from range(8 * self.shard, 8 * self.shard + 8)
+
+
+class Filling(IterableDataset):
+    def __init__(self):
+        self.is_ready, self.numbers = False, set()
+
+    def __iter__(self):
+        if not self.is_ready:
+            self.is_ready = True
+            self.numbers.update(range(32))
+        return iter(sorted(self.numbers) or [0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "lanes", "workers"),
+    [(NarrowingItsRange, 2, 0), (NarrowingItsOrder, 2, 0), (Spent, 1, 1), (Filling, 1, 0)],
+)
+def test_what_a_pass_has_used_up_does_not_shorten_the_next(kind, lanes, workers, tmp_path):
+    seen = fit(kind(), tmp_path, lanes, workers=workers).seen
+    assert [sorted(each) for each in seen.values()] == [list(range(32))] * 4
+
+
+class ByWorker(IterableDataset):
+    def __init__(self):
+        self.places = {0: 0}
+
+    def __iter__(self):
+        while True:
+            self.places[0] += 1
+            yield self.places[0]
+
+
+def test_a_table_of_cursors_goes_on(tmp_path):
+    assert fit(ByWorker(), tmp_path, limit=1).seen[3] == list(range(25, 33))
+
+
+class Unseeded(IterableDataset):
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(32), 32))
+
+
+def test_a_resume_has_the_unseeded_generator_of_the_first_start(tmp_path):
+    whole = fit(dataset := Unseeded(), tmp_path / "whole")
+    with pytest.raises(SystemExit):
+        fit(dataset, tmp_path / "stopped", stop_at="train after 6")
+    assert fit(Unseeded(), tmp_path / "stopped").weight == whole.weight
+
+
+def test_hugging_faces_shuffle_needs_a_seed(tmp_path):
+    numbers = pytest.importorskip("datasets").Dataset.from_dict({"a": range(32)}).to_iterable_dataset(4)
+    with pytest.raises(samestep.UserError, match="shuffled without a seed"):
+        fit(numbers.shuffle(), tmp_path)
 
 
 class OneShard(IterableDataset):

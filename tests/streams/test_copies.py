@@ -2,6 +2,7 @@
 
 import random
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,3 +147,10 @@ def test_one_that_refuses_a_worker_without_a_shard_is_read_whole():
         return [number for shard in own for number in shard]
 
     assert sorted(samples(Made(shards), 3)) == list(range(20))
+
+
+def test_a_rank_that_a_part_has_noted_is_that_of_a_single_device():
+    dataset = Made(lambda self: range(self.place.rank, 9, self.place.world_size))
+    dataset.place = SimpleNamespace(rank=1, world_size=2)
+    assert [each for read in reads(Iterable(dataset), 1, 0) for each in read.samples] == list(range(9))
+    assert dataset.place.rank == 1

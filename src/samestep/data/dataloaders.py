@@ -156,7 +156,8 @@ def _source(name: str, loader: Any, how: Conversion, seed: int) -> Source:
         collate = partial(_only_sample, collate)
     if is_stream(dataset):
         size, workers = max(1, int((loader.batch_size or 1) * how.scale)) * devices.count, loader.num_workers
-        order = Unplanned(size_of(dataset), size, seed, loader.drop_last, workers=workers)
+        order = Unplanned(size_of(dataset), size, seed, loader.drop_last)
+        order = replace(order, workers=workers, persistent=loader.persistent_workers)
         return source(order, collate, in_place=_in_place(dataset, how.model, workers > 0))
     is_cut = type(batches) is torch_data.BatchSampler  # from a sampler of single keys
     if is_cut and how.scale != 1:

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeVar
 
+from torch.utils.data import IterableDataset
+
 from samestep.data.combine import Pick
 from samestep.data.pieces import IndexRequest, LaneRequest, Piece, Pieces
 from samestep.data.source import Source, Unplanned
 from samestep.data.step import edges_of, even_edges, rows_of
 from samestep.data.workers import Loading
 from samestep.errors import PeerFailed, UserError
+from samestep.streams import copies
 from samestep.streams.iterables import Iterable
 from samestep.streams.lanes import LAP, Lane
 from samestep.streams.stream import is_plain_stream
@@ -55,9 +58,7 @@ class Feed:
         self._said: set[str] = set()
         self.changes: dict[int, dict[str, Any]] = {}  # by lane: what reading has changed in its data set
         self.as_earlier = False  # see `TrainingState.streams_as_earlier`
-        self.must_repeat = (
-            False  # whether to make sure, before its first round, that a resume could read it again
-        )
+        self.must_repeat = False  # whether to make sure at first that a resume could read it again
 
     def open(self, epoch: int, position: dict[str, Any] | None = None, lap: int = 0) -> None:
         """At the start of a pass, or at an earlier `position`."""
@@ -100,7 +101,8 @@ class Feed:
             for device, piece in each.pieces.items()
         ]
         place = {"lap": self.lap, "round": self._next - len(self._ahead), "samples": self.samples}
-        return place | {"changes": dict(self.changes), "ahead": None if self.has_ended else ahead}
+        kept = {"changes": dict(self.changes), "first_start": self.source.first_start}
+        return place | kept | {"ahead": None if self.has_ended else ahead}
 
     def take(self) -> Round:
         """The next round that has rows. It also gets the bad records of any without rows around it."""
@@ -239,14 +241,19 @@ class StreamFeed(Feed):
         heartbeat.rest()  # a resume may have to read a stream again, up to its position
         if self._is_tried_out:
             return
-        dataset, name = self.source.dataset, self.source.name
+        source, dataset, name = self.source, self.source.dataset, self.source.name
+        if not (source.first_start or source.in_place or is_plain_stream(dataset)):
+            source.first_start = self._from_all(self._first_start)[0]
 
         def try_out() -> tuple[bool, Any, str]:
-            if self.source.in_place:
+            if source.in_place:
+                is_pipeline = isinstance(dataset, IterableDataset)  # as a WebLoader is
+                if self.must_repeat and is_pipeline and source.in_place.model is None:
+                    Iterable(dataset).require_same_samples(replace(self.lane, splits=False))
                 return False, 0, ""
             if is_plain_stream(dataset):
                 return True, dataset.fingerprint, ""
-            iterable = Iterable(dataset, self.source.init_worker, self.settings.workers)
+            iterable = Iterable(dataset, source.init_worker, self.settings.workers, **source.first_start)
             answer = iterable.try_out(self.lane)
             if self.must_repeat and answer[0]:
                 iterable.require_same_samples(self.lane)
@@ -262,6 +269,13 @@ class StreamFeed(Feed):
         self.lane, self._is_tried_out = replace(self.lane, splits=splits), True
         self._say(note)
 
+    def _first_start(self) -> dict[str, Any]:
+        dataset, settings = self.source.dataset, self.settings
+        # torch throws such workers' copies away. Without a DataLoader, a `state_dict` tells of a place in one pass.
+        is_one_pass = settings.workers and not settings.persistent
+        starts_over = is_one_pass if self.source.plain else hasattr(dataset, "state_dict")
+        return {"starts_over": bool(starts_over), "generators": copies.generator_states(dataset)}
+
     def _load(self, saved: dict[int, tuple[Any, int | None]]) -> Iterator[tuple[Piece | None, Any]]:
         rounds, drop_last = range(self._next, self._next + self.groups), self.settings.drop_last
         lanes = [
@@ -273,9 +287,8 @@ class StreamFeed(Feed):
         idle = [None] * (-len(lanes) % (self.loading.num_workers or 1))
 
         def start(lane: Lane) -> tuple[Any, int | None]:
-            began = self.changes.get(
-                lane.number if lane.splits else 0
-            )  # lanes that read all of it stay alike
+            # Lanes that read all of it stay alike.
+            began = self.changes.get(lane.number if lane.splits else 0)
             return saved.get(lane.number, ({"began": began} if began else {}, None))
 
         def requests() -> Iterator[LaneRequest | None]:

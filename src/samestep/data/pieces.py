@@ -90,8 +90,11 @@ class Pieces(Dataset[Any]):
             return Piece(1, read.cursor, bad=[*bad, BadRecord(source.name, where, "", problem)]), None
         if not read.samples or (request.drop_last and len(read.samples) < lane.size):
             if read.samples and read.changes is not None:  # the next pass goes on after the dropped batch
-                read.changes = next(self._lanes[lane.number]).changes
-            return Piece(cursor=read.cursor if bad else None, bad=bad, changes=read.changes), None
+                last = next(self._lanes[lane.number])
+                read.changes, read.note = last.changes, last.note
+            return Piece(
+                cursor=read.cursor if bad else None, bad=bad, note=read.note, changes=read.changes
+            ), None
         reseed(lane.seed, lane.turn, "collate", lane.number, read.checksum or 0)
         checksum = None if is_live(source.dataset) else read.checksum
         piece = Piece(read.rows or len(read.samples), read.cursor, checksum, origins=read.origins, bad=bad)
@@ -106,4 +109,5 @@ class Pieces(Dataset[Any]):
         check = (get_worker_info() is None and self.while_replaying) or (lambda: None)
         if self.source.in_place:
             return self.source.in_place.read(lane, cursor, check)
-        return Iterable(self.source.dataset, self.source.init_worker).read(lane, cursor, checksum, check)
+        iterable = Iterable(self.source.dataset, self.source.init_worker, **self.source.first_start)
+        return iterable.read(lane, cursor, checksum, check)

@@ -32,6 +32,7 @@ class Unplanned(Sampler):
     lanes_per_device: int = 1
     max_bad_share: float = 0
     workers: int = 0  # those that a plain DataLoader was given
+    persistent: bool = False  # and whether they stay from epoch to epoch
 
     def __len__(self) -> int:
         """An estimate, as lanes that end unevenly make more batches."""
@@ -61,9 +62,10 @@ class Source:
     in_batches: bool = False  # whether to load through the data set's `__getitems__`, if it has one
     init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
     in_place: "InPlace | None" = None  # the reader of a stream that cannot be copied
-    by_device: dict[int, "Source"] = field(
-        default_factory=dict
-    )  # where each virtual device loads from its own
+    # Of an `IterableDataset`: the arguments of `Iterable` that a run keeps from its first start.
+    first_start: dict[str, Any] = field(default_factory=dict)
+    # Where each virtual device loads from its own.
+    by_device: dict[int, "Source"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.is_stream = isinstance(self.sampler, Unplanned)

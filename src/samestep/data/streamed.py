@@ -30,7 +30,9 @@ class StreamedSteps:
         """This rank's, with their data. `cursors` are those of the step before, which may be of another epoch."""
         combination, positions = self.combination, cursors.get("feeds", {})
         for name, feed in self.feeds.items():
-            feed.as_earlier, feed.changes = as_earlier, dict(positions.get(name, {}).get("changes", {}))
+            before = positions.get(name, {})
+            feed.as_earlier, feed.changes = as_earlier, dict(before.get("changes", {}))
+            feed.source.first_start = before.get("first_start") or feed.source.first_start
             feed.must_repeat = self.training and not (positions or as_earlier)
             feed.open(epoch, positions.get(name) if start else None)
         cursors = cursors if start else {}

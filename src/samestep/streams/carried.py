@@ -6,7 +6,7 @@ Each pass has a fresh copy, so that it starts alike in any process. Checkpoints 
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Attributes:
         self.holders = dict(islice(_holders(own, original), _MOST_HOLDERS))
         self.first = {path: dict(_entries(holder)) for path, holder in self.holders.items()}
         self.plain = {path: _plain(value) for path, value in self._values()}
+        self.lengths = {path: _length(value) for path, value in self._values()}
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         for path, holder in self.holders.items():
@@ -51,7 +52,8 @@ class Attributes:
                 plain, before = _plain(value), self.plain.get(f"{path}{name}", _ABSENT)
                 if plain is _NOT_PLAIN:
                     has_new_object |= value is not self.first[path].get(name) or before is not _NOT_PLAIN
-                elif not is_same(plain, before):
+                    has_new_object |= _length(value) != self.lengths.get(f"{path}{name}")
+                elif isinstance(name, str) and not is_same(plain, before):
                     own[name] = plain
             for name, value in own.items():
                 first = self.first[path].get(name, getattr(type(holder), str(name), None))
@@ -78,6 +80,10 @@ def is_same(one: Any, other: Any) -> bool:
     return np.array_equal(one, other) if isinstance(one, np.ndarray | torch.Tensor) else one == other
 
 
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, dict | set | list) else 0
+
+
 def _entries(holder: Any) -> dict[str, Any]:
     if isinstance(holder, list | tuple):
         return {str(number): part for number, part in enumerate(holder) if _is_worth_a_look(part)}
@@ -89,11 +95,11 @@ def _is_worth_a_look(part: object) -> bool:
 
 
 def _holders(own: object, original: object) -> Iterator[tuple[str, Any]]:
-    """One with a `set_epoch` says itself how its epochs differ."""
-    pending, seen = deque([("", own, original)]), set[int]()
+    """A data set with a `set_epoch` says itself how its epochs differ."""
+    pending, seen = deque([] if hasattr(own, "set_epoch") else [("", own, original)]), set[int]()
     while pending:
         path, value, twin = pending.popleft()
-        if value is twin or id(value) in seen or hasattr(type(value), "set_epoch") or not _is_holder(value):
+        if value is twin or id(value) in seen or not _is_holder(value):
             continue
         seen.add(id(value))
         yield path, value
@@ -110,7 +116,7 @@ def _is_holder(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """A copy of a number, a short text, or a short list or array of them."""
+    """A copy of a number, a short text, or a short list, array or table of them."""
     if type(value) in (type(None), bool, int, float) or isinstance(value, np.number):
         return value
     if type(value) is str and len(value) <= _MOST_ENTRIES:
@@ -119,6 +125,8 @@ def _plain(value: Any) -> Any:
         kinds = set(map(type, value))
         if kinds <= {int, float} or (kinds == {str} and sum(map(len, value)) <= 64 * _MOST_ENTRIES):
             return value[:] if type(value) is tuple else value.copy()
+    if type(value) is dict and len(value) <= _MOST_ENTRIES and {*map(type, chain(*value.items()))} == {int}:
+        return value.copy()
     if type(value) is np.ndarray and value.size <= _MOST_ENTRIES and value.dtype.kind in "iu":
         return value.copy()
     if type(value) is torch.Tensor and value.numel() <= _MOST_ENTRIES and value.dtype == torch.int64:

@@ -1,10 +1,11 @@
 """Compressed files. Each may have several members, as `cat` and parallel compressors make them."""
 
+import bz2
 import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from samestep.errors import UserError
@@ -28,8 +29,10 @@ def decompressed(stored: io.BufferedReader, compression: str | None, path: str) 
 
     if compression == "gzip":  # pyarrow would refuse the zeros with which a tape or `dd` fills the last block
         return gzip.GzipFile(fileobj=stored)
-    if compression == "xz":
-        return _Pieces(_xz(stored))
+    if compression in ("xz", "bz2"):
+        return _Pieces(
+            _members(stored, lzma.LZMADecompressor if compression == "xz" else bz2.BZ2Decompressor)
+        )
     if compression == "zstd" and (window := _zstd_window(stored.peek(32))) > _USUAL_WINDOW:
         try:
             import zstandard
@@ -50,12 +53,12 @@ class _Pieces:
         return next(self.pieces, b"")
 
 
-def _xz(stored: io.BufferedReader) -> Iterator[bytes]:
+def _members(stored: io.BufferedReader, decompressor: Callable[[], Any]) -> Iterator[bytes]:
     """`lzma.open` would end without a word at padding between two members, or at a damaged one."""
     data = b""
     while data or (data := stored.read(_STEP)):
         if data := data.lstrip(b"\0"):
-            member = lzma.LZMADecompressor()
+            member = decompressor()
             yield member.decompress(data, _STEP)
             while not member.eof:
                 yield member.decompress(_more(stored) if member.needs_input else b"", _STEP)

@@ -3,7 +3,9 @@
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from random import SystemRandom
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ from samestep.errors import UserError
 from samestep.streams import internals
 from samestep.streams.carried import Attributes, seed_anew
 from samestep.streams.lanes import Lane
+from samestep.streams.reach import reached
 from samestep.system.devices.seeding import derive_seed
+from samestep.system.digests import GENERATORS, SCALARS, generator_state, set_generator_state
 from samestep.system.hooks import replaced
 
 _RANKS, _WORLD_SIZES = {"rank", "global_rank"}, {"world_size", "num_replicas"}
@@ -71,12 +75,52 @@ def copied(dataset: Any, must_be_own: bool) -> Any:
                         "from each other. Make it in __iter__."
                     )
         own = copy.deepcopy(dataset, shared)
-    return _for_one_rank(own)
+    kept = {id(value) for value in _held(dataset).values()}
+    for value in _held(own).values():
+        if id(value) not in kept:
+            _for_one_rank(value)
+    return own
+
+
+def _held(dataset: Any) -> dict[str, Any]:
+    """By path: itself and the objects within, without those that only its code reads."""
+    found = reached(dataset, ends=(FunctionType, nn.Module))
+    return {path: value for path, value in found if not isinstance(value, SCALARS)}
+
+
+def generator_states(dataset: Any) -> dict[str, Any]:
+    return {path: generator_state(each) for path, each in _generators(dataset).items()}
+
+
+def set_generator_states(own: Any, states: dict[str, Any]) -> None:
+    for path, each in _generators(own).items() if states else ():
+        with suppress(KeyError, TypeError, ValueError):  # its code has changed
+            set_generator_state(each, states[path])
+
+
+def has_an_unseeded_generator(dataset: Any) -> bool:
+    """Of NumPy's, which then takes 128 bits from the system."""
+    own = [each for each in _generators(dataset).values() if isinstance(each, np.random.Generator)]
+    seeds = [getattr(each.bit_generator.seed_seq, "entropy", None) for each in own]
+    return any(isinstance(seed, int) and seed >= 2**64 for seed in seeds)
+
+
+def _generators(dataset: Any) -> dict[str, Any]:
+    held = _held(dataset).items()
+    return {
+        path: each for path, each in held if isinstance(each, GENERATORS) and type(each) is not SystemRandom
+    }
+
+
+def join_nodes(stream: Any) -> None:
+    """Of one that is read in place: undo how a library has split it."""
+    for value in _held(stream).values():
+        internals.undo_split_by_node(value)
 
 
 def keeps_its_rank(dataset: Any) -> bool:
     """Whether it does so where a lane's copy can be given another."""
-    return _has_rank_and_world_size(dataset) or internals.is_split_by_node(dataset)
+    return _has_rank_and_world_size(dataset) or any(map(internals.is_split_by_node, _held(dataset).values()))
 
 
 def _has_rank_and_world_size(dataset: Any) -> bool:
@@ -85,8 +129,8 @@ def _has_rank_and_world_size(dataset: Any) -> bool:
 
 
 def _for_one_rank(dataset: Any) -> Any:
-    attributes = getattr(dataset, "__dict__", {})
     if _has_rank_and_world_size(dataset):
+        attributes = vars(dataset)
         attributes |= dict.fromkeys(attributes.keys() & _RANKS, 0)
         attributes |= dict.fromkeys(attributes.keys() & _WORLD_SIZES, 1)
     internals.undo_split_by_node(dataset)
@@ -102,12 +146,13 @@ def _deep_copy(value: Any, shared: dict[int, Any]) -> Any:
 
 def move_to_epoch(own: Any, original: Any, lane: Lane) -> None:
     """Each pass has a fresh copy, whose own generators would else draw the numbers of the first again."""
+    for value in _held(own).values():
+        if isinstance(getattr(type(value), "next_epoch", None), property):  # Mosaic's, which all copies share
+            value.next_epoch = lane.epoch
     if hasattr(own, "set_epoch"):
         # Hugging Face would shuffle anew before it cuts, and so move records between `take` and `skip`.
         if not internals.takes_or_skips(own):
             own.set_epoch(lane.epoch)
-    elif isinstance(getattr(type(own), "next_epoch", None), property):  # Mosaic's, which all copies share
-        own.next_epoch = lane.epoch
     elif lane.turn and lane.as_earlier:
         seed_anew(getattr(own, "__dict__", {}).values(), lane.turn)
     elif lane.turn:

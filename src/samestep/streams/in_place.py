@@ -14,7 +14,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.streams.copies import as_only_rank
+from samestep.streams.copies import as_only_rank, join_nodes
 from samestep.streams.iterables import checksum_of
 from samestep.streams.lanes import Lane, Read, is_live
 from samestep.streams.reach import first_change, marks, reached
@@ -89,6 +89,7 @@ class InPlace:
                 return
 
     def _read_rounds(self, lane: Lane) -> Iterator[list[Read]]:
+        join_nodes(self.stream)
         self._marks = {None: marks(self.stream, type(self.stream).__name__)}
         with self._reading():
             if hasattr(self.stream, "set_epoch"):

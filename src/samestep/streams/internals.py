@@ -15,13 +15,21 @@ def as_worker(info: object) -> AbstractContextManager[None]:
 
 
 def is_split_by_node(dataset: object) -> bool:
-    return getattr(dataset, "_distributed", None) is not None
+    return (
+        _is_hugging_faces(dataset) and getattr(dataset, "_distributed", None) is not None
+    ) or _is_litdatas(dataset)
 
 
 def undo_split_by_node(dataset: Any) -> None:
-    """Hugging Face's `split_dataset_by_node`."""
-    if _is_hugging_faces(dataset) and getattr(dataset, "_distributed", None):
+    """Hugging Face's `split_dataset_by_node`, and the ranks that litData has noted when it was made."""
+    if _is_litdatas(dataset):
+        dataset.distributed_env = type(dataset.distributed_env)(1, 0, 1)
+    elif is_split_by_node(dataset):
         dataset._distributed = None
+
+
+def _is_litdatas(value: object) -> bool:
+    return type(getattr(value, "__dict__", {}).get("distributed_env")).__module__.startswith("litdata.")
 
 
 def calling_package() -> str:

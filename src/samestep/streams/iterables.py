@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import chain, count, islice
 from typing import Any
@@ -38,6 +38,8 @@ class Iterable:
     dataset: Any
     init_worker: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
     workers: int = 0  # and its `num_workers`
+    starts_over: bool = False  # whether it counts on a fresh copy after a pass that has come to its end
+    generators: dict[str, Any] = field(default_factory=dict)  # their first states, as they may be unseeded
 
     @property
     def name(self) -> str:
@@ -52,8 +54,8 @@ class Iterable:
         if self._has_enough_shards(lanes):
             askers, first = self._first_samples(trial)
             # One that splits a stream which has split itself already would lose samples.
-            if self._last_lane_differs(trial, first) and len(askers) <= 1:
-                return True, first, "" if askers else self._by_id(trial, first, lanes)
+            if (last := self._of_last_lane(trial)) not in (None, first) and len(askers) <= 1:
+                return True, hash((first, last)), "" if askers else self._by_id(trial, first, lanes)
         note = f"{self.name} does not split itself among {lanes} lanes, so each reads all of it and keeps its share."
         if lanes > 1:
             self.require_same_samples(replace(lane, splits=False))
@@ -63,6 +65,11 @@ class Iterable:
         """Each time that it is read. Or else lanes that share it would lose samples, and no resume could succeed."""
         if is_live(self.dataset) or self._shares_an_iterator():
             return
+        if internals.has_shuffle_buffer(self.dataset) and copies.has_an_unseeded_generator(self.dataset):
+            raise UserError(
+                f"{self.name} was shuffled without a seed, so a resume would have its files in another order. "
+                "Write .shuffle(seed=0, ...)."
+            )
         if len({self._first_samples(lane)[1] for _ in range(TRIALS)}) > 1:
             raise UserError(
                 f"{self.name} gives other samples each time that it is read, so a run could be neither resumed nor "
@@ -95,11 +102,11 @@ class Iterable:
         shards = getattr(copies.copied(self.dataset, must_be_own=True), "num_shards", None)
         return not (isinstance(shards, int) and shards < lanes) and not internals.takes_or_skips(self.dataset)
 
-    def _last_lane_differs(self, trial: Lane, first: int) -> bool:
+    def _of_last_lane(self, trial: Lane) -> int | None:
         try:
-            return self._first_samples(replace(trial, number=len(trial.sizes) - 1))[1] != first
+            return self._first_samples(replace(trial, number=len(trial.sizes) - 1))[1]
         except ValueError:  # as WebDataset has it for a worker without a shard
-            return False
+            return None
 
     def _by_id(self, trial: Lane, first: int, lanes: int) -> str:
         """For one that gives its workers different samples, and never asks how many they are."""
@@ -130,19 +137,33 @@ class Iterable:
             if before:
                 next(iter(worker.dataset), None)
         for name, value in attributes.iterators().items():
-            if before.get(name) is value and not hasattr(value, "seek"):
+            if before.get(name) is value and not (hasattr(value, "seek") or hasattr(value, "set_epoch")):
                 return (
                     f"{self.name} changes its {name} as it is read, but each epoch begins with a fresh copy of that "
                     "iterator. If it is to go on from there, keep the place as a number, or give it a set_epoch(epoch)."
                 )
         return ""
 
-    def _of_the_split(self, lane: Lane) -> Changes:
+    def _of_the_split(self, lane: Lane, began: Changes) -> Changes:
         """What it sets to find this lane's part. If the next pass began with that, it would take a part of the part."""
         if len(lane.sizes) == 1 or not lane.splits:
             return {}
-        own, whole = (self._open(each)[2].changes() for each in (lane, replace(lane, splits=False)))
+        own, whole = (
+            self._open(each, None, began)[2].changes() for each in (lane, replace(lane, splits=False))
+        )
         return {path: value for path, value in own.items() if not is_same(value, whole.get(path))}
+
+    def _without_cursors(self, lane: Lane, began: Changes, changes: Changes) -> tuple[Changes, str]:
+        """Those that count passes, and a note of any others: they have moved since the first sample."""
+        first = self._open(lane, None, began)[2].changes()
+        moved = [
+            path for path in changes if "epoch" not in path and not is_same(changes[path], first.get(path))
+        ]
+        note = (
+            f"{self.name} changes its {', '.join(moved)} as it is read, but each epoch begins without that. If it "
+            "is to go on from there, use persistent workers, or give it a set_epoch(epoch)."
+        )
+        return {path: changes[path] for path in changes if path not in moved}, note if moved else ""
 
     def read(
         self,
@@ -203,7 +224,7 @@ class Iterable:
         began = cursor.get("began", {})
         worker, samples, attributes = self._open(lane, state, began)
         carries = not (lane.as_earlier or is_live(self.dataset))
-        of_the_split = cache(partial(self._of_the_split, lane))
+        of_the_split = cache(partial(self._of_the_split, lane, began))
         loaded: Changes | None = None  # as they were at the cursor, after a resume from a `state_dict`
 
         def changes() -> Changes:
@@ -223,23 +244,28 @@ class Iterable:
             so_far = changes() if batch else began
             with as_only_rank(worker):
                 if has_state and batch > start and batch % every == 0:
-                    with suppress(
-                        Exception
-                    ):  # a wrapper's may fail on its parts. A resume then reads more again
+                    # A wrapper's may fail on its parts. A resume then reads more again.
+                    with suppress(Exception):
                         states.append((batch, checksum, copy.deepcopy(worker.dataset.state_dict())))
                 reseed(lane.seed, lane.turn, "batch", batch, lane.number if lane.splits else "all")
                 own = list(islice(samples, total))[before : before + lane.size]
             checksum = checksum_of([checksum, own])
             at = {"batch": batch, "state": states[0], "began": began, "changes": so_far}
-            yield Read(at, own, checksum, changes=so_far if own else changes())
             if not own:
-                return
+                break
+            yield Read(at, own, checksum, changes=so_far)
+        last, note = changes(), ""
+        # One that has narrowed itself to its lane's part could not go on in a copy that is whole.
+        if last and (self.starts_over or of_the_split().keys() - last.keys()):
+            last, note = self._without_cursors(lane, began, last)
+        yield Read(at, [], checksum, note=note, changes=last)
 
     def _open(
         self, lane: Lane, state: Any = None, began: Changes | None = None
     ) -> tuple[Worker, Iterator[Any], Attributes]:
         dataset = copies.copied(self.dataset, must_be_own=len(lane.sizes) > 1 and not is_live(self.dataset))
         with as_only_rank(worker := Worker(dataset, lane)):
+            copies.set_generator_states(dataset, self.generators)
             copies.move_to_epoch(dataset, self.dataset, lane)
             reseed(lane.seed, lane.turn, "worker", worker.id)
             if self.init_worker:

@@ -37,12 +37,10 @@ class Read:
     fatal: tuple[str, str] | None = None  # the same, for one that ends the lane
     note: str = ""  # for the user
     changes: dict[str, Any] | None = (
-        None  # of the data set, from which a pass that ends here lets the next go on
+        None  # of the data set, if the pass ends here. The next goes on from them
     )
     rows: int | None = None  # if they are not as many as `samples`
-    of_all: int | None = (
-        None  # where each rank reads for all lanes: a checksum, which must be the same on each
-    )
+    of_all: int | None = None  # where each rank reads for all lanes: a checksum, the same on each
 
 
 def is_live(dataset: Any) -> bool:
