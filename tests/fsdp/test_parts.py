@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from toy import large, third_party
 from samestep.errors import UserError
 from samestep.fsdp.blocks import blocks_of, with_own_weights
 from samestep.fsdp.internals import is_view
+from samestep.fsdp.optimizers import adapt_to_shards
 from samestep.fsdp.scratch import parameters_on_disk
 from samestep.fsdp.sharded import _casting_again
 
@@ -61,3 +63,12 @@ def test_under_autocast_backward_casts_the_weights_again():
 def test_a_view_shows():
     tensor = torch.zeros(2, 2)
     assert is_view(tensor.view(-1)) and not is_view(tensor)
+
+
+@pytest.mark.parametrize(
+    ("kind", "warns"), [(torch.optim.AdamW, False), (torch.optim.Adafactor, False), (torch.optim.LBFGS, True)]
+)
+def test_an_optimiser_that_needs_all_weights_at_once_is_warned_of(kind, warns, caplog):
+    with ExitStack() as cleanup:
+        adapt_to_shards(kind(nn.Linear(2, 2).parameters()), cleanup)
+    assert (f"While {kind.__name__} steps, trainer.fsdp saves no memory" in caplog.text) == warns

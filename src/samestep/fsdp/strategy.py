@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy
 from torch.optim import Optimizer
 
-from samestep.fsdp.optimizers import step_on_whole_tensors
+from samestep.fsdp.optimizers import adapt_to_shards
 from samestep.fsdp.sharded import Sharded
 from samestep.system import dtensors
 
@@ -28,8 +28,7 @@ class ShardedStrategy(DDPStrategy):
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
-                optimizer.register_load_state_dict_pre_hook(_take_own_rows)
-                step_on_whole_tensors(optimizer, dtensors.mesh(self.root_device.type), trainer.cleanup)
+                adapt_to_shards(optimizer, trainer.cleanup)
         self.setup_precision_plugin()
         vars(self.precision_plugin)["clip_grad_by_norm"] = partial(_clip_by_norm, self.same_bits)
         vars(self.precision_plugin)["clip_grad_by_value"] = _clip_by_value
@@ -75,15 +74,3 @@ def _clip_by_norm(same_bits: bool, optimizer: Optimizer, most: float) -> None:
 def _clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
     for each in _gradients_of(optimizer):
         dtensors.local(each).clamp_(-clip_val, clip_val)
-
-
-def _take_own_rows(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """So `load_state_dict` takes a whole state too."""
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    parameters = dict(
-        zip(numbers, (each for group in optimizer.param_groups for each in group["params"]), strict=False)
-    )
-    saved["state"] = {
-        number: {key: dtensors.like(parameters.get(number), value) for key, value in state.items()}
-        for number, state in saved["state"].items()
-    }

@@ -58,12 +58,13 @@ def of_rows(own: Tensor, shape: Sequence[int], mesh: "DeviceMesh") -> Tensor:
 
 def like(parameter: Any, value: Any) -> Any:
     """A whole value that belongs to a parameter, such as its gradient, in the form that the parameter has."""
-    if not is_sharded(parameter) or is_sharded(value) or not torch.is_tensor(value) or value.ndim == 0:
+    if (
+        not is_sharded(parameter)
+        or is_sharded(value)
+        or not torch.is_tensor(value)
+        or value.shape != parameter.shape
+    ):
         return value
-    from torch.distributed.tensor import DTensor
-
-    if value.shape != parameter.shape:
-        return DTensor.from_local(value.clone(), parameter.device_mesh)  # the same on all ranks
     own = rows_of(len(value), dist.get_rank(), dist.get_world_size())
     rows = value.detach()[own.start : own.stop].clone(memory_format=torch.contiguous_format)
     return of_rows(rows, value.shape, parameter.device_mesh)
