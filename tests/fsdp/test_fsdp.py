@@ -226,25 +226,50 @@ def test_an_index_leads_nowhere_but_to_its_own_shards(tmp_path):
     "changes",
     [
         "optimizer._target_=torch.optim.Muon model._target_=toy.large.Matrices",
-        "optimizer._target_=torch.optim.Adafactor",
-        "optimizer._target_=timm.optim.Lamb",
+        "optimizer._target_=timm.optim.Muon",
+        "optimizer._target_=timm.optim.MADGRAD",
+        "optimizer._target_=toy.large.Viewing",
+        "optimizer._target_=toy.large.Signs",
         "+optimizers.blocks._target_=torch.optim.Adafactor",
     ],
 )
-def test_an_optimiser_that_is_not_element_wise_has_one_devices_bits(changes, train, tmp_path):
+def test_any_optimiser_has_one_devices_bits(changes, train, tmp_path):
     settings = (*TASK, "virtual_devices=3", "optimizer=sgd", "~optimizer.momentum", *changes.split())
     train(*settings, *fsdp(3), dir=tmp_path / "run", stop_at="train after 3")
     run = train(*settings, *fsdp(2), dir=tmp_path / "run")
     assert run.result["weights_sha256"] == train(*settings).result["weights_sha256"]
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=slow)])
-def test_a_task_that_is_built_on_meta_is_resumed_and_scored(devices, train, tmp_path):
-    settings = (*FIXED, "model._target_=toy.large.OnMeta")
+@slow
+@pytest.mark.parametrize(
+    ("name", "problem"), [("Measuring", "has computed its 'norm'"), ("Keeping", "keeps a")]
+)
+def test_an_optimiser_that_has_used_the_shards_in_its_constructor_is_refused(name, problem, train):
+    with pytest.raises(UserError, match=f"The optimiser {name} {problem}"):
+        train(*TASK, *fsdp(2), "optimizer=sgd", "~optimizer.momentum", f"optimizer._target_=toy.large.{name}")
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("AskingForMeta", "model.scale was made on the meta device, and nothing has filled it"),
+        ("Tying", "ties model.blocks.2.inner.0.weight to model.blocks.0"),
+        ("Untying", "unties model.blocks.1.inner.0.weight from model.blocks.0"),
+        ("WithAttribute", "model.table is on the meta device"),
+    ],
+)
+def test_a_task_on_meta_that_could_not_train_or_resume_is_refused(task, message, train):
+    with pytest.raises(UserError, match=message):
+        train(*TASK, f"model._target_=toy.large.{task}")
+
+
+@pytest.mark.parametrize(("task", "devices"), [("Assigned", 1), pytest.param("OnMeta", 2, marks=slow)])
+def test_a_task_that_is_built_on_meta_is_resumed_and_scored(task, devices, train, tmp_path):
+    settings = (*FIXED, f"model._target_=toy.large.{task}")
     train(*settings, *fsdp(devices), dir=tmp_path / "run", stop_at="train after 2")
     run = train(*settings, *fsdp(devices), dir=tmp_path / "run")
     assert_identical(run, train(*settings))
-    scores = evaluate(f"checkpoint={run.path()}", "+model._target_=toy.large.OnMeta")["metrics"]
+    scores = evaluate(f"checkpoint={run.path()}", f"+model._target_=toy.large.{task}")["metrics"]
     assert scores["test/loss"] == run.result["metrics"]["test/loss"]
 
 

@@ -66,6 +66,89 @@ class OnMeta(Deep):
             nn.init.normal_(each, std=0.3)
 
 
+class Assigned(OnMeta):
+    def initialize(self, data):
+        source = Deep(self.head.out_features, self.head.in_features)
+        source.blocks[1].inner[0].weight = source.blocks[0].inner[0].weight
+        self.load_state_dict(source.state_dict(), assign=True)
+
+
+class Untying(OnMeta):
+    def initialize(self, data):
+        self.load_state_dict(Deep(self.head.out_features, self.head.in_features).state_dict(), assign=True)
+
+
+class Tying(OnMeta):
+    def initialize(self, data):
+        super().initialize(data)
+        self.blocks[2].inner[0].weight = self.blocks[0].inner[0].weight
+
+
+class AskingForMeta(OnMeta):
+    def initialize(self, data):
+        if self.stem.weight.is_meta:
+            super().initialize(data)
+
+
+class WithAttribute(OnMeta):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.table = torch.ones(3, device="meta")
+
+
+class Signs(torch.optim.Optimizer):
+    is_element_wise = True
+
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, {"lr": lr})
+
+    def weights(self):
+        return [each for group in self.param_groups for each in group["params"]]
+
+    def step(self, closure):
+        loss = closure()
+        for each in self.weights():
+            if each.grad is not None:
+                assert not each.ndim or dtensors.is_sharded(each) == torch.distributed.is_initialized()
+                each.data.sub_(each.grad.sign(), alpha=0.01)
+        return loss
+
+
+class Viewing(Signs):
+    """It takes views before its closure, and its state is nested, transposed and shared."""
+
+    is_element_wise = False
+
+    def step(self, closure):
+        views = [each.data.view(-1) for each in self.weights()]
+        loss = closure()
+        for each, view in zip(self.weights(), views, strict=True):
+            if each.grad is not None and each.ndim == 2:
+                if not (state := self.state[each]):
+                    state["sum"], state["last"] = torch.zeros(each.shape[::-1]).T, [torch.zeros(len(view))]
+                state["sum"].T.view(-1).add_(state["last"][0])
+                state["last"] = [each.grad.flatten() / (1 + each.grad.norm())]
+                view.sub_(state["sum"].flatten(), alpha=0.01)
+        return loss
+
+
+class Measuring(Viewing):
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, lr, weight_decay)
+        for each in self.weights():
+            self.state[each]["norm"] = each.detach().norm()
+
+
+class Keeping(Viewing):
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, lr, weight_decay)
+        self.first = nn.Parameter(self.weights()[-1].detach().clone())
+
+    def step(self, closure):
+        self.weights()[-1].data.lerp_(self.first.data, 0.1)
+        return super().step(closure)
+
+
 class Matrices(Deep):
     """Muon takes only those."""
 

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from samestep.commands.advice import advising_a_replay
 from samestep.commands.evaluate import can_score, for_the_report, pictures_of_test, scores_of, seed_for_setup
 from samestep.commands.pruning import Pruning
-from samestep.config.build import preflight, sharding
+from samestep.config.build import meta, preflight, sharding
 from samestep.config.build.data import (
     batch_factor,
     build_datamodule,
@@ -195,13 +195,14 @@ class Training:
         job, model, ranks = self.job, self.model, self.run.ranks
         if not (path := job.settings.init_from) and isinstance(model, Task):
             reseed(job.settings.seed, "initialize")
-            with sharding.building(job):
+            with sharding.building(job), meta.keeping_ties(model):
                 ranks.local_rank_zero_first(lambda: model.initialize(self.data))
         sharding.follow_rank_zero(job, model)
         sharding.shard(job, model)
         if path:
             weights = read_model(ranks, path, self.run.store.mesh)
             ranks.on_all(lambda: load_weights(model, path, weights))
+        ranks.on_all(lambda: meta.require_filled(model))
 
     def _virtual_devices(self, start: Checkpoint | None) -> VirtualDevices:
         """result.json has them from the first start on, and so also before there is a checkpoint."""

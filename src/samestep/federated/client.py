@@ -16,7 +16,7 @@ from pytorch_lightning import Callback, LightningDataModule, Trainer
 from torch import Tensor
 
 from samestep import schedules
-from samestep.config.build import devices
+from samestep.config.build import devices, meta
 from samestep.config.build.data import build_datamodule, evaluation_sources, training_sources
 from samestep.config.build.model import build_model, learns, load_weights
 from samestep.config.build.optimizer import batches_per_epoch, build_optimizer, build_schedule
@@ -99,7 +99,9 @@ class Client:
             }
             load_weights(model, path, shared | {k: v for k, v in own.items() if self._is_private(k)})
         else:
-            model.initialize(self.data)
+            with meta.keeping_ties(model):
+                model.initialize(self.data)
+        meta.require_filled(model)
         if learns(model):
             batches = batches_per_epoch(job.settings.trainer, len(training_sources(job, self.data.train)))
             if "monitor" in build_schedule(job, build_optimizer(job, model), batches):
