@@ -16,6 +16,8 @@ _TO_FILL: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()  # each m
 
 def give_memory(model: nn.Module) -> None:
     """To each of its tensors that has none, so that a checkpoint can fill it. Until then, it holds NaN."""
+    if torch.get_default_device().type == "meta":  # the caller wants only the shapes
+        return
     made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
     _TO_FILL[model] = {name for name, tensor in _tensors_of(model).items() if tensor.is_meta}
     for path, layer in model.named_modules(prefix="model"):
