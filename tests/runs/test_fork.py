@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from harness import assert_identical
 from toy import tunable
 
@@ -166,6 +167,35 @@ def test_it_records_its_parent_and_outlives_it(train, tmp_path):
     for moment in ("validating after 5", "train after 11"):
         train(*forked, dir=tmp_path / "fork", stop_at=moment)
     assert_identical(train(*forked, dir=tmp_path / "fork"), reference)
+
+
+def defaults_version(run):
+    return yaml.safe_load((run.dir / "config.yaml").read_text())["defaults_version"]
+
+
+@pytest.mark.parametrize("how", ["resume.fork={}", "resume.fork={} resume=never", "resume.path={}"])
+def test_a_run_from_a_checkpoint_keeps_its_defaults(how, train):
+    parent = train(*TUNABLE, "defaults_version=1")
+    checkpoint = at(parent, 2).partition("=")[2]
+    assert defaults_version(train(*TUNABLE, *how.format(checkpoint).split())) == 1
+
+
+def test_a_fork_keeps_earlier_defaults_once_its_parent_is_gone(train, tmp_path):
+    parent = train(*TUNABLE, "defaults_version=1")
+    fork = (*TUNABLE, at(parent, 2))
+    train(*fork, dir=tmp_path / "fork", stop_at="train after 4")
+    shutil.rmtree(parent.dir)
+    assert defaults_version(train(*fork, dir=tmp_path / "fork")) == 1
+
+
+def test_a_fork_with_todays_defaults_keeps_them_and_passes_them_to_no_other(train):
+    fork = (*TUNABLE, at(parent := train(*TUNABLE, "defaults_version=1"), 2))
+    train(*fork, dir="", stop_at="train after 4")
+    (begun,) = set(parent.dir.parent.iterdir()) - {parent.dir}
+    config = begun / "config.yaml"
+    config.write_text(config.read_text().replace("defaults_version: 1", "defaults_version: 2"))
+    assert (run := train(*fork)).dir == begun and defaults_version(run) == 2
+    assert defaults_version(train(*fork, "optimizer.lr=0.003")) == 1
 
 
 def test_a_fork_of_a_fork_keeps_what_was_skipped(train):

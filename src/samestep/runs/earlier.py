@@ -33,24 +33,29 @@ def as_stored(job: Job) -> list[Job]:
 def _guesses(job: Job) -> list[Job]:
     resume = job.settings.resume
     has_sites = ((job.settings.federation or {}).get("flower") or {}).get("address")  # which cannot know
-    if resume.policy == "never" or job.has_earlier_defaults or has_sites:
+    if job.has_earlier_defaults or has_sites:
         return []
-    finding.look_in_bucket(job)
+    continues = resume.policy != "never"
+    if continues:
+        finding.look_in_bucket(job)
+    runs = finding.of_this_name(job) if continues else []
     origin = resume.path or resume.fork
-    if origin and job.settings.federation is None and not _has_todays_defaults(origin, job):
-        with suppress(RunError):  # the run will say what is wrong with it, if it needs it
-            if (config := Description.of(read_outline(origin)).config) and migrations.has_earlier_defaults(
-                config
-            ):
-                return [_under_defaults_of(config, job)]
-    if job.sweep_folder and (first := next(_earlier_runs(sorted(job.sweep_folder.glob("*-*"))), None)):
+    if origin and not job.settings.federation and (config := _config_to_follow(origin, job, runs)):
+        is_earlier = migrations.has_earlier_defaults(config)
+        return [*_continuations(job, runs), _under_defaults_of(config, job)] if is_earlier else []
+    in_sweep = sorted(job.sweep_folder.glob("*-*")) if continues and job.sweep_folder else []
+    if first := next(_earlier_runs(in_sweep), None):
         _, config = first
         return [_under_defaults_of(config, job)]  # all of its jobs, whose scores end in one table
+    return _continuations(job, runs)
+
+
+def _continuations(job: Job, runs: list[Path]) -> list[Job]:
     guesses: list[Job] = []
-    for run, config in _earlier_runs(finding.of_this_name(job)):
+    for run, config in _earlier_runs(runs):
         guess = replace(_under_defaults_of(config, job), only_continues=True)
         with suppress(KeyError, TypeError, AttributeError):  # somebody else's config.yaml
-            changed = changed_settings(placeless(counted(config)), placeless(counted(guess.cfg)))
+            changed = _changed(config, guess)
             is_finished = run.read("result.json").get("status") == "finished"
             is_longer = any(key in changed for key in (*RAISABLE, "federation.rounds"))
             if (
@@ -62,15 +67,23 @@ def _guesses(job: Job) -> list[Job]:
     return guesses
 
 
-def _has_todays_defaults(origin: Path, job: Job) -> bool:
-    """Whether a run that has begun at this checkpoint shows so. The checkpoint may be large, and far away."""
-    for path in finding.of_this_name(job):
-        with suppress(OSError):
+def _config_to_follow(origin: Path, job: Job, runs: list[Path]) -> Config | None:
+    """The job's own, if it has begun, and else that of its checkpoint, which may be large, far away or gone."""
+    for path in reversed(runs):
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
             about = RunFolder(path).read("run.json")
             starts = about.get("origin"), about.get("parent", {}).get("checkpoint")
-            if {shown(origin), shown(origin.resolve())} & {*starts} and not _has_earlier_mark(path):
-                return True
-    return False
+            if {shown(origin), shown(origin.resolve())} & {*starts}:
+                config = yaml.safe_load((path / "config.yaml").read_bytes())
+                if _changed(config, _under_defaults_of(config, job)) <= {*RAISABLE}:
+                    return config
+    with suppress(RunError):  # the run will say what is wrong with it, if it needs it
+        return Description.of(read_outline(origin)).config
+    return None
+
+
+def _changed(config: Config, job: Job) -> set[str]:
+    return set(changed_settings(placeless(counted(config)), placeless(counted(job.cfg))))
 
 
 def _may_differ(changed: Iterable[str]) -> bool:
