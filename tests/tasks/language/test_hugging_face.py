@@ -250,6 +250,8 @@ def test_each_sequence_and_prompt_begins_with_one_start_token():
         (("<unk>", "<|eot_id|>", "<|end_of_text|>"), "$A", None, 2),
         (("<unk>", "<eos>", "[SEP]"), "$A [SEP]", None, 2),
         (("<unk>", "<eos>", "</s>"), "$A", "</s>", 2),
+        (SPECIAL, "$A", "</s>", 31),
+        (SPECIAL, "$A", 2, 2),
         (("<unk>",), "$A", False, None),
     ],
 )
@@ -273,12 +275,33 @@ def test_a_file_has_the_end_token_of_its_folder():
         (("<unk>", "<stop>"), None, "does not say which token ends.*dataset.end_token=.*<unk> <stop>"),
         (("<unk>", "<eos>", "</s>"), None, "does not say which token ends"),
         (SPECIAL, "<end>", "dataset.end_token=<end> is no token"),
+        (SPECIAL, 32, "dataset.end_token=32 is no token"),
+        (("<unk>", "True"), True, "dataset.end_token=True is no token"),
+        (SPECIAL, "w1", "ordinary text.*its id, 5"),
     ],
 )
 def test_an_end_token_that_cannot_be_known_is_asked_for(special, named, message):
     word_tokenizer(special=special).save("tokenizer.json")
     with pytest.raises(UserError, match=message):
         sequences("tokenizer.json", end_token=named)
+
+
+def test_an_ordinary_end_token_is_taken_by_its_id(caplog):
+    word_tokenizer().save("tokenizer.json")
+    assert sequences("tokenizer.json", end_token=5)[0][-1] == 5
+    assert "'w1', which is no special token" in caplog.text
+
+
+def test_the_export_of_a_model_without_a_start_token_adds_none(train):
+    publish("llama")
+    _, tokenizer = assert_the_export_generates_alike(train(*TUNING, "defaults_version=1"), ["w1 w2"], 8)
+    assert tokenizer("w1 w2").input_ids == [5, 6]
+
+
+def test_a_mixture_of_experts_trains_at_precision_64(train):
+    publish("mixtral")
+    run = train(*TUNING, "trainer.precision=64")
+    assert samestep.load(run.path())(torch.tensor([[4, 5]])).dtype == torch.float64
 
 
 def test_a_named_end_token_reaches_the_export(train):

@@ -28,7 +28,7 @@ def text_files(
     field: str = "text",
     format: str | None = None,
     val: dict[str, Any] | None = None,
-    end_token: str | bool | None = None,
+    end_token: str | int | None = None,
 ) -> Data:
     """`val` has the `path` of other files, or else the `share` of these that is held out."""
     if not path:

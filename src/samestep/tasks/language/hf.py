@@ -39,6 +39,7 @@ class HuggingFaceCausal(LanguageModel):
         if 0 < (most := getattr(config, "max_position_embeddings", 0)) < context:
             raise UserError(f"dataset.context={context} is more than {name} can take. Lower it to {most}.")
         self._take_generation_config()
+        self.net.register_forward_pre_hook(_suit_experts_to_precision)
         sees_later_tokens, has_more_terms = self._try_out()
         is_stored = earlier_defaults.began_before(2)
         self.has_more_terms = has_more_terms and not is_stored
@@ -109,6 +110,12 @@ class HuggingFaceCausal(LanguageModel):
         tokens_per_row = self.tokens_per_row(batch)
         output = self._without_cross_entropy(batch[:, :-1])
         return token_losses(output.logits, batch)["sum"].mean() / tokens_per_row + output.loss
+
+
+def _suit_experts_to_precision(net: Any, _: object) -> None:
+    """The grouped matrix product, which transformers chooses for experts, has no float64."""
+    if net.dtype == torch.float64 and hasattr(net, "set_experts_implementation"):
+        net.set_experts_implementation("eager")
 
 
 def _zero(logits: Tensor, *_: Any, **__: Any) -> Tensor:

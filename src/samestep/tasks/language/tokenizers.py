@@ -1,6 +1,7 @@
 """From text to tokens and back. A tokenizer's `facts` are plain values, so a checkpoint can build it again."""
 
 import json
+import logging
 import re
 import zlib
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ import numpy as np
 
 from samestep import UserError
 from samestep.system import earlier_defaults
+
+log = logging.getLogger(__name__)
 
 _AN_END = re.compile(r"</s>|\W+(eos|end.?of.?(text|sentence|sequence))\W+", re.IGNORECASE)
 
@@ -95,8 +98,17 @@ class Pretrained:
         if (start, end) != (self.start, self.end):
             self.start, self.end = start, end
             self.facts["marks"] = {"start": start, "end": end}
-        if end not in (None, self._inner.eos_token_id):  # for an export
+        # The rest is for an export.
+        if end not in (None, self._inner.eos_token_id):
             self._inner.eos_token = self._inner.convert_ids_to_tokens(end)
+        before, after = self.added_tokens()
+        if before and not start:
+            self._inner.add_bos_token = False
+            if after or self.added_tokens()[0]:  # one like BERT's adds both again when it is loaded
+                log.warning(
+                    f"This model is trained without the start token that {self.name} adds. Call the tokenizer of "
+                    "an export with add_special_tokens=False."
+                )
 
     def added_tokens(self) -> tuple[list[int], list[int]]:
         """Those that transformers puts before and after a text. To have a `bos_token` is not to use it."""
@@ -106,23 +118,38 @@ class Pretrained:
         tokens, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
         return tokens[: is_added.index(0)], tokens[len(tokens) - is_added[::-1].index(0) :]
 
-    def find_end(self, named: str | bool | None) -> int | None:
+    def find_end(self, named: str | int | None) -> int | None:
         """The one that is named, or else declared, or else appended to each text, or else called an end."""
         if named is False:
             return None
-        if named is None:
-            called_so = [each for each in self._special if _AN_END.fullmatch(each)]
-            appended = self._inner.convert_ids_to_tokens(self.added_tokens()[1])
-            found = self._declared_end() or appended[-1:] or called_so
-            problem = f"dataset.tokenizer={self.name} does not say which token ends a document"
-        else:
-            found, problem = [str(named)], f"dataset.end_token={named} is no token of {self.name}"
+        if named is not None:
+            return self._named_end(named)
+        called_so = [each for each in self._special if _AN_END.fullmatch(each)]
+        appended = self._inner.convert_ids_to_tokens(self.added_tokens()[1])
+        found = self._declared_end() or appended[-1:] or called_so
         if len(found) != 1 or found[0] not in self._vocabulary:
-            raise UserError(
-                f"{problem}. Name one, as in \"dataset.end_token='<eos>'\", or set dataset.end_token=false for "
-                f"none. Its first special tokens are: {' '.join(self._special[:12]) or 'none'}"
-            )
+            raise self._no_end(f"dataset.tokenizer={self.name} does not say which token ends a document")
         return self._vocabulary[found[0]]
+
+    def _named_end(self, named: str | int) -> int:
+        """A number is an id. Only so can an ordinary token be chosen, since a word such as `none` is one too."""
+        setting = f"dataset.end_token={named}"
+        if type(named) is int and named in self._vocabulary.values():
+            if (word := self._inner.convert_ids_to_tokens(named)) not in self._special:
+                log.warning(f"{setting} ends each document with {word!r}, which is no special token.")
+            return named
+        if not isinstance(named, str) or named not in self._vocabulary:
+            raise self._no_end(f"{setting} is no token of {self.name}")
+        token = self._vocabulary[named]
+        if named not in self._special and not _AN_END.fullmatch(named):
+            raise self._no_end(f"{setting} is ordinary text. If you mean that, give its id, {token}")
+        return token
+
+    def _no_end(self, problem: str) -> UserError:
+        return UserError(
+            f"{problem}. Name an end token, as in \"dataset.end_token='<eos>'\", or set dataset.end_token=false for "
+            f"none. The first special tokens are: {' '.join(self._special[:12]) or 'none'}"
+        )
 
     def _declared_end(self) -> list[str]:
         """A tokenizer.json has no place for it, so transformers writes it in a file beside that."""
@@ -144,7 +171,7 @@ class Pretrained:
         return self._inner.decode(tokens)
 
 
-def for_new_text(name: str, alphabet: str, end_token: str | bool | None) -> Tokenizer:
+def for_new_text(name: str, alphabet: str, end_token: str | int | None) -> Tokenizer:
     tokenizer = from_facts(name, alphabet)
     if not isinstance(tokenizer, Pretrained):
         if end_token is not None:
