@@ -1,13 +1,14 @@
 """Fine-tune a Hugging Face model on a CSV of labelled texts: samestep-train dataset=hf_classifier dataset.path=FILE"""
 
+import csv
 import hashlib
 import logging
+import re
 import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,27 +40,54 @@ class Texts(samestep.Split):
 
 def read_columns(path: str, separator: str, text: str, label: str) -> tuple[list[str], list[str]]:
     """The separator is the first under which the header has both columns, in any case."""
+    if len(separator) != 1:
+        raise samestep.UserError(
+            f"dataset.separator={separator} must be one character. Tabs need no setting."
+        )
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig", newline="") as file:
+            lines = list(file)
+    except (OSError, ValueError) as error:
+        raise samestep.UserError(f"dataset.path={path} must be a CSV in UTF-8. {error}") from error
+    csv.field_size_limit(2**31 - 1)
+    first = next((line for line in lines if line.strip()), "")
     wanted = [text.casefold(), label.casefold()]
     for each in dict.fromkeys([separator, ",", ";", "\t"]):
-        header = [cell.casefold() for row in cells_of(path, each, nrows=1) for cell in row]
+        header = [cell.strip().casefold() for cell in next(csv.reader([first], delimiter=each))]
         if all(header.count(name) == 1 for name in wanted):
-            rows, (of_text, of_label) = cells_of(path, each)[1:], map(header.index, wanted)
-            return [row[of_text] for row in rows], [row[of_label] for row in rows]
+            rows = unquoted_rows(lines, len(header)) if each == "\t" and '"' not in first else []
+            rows = (rows or quoted_rows(lines, each, len(header), path))[1:]
+            of_text, of_label = map(header.index, wanted)
+            return [row[of_text].strip() for row in rows], [row[of_label].strip() for row in rows]
     raise samestep.UserError(
         f"The first row of {path} must name dataset.text={text} and dataset.label={label} once each, but it is "
-        f"{cells_of(path, separator, nrows=1)}. Set those two, or the separator, as in \"dataset.separator='|'\"."
+        f"{first.strip()[:200]!r}. Set those two, or the separator, as in \"dataset.separator='|'\"."
     )
 
 
-def cells_of(path: str, separator: str, nrows: int | None = None) -> list[list[str]]:
+def unquoted_rows(lines: list[str], width: int) -> list[list[str]]:
+    """Between tabs, a quote is often just a character. Empty unless each line is a whole row, and one shows that."""
+    rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
+    quoted = [cell for row in rows for cell in row if cell.startswith('"')]
+    is_stray = any(not re.fullmatch(r'"([^"]|"")*"', cell) for cell in quoted)
+    return rows if is_stray and all(len(row) == width for row in rows) else []
+
+
+def quoted_rows(lines: list[str], separator: str, width: int, path: str) -> list[list[str]]:
+    reader, rows, line = csv.reader(lines, delimiter=separator, strict=True), [], 1
     try:
-        # With no header, pandas refuses a row of too many cells rather than cut it short.
-        table = pd.read_csv(path, sep=separator, header=None, dtype=str, keep_default_na=False, nrows=nrows)
-    except (OSError, ValueError) as error:
+        for row in reader:
+            if len(row) > width:
+                raise csv.Error(f"{len(row)} cells, and the header has {width}")
+            if "".join(row).strip():
+                rows.append(row + [""] * (width - len(row)))
+            line = reader.line_num + 1
+    except csv.Error as error:
         raise samestep.UserError(
-            f"dataset.path={path} must be a CSV in UTF-8, with quotes around a text that has a {separator!r}. {error}"
+            f"{path}, line {line}: {error}. Put quotes around a text that has a {separator!r} or a quote, and "
+            "double each quote within it."
         ) from error
-    return [[cell.strip() for cell in row] for row in table.to_numpy() if "".join(row).strip()]
+    return rows
 
 
 def read(

@@ -98,6 +98,20 @@ def test_the_classifier_reads_a_spreadsheets_csv(separator, read_csv):
     assert read_csv(content.replace(";", separator)) == [("NA", 0), ("a, b", 1), ("c", 1), ("d", 0)]
 
 
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (['"Great, they said', "awful", 'it is 27"', "ok"], None),
+        (['"Fine" is all', '"b"', "c", "d"], None),
+        (['"say ""a"""', "b", "c", "d"], ['say "a"', "b", "c", "d"]),
+        (['"two\nlines"', '"a\tb"', "c", "d"], ["two\nlines", "a\tb", "c", "d"]),
+    ],
+)
+def test_the_classifier_reads_tabs_with_and_without_quoting(cells, expected, read_csv):
+    content = "text\tlabel\n" + "".join(f"{cell}\t{number % 2}\n" for number, cell in enumerate(cells))
+    assert read_csv(content) == sorted(zip(expected or cells, [0, 1, 0, 1], strict=True))
+
+
 def test_the_classifier_points_at_a_rare_class(read_csv, caplog):
     read_csv("text,label\na,yes\nb,yes\nc,yse\n")
     assert "{'yse': 1}" in caplog.text
@@ -107,6 +121,7 @@ def test_the_classifier_points_at_a_rare_class(read_csv, caplog):
     ("content", "message"),
     [
         ("text,label\ngood, film,yes\n", "quotes around a text"),
+        ('text,label\na,yes\n"b,no\nthe 27" screen,no\n', "line 3"),
         ("text|label\na|yes\n", "or the separator"),
         ("text,label\na,yes\nb\n", "Record 2 .* has no label"),
         ("text,label\na,yes\nb,Yes\n", r"in two ways: \['Yes', 'yes'\]"),
