@@ -25,5 +25,6 @@ dataset:
   day_first: null  # true if 01/03/2012 is in March
   decimal: null  # point or comma
   missing: []  # what marks a missing reading besides empty cells and NA, such as [ERR, -1]
+  allow_negative: null  # true: a few negative values are readings, and no markers
   duplicates: null  # first or last: the row to keep when two of one time differ
   empty_rows: null  # skip or missing: what an empty row is when there are no timestamps

@@ -9,6 +9,7 @@ from harness import job
 
 from samestep.errors import UserError
 from samestep.runs.identity import counted
+from samestep.system import earlier_defaults
 from samestep.tasks.traffic.datasets import traffic_file
 from samestep.tasks.traffic.readers.layout import read_series
 from samestep.tasks.traffic.readers.options import Options
@@ -345,28 +346,69 @@ def test_the_settings_need_no_plus_and_count_only_when_set():
     assert "dataset.resample" in counted({"dataset": {"_target_": "mine.read", "resample": None}})
 
 
+def daily(names):
+    days = pd.date_range("2021-03-01", periods=30)
+    return "\n".join([",".join(["Date", *names]), *(f"{day:%F}" + ",7" * len(names) for day in days)])
+
+
+def hourly(cells):
+    rows = zip(HOURS, [*cells, *range(99)], strict=False)
+    return "\n".join(["time,a", *(f"{time},{cell}" for time, cell in rows)])
+
+
 @pytest.mark.parametrize(
     "names",
-    [[f"{h}:00" for h in range(24)], [f"V{n:02}" for n in range(96)], [*map(str, range(1, 49)), "Total"]],
-    ids=["hours", "quarters", "halves and a total"],
+    [
+        [f"{hour}:00" for hour in range(6, 22)],
+        ["7am", "8 AM"],
+        [f"V{number:02}" for number in range(96)],
+        [f"vol_{hour}_{hour + 1}" for hour in range(24)],
+        [f"{hour:02}{minute:02}" for hour in range(24) for minute in (0, 30)],
+        [*map(str, range(1, 49)), "Total"],
+    ],
+    ids=lambda names: names[0],
 )
 def test_a_column_for_each_time_of_day_is_no_sensor(names, read):
-    days = pd.date_range("2021-03-01", periods=30)
-    text = "\n".join([",".join(["Date", *names]), *(f"{day:%F}" + ",7" * len(names) for day in days)])
     with pytest.raises(UserError, match=r"a column for each time of day.*dataset\.interval=1D"):
-        read(text)
-    assert read(text, interval="1D").values.shape == (30, len(names))
+        read(daily(names))
+    assert read(daily(names), interval="1D").values.shape == (30, len(names))
 
 
-@pytest.mark.parametrize(("cells", "markers"), [([-1], "-1"), ([-999.0, -1], "-1,-999")])
-def test_a_negative_marker_is_no_reading(cells, markers, read):
-    text = "\n".join(
-        ["time,a", *(f"{time},{cell}" for time, cell in zip(HOURS, [*cells, *range(99)], strict=False))]
-    )
-    with pytest.raises(UserError, match=rf"'dataset\.missing=\[{markers}\]'"):
+@pytest.mark.parametrize(
+    "names",
+    [
+        [str(400001 + 13 * number) for number in range(24)],
+        [f"Station {3 + 7 * number}" for number in range(48)],
+        [str(number) for number in range(1, 31)],
+    ],
+    ids=lambda names: names[0],
+)
+def test_numbered_sensors_with_a_reading_a_day_are_read(names, read):
+    assert list(read(daily(names)).sensors) == names
+
+
+@pytest.mark.parametrize(
+    ("cells", "given", "markers"),
+    [
+        ([-1], [], [-1]),
+        ([-999.0, -1], [], [-1, -999]),
+        ([-999, -1], [-1], [-1, -999]),
+        (["ERR", -1], ["ERR"], ["ERR", -1]),
+        ([-999.9, -999.9], [], [-999.9]),
+    ],
+)
+def test_a_negative_marker_is_no_reading(cells, given, markers, read):
+    with pytest.raises(UserError, match=re.escape(f"'dataset.missing=[{','.join(map(str, markers))}]'")):
+        read(hourly(cells), missing=given)
+    assert np.isnan(read(hourly(cells), missing=markers).values).sum() == len(cells)
+    values = read(hourly(cells), missing=given, allow_negative=True).values
+    assert np.nanmin(values) == pytest.approx(markers[-1])
+
+
+@pytest.mark.parametrize("text", [hourly([-1]), daily(["6:00", "7:00"])], ids=["marker", "times of day"])
+def test_a_stored_run_reads_its_file_as_before(text, read):
+    with earlier_defaults.applied(False, version=1):
         read(text)
-    assert np.isnan(read(text, missing=cells).values).sum() == len(cells)
-    assert read(text, missing=["NA"]).values.min() == min(cells)
 
 
 def test_readings_that_can_be_negative_are_read(read):

@@ -134,6 +134,13 @@ def test_predict_writes_the_next_hour(train, flow, tmp_path):
         predict(files[0], f"input={tmp_path / 'next.csv'}", files[2])
 
 
+def test_predict_takes_a_few_negative_readings(train, flow, tmp_path):
+    run = train(*flow[1], "model=last_value")
+    flow[0].tail(12).assign(d=-2).to_csv(tmp_path / "now.csv")
+    predict(f"checkpoint={run.path()}", f"input={tmp_path / 'now.csv'}", f"output={tmp_path / 'next.csv'}")
+    assert set(pd.read_csv(tmp_path / "next.csv")["d"]) == {-2}
+
+
 def test_predict_never_borrows_the_training_files_start(train, flow, tmp_path):
     for name, rows in {"old": flow[0], "new": flow[0][-20:]}.items():
         rows.to_csv(tmp_path / f"{name}.csv", index=False)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def read_recent(path: Path, options: Options, network: Network) -> Series:
     """`options` are those of the training data, so a file of the same kind needs none of its own."""
-    series = read_series(path, options)
+    series = read_series(path, options, is_dataset=False)
     places = {name: column for column, name in enumerate(series.sensors)}
     if absent := [name for name in network.sensors if name not in places]:
         raise UserError(

@@ -2,12 +2,11 @@
 
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pandas as pd
 
 from samestep.errors import UserError
-from samestep.system import earlier_defaults
 from samestep.tasks.traffic.readers import numbers as spelling
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import Table, as_text, listing, quote
@@ -18,13 +17,17 @@ log = logging.getLogger(__name__)
 SENSOR_NAME = re.compile(r"(?i)id|(sensor|station|detector|node|site|location|link|segment)[ _]?(id|name)?")
 COUNTER_NAME = re.compile(r"(?i)|#|index|idx|id|no\.?|row|step|t|time|time.?step|unnamed: \d+")
 ROW_ID_NAME = re.compile(r"(?i)(_|f|uu|object.?|row.?|record.?)?id")
-HOUR_NAME = re.compile(r"(?i)(h|hour|hr)?[ _]?([01]?\d|2[0-4])([-:].*|h| ?[ap]m)?")
+HOUR = r"([01]?\d|2[0-4])"
+CLOCK_NAME = re.compile(
+    rf"(?i)(?<![a-z\d:.]){HOUR}(:[0-5]\d(?!\d)|[ _]?[ap]m(?![a-z]))"  # 6:00 or 6 pm, anywhere in the name
+    rf"|^{HOUR}h([0-5]\d)?$|^(hour|hr)[ _]?{HOUR}$"
+)
 SLOTS_IN_A_DAY = {24, 48, 96, 144, 288}
 PEMS_BOOKKEEPING = ("# Lane Points", "% Observed")
 MOSTLY = 0.45  # the first rows of a long file repeat their time or their sensor at least this often
 
 
-def find_roles(table: Table, options: Options) -> tuple[list[int], list[int], list[int]]:
+def find_roles(table: Table, options: Options, is_strict: bool) -> tuple[list[int], list[int], list[int]]:
     """The columns of the time (if there is one), of the sensor id (in a long file), and of the readings."""
     if not table.names or table.head(0).empty:
         raise UserError(f"{table.path} has no rows of readings.")
@@ -55,7 +58,7 @@ def find_roles(table: Table, options: Options) -> tuple[list[int], list[int], li
         remarks = [column for column in labels if sensor and not _has_numbers(table.head(column))]
         readings = _without(table, readings, extras + calendar + remarks)
     names = [table.names[column] for column in readings]
-    if options.interval is None and not earlier_defaults.apply():
+    if is_strict and options.interval is None:
         _refuse_times_of_day(table, time, names)
     _check(table, time, sensor, names)
     return time, sensor, readings
@@ -114,13 +117,26 @@ def _without(table: Table, columns: list[int], unwanted: list[int]) -> list[int]
 
 def _refuse_times_of_day(table: Table, time: list[int], names: list[str]) -> None:
     """A row for each day, and columns such as 0:00 to 23:00, or V00 to V95."""
-    numbered = Counter(found[1] for name in names if (found := re.fullmatch(r"(\D*)\d+", name)))
-    counts = {sum(bool(HOUR_NAME.fullmatch(name)) for name in names), *numbered.values()}
-    if counts & SLOTS_IN_A_DAY and len(time) in (1, 3) and are_days(as_text(table.head(time[0]))):
+    numbered: dict[tuple[str, int], set[int]] = defaultdict(set)  # by a name's shape, and the place in it
+    for name in names:
+        for place, digits in enumerate(re.findall(r"\d+", name)):
+            numbered[re.sub(r"\d+", "#", name), place].add(int(digits))
+    are_times = any(map(CLOCK_NAME.search, names)) or any(map(_span_a_day, numbered.values()))
+    if are_times and len(time) in (1, 3) and are_days(as_text(table.head(time[0]))):
         raise UserError(
             f"{table.path} seems to have a column for each time of day, and a column is read as a sensor. Give each "
             "time a row, as pandas' melt does. If they are sensors with one reading a day, set dataset.interval=1D."
         )
+
+
+def _span_a_day(numbers: set[int]) -> bool:
+    """Whether they count a day's slots from 0 or 1, or give their times, as minutes or like 0630."""
+    if len(numbers) not in SLOTS_IN_A_DAY:
+        return False
+    first = min(*numbers, 1)
+    slots = set(range(first, first + len(numbers)))
+    minutes = {slot * 24 * 60 // len(numbers) for slot in slots}
+    return numbers in (slots, minutes, {each // 60 * 100 + each % 60 for each in minutes})
 
 
 def _check(table: Table, time: list[int], sensor: list[int], names: list[str]) -> None:

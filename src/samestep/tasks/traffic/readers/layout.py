@@ -3,6 +3,7 @@
 import logging
 import zipfile
 import zlib
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,13 +36,15 @@ BINARY = {
 }
 
 
-def read_series(path: Path, options: Options) -> Series:
+def read_series(path: Path, options: Options, *, is_dataset: bool = True) -> Series:
+    """A new data set is refused if it looks misread. The few rows before a forecast cannot show that."""
     if not path.is_file():
         raise UserError(f"There is no file {path.absolute()}.")
+    is_strict = is_dataset and not earlier_defaults.began_before(2)
     try:
         opener = BINARY.get(path.suffix.lower())
         table = opener(path) if opener else TextTable(path, options)
-        time, sensor, readings = find_roles(table, options)
+        time, sensor, readings = find_roles(table, options, is_strict)
         counters = [] if time else find_counters(table)[:1]
         labels, values = table.read(time + sensor, readings + counters)
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -54,6 +57,8 @@ def read_series(path: Path, options: Options) -> Series:
         values = values[:, :-1]
     names = [table.names[column] for column in readings]
     values = _checked(values, names, table, options)
+    if is_strict and not options.allow_negative:
+        _refuse_markers(values, table, options)
     if not time:
         return _from_start(values, names, path, options)
     sensor_of_row = None
@@ -104,8 +109,6 @@ def _checked(values: np.ndarray, names: list[str], table: Table, options: Option
                 f"{table.where(rows.start + row)}, column {quote(names[column])} is infinite. "
                 "If that marks a missing reading, set 'dataset.missing=[inf,-inf]'."
             )
-    if not (options.missing or earlier_defaults.apply()):
-        _refuse_markers(values, table)
     if options.missing and 2 * sum(np.isnan(values[rows]).sum() for rows in row_blocks(values)) > values.size:
         log.warning(
             f"With dataset.missing={list(options.missing)}, most readings of {table.path} are missing."
@@ -113,16 +116,21 @@ def _checked(values: np.ndarray, names: list[str], table: Table, options: Option
     return values
 
 
-def _refuse_markers(values: np.ndarray, table: Table) -> None:
-    """Readings that can be negative take many such values. A few whole ones, such as -1 or -999, are codes."""
-    negative: set[float] = set()
+def _refuse_markers(values: np.ndarray, table: Table, options: Options) -> None:
+    """Readings that can be negative take many such values. A few that are whole or recur are codes, like -999.9."""
+    counts: Counter[str] = Counter()
     for rows in row_blocks(values):
-        negative.update(np.unique(values[rows][values[rows] < 0])[: MOST_MARKERS + 1].tolist())
-    if 0 < len(negative) <= MOST_MARKERS and all(each == round(each) for each in negative):
-        markers = ",".join(f"{each:.0f}" for each in sorted(negative, reverse=True))
+        numbers, times = np.unique(values[rows][values[rows] < 0], return_counts=True)
+        if max(len(numbers), len(counts)) > MOST_MARKERS:
+            return
+        for number, count in zip(numbers, times, strict=True):
+            counts[np.format_float_positional(number, trim="-")] += int(count)
+    if len(counts) <= MOST_MARKERS and any(count > 1 or "." not in each for each, count in counts.items()):
+        markers = sorted(counts, key=float, reverse=True)
+        missing = ",".join([*map(str, options.missing), *markers])
         raise UserError(
-            f"{table.path} has no negative reading other than {markers}. If that marks a missing one, set "
-            f"'dataset.missing=[{markers}]'. If it is a real reading, set 'dataset.missing=[NA]'."
+            f"{table.path} has no negative reading other than {', '.join(markers)}. If that marks a missing one, "
+            f"set 'dataset.missing=[{missing}]'. If it is a real reading, set dataset.allow_negative=true."
         )
 
 

@@ -12,6 +12,7 @@ from samestep.tasks.traffic.readers.numbers import MISSING
 from samestep.tasks.traffic.series import DAY
 
 CHOICES = {
+    "allow_negative": (True, False),
     "day_first": (True, False),
     "decimal": ("point", "comma"),
     "duplicates": ("first", "last"),
@@ -34,6 +35,7 @@ class Options:
     time_columns: Sequence[str | int] | None = None
     time_format: str | None = None
     resample: str | None = None
+    allow_negative: bool | None = None
 
     def __post_init__(self) -> None:
         for key, choices in CHOICES.items():
