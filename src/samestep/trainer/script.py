@@ -213,8 +213,9 @@ def resumable(folder: str | PathLike[str], **options: Any) -> Iterator[None]:
 
     >>> from pytorch_lightning import Trainer
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
+    >>> quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     >>> with samestep.resumable("checkpoints/library"):
-    ...     Trainer(max_steps=3, logger=False, enable_progress_bar=False, enable_model_summary=False).fit(BoringModel())
+    ...     Trainer(max_steps=3, **quiet).fit(BoringModel())
     >>> torch.load("checkpoints/library/fit-1/last.ckpt")["global_step"]
     3
     """
