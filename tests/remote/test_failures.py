@@ -72,7 +72,7 @@ def test_an_ending_that_is_not_uploaded_is_an_error(ending, bucket, train, caplo
     assert raised.value.exit_code == 1 and "Stopped." not in said and "Finished" not in said
     bucket.start()
     assert bucket.run().result["status"] == "running" and bucket.run().result["step"] <= 2
-    train(*TOY, dir=f"{bucket.url}/run")
+    train_with(bucket, {})
     assert f"at step {4 if ending == 'stop' else 10}" in caplog.text  # this machine's work is not lost
     assert_identical(bucket.run(), train(*TOY))
 

@@ -217,7 +217,9 @@ def test_one_device(plan, option, code, message, train, run):
     assert command.wait(linger=10) == code, command.output
     assert message in command.output and "Traceback" not in command.output
     assert run.result["status"] == ("interrupted" if code else "finished")
-    assert_identical(train(*TASK, dir=run.dir), train(*TASK))
+    again = Command(*TASK, f"run.dir={run.dir}")
+    assert again.wait() == 0, again.output
+    assert_identical(run, train(*TASK))
 
 
 @slow

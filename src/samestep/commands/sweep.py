@@ -81,7 +81,9 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
                 write_summary(folder)
         raise
     record(result)
-    return (result.get("best") or {}).get("score", result.get("metrics", {}).get(job.settings.best.monitor))
+    if best := result.get("best"):
+        return best.get("score")
+    return result["metrics"].get(job.settings.best.monitor) if result.get("metrics") else None
 
 
 def _in_one_line(error: RunError) -> str:

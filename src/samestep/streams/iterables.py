@@ -153,9 +153,8 @@ class Iterable:
         )
         return {path: value for path, value in own.items() if not is_same(value, whole.get(path))}
 
-    def _without_cursors(self, lane: Lane, began: Changes, changes: Changes) -> tuple[Changes, str]:
+    def _without_cursors(self, changes: Changes, first: Changes) -> tuple[Changes, str]:
         """Those that count passes, and a note of any others: they have moved since the first sample."""
-        first = self._open(lane, None, began)[2].changes()
         moved = [
             path for path in changes if "epoch" not in path and not is_same(changes[path], first.get(path))
         ]
@@ -163,7 +162,8 @@ class Iterable:
             f"{self.name} changes its {', '.join(moved)} as it is read, but each epoch begins without that. If it "
             "is to go on from there, use persistent workers, or give it a set_epoch(epoch)."
         )
-        return {path: changes[path] for path in changes if path not in moved}, note if moved else ""
+        is_news = moved and not hasattr(self.dataset, "state_dict")  # whose cursor is there for a resume
+        return {path: changes[path] for path in changes if path not in moved}, note if is_news else ""
 
     def read(
         self,
@@ -224,6 +224,7 @@ class Iterable:
         began = cursor.get("began", {})
         worker, samples, attributes = self._open(lane, state, began)
         carries = not (lane.as_earlier or is_live(self.dataset))
+        first = attributes.changes() if state is None else cursor.get("first", {})  # at its first sample
         of_the_split = cache(partial(self._of_the_split, lane, began))
         loaded: Changes | None = None  # as they were at the cursor, after a resume from a `state_dict`
 
@@ -250,14 +251,14 @@ class Iterable:
                 reseed(lane.seed, lane.turn, "batch", batch, lane.number if lane.splits else "all")
                 own = list(islice(samples, total))[before : before + lane.size]
             checksum = checksum_of([checksum, own])
-            at = {"batch": batch, "state": states[0], "began": began, "changes": so_far}
+            at = {"batch": batch, "state": states[0], "began": began, "first": first, "changes": so_far}
             if not own:
                 break
             yield Read(at, own, checksum, changes=so_far)
         last, note = changes(), ""
         # One that has narrowed itself to its lane's part could not go on in a copy that is whole.
         if last and (self.starts_over or of_the_split().keys() - last.keys()):
-            last, note = self._without_cursors(lane, began, last)
+            last, note = self._without_cursors(last, first)
         yield Read(at, [], checksum, note=note, changes=last)
 
     def _open(

@@ -84,7 +84,7 @@ class Probe(Callback):
         """Ahead of all that is noted of a batch."""
 
     def _note(self, kind: str, name: str, values: Callable[[], object], **more: object) -> None:
-        if not (place := self._place()):
+        if self._file.closed or not (place := self._place()):  # a run may be validated after its fit
             return
         key = f"{place}|{kind}|{name}"
         self._counts[key] += 1
@@ -281,7 +281,7 @@ class TrialProbe(Probe):
 
     def _reach(self, phase: str) -> None:
         self._note("phase", phase, dict)
-        if (self.trainer.current_epoch, phase) == self.orders.stop:
+        if (self.trainer.current_epoch, phase) == self.orders.stop and not self._file.closed:
             self._file.write(
                 json.dumps({"kind": "stop", "epoch": self.trainer.current_epoch, "name": phase}) + "\n"
             )
