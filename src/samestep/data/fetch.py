@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, default_collate
+import torch
+from torch.utils.data import ConcatDataset, TensorDataset, default_collate
 
 from samestep.data.source import Source
 from samestep.data.splits import Split, hook, unwrapped
@@ -82,30 +83,66 @@ def _load_batch(source: Source, indices: np.ndarray, rows: Rows) -> Loaded:
 
 
 def _seeded_batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
-    def seed(owner: object, row: int) -> None:
-        reseed(*rows.key, row)
-        source.generators.seed(owner, (*rows.key, row))
+    def seed(owner: object) -> None:
+        reseed(*rows.key, rows.start)
+        source.generators.seed(owner, (*rows.key, rows.start))
 
     dataset, within = source.dataset, indices.tolist()
     if indices.dtype != object:
         dataset, within = unwrapped(dataset, within)
     collates_itself = source.collate is not default_collate
     allows_none = collates_itself if source.plain else getattr(dataset, "allow_none", False)
-    checked = (lambda value: value) if allows_none else _without_none
     if overrides(dataset, Split, "load_batch"):
-        seed(dataset, rows.start)
-        return checked(dataset.load_batch(np.array(within), rows.part(0, len(rows))))
+        seed(dataset)
+        batch = dataset.load_batch(np.array(within), rows.part(0, len(rows)))
+        return batch if allows_none else _without_none(batch)
+    if not collates_itself and indices.dtype != object and _holds_only_tensors(dataset):
+        chosen = torch.from_numpy(np.array(within))
+        return [each[chosen.to(each.device)].contiguous() for each in dataset.tensors]
     if source.in_batches and getattr(dataset, "__getitems__", None):
-        seed(dataset, rows.start)
-        samples = dataset.__getitems__(within)
+        seed(dataset)
+        samples, allows_none = dataset.__getitems__(within), True
     else:
-        samples = []
-        for row, index in enumerate(within, rows.start):
-            seed(_holder(dataset, index), row)
-            samples.append(checked(dataset[index]))
+        samples = _samples(source, dataset, within, rows)
     if collates_itself:
         source.generators.seed(source.collate, (*rows.key, "collate", rows.start))
-    return source.collate(samples)
+        return source.collate(samples if allows_none else list(map(_without_none, samples)))
+    if allows_none:
+        return default_collate(samples)
+    try:
+        return _without_none(default_collate(samples))  # which lets None pass only among strings
+    except Exception:
+        for sample in samples:
+            _without_none(sample)
+        raise
+
+
+def _holds_only_tensors(dataset: Any) -> bool:
+    """Whether indexing them gives what stacking their rows does. That keeps a layout such as channels last."""
+    return (
+        type(dataset).__getitem__ is TensorDataset.__getitem__
+        and not hasattr(dataset, "__getitems__")
+        and all(
+            type(each) is torch.Tensor
+            and each.layout == torch.strided
+            and not (each.is_nested or each.requires_grad)
+            and (each.ndim < 4 or each.is_contiguous())
+            for each in dataset.tensors
+        )
+    )
+
+
+def _samples(source: Source, dataset: Any, indices: list[Any], rows: Rows) -> list[Any]:
+    own, is_joined = source.generators, type(dataset) is ConcatDataset
+    has_own = is_joined or own.are_in(dataset)
+
+    def load(row: int) -> Any:
+        index = indices[row - rows.start]
+        if has_own:
+            own.seed(_holder(dataset, index), (*rows.key, row))
+        return dataset[index]
+
+    return source.draws.seeded(load, rows.key, range(rows.start, rows.start + len(indices)))
 
 
 def _holder(dataset: Any, index: Any) -> object:
@@ -131,7 +168,7 @@ def _without_none(value: Any, name: str = "sample") -> Any:
     elif isinstance(value, np.ndarray) and value.dtype == object:
         parts = enumerate(value.flat)
     for key, part in parts:
-        if not isinstance(part, int | float | str):
+        if not isinstance(part, int | float | str | torch.Tensor):
             _without_none(part, f"{name}[{key!r}]")
     return value
 

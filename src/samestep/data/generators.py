@@ -99,8 +99,8 @@ class OwnGenerators:
             for generator, state in self._states.values():
                 set_generator_state(generator, state)
 
-    def seed(self, owner: object, key: Key) -> None:
-        """Seed all that it holds."""
+    def are_in(self, owner: object) -> bool:
+        """Whether it holds any. Ask in each batch."""
         found = self._found.get(id(owner))
         if found is None or id(owner) not in self._used:
             self._used.add(id(owner))
@@ -109,10 +109,14 @@ class OwnGenerators:
                 self._searched.append(found)
             for generator, *_ in found.generators:
                 self._states.setdefault(id(generator), (generator, generator_state(generator)))
-        if found.generators and id(owner) not in self._known:
+        return bool(found.generators)
+
+    def seed(self, owner: object, key: Key) -> None:
+        """Seed all that it holds."""
+        if self.are_in(owner) and id(owner) not in self._known:
             self._has_left_unseeded = True
             return
-        for generator, stream, _ in found.generators:
+        for generator, stream, _ in self._found[id(owner)].generators:
             seed_generator(generator, derive_seed(*key, stream))
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from samestep.data import internals
+from samestep.data.draws import GlobalDraws
 from samestep.data.generators import OwnGenerators
 from samestep.data.plan import Plan, Sampler
 from samestep.data.samplers import SequentialSampler
@@ -72,7 +73,7 @@ class Source:
         self.plans: dict[int, Plan] = {}  # by turn: the latest, or all of this epoch if it `remembers`
         # Whether its order may rest on more than the seed, so that a checkpoint must hold this epoch's plans.
         self.remembers = self.sampler.foreign is not None
-        self.generators = OwnGenerators()
+        self.generators, self.draws = OwnGenerators(), GlobalDraws()
         self._batches, self._made_for = len(self.sampler), self._what_samplers_read()
 
     def __getstate__(self) -> dict[str, Any]:

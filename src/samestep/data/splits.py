@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import Subset, default_collate
 
 from samestep.system.devices.rows import Rows
@@ -122,5 +123,8 @@ def unwrapped(dataset: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]
     """The data set inside any torch `Subset`s, which hide its hooks, and what `indices` are there."""
     within = list(indices)
     while type(dataset) is Subset:
-        dataset, within = dataset.dataset, [int(dataset.indices[index]) for index in within]
+        if isinstance(dataset.indices, Tensor | np.ndarray) and within:
+            dataset, within = dataset.dataset, list(map(int, dataset.indices[within].tolist()))
+        else:
+            dataset, within = dataset.dataset, [int(dataset.indices[index]) for index in within]
     return dataset, within

@@ -24,8 +24,16 @@ def generator(*key: int | str) -> np.random.Generator:
 def reseed(*key: int | str) -> None:
     """Seed the global generators of Python, NumPy and torch, so that a user's own random numbers repeat."""
     seed = derive_seed(*key)
+    seed_python_and_numpy(seed)
+    seed_torch(seed)
+
+
+def seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def seed_torch(seed: int) -> None:
     # Seeding CUDA before it is in use queues a stack trace per call, and a loader worker may not touch it.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():

@@ -1,6 +1,7 @@
 """Virtual devices. A run has the mathematics of DDP on so many devices, and the real ones take turns."""
 
 import math
+from functools import cached_property
 from dataclasses import dataclass
 
 from samestep.system.devices.ranks import Ranks
@@ -39,11 +40,11 @@ class VirtualDevices:
         start, stop = (min(self.count, math.ceil(self.count * each / busy)) for each in (rank, rank + 1))
         return range(start, stop)
 
-    @property
+    @cached_property
     def own(self) -> range:
         return self.of_rank(self.ranks.rank)
 
-    @property
+    @cached_property
     def turns(self) -> list[int]:
         """This rank's virtual devices. A number from `count` on is a filler, which repeats device 0 and counts for
         nothing: every rank must take a step, and under FSDP every turn.
