@@ -59,6 +59,14 @@ class Wandb(WandbLogger):
             self.lost = True
 
 
+def imported_wandb() -> Any:
+    os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    return wandb
+
+
 def wandb_logger(
     save_dir: str,
     run_id: str,
@@ -77,9 +85,7 @@ def wandb_logger(
     At the end it uploads for `finish_timeout` seconds at most. What is left stays on the disk, for `wandb sync`.
     The task's `pictures` show samples of the data, and so are sent only when asked for.
     """
-    os.environ.setdefault("WANDB_SILENT", "true")
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
+    wandb = imported_wandb()
 
     def start(mode: Literal["online", "offline", "disabled"]) -> WandbLogger:
         timeouts: dict[str, Any] = {

@@ -68,10 +68,7 @@ def set_versions(tensors: list[Tensor], versions: Iterable[int]) -> None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it holds its own values, as a subclass such as `DTensor` does not."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.device.type in (
-        "cpu",
-        "cuda",
-    )
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and (tensor.is_cpu or tensor.is_cuda)
 
 
 def can_copy_on_write(tensor: Tensor) -> bool:
@@ -152,10 +149,10 @@ def broadcasts_buffers(strategy: object) -> bool:
 
 @torch.no_grad()
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """On a GPU, in a few kernels."""
+    """In one call, and on a GPU in a few kernels."""
     together = []
     for target, source in zip(targets, sources, strict=True):
-        if target.is_cuda and source.device == target.device and is_plain(target):
+        if source.device == target.device and source.dtype == target.dtype and is_plain(target):
             together.append((target, source))
         else:
             target.copy_(source)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,9 @@ class ModelState:
     def _note(self) -> None:
         self.parts = self._find()
         self._kept = {path: dict(holder) for path, holder in self.parts.holders.items()}
+        self._values = [
+            [each.values() for each in holders.values()] for holders in (self.parts.holders, self._kept)
+        ]
         self._arrays = {key: array.copy() for key, array in self.parts.arrays.items()}
         self._watched: dict[str, _Watched] = {}
         for path, tensor in self.parts.tensors.items():
@@ -94,10 +98,17 @@ class ModelState:
     def old_values(self, path: str) -> Tensor:
         return self._watched[path].old
 
+    def _has_assigned(self) -> bool:
+        """Most steps have not, which one pass in C tells."""
+        live, kept = self._values
+        return list(map(len, live)) != list(map(len, kept)) or not all(
+            map(operator.is_, chain(*live), chain(*kept))
+        )
+
     def changes(self) -> Changes:
         """So far. It shares the model's tensors."""
         found = Changes()
-        for path, live in self.parts.holders.items():
+        for path, live in self.parts.holders.items() if self._has_assigned() else ():
             kept = self._kept[path]
             if len(live) != len(kept) or not all(map(operator.is_, live.values(), kept.values())):
                 for name in {**kept, **live}:
@@ -107,10 +118,10 @@ class ModelState:
             if array.tobytes() != self._arrays[key].tobytes():
                 found.arrays[key] = array.copy()
         for path, each in self._watched.items():
-            at_start = self._trainable.setdefault(path, each.tensor.requires_grad)
+            is_trainable = each.tensor.requires_grad
             # By now the path may lead to a result that the step has assigned.
-            if each.tensor.is_leaf and each.tensor.requires_grad != at_start:
-                found.trainable[path] = each.tensor.requires_grad
+            if is_trainable != self._trainable.setdefault(path, is_trainable) and each.tensor.is_leaf:
+                found.trainable[path] = is_trainable
             if not internals.has_memory(each.tensor, each.memory):
                 found.rebound[path] = each.tensor.data
             if path in self.touched or not internals.is_unwritten(each.memory):

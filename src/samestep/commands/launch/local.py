@@ -17,6 +17,8 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 
+import psutil
+
 from samestep.commands.launch import cluster
 from samestep.commands.launch.fork import run_forked
 from samestep.config.job import Job, Result
@@ -46,6 +48,10 @@ def launch(job: Job, fork: bool = False) -> Result:
     if count == 1 and not fork and not job.settings.run.max_restarts:
         with _watchdog(job).watching_this_process():
             return _run_rank(job)
+    if job.sweep_folder and (job.settings.logger or {}).get("wandb"):
+        from samestep.reporting.tracking import imported_wandb
+
+        imported_wandb()  # once for all its jobs
     return _with_restarts(job, count)
 
 
@@ -113,9 +119,18 @@ def _run_rank(job: Job, world_size: int = 1, rendezvous: str | None = None) -> R
     return rank.run(rank.set_up(job, ranks, init_method=rendezvous))
 
 
+def _cores_are_shared() -> bool:
+    """Then a thread that waits must sleep. Spinning is quicker on idle cores, but keeps the one it waits for away."""
+    busy = psutil.cpu_percent(interval=0.05, percpu=True)
+    own = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(busy))
+    return sum(percent for core, percent in enumerate(busy) if core in own) >= 50
+
+
 @cache
 def import_libraries() -> None:
     """Libraries only, so that each job of a sweep reads the tasks' and the user's code afresh."""
+    if "torch" not in sys.modules and _cores_are_shared():  # OpenMP reads this when torch is imported
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The garbage collector finds nothing among modules' objects. Walking them takes a quarter of the import,
     # and in a forked rank it would copy all their pages.
     gc.disable()

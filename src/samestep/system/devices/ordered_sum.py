@@ -214,7 +214,8 @@ class OrderedSum:
         if (gradient := self.parameters[number].grad) is None or not self.devices.own:
             return None
         self.is_sparse[number] = gradient.is_sparse
-        return gradient.detach().to_dense()
+        is_ready = gradient.layout == torch.strided and not gradient.requires_grad
+        return gradient if is_ready else gradient.detach().to_dense()
 
     @contextmanager
     def overlapping(self, may_send: Callable[[], bool]) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """Virtual devices. A run has the mathematics of DDP on so many devices, and the real ones take turns."""
 
 import math
-from functools import cached_property
 from dataclasses import dataclass
+from functools import cached_property
 
 from samestep.system.devices.ranks import Ranks
 
