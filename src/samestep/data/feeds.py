@@ -274,7 +274,7 @@ class StreamFeed(Feed):
         # torch throws such workers' copies away. Without a DataLoader, a `state_dict` tells of a place in one pass.
         is_one_pass = settings.workers and not settings.persistent
         starts_over = is_one_pass if self.source.plain else hasattr(dataset, "state_dict")
-        return {"starts_over": bool(starts_over), "generators": copies.generator_states(dataset)}
+        return {"starts_over": bool(starts_over), "generators": copies.states_of_generators(dataset)}
 
     def _load(self, saved: dict[int, tuple[Any, int | None]]) -> Iterator[tuple[Piece | None, Any]]:
         rounds, drop_last = range(self._next, self._next + self.groups), self.settings.drop_last

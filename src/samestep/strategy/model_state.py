@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -65,9 +64,6 @@ class ModelState:
     def _note(self) -> None:
         self.parts = self._find()
         self._kept = {path: dict(holder) for path, holder in self.parts.holders.items()}
-        self._values = [
-            [each.values() for each in holders.values()] for holders in (self.parts.holders, self._kept)
-        ]
         self._arrays = {key: array.copy() for key, array in self.parts.arrays.items()}
         self._watched: dict[str, _Watched] = {}
         for path, tensor in self.parts.tensors.items():
@@ -98,17 +94,10 @@ class ModelState:
     def old_values(self, path: str) -> Tensor:
         return self._watched[path].old
 
-    def _has_assigned(self) -> bool:
-        """Most steps have not, which one pass in C tells."""
-        live, kept = self._values
-        return list(map(len, live)) != list(map(len, kept)) or not all(
-            map(operator.is_, chain(*live), chain(*kept))
-        )
-
     def changes(self) -> Changes:
         """So far. It shares the model's tensors."""
         found = Changes()
-        for path, live in self.parts.holders.items() if self._has_assigned() else ():
+        for path, live in self.parts.holders.items():
             kept = self._kept[path]
             if len(live) != len(kept) or not all(map(operator.is_, live.values(), kept.values())):
                 for name in {**kept, **live}:

@@ -88,12 +88,14 @@ def _held(dataset: Any) -> dict[str, Any]:
     return {path: value for path, value in found if not isinstance(value, SCALARS)}
 
 
-def generator_states(dataset: Any) -> dict[str, Any]:
+def states_of_generators(dataset: Any) -> dict[str, Any]:
     return {path: generator_state(each) for path, each in _generators(dataset).items()}
 
 
 def set_generator_states(own: Any, states: dict[str, Any]) -> None:
-    for path, each in _generators(own).items() if states else ():
+    if not states:
+        return
+    for path, each in _generators(own).items():
         with suppress(KeyError, TypeError, ValueError):  # its code has changed
             set_generator_state(each, states[path])
 

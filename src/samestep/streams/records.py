@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import repeat, starmap
 from typing import Any
 
@@ -44,8 +45,11 @@ class Records:
     ) -> None:
         self.format, self.blocks, self.window_bytes, self.key = format, blocks, window_bytes, key
         self.window, self.place = window or (0, 0, ()), place
-        self._reader = ReadAhead(format, blocks) if is_remote(format) else format
         self._chunks: dict[int, Iterator[Chunk]] = {}
+
+    @cached_property
+    def _reader(self) -> Format | ReadAhead:
+        return ReadAhead(self.format, self.blocks) if is_remote(self.format) else self.format
 
     def __iter__(self) -> Iterator[Entry]:
         while self.window[1] < len(self.blocks) or self.window[2]:
@@ -121,7 +125,6 @@ class SlicedRecords(Records):
         self._places = wanted if is_searched and 1.25 * len(all_blocks) < wanted else 0
         count = self._places or min(wanted, len(all_blocks))
         self.format = self.format.in_chunks_of(self.window_bytes // count, all_blocks[0])
-        self._reader = self.format  # which reads no whole blocks ahead
         self._ahead = SlicesAhead(self.format, self.blocks) if is_remote(self.format) else None
 
     def _first_places(self) -> list[Slice]:

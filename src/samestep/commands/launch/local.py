@@ -129,8 +129,8 @@ def _cores_are_shared() -> bool:
 @cache
 def import_libraries() -> None:
     """Libraries only, so that each job of a sweep reads the tasks' and the user's code afresh."""
-    if "torch" not in sys.modules and _cores_are_shared():  # OpenMP reads this when torch is imported
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ and _cores_are_shared():
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # OpenMP reads this when torch is imported
     # The garbage collector finds nothing among modules' objects. Walking them takes a quarter of the import,
     # and in a forked rank it would copy all their pages.
     gc.disable()
