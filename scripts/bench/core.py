@@ -82,7 +82,7 @@ def identity_plan() -> Row:
     for plan in (ours, theirs):
         assert all(set(np.unique(labels[batch], return_counts=True)[1]) == {K} for batch in plan)
     mine, baseline = race(partial(sampler.plan, 1), partial(listed_plan, members), rounds=7)
-    return Row("identity plan, 68,126 pairs of 11,003 people", mine, baseline, 20)
+    return Row("identity plan, 68,126 pairs of 11,003 people", mine, baseline, 0.05)
 
 
 class Samples(Dataset[Tensor]):
@@ -123,8 +123,8 @@ def first_batch() -> Iterator[Row]:
     assert torch.equal(stateful(), next(batches))
     assert ours(late)[:, 0, 0, 0].tolist() == RandomSampler(PAIRS, BATCH).plan(0)[late].tolist()
     resumed, fresh, restored = race(partial(ours, late), partial(ours, 0), stateful, rounds=41)
-    yield Row("first batch, resuming at 99 % against 0 %", resumed, fresh, 1.2, at_most=True)
-    yield Row("the same, against replaying a DataLoader", resumed, race(replay, rounds=3)[0], None)
+    yield Row("first batch, resuming at 99 % against 0 %", resumed, fresh, 1.2)
+    yield Row("the same, against replaying a DataLoader", *race(partial(ours, late), replay), None)
     yield Row("the same, against StatefulDataLoader", resumed, restored, None)
 
 
@@ -234,12 +234,8 @@ def step(width: int, target: float | None, device: str = "cpu") -> Row:
         first.result(), second.result()
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     # Means over ten steps, so that the stock logger's every tenth step counts.
-    own, baseline = (
-        float(np.median(np.reshape(each.times[:590], (-1, 10)).mean(axis=1))) for each in (mine, theirs)
-    )
-    return Row(
-        f"training step with every guarantee on, MLP of width {width}", own, baseline, target, at_most=True
-    )
+    own, baseline = (np.reshape(each.times[:590], (-1, 10)).mean(axis=1) for each in (mine, theirs))
+    return Row(f"training step with every guarantee on, MLP of width {width}", own, baseline, target)
 
 
 def check(name: str, network: nn.Module, width: int) -> Row:
@@ -267,9 +263,7 @@ def check(name: str, network: nn.Module, width: int) -> Row:
         trainer_class("pytorch_lightning")(folder=folder, every_n_steps=200, **options).fit(model, loader)
         assert [each.step for each in record.read(Path(folder))] == [800, 801, 1000, 1001]
     without = seconds["loop"] - seconds["check"]
-    return Row(
-        f"the resume's check, saving every 200 steps, {name}", seconds["loop"], without, 1.01, at_most=True
-    )
+    return Row(f"the resume's check, saving every 200 steps, {name}", seconds["loop"], without, 1.01)
 
 
 def start_up() -> Iterator[Row]:
@@ -284,4 +278,4 @@ def start_up() -> Iterator[Row]:
     }
     baseline, *times = race(partial(python, "-c", "import pytorch_lightning"), *commands.values(), rounds=3)
     for name, own in zip(commands, times, strict=True):
-        yield Row(f"{name}, against importing Lightning", own, baseline, 0.25, at_most=True)
+        yield Row(f"{name}, against importing Lightning", own, baseline, 0.25)

@@ -71,7 +71,7 @@ def rows() -> Iterator[Row]:
             race(*sides, rounds=1)  # which imports what they need
             gc.collect()
             gc.freeze()  # or one side in five would pay for a walk through all modules
-            yield Row(script.name, *race(*sides, clock=time.process_time), script.target, at_most=True)
+            yield Row(script.name, *race(*sides, clock=time.process_time), script.target)
 
 
 def scripts(folder: Path) -> Iterator[Script]:

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 from measure import Row, race
+from numpy.typing import ArrayLike
 
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader
@@ -78,13 +79,11 @@ def rows() -> Iterator[Row]:
         yield _growth(f"{name} plan", large / small, bare_large / bare_small)
     small_run, large_run, four_workers = _fresh(SMALL, 1), _fresh(LARGE, 1), _fresh(LARGE, 4)
     yield _growth("start-up to the first batch", large_run[0] / small_run[0], bare_large / bare_small)
-    yield Row(
-        "loader memory, 10 million samples against 1 million", large_run[1], small_run[1], 10, "MB", True
-    )
+    yield Row("loader memory, 10 million samples against 1 million", large_run[1], small_run[1], 10, "MB")
     for index, (name, unit) in enumerate([("start-up to the first batch", "s"), ("loader memory", "MB")]):
-        yield Row(f"{name}, 4 workers against 1", four_workers[index], large_run[index], 4, unit, True)
+        yield Row(f"{name}, 4 workers against 1", four_workers[index], large_run[index], 4, unit)
 
 
-def _growth(work: str, ours: float, permutation: float) -> Row:
+def _growth(work: str, ours: ArrayLike, permutation: ArrayLike) -> Row:
     name = f"{work}, growth from 1 to 10 million samples, against that of NumPy's permutation"
-    return Row(name, ours, permutation, 1.2, "times", at_most=True)
+    return Row(name, ours, permutation, 1.2, "times")

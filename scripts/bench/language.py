@@ -72,6 +72,6 @@ def rows() -> Iterator[Row]:
     for loop in TakingTurns.loops:
         assert len(loop.losses) == STEPS and abs(median(loop.losses[80:120]) - median(losses[80:120])) < 0.1
     times = torch.tensor(TakingTurns.times, dtype=torch.float64).flatten()
-    ours, plain, fused = (times[2:].diff().view(-1, 3).median(dim=0).values * 1000 / TURN).tolist()
-    yield Row("a step of shakespeare_char, against a plain loop", ours, plain, 1, "ms", at_most=True)
-    yield Row("the same, where that too has the fused AdamW", ours, fused, None, "ms", at_most=True)
+    ours, plain, fused = (times[2:].diff().view(-1, 3).T * 1000 / TURN).tolist()
+    yield Row("a step of shakespeare_char, against a plain loop", ours, plain, 1, "ms")
+    yield Row("the same, where that too has the fused AdamW", ours, fused, None, "ms")

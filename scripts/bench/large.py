@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import jobs
@@ -72,11 +71,9 @@ def rows() -> Iterator[Row]:
     plain = run(*brief, "trainer.devices=2", "resume.background=false")
     sharded = run(*four, "resume.background=false")
     assert all(abs(one - other) < 1e-3 for one, other in zip(plain["losses"], sharded["losses"], strict=True))
-    yield Row(
-        "a rank's peak memory under FSDP on 4, against DDP", sharded["peak"], plain["peak"], 0.45, "GB", True
-    )
+    yield Row("a rank's peak memory under FSDP on 4, against DDP", sharded["peak"], plain["peak"], 0.45, "GB")
     peak = run(*four, "resume.background=true")["peak"]
-    yield Row("the same, with the copy for a background save", peak, plain["peak"], None, "GB", True)
+    yield Row("the same, with the copy for a background save", peak, plain["peak"], None, "GB")
     saving = (
         "trainer.max_steps=9",
         "resume.every_n_steps=1",
@@ -84,8 +81,6 @@ def rows() -> Iterator[Row]:
     )
     for name, more in {"one device": (), "FSDP on 2": ("trainer.devices=2", "trainer.fsdp=true")}.items():
         first, *pauses = run(*saving, *more)["pauses"]
-        waiting, copying = median(pauses[0::2]), median(pauses[1::2])
-        yield Row(
-            f"a background save's pause on {name}, against a whole save", copying, waiting, 0.25, "s", True
-        )
-        yield Row("the same for the first, whose memory is new", first, waiting, None, "s", True)
+        waiting, copying = pauses[0:-1:2], pauses[1::2]
+        yield Row(f"a background save's pause on {name}, against a whole save", copying, waiting, 0.25, "s")
+        yield Row("the same for the first, whose memory is new", first, waiting, None, "s")

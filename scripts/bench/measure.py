@@ -7,41 +7,41 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 
 @dataclass
 class Row:
-    """`ours` and `baseline` are costs in `unit`, so less is better.
-
-    The ratio is a speed-up, baseline / ours, that should reach `target`. With `at_most` it is a cost,
-    ours / baseline, that should not pass it. A row without a target is there for comparison.
+    """`ours` and `baseline` are costs in `unit`, one for each round. The ratio, ours / baseline, should not pass
+    `target`. A row without one is there for comparison.
     """
 
     name: str
-    ours: float
-    baseline: float
+    ours: ArrayLike
+    baseline: ArrayLike
     target: float | None
     unit: str = "s"
-    at_most: bool = False
+
+    def ratios(self) -> list[float]:
+        """The first quartile, the median and the third quartile. Each round is held against its own baseline."""
+        return np.quantile(np.divide(self.ours, self.baseline), [0.25, 0.5, 0.75]).tolist()
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.baseline if self.at_most else self.baseline / self.ours
+        return self.ratios()[1]
 
     @property
     def met(self) -> bool | None:
-        if self.target is None:
-            return None
-        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
+        return None if self.target is None else self.ratio <= self.target
 
 
 def race(
     *runners: Callable[[], object], rounds: int = 5, clock: Callable[[], float] = time.perf_counter
-) -> list[float]:
-    """Each runner's median time. They take turns, so that a change in the machine's load hits all alike."""
+) -> list[np.ndarray]:
+    """Each runner's time in each round. They take turns, so that a change in the machine's load hits all alike."""
     times: list[list[float]] = [[] for _ in runners]
     entries = list(zip(runners, times, strict=True))
     for number in range(rounds):
@@ -50,7 +50,7 @@ def race(
             start = clock()
             runner()
             own.append(clock() - start)
-    return [median(own) for own in times]
+    return list(map(np.array, times))
 
 
 def processor() -> str:

@@ -191,4 +191,4 @@ def ranking(size: int = 19_848) -> Iterator[Row]:
         clock=time.process_time,
     )
     yield Row(f"ranking {size:,} x {size:,}", ours, usual, 4, "CPU s")
-    yield Row("ranking's peak memory, against its limit", peak / 1e9, 1.0, 1, "GB", at_most=True)
+    yield Row("ranking's peak memory, against its limit", peak / 1e9, 1.0, 1, "GB")

@@ -10,6 +10,7 @@ from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from measure import Row, processor
@@ -23,9 +24,16 @@ def run(suite: str) -> list[Row]:
     console.configure(verbose=False)
     rows = []
     for row in import_module(suite).rows():
-        print(f"{row.name}: {row.ratio:.2f}", file=sys.stderr, flush=True)
+        print(*cells(row), sep="\t", file=sys.stderr, flush=True)
         rows.append(row)
     return rows
+
+
+def cells(row: Row) -> list[object]:
+    low, ratio, high = row.ratios()
+    costs = [f"{np.median(each):.4g}" for each in (row.ours, row.baseline)]
+    met = {True: "yes", False: "NO", None: ""}[row.met]
+    return [row.name, *costs, row.unit, f"{ratio:.3g}", f"{low:.3g} to {high:.3g}", row.target, met]
 
 
 if __name__ == "__main__":
@@ -37,17 +45,12 @@ if __name__ == "__main__":
     console.table(
         f"{os.cpu_count()} cores of {processor()}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, Lightning {pl.__version__}",
-        ["work", "ours", "baseline", "unit", "ratio", "target", "met"],
-        (
-            [
-                *(row.name, f"{row.ours:.4g}", f"{row.baseline:.4g}", row.unit, f"{row.ratio:.3f}"),
-                row.target and f"{'at most' if row.at_most else 'at least'} {row.target}",
-                {True: "yes", False: "NO", None: ""}[row.met],
-            ]
-            for row in rows
-        ),
+        ["work", "ours", "baseline", "unit", "ratio", "quartiles", "at most", "met"],
+        map(cells, rows),
     )
     output = Path(os.environ.get("SAMESTEP_OUTPUTS", "outputs"), "bench.json")
     output.parent.mkdir(exist_ok=True)
-    saved = [{**asdict(row), "ratio": row.ratio, "met": row.met, "processor": processor()} for row in rows]
-    output.write_text(json.dumps(saved, indent=2) + "\n")
+    saved = [
+        {**asdict(row), "ratios": row.ratios(), "met": row.met, "processor": processor()} for row in rows
+    ]
+    output.write_text(json.dumps(saved, indent=2, default=np.ndarray.tolist) + "\n")

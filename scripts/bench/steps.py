@@ -3,6 +3,7 @@
 import sys
 
 import core
+import numpy as np
 import virtual
 
 from samestep.reporting import console
@@ -11,4 +12,4 @@ if __name__ == "__main__":
     console.configure(verbose=False)
     device = sys.argv[1]
     for row in (core.step(1024, 1.05, device), *virtual.turns_on(device)):
-        print(f"{row.name}\t{row.ratio:.2f} (at most {row.target}), {1000 * row.ours:.1f} ms")
+        print(f"{row.name}\t{row.ratio:.2f} (at most {row.target}), {1000 * np.median(row.ours):.1f} ms")

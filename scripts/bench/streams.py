@@ -129,7 +129,7 @@ def first_batch(suffix: str, paths: list[str]) -> Row:
     resumed, fresh = race(
         lambda: next(stream.read(lane, late.cursor)), lambda: next(stream.read(lane)), rounds=3
     )
-    return Row(f"first batch of {suffix} files, at 99 % against 0 %", resumed, fresh, 2, at_most=True)
+    return Row(f"first batch of {suffix} files, at 99 % against 0 %", resumed, fresh, 2)
 
 
 def bytes_read(name: str, paths: list[str], target: float) -> Row:
@@ -139,7 +139,7 @@ def bytes_read(name: str, paths: list[str], target: float) -> Row:
     count = sum(len(read.samples) for lane in range(4) for read in stream.read(Lane(lane, (BATCH,) * 4)))
     read = psutil.Process().io_counters().read_chars - before
     assert count == RECORDS * len(paths) // FILES
-    return Row(f"bytes that 4 lanes read of {name}", read / 1e6, stream.bytes / 1e6, target, "MB", True)
+    return Row(f"bytes that 4 lanes read of {name}", read / 1e6, stream.bytes / 1e6, target, "MB")
 
 
 def _peak_megabytes(paths: list[str]) -> float:
@@ -155,7 +155,7 @@ def memory(suffix: str, paths: list[str]) -> Row:
         os.link(path, link)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         large, small = pool.map(_peak_megabytes, [tenfold, paths])
-    return Row(f"memory for 2 GB of text in {suffix} files, against 0.2 GB", large, small, 1.2, "MB", True)
+    return Row(f"memory for 2 GB of text in {suffix} files, against 0.2 GB", large, small, 1.2, "MB")
 
 
 def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
@@ -172,7 +172,7 @@ def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
         )
         ours = classes([each["label"] for read in step for each in read.samples] for step in reads)
         name = f"classes in a batch of sorted {suffix} files in {lanes} lanes, against a full shuffle"
-        yield Row(name, ours, full, None, "classes", at_most=True)
+        yield Row(name, ours, full, None, "classes")
 
 
 def _serve(objects: dict[str, list[str]], pipe: Connection) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -127,8 +126,8 @@ def fit(
             samestep.fit(trainer, Classifier(loss, side), loader, folder=folder, virtual_devices=virtual)
 
 
-def step_times(ranks: int, *fits: Callable[..., None]) -> list[float]:
-    """Each one's typical step. All run at once, on `ranks` processes each, and take turns step by step."""
+def step_times(ranks: int, *fits: Callable[..., None]) -> list[list[float]]:
+    """Those of each fit. All run at once, on `ranks` processes each, and take turns step by step."""
     spawn, count = get_context("spawn"), len(fits)
     with (
         spawn.Manager() as manager,
@@ -143,9 +142,7 @@ def step_times(ranks: int, *fits: Callable[..., None]) -> list[float]:
             for rank, own in enumerate(turns)
             for number, each in enumerate(fits)
         ]
-        first, *others = [each.result()[WARM_UP:] for each in running][:count]
-    ratios = [median(own / theirs for own, theirs in zip(times, first, strict=True)) for times in others]
-    return [median(first) * ratio for ratio in (1, *ratios)]
+        return [each.result()[WARM_UP:] for each in running][:count]
 
 
 def _quietly() -> None:
@@ -207,10 +204,8 @@ def rows() -> Iterator[Row]:
         for loss in ("plain", "gather"):
             activations, everything = pool.submit(_memory, device, loss, TURNS, drops=True).result()
             name = f"activations at {TURNS} on one device, against the whole batch: {loss} loss, memory short"
-            yield Row(name, activations, whole[0], 0.25, "MB", at_most=True)
-        yield Row(
-            "the same, all memory with weights and optimiser", everything, whole[1], None, "MB", at_most=True
-        )
+            yield Row(name, activations, whole[0], 0.25, "MB")
+        yield Row("the same, all memory with weights and optimiser", everything, whole[1], None, "MB")
 
     ranks = min(4, os.cpu_count() or 1)
     hows = (
@@ -223,9 +218,9 @@ def rows() -> Iterator[Row]:
     fits = [partial(fit, "cpu", loss, virtual, rows=rows) for loss, virtual, rows in hows]
     (stock, plain, gather), (small_stock, small) = step_times(ranks, *fits[:3]), step_times(ranks, *fits[3:])
     name = f"{ranks} virtual devices on {ranks} CPU ranks, against plain DDP: 32 rows each"
-    yield Row(name, plain, stock, 1.10, at_most=True)
-    yield Row("the same, with gather", gather, stock, 1.10, at_most=True)
-    yield Row("the same as the first, with 8 rows each", small, small_stock, 1.10, at_most=True)
+    yield Row(name, plain, stock, 1.10)
+    yield Row("the same, with gather", gather, stock, 1.10)
+    yield Row("the same as the first, with 8 rows each", small, small_stock, 1.10)
     yield from turns_on(device)
 
 
@@ -242,5 +237,4 @@ def turns_on(device: str) -> Iterator[Row]:
             own,
             stock,
             target,
-            at_most=True,
         )
