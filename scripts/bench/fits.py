@@ -77,7 +77,9 @@ def rows() -> Iterator[Row]:
 def scripts(folder: Path) -> Iterator[Script]:
     yield Script("an MLP on tensors, batch 256", mlp(784, 128), table(30_720, 784), 256, 0.5, 2, True)
     yield Script("a table, batch 4,096", mlp(32, 128), table(81_920, 32), 4096, 0.5, 2, True)
-    yield Script("an MLP on rows that come one by one", mlp(784, 128), Rows(table(30_720, 784)), 256)
+    yield Script(
+        "an MLP on rows that come one by one", mlp(784, 128), Rows(table(30_720, 784)), 256, 1.1, 2, True
+    )
     yield Script("50 blocks with BatchNorm and dropout", blocks, table(800, 16), 8)
     yield Script("the same on 8 virtual devices", blocks, table(1280, 16), 8, virtual_devices=8)
     yield Script("a wide MLP in short epochs", mlp(16, 3000, 3000), table(128, 16), 32, 1.1, 10, True)

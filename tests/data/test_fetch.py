@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from samestep.data import draws
 from samestep.data.fetch import fetch
 from samestep.data.samplers import SequentialSampler
 from samestep.data.source import Source
@@ -41,10 +40,22 @@ def plain_batches(dataset, collate=default_collate):
         yield collate(samples)
 
 
+def put_back(get_state, draw, set_state):
+    state, number = get_state(), draw()
+    set_state(state)
+    return number
+
+
 SAMPLES = {
     "nothing": lambda index: index,
     "torch": lambda index: torch.rand(()).item(),
     "torch's seed": lambda index: torch.initial_seed(),
+    "torch, late": lambda index: torch.rand(()).item() if index == 45 else 0,
+    "torch's seed, late": lambda index: torch.initial_seed() if index == 45 else 0,
+    "torch, then python": lambda index: torch.rand(()).item() + (random.random() if index > 40 else 0),
+    "torch, put back": lambda index: torch.random.fork_rng()(torch.rand)(()).item(),
+    "python, put back": lambda index: put_back(random.getstate, random.random, random.setstate),
+    "numpy, put back": lambda index: put_back(np.random.get_state, np.random.rand, np.random.set_state),
     "python": lambda index: random.random(),
     "python, late": lambda index: random.random() if index == 45 else 0,
     "numpy, late": lambda index: np.random.normal() if index % 20 == 19 else 0,
@@ -62,10 +73,10 @@ def test_samples_and_collate_draw_as_if_all_were_seeded_for_each(name):
 
 
 def test_samples_that_draw_nothing_are_loaded_once_and_not_seeded_for(monkeypatch):
-    loaded, seeded = [], []
-    monkeypatch.setattr(draws, "reseed", lambda *key: seeded.append(reseed(*key)))
+    loaded, seeded = [], set()
+    monkeypatch.setattr(random, "seed", lambda seed, real=random.seed: seeded.add(seed) or real(seed))
     list(batches(Made(lambda index: loaded.append(index) or index)))
-    assert loaded == list(range(64)) and len(seeded) == 24
+    assert loaded == list(range(64)) and len(seeded) == 16 + 8  # the first samples, and each batch's last
 
 
 IMAGES = torch.arange(16 * 24.0).view(16, 2, 3, 4)

@@ -62,7 +62,7 @@ def _undone(model: nn.Module, parts: Parts) -> Iterator[ModelState]:
         for name, each in vars(layer).items()
         if name in TORCHS_OWN and type(each) in (dict, OrderedDict)
     }
-    start, contents = ModelState(lambda: parts, copied_at_once), Contents(parts.containers | of_torch, set())
+    start, contents = ModelState(parts, copied_at_once), Contents(parts.containers | of_torch, set())
     gradients = {each: each.grad for each in model.parameters()}
     try:
         yield start

@@ -1,5 +1,6 @@
 """The private parts of Lightning and torch that turns need. `tests/strategy/test_internals.py` fails if they change."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -73,11 +74,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 def can_copy_on_write(tensor: Tensor) -> bool:
     """Not if its memory is NumPy's, a file's, or shared with other processes."""
-    return (
-        is_plain(tensor)
-        and tensor.untyped_storage().resizable()
-        and not (tensor.is_cpu and tensor.is_shared())
-    )
+    if not is_plain(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
@@ -85,9 +85,9 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor)
 
 
-def is_unwritten(tensor: Tensor) -> bool:
-    """Since its `copy_on_write`."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+def are_written(tensors: list[Tensor]) -> Iterator[bool]:
+    """For each, whether it was since its `copy_on_write`. One that has no such copy counts as written."""
+    return map(operator.not_, map(torch._C._is_cow_tensor, tensors))  # type: ignore[attr-defined]
 
 
 def end_copy_on_write(tensor: Tensor) -> None:
@@ -97,7 +97,12 @@ def end_copy_on_write(tensor: Tensor) -> None:
 
 def has_memory(tensor: Tensor, other: Tensor) -> bool:
     """Whether the two are views of the same values."""
-    return not is_plain(tensor) or (tensor.device == other.device and tensor.is_set_to(other))
+    return not is_plain(tensor) or tensor.is_set_to(other)
+
+
+def registries_of(module: nn.Module) -> list[dict[str, Any]]:
+    """The module's own dicts of its layers, parameters and buffers."""
+    return [module._modules, module._parameters, module._buffers]
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -150,14 +155,10 @@ def broadcasts_buffers(strategy: object) -> bool:
 @torch.no_grad()
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one call, and on a GPU in a few kernels."""
-    together = []
+    if set(map(type, targets)) == {Tensor}:
+        return torch._foreach_copy_(targets, sources)
     for target, source in zip(targets, sources, strict=True):
-        if source.device == target.device and source.dtype == target.dtype and is_plain(target):
-            together.append((target, source))
-        else:
-            target.copy_(source)
-    if together:
-        torch._foreach_copy_([target for target, _ in together], [source for _, source in together])
+        target.copy_(source)
 
 
 def float_sums(metric: Metric) -> list[str]:

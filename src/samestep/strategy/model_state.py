@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samestep.strategy import internals
-from samestep.strategy.parts import HAS_HOOKS, SMALL, Key, Parts
+from samestep.strategy.parts import HAS_HOOKS, SMALL, Key, Parts, values_of
 
 MISSING = Ellipsis  # in place of an attribute that is not there
 
@@ -43,7 +44,7 @@ class Changes:
                 del each[path]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Watched:
     tensor: Tensor
     memory: Tensor  # its `data` at the start
@@ -56,13 +57,13 @@ class ModelState:
     steps wrote to. They are copied at once, and so keep their addresses, which a CUDA graph needs.
     """
 
-    def __init__(self, find: Callable[[], Parts], touched: set[str]) -> None:
-        self._find, self.touched = find, touched
-        self._note()
-        self._trainable = {path: each.requires_grad for path, each in self.parts.tensors.items()}
+    def __init__(self, parts: Parts, touched: set[str]) -> None:
+        self.touched, self._trainable = touched, dict[str, bool]()
+        self._note(parts)
+        self._list()
 
-    def _note(self) -> None:
-        self.parts = self._find()
+    def _note(self, parts: Parts) -> None:
+        self.parts = parts
         self._kept = {path: dict(holder) for path, holder in self.parts.holders.items()}
         self._arrays = {key: array.copy() for key, array in self.parts.arrays.items()}
         self._watched: dict[str, _Watched] = {}
@@ -74,6 +75,18 @@ class ModelState:
             memory = tensor.data
             old = memory.clone() if path in self.touched else internals.copy_on_write(memory)
             self._watched[path] = _Watched(tensor, memory, old, internals.version(tensor))
+
+    def _list(self) -> None:
+        """What has been noted, as lists that `changes` can compare quickly."""
+        self._sizes, self._values = list(map(len, self._kept.values())), list(values_of(self._kept.values()))
+        self._tensors = [each.tensor for each in self._watched.values()]
+        self._memories = [each.memory for each in self._watched.values()]
+        are_plain = all(map(internals.is_plain, self._tensors))
+        self._has_memory: Callable[..., bool] = Tensor.is_set_to if are_plain else internals.has_memory
+        self._all_trainable = [
+            self._trainable.setdefault(path, each.tensor.requires_grad)
+            for path, each in self._watched.items()
+        ]
 
     def _prepare(self, path: str, tensor: Tensor) -> bool:
         """For one that cannot be copied on write. Returns whether it can be watched all the same."""
@@ -96,26 +109,23 @@ class ModelState:
 
     def changes(self) -> Changes:
         """So far. It shares the model's tensors."""
-        found = Changes()
-        for path, live in self.parts.holders.items():
-            kept = self._kept[path]
-            if len(live) != len(kept) or not all(map(operator.is_, live.values(), kept.values())):
-                for name in {**kept, **live}:
-                    if live.get(name, MISSING) is not kept.get(name, MISSING) and name != HAS_HOOKS:
-                        found.assigned[path, name] = live.get(name, MISSING)
+        found = Changes(assigned=self._assigned())
         for key, array in self.parts.arrays.items():
             if array.tobytes() != self._arrays[key].tobytes():
                 found.arrays[key] = array.copy()
-        for path, each in self._watched.items():
-            is_trainable = each.tensor.requires_grad
-            # By now the path may lead to a result that the step has assigned.
-            if is_trainable != self._trainable.setdefault(path, is_trainable) and each.tensor.is_leaf:
-                found.trainable[path] = is_trainable
-            if not internals.has_memory(each.tensor, each.memory):
-                found.rebound[path] = each.tensor.data
-            if path in self.touched or not internals.is_unwritten(each.memory):
-                self.touched.add(path)
-                found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
+        # This runs after every turn, so `map` does the looping.
+        paths, tensors, memories = self._watched.keys(), self._tensors, self._memories
+        if [each.requires_grad for each in tensors] != self._all_trainable:
+            for path, tensor in zip(paths, tensors, strict=True):
+                # By now the path may lead to a result that the step has assigned.
+                if tensor.requires_grad != self._trainable[path] and tensor.is_leaf:
+                    found.trainable[path] = tensor.requires_grad
+        for path in compress(paths, map(operator.not_, map(self._has_memory, tensors, memories))):
+            found.rebound[path] = self._watched[path].tensor.data
+        self.touched.update(compress(paths, internals.are_written(memories)))
+        for path in filter(self.touched.__contains__, paths):
+            each = self._watched[path]
+            found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
         # Comparing a tensor waits for the device, so a small one that was touched counts as changed.
         large = [path for path, memory in found.written.items() if memory.nbytes > SMALL]
         differing = [(self._watched[path].memory != self._watched[path].old).any() for path in large]
@@ -124,10 +134,25 @@ class ModelState:
                 del found.written[path]
         return found
 
-    def take(self) -> Changes:
-        """Put the model back as it was at the start. Returns what `put` needs to undo that."""
+    def _assigned(self) -> dict[Key, object]:
+        holders = self.parts.holders
+        is_as_long = list(map(len, holders.values())) == self._sizes
+        if is_as_long and all(map(operator.is_, values_of(holders.values()), self._values)):
+            return {}
+        assigned = {}
+        for path, live in holders.items():
+            kept = self._kept[path]
+            if len(live) != len(kept) or not all(map(operator.is_, live.values(), kept.values())):
+                for name in {**kept, **live}:
+                    if live.get(name, MISSING) is not kept.get(name, MISSING) and name != HAS_HOOKS:
+                        assigned[path, name] = live.get(name, MISSING)
+        return assigned
+
+    def take(self, is_needed: Callable[[str], bool] = lambda path: True) -> Changes:
+        """Put the model back as it was at the start. Returns what `put` needs to undo that, but of the tensors
+        that were written to only those that are needed.
+        """
         found = self.changes()
-        found.written = {path: memory.clone() for path, memory in found.written.items()}
         undoing = Changes(
             {key: self.at_start(key) for key in found.assigned},
             {path: self._watched[path].old for path in found.written},
@@ -136,6 +161,7 @@ class ModelState:
             {path: self._watched[path].version for path in found.versions},
             {key: self._arrays[key] for key in found.arrays},
         )
+        found.written = {path: memory.clone() for path, memory in found.written.items() if is_needed(path)}
         self.put(undoing)
         return found
 
@@ -155,7 +181,7 @@ class ModelState:
         internals.set_versions([watched[path].tensor for path in changes.versions], changes.versions.values())
 
     @contextmanager
-    def changing_the_start(self, follows: Callable[[str], bool]) -> Iterator[None]:
+    def changing_the_start(self, follows: Callable[[str], bool], find: Callable[[], Parts]) -> Iterator[None]:
         """What the block changes holds for every turn, and so do the tensors that `follows` names, as they are now."""
         own = self.changes()
         own.forget(follows)
@@ -164,15 +190,16 @@ class ModelState:
         arrays = {key: self._arrays[key] for key in own.arrays}
         self.close()
         yield
-        self._note()
+        self._note(find())
         self._watched |= watched
         self._arrays |= arrays
         for (path, name), value in starts.items():
             assign(self._kept[path], name, value)
+        self._list()
 
     def close(self) -> None:
         """Otherwise the optimiser's step would copy every weight."""
-        memories, self._watched = [each.memory for each in self._watched.values()], {}
+        memories, self._watched, self._tensors, self._memories = self._memories, {}, [], []
         for memory in memories:
             internals.end_copy_on_write(memory)
 
@@ -180,7 +207,7 @@ class ModelState:
 def as_it_is(model: torch.nn.Module) -> Callable[[], Changes]:
     """A function that puts the model's buffers and attributes back as they are now."""
     parts = Parts(model, parameters=False)
-    return ModelState(lambda: parts, touched=set(parts.tensors)).take
+    return ModelState(parts, touched=set(parts.tensors)).take
 
 
 def assign(holder: dict[str, Any], name: str, value: object) -> None:

@@ -1,5 +1,7 @@
 """The parts of a model that its step could change, each by a path that is the same on all ranks."""
 
+from collections.abc import Iterable, Iterator, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,10 @@ class Parts:
         self.steppers: list[
             Optimizer | LRScheduler
         ] = []  # the optimisers and schedulers that lie in attributes
+        # What else it has looked at.
+        self.layers: list[nn.Module] = []
+        self.all_tensors: list[Tensor] = []
+        self.too_long: list[Sized] = []
         self._parameters, self._own_buffers, self._seen = parameters, own_buffers, set[int]()
         self._add_layers("model", model, depth=0)
         if isinstance(hyperparameters := vars(model).get("_hparams"), dict):
@@ -74,6 +80,7 @@ class Parts:
             path: each for path, each in model.named_modules(prefix=prefix) if id(each) not in self._seen
         }
         self._seen.update(map(id, found.values()))
+        self.layers += found.values()
         self.metrics += [each for each in found.values() if isinstance(each, Metric)]
         layers = {path: each for path, each in found.items() if not isinstance(each, Metric)}
         for path, layer in layers.items():
@@ -118,6 +125,8 @@ class Parts:
                     if not isinstance(entry, int | float | str | None):
                         name = f"tensor {place}" if isinstance(key, Tensor) else repr(key)
                         self._add(f"{path}[{name}]", entry, depth + 1)
+            else:
+                self.too_long.append(value)
         elif isinstance(value, nn.Module):
             self._add_layers(path, value, depth + 1)
         elif isinstance(value, Optimizer | LRScheduler):
@@ -130,9 +139,14 @@ class Parts:
         if tensor is None or id(tensor) in self._seen:
             return
         self._seen.add(id(tensor))
+        self.all_tensors.append(tensor)
         is_wanted = self._parameters or not isinstance(tensor, nn.Parameter)
         if is_wanted and is_writable(tensor):
             self.tensors[path] = tensor
+
+
+def values_of(dicts: Iterable[dict[Any, Any]]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, dicts))
 
 
 def name_of(key: Key) -> str:

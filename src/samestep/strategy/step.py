@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,11 +19,12 @@ from samestep.strategy import following, layers, recompute
 from samestep.strategy.batches import Batches
 from samestep.strategy.collected import Collected, MetricSums
 from samestep.strategy.contents import Contents
-from samestep.strategy.gradients import Expected, Gradients, Use, parameters_of
+from samestep.strategy.gradients import Expected, Gradients, Use
+from samestep.strategy.inventory import Inventory
 from samestep.strategy.logs import Call, Logs, mean_terms, terms_of, with_terms
 from samestep.strategy.model_state import Changes, ModelState
 from samestep.strategy.own_attributes import OwnAttributes
-from samestep.strategy.parts import Key, Parts, name_of
+from samestep.strategy.parts import Key, name_of
 from samestep.system.devices import rows
 from samestep.system.devices.group import Groups, Uneven
 from samestep.system.devices.lockstep import Again, Lockstep
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_QUICK = 0.05  # seconds. A step that takes less holds too little to be worth a look at the free memory
+_QUICK = 0.2  # seconds. A step that takes less holds too little to be worth a look at the free memory
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Between:
     attributes: OwnAttributes = field(default_factory=OwnAttributes)
     was_training: bool | None = None  # in the latest step
     # None of these changes a bit.
+    inventory: Inventory | None = None
     expected: Expected = field(default_factory=Expected)
     touched: set[str] = field(default_factory=set)  # see `ModelState`
     compared: set[str] = field(default_factory=set)  # the paths that need no more warning
@@ -107,8 +108,18 @@ class StepInTurns(Lockstep):
         super().__init__(
             self.loader.devices, trainer.strategy.root_device, between.threads if can_wait else None
         )
-        self.first, self.layers = self.loader.step, list(self.model.modules())
-        self.parameters = parameters_of(trainer) if training else []
+        options = {
+            "parameters": not between.sharded,
+            "own_buffers": not (training and between.broadcasts_buffers),
+        }
+        if not (between.inventory and between.inventory.still_holds(options)):
+            between.inventory = Inventory(trainer, options)
+        self.inventory, self.first, self.layers = (
+            between.inventory,
+            self.loader.step,
+            between.inventory.layers,
+        )
+        self.parameters = self.inventory.parameters if training else []
         self.logs = Logs(self.layers, self.device)
         self.gradients: list[tuple[Tensor, Tensor]] = []
         self.acts_for_all = False
@@ -136,9 +147,7 @@ class StepInTurns(Lockstep):
             stack.enter_context(self.logs.captured())
             stack.enter_context(layers.synchronised(self.layers, between.sync_batchnorm))
             stack.enter_context(layers.initialised_for_all(self.layers, self.for_all))
-            own_buffers = not (self.training and between.broadcasts_buffers)
-            find = partial(Parts, self.model, self.trainer.optimizers, not between.sharded, own_buffers)
-            self.start = ModelState(find, between.touched)
+            self.start = ModelState(self.inventory.parts, between.touched)
             stack.callback(self.start.close)
             parts = self.start.parts
             self.layers = list(dict.fromkeys([*self.layers, *parts.metrics]))
@@ -250,11 +259,17 @@ class StepInTurns(Lockstep):
         turn.uncounted = None if turn.step.weight else Collected(self.layers)
         self._metric_sums.enter(self.turn)
 
-    def _leave(self, turn: _Turn) -> None:
+    def _leave(self, turn: _Turn, has_ended: bool = False) -> None:
         self._metric_sums.leave(self.turn)
         if turn.uncounted:  # the hooks of a rank that idles may still expect their lists to be filled
             turn.uncounted.restore(only_metrics=not self.devices.own)
-        turn.changes = self.start.take()
+        turn.changes = (
+            self.start.take(self._outlasts_a_turn) if has_ended and self.turn else self.start.take()
+        )
+
+    def _outlasts_a_turn(self, path: str) -> bool:
+        """Of a later device's tensors, only its attributes do, and those that `warn_of_dropped` has yet to see."""
+        return path in self.start.parts.attribute_of or path not in self.between.compared
 
     def _forward(self, turn: _Turn) -> tuple[Any, Any]:
         batch = self.batches.prepared(turn.loaded, self._first_batch if turn.step is self.first else None)
@@ -266,7 +281,7 @@ class StepInTurns(Lockstep):
     def _end(self, turn: _Turn, batch: Any, output: Any) -> _Report:
         if turn.earlier_contents:
             self._contents.add_to(turn.earlier_contents)
-        self._leave(turn)
+        self._leave(turn, has_ended=True)
         if self.is_first and not self._is_automatic:
             self._gradients_of_first = self.swap_gradients(None)
         turn.output = output = apply_to_collection(
@@ -449,7 +464,7 @@ class StepInTurns(Lockstep):
         restore_generators = generator_states()
         self.loader.reseed(name)
         with (
-            self.start.changing_the_start(follows),
+            self.start.changing_the_start(follows, self.inventory.find_parts),
             self.outside(),
             replaced(self.logs, "captures", False),
             replaced(self, "acts_for_all", True),

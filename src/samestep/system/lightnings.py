@@ -6,9 +6,10 @@ samestep imports the first, and a script may use either. So what comes from a sc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from inspect import getmembers, isfunction
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 from samestep.system.hooks import wrapped
@@ -22,8 +23,12 @@ _DEFAULTS = {f"{package}.{base}" for package in PACKAGES for base in _BASES} | {
 
 def is_a(value: object, *names: str) -> bool:
     """`isinstance` for classes of either package, as in `is_a(callback, "callbacks.Timer")`."""
-    imported = [sys.modules[package] for package in PACKAGES if package in sys.modules]
-    return any(isinstance(value, attrgetter(name)(package)) for package in imported for name in names)
+    return isinstance(value, _classes(names, *map(sys.modules.get, PACKAGES)))
+
+
+@cache
+def _classes(names: tuple[str, ...], *packages: ModuleType | None) -> tuple[type, ...]:
+    return tuple(attrgetter(name)(package) for package in packages if package for name in names)
 
 
 def package_of(value: object) -> str | None:
