@@ -28,10 +28,10 @@ for name in [
 
 # What every run would work out again.
 harness.job("dataset=toy")
-samestep.runs.code.source_files(
+samestep.runs.code.source_digests(
     {"toy", "samestep.federated", "samestep.tasks.retrieval", "samestep.tasks.traffic"}
 )
-samestep.runs.provenance._packages()
+samestep.runs.provenance.packages()
 samestep.runs.provenance._git()
 
 gc.freeze()  # or a collection in each fork would copy all their pages

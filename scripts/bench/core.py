@@ -1,8 +1,6 @@
-"""The core's benchmarks: planning, resuming, the cost of a step, and start-up."""
+"""The core's benchmarks: planning, resuming, and the cost of a step."""
 
 import random
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -50,7 +48,6 @@ def rows() -> Iterator[Row]:
     yield step(width=16, target=None)
     yield check("an MLP of width 1024", _network(1024), 1024)
     yield check("50 thin blocks with BatchNorm", _deep_network(16), 16)
-    yield from start_up()
 
 
 def listed_plan(members: dict[int, list[int]]) -> list[list[int]]:
@@ -264,18 +261,3 @@ def check(name: str, network: nn.Module, width: int) -> Row:
         assert [each.step for each in record.read(Path(folder))] == [800, 801, 1000, 1001]
     without = seconds["loop"] - seconds["check"]
     return Row(f"the resume's check, saving every 200 steps, {name}", seconds["loop"], without, 1.01)
-
-
-def start_up() -> Iterator[Row]:
-    def python(*arguments: str, code: int = 0) -> None:
-        assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode == code
-
-    train = str(Path(__file__).parents[2] / "src/train.py")
-    commands = {
-        "--help": partial(python, train, "--help"),
-        "--cfg job": partial(python, train, "--cfg", "job"),
-        "a misspelt option": partial(python, train, "sampler=identy", code=2),
-    }
-    baseline, *times = race(partial(python, "-c", "import pytorch_lightning"), *commands.values(), rounds=3)
-    for name, own in zip(commands, times, strict=True):
-        yield Row(f"{name}, against importing Lightning", own, baseline, 0.25)

@@ -102,7 +102,7 @@ def record_names(target):
 
 def main(target):
     os.environ.update(SAMESTEP_OUTPUTS="outputs", SAMESTEP_LOCAL="disk")
-    provenance._packages = leases._this_machine = str  # a bucket would keep both
+    provenance.packages = leases._this_machine = str  # a bucket would keep both
     sys.orig_argv[1:] = []
     cases.write_inputs(Path())
     harness.train("dataset=toy", cases.EXACT, dir="parent", stop_at="train after 3")

@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import ROOT
 
-from samestep.runs.code import source_files
+from samestep.runs.code import source_digests
 
 PACKAGE = ROOT / "src/samestep"
 
@@ -27,13 +27,15 @@ def test_every_form_of_import_is_followed(line, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    found = {str(file.relative_to(tmp_path)) for file in source_files({"aa.Net"}) - source_files(set())}
+    found = {
+        str(file.relative_to(tmp_path)) for file in source_digests({"aa.Net"}).keys() - source_digests(set())
+    }
     assert found == files.keys() - {"cc.py"} and not {"aa", "bb"} & sys.modules.keys()
 
 
 def optional_packages(targets):
     parts = [
-        file.relative_to(PACKAGE).parts for file in source_files(targets) if file.is_relative_to(PACKAGE)
+        file.relative_to(PACKAGE).parts for file in source_digests(targets) if file.is_relative_to(PACKAGE)
     ]
     return {each[1] if each[0] == "tasks" else each[0] for each in parts if is_optional(each)}
 
@@ -44,7 +46,7 @@ def is_optional(parts):
 
 @pytest.mark.parametrize("task", [path.parent.name for path in PACKAGE.glob("tasks/*/__init__.py")])
 def test_a_task_counts_only_where_it_is_used(task, tmp_path, monkeypatch):
-    assert PACKAGE / "trainer/fit_loop.py" in source_files(set())
+    assert PACKAGE / "trainer/fit_loop.py" in source_digests(set())
     assert optional_packages({"toy.Net", "samestep.data.samplers.RandomSampler"}) == set()
     assert optional_packages({f"samestep.tasks.{task}.module.Model"}) == {task}
     (tmp_path / "mine.py").write_text(f"from samestep.tasks import {task}")
@@ -53,4 +55,6 @@ def test_a_task_counts_only_where_it_is_used(task, tmp_path, monkeypatch):
 
 
 def test_so_does_federation():
-    assert source_files({"samestep.federated"}) - source_files(set()) == set(PACKAGE.glob("federated/*.py"))
+    assert source_digests({"samestep.federated"}).keys() - source_digests(set()) == set(
+        PACKAGE.glob("federated/*.py")
+    )

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from samestep.commands import sweep
 from samestep.commands.launch import cluster, command_line
 from samestep.commands.launch.local import join_cluster, launch
+from samestep.commands.warm_up import warm_up
 from samestep.config import checks
 from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
@@ -95,9 +96,12 @@ def start(job: Job) -> Result:
     if job.trains:
         job = replace(job, work=partial(_train, job.work))
     if job.trains and job.settings.verify:
+        warm_up()
         from samestep.commands.verify import verify
 
         return verify(job)
+    if job.trains and job.sweep_folder:
+        warm_up(bool((job.settings.logger or {}).get("wandb")), job.settings.run.report)
     return launch(job, fork=job.sweep_folder is not None)
 
 

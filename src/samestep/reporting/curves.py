@@ -36,11 +36,14 @@ def drawn(runs: dict[str, Curves], first: str = "") -> Figure | None:
     if not names:
         return None
     several = len(runs) > 1
-    across, (width, height) = min(2 if several else 4, len(names)), (6, 3.2) if several else (3, 2.2)
+    across, (width, height) = min(2 if several else 4, len(names)), (6, 3.2) if several else (3.2, 2.4)
     down = math.ceil(len(names) / across)
-    figure = Figure(
-        figsize=(width * across, height * down + 0.25 * len(runs) * several), layout="constrained"
-    )
+    legend = 0.25 * len(runs) * several
+    wide, high = width * across, height * down + legend
+    figure = Figure(figsize=(wide, high))
+    # Margins in inches. A layout engine would draw everything twice.
+    figure.subplots_adjust(0.7 / wide, 0.5 / high, 1 - 0.15 / wide, 1 - (legend + 0.45) / high)
+    figure.subplots_adjust(wspace=0.85 / (width - 0.85), hspace=0.95 / (height - 0.95))
     styles: list[Any] = [{"color": f"C{each}", "linestyle": _DASHES[each % 4]} for each in range(len(runs))]
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(down, across, number, xlabel="step")
@@ -55,5 +58,5 @@ def drawn(runs: dict[str, Curves], first: str = "") -> Figure | None:
         labels = [
             f" {run}".replace("$", r"\$") for run in runs
         ]  # matplotlib would hide one that begins with "_"
-        figure.legend(lines, labels, loc="outside upper left", frameon=False)
+        figure.legend(lines, labels, loc="upper left", frameon=False)
     return figure

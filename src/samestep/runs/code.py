@@ -10,26 +10,29 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 
-def source_files(targets: set[str]) -> set[Path]:
-    """Those of samestep's core, of the packages that hold `targets`, and of the packages that these import."""
-    files = set(_core_files())
+def source_digests(targets: set[str]) -> dict[Path, str]:
+    """Of the files of samestep's core, of the packages that hold `targets`, and of the packages that these import."""
+    digests = dict(_of_the_core())
     pending, seen = set(map(_package_of, targets)), {"samestep"}
     while pending := pending - seen:
         package = pending.pop()
         seen.add(package)
         for module, file in _modules(package):
-            files.add(file)
-            pending |= set(map(_package_of, _imports(module, file.read_bytes())))
-    return files
+            digests[file] = sha256(code := file.read_bytes()).hexdigest()
+            pending |= set(map(_package_of, _imports(module, code)))
+    return digests
 
 
 @cache
-def _core_files() -> list[Path]:
-    return [file for module, file in _modules("samestep") if _package_of(module) == "samestep"]
+def _of_the_core() -> dict[Path, str]:
+    """As it is when a command imports it."""
+    files = [file for module, file in _modules("samestep") if _package_of(module) == "samestep"]
+    return {file: sha256(file.read_bytes()).hexdigest() for file in files}
 
 
 def _package_of(name: str) -> str:
@@ -56,7 +59,7 @@ def _modules(package: str) -> Iterator[tuple[str, Path]]:
 def _imports(module: str, code: bytes) -> list[str]:
     names: list[str] = []
     with suppress(SyntaxError, ValueError):  # a file that does not parse cannot be in use
-        for node in ast.walk(ast.parse(code)):
+        for node in _statements(ast.parse(code)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
@@ -64,3 +67,11 @@ def _imports(module: str, code: bytes) -> list[str]:
                     source = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
                     names += [f"{source}.{alias.name}" for alias in node.names]
     return names
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """At any depth. Unlike `ast.walk`, it leaves out the expressions, which are most of a file."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements(child)

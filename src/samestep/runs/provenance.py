@@ -21,7 +21,7 @@ def record(job: Job, folder: Path, code: str) -> None:
     kept.mkdir(exist_ok=True)
     with (kept / "commands.txt").open("a", errors="backslashreplace") as file:
         file.write(f"# {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC, code {code}\n{shlex.join(job.command)}\n")
-    for name, text in ((f"git-{code}.diff", _git), (f"packages-{code}.txt", _packages)):
+    for name, text in ((f"git-{code}.diff", _git), (f"packages-{code}.txt", packages)):
         if not (kept / name).exists():
             write_text(kept / name, hidden_in(text()))
 
@@ -44,6 +44,6 @@ def _git() -> str:
 
 
 @cache
-def _packages() -> str:
+def packages() -> str:
     found = (package.metadata for package in distributions())
     return "".join(sorted({f"{package['Name']}=={package['Version']}\n" for package in found}, key=str.lower))

@@ -31,7 +31,7 @@ class Code:
 
     def __init__(self, trainer: Trainer, targets: Iterable[str] = ()) -> None:
         self.own: dict[str, str] = {}  # a checksum of each definition, by its dotted name
-        self.libraries = {"samestep": _checksum_of_the_core()}
+        self.libraries = {"samestep": checksum_of_the_core()}
         self._seen: set[tuple[str, str]] = set()
         slots = Slots(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -169,15 +169,14 @@ def _definitions(source: bytes) -> dict[str, list[ast.AST]]:
 
 def _drop_later_hooks(node: ast.ClassDef) -> None:
     """Those of a test or a prediction are no part of a fit, unless the class itself names them."""
-    named = {getattr(each, "attr", None) or getattr(each, "id", None) for each in ast.walk(node)}
     methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
-    for method in methods:
-        if _LATER_HOOKS.fullmatch(method.name) and method.name not in named:
-            node.body.remove(method)
+    if hooks := [each for each in methods if _LATER_HOOKS.fullmatch(each.name)]:
+        named = {getattr(each, "attr", None) or getattr(each, "id", None) for each in ast.walk(node)}
+        node.body = [each for each in node.body if each not in hooks or each.name in named]
 
 
 @cache
-def _checksum_of_the_core() -> str:
+def checksum_of_the_core() -> str:
     checksum = 0
     for file in sorted(_PACKAGE.rglob("*.py")):
         if not file.is_relative_to(_PACKAGE / "tasks"):

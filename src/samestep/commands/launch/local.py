@@ -48,10 +48,6 @@ def launch(job: Job, fork: bool = False) -> Result:
     if count == 1 and not fork and not job.settings.run.max_restarts:
         with _watchdog(job).watching_this_process():
             return _run_rank(job)
-    if job.sweep_folder and (job.settings.logger or {}).get("wandb"):
-        from samestep.reporting.tracking import imported_wandb
-
-        imported_wandb()  # once for all its jobs
     return _with_restarts(job, count)
 
 
@@ -128,7 +124,7 @@ def _cores_are_shared() -> bool:
 
 @cache
 def import_libraries() -> None:
-    """Libraries only, so that each job of a sweep reads the tasks' and the user's code afresh."""
+    """No task and none of the user's code, so that each job of a sweep reads those afresh."""
     if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ and _cores_are_shared():
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # OpenMP reads this when torch is imported
     # The garbage collector finds nothing among modules' objects. Walking them takes a quarter of the import,
@@ -136,7 +132,11 @@ def import_libraries() -> None:
     gc.disable()
     import matplotlib.figure  # noqa: F401
     import pytorch_lightning  # noqa: F401
+    import torch
 
     gc.freeze()
     gc.enable()
-    atexit.register(gc.unfreeze)  # or torch 2.16's triton would list its objects as leaked
+    if (
+        torch.__version__ >= "2.15"
+    ):  # a later triton lists frozen objects as leaked. Thawing them takes a second
+        atexit.register(gc.unfreeze)

@@ -1,0 +1,73 @@
+"""Whole commands, from their start to their exit, against a stock Lightning script that trains for one step."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from measure import Row, race
+
+SRC = Path(__file__).resolve().parents[2] / "src"
+STOCK = """
+import pytorch_lightning as pl
+from pytorch_lightning.demos.boring_classes import BoringModel
+pl.Trainer(max_steps=1, accelerator="cpu").fit(BoringModel())
+"""
+ROADS = ("dataset=roads", "trainer.accelerator=cpu")
+FURTHER = 6  # jobs of the longer sweep
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _rows(folder)
+
+
+def _rows(folder: str) -> Iterator[Row]:
+    environment = os.environ | {"SAMESTEP_OUTPUTS": folder, "WANDB_MODE": "offline"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    numbers = count(1)
+
+    def python(*arguments: object, code: int = 0) -> None:
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == code, done.stderr
+
+    def train(*overrides: str, steps: int = 1) -> None:
+        python(SRC / "train.py", *ROADS, f"trainer.max_steps={steps}", *overrides)
+
+    def new_sweep(jobs: int) -> None:
+        train("--multirun", "seed=" + ",".join(str(next(numbers)) for _ in range(jobs)))
+
+    def same_sweep(jobs: int) -> None:
+        train("--multirun", f"seed=range(1000,{1000 + jobs})")
+
+    def fork() -> None:
+        train("resume.fork=run/checkpoints/last.ckpt", f"optimizer.lr={next(numbers)}e-5", steps=2)
+
+    def export() -> None:
+        python(SRC / "export.py", "checkpoint=run", f"output={next(numbers)}.model")
+
+    train("run.dir=run")
+    same_sweep(1)
+    same_sweep(1 + FURTHER)
+    commands = {
+        "--help": (partial(python, SRC / "train.py", "--help"), 0.25),
+        "a misspelt option": (partial(python, SRC / "train.py", "sampler=identy", code=2), 0.25),
+        "a run of one step, with wandb and the report": (lambda: train(f"seed={next(numbers)}"), 1.1),
+        "a fork of it": (fork, None),
+        "eval.py": (partial(python, SRC / "eval.py", "checkpoint=run"), None),
+        "export.py": (export, None),
+        "debug=verify": (partial(python, SRC / "train.py", *ROADS, "debug=verify"), 2.5),
+    }
+    sweeps = [partial(sweep, jobs) for sweep in (new_sweep, same_sweep) for jobs in (1, 1 + FURTHER)]
+    stock, new, more_new, same, more_same, *times = race(
+        partial(python, "-c", STOCK), *sweeps, *(command for command, _ in commands.values()), rounds=3
+    )
+    for (name, (_, target)), own in zip(commands.items(), times, strict=True):
+        yield Row(name, own, stock, target)
+    yield Row("each further job of a sweep", (more_new - new) / FURTHER, stock, 0.15)
+    yield Row("each finished job that a sweep skips", (more_same - same) / FURTHER, stock, 0.03)
