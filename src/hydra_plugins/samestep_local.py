@@ -1,6 +1,7 @@
 """`hydra/launcher=local`. Hydra takes a launcher only from this package, which it imports at every start."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hydra.plugins.launcher import Launcher
@@ -12,8 +13,10 @@ class LocalLauncher(Launcher):
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         from samestep.commands.launch.side_by_side import SideBySide
+        from samestep.commands.warm_up import warm_up
 
-        self.jobs = SideBySide(hydra_context, task_function, config, self.max_jobs)
+        prepare = partial(warm_up, bool((config.get("logger") or {}).get("wandb")), reports=True)
+        self.jobs = SideBySide(hydra_context, task_function, config, self.max_jobs, prepare)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
         return self.jobs.run(job_overrides, initial_job_idx)

@@ -101,7 +101,7 @@ def start(job: Job) -> Result:
 
         return verify(job)
     if job.trains and job.sweep_folder:
-        warm_up(bool((job.settings.logger or {}).get("wandb")), job.settings.run.report)
+        warm_up(bool((job.settings.logger or {}).get("wandb")), reports=job.settings.run.report)
     return launch(job, fork=job.sweep_folder is not None)
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import wait
@@ -15,7 +15,6 @@ from omegaconf import DictConfig, open_dict
 
 from samestep.commands.launch import cluster
 from samestep.commands.launch.fork import run_forked
-from samestep.commands.launch.local import import_libraries
 from samestep.commands.launch.scheduler import Place, Scheduler, free_shares_of_gpus
 from samestep.errors import Stopped, UserError
 from samestep.reporting import console
@@ -35,13 +34,19 @@ class _Running:
 
 
 class SideBySide:
-    """The first three arguments are those that Hydra gives a launcher."""
+    """The first three arguments are those that Hydra gives a launcher. `warm_up` imports what all jobs need."""
 
     def __init__(
-        self, context: HydraContext, task: TaskFunction, config: DictConfig, max_jobs: int | None
+        self,
+        context: HydraContext,
+        task: TaskFunction,
+        config: DictConfig,
+        max_jobs: int | None,
+        warm_up: Callable[[], None],
     ) -> None:
         self.context, self.task, self.config = context, task, config
         self.max_jobs = checked("hydra.launcher.max_jobs", Count | None, max_jobs)
+        self.warm_up = warm_up
         self.scheduler: Scheduler | None = None
 
     def run(self, overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
@@ -91,7 +96,7 @@ class SideBySide:
             )
         # Jobs may share cores, so an idle thread must sleep and not spin. OpenMP reads this when torch is imported.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        import_libraries()
+        self.warm_up()
         # Asking about GPUs initialises CUDA, after which this process could no longer fork a rank that uses it.
         return Scheduler(run_forked(free_shares_of_gpus, [{}]), self.max_jobs)
 
