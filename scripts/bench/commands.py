@@ -1,6 +1,7 @@
 """Whole commands, from their start to their exit, against a stock Lightning script that trains for one step."""
 
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -18,16 +19,18 @@ from pytorch_lightning.demos.boring_classes import BoringModel
 pl.Trainer(max_steps=1, accelerator="cpu").fit(BoringModel())
 """
 ROADS = ("dataset=roads", "trainer.accelerator=cpu")
+LATENCY = 0.1  # seconds, of each request to the bucket
 FURTHER = 6  # jobs of the longer sweep
 
 
 def rows() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield from _rows(folder)
+    mock = runpy.run_path(str(SRC.parent / "tests/mock_bucket.py"))["MockBucket"]
+    with tempfile.TemporaryDirectory() as folder, mock(LATENCY) as bucket:
+        yield from _rows(folder, os.environ | bucket.environment)
 
 
-def _rows(folder: str) -> Iterator[Row]:
-    environment = os.environ | {"SAMESTEP_OUTPUTS": folder, "WANDB_MODE": "offline"}
+def _rows(folder: str, environment: dict[str, str]) -> Iterator[Row]:
+    environment |= {"SAMESTEP_OUTPUTS": folder, "WANDB_MODE": "offline"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     numbers = count(1)
 
@@ -71,3 +74,13 @@ def _rows(folder: str) -> Iterator[Row]:
         yield Row(name, own, stock, target)
     yield Row("each further job of a sweep", (more_new - new) / FURTHER, stock, 0.15)
     yield Row("each finished job that a sweep skips", (more_same - same) / FURTHER, stock, 0.03)
+
+    def epoch(*overrides: str) -> None:
+        train(f"seed={next(numbers)}", "trainer.max_epochs=1", *overrides, steps=-1)
+
+    saving = partial(epoch, "resume.every_n_steps=10")
+    federated = ("federation=fedavg", "federation.clients=4", "federation.rounds=1")
+    on_disk, in_bucket = race(saving, partial(saving, "paths.outputs=s3://bucket/runs"), rounds=3)
+    yield Row("an epoch that saves every 10 steps to a bucket, against to the disk", in_bucket, on_disk, None)
+    central, round_of_4 = race(epoch, lambda: train(f"seed={next(numbers)}", *federated, steps=-1), rounds=3)
+    yield Row("a federated round of 4 clients, against a central epoch", round_of_4, central, None)

@@ -10,14 +10,21 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jobs
 import psutil
 import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
 from measure import Row
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
+from samestep.config.build.data import read_dataset
+from samestep.fsdp.sharded import CAREFUL_STEPS
 from samestep.resume.store import Activity
+from samestep.tasks.language.gpt import GPT
 
 DATA = ("dataset=text_windows", f"dataset.path='{Path(__file__).resolve()}'", "dataset.context=16")
 MODEL = ("model.layers=24", "model.width=1024", "model.heads=16", "scheduler=none")
@@ -38,8 +45,35 @@ class Pauses(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step and trainer.is_global_zero:
-            with Path("pauses").open("a") as file:
+            with Path("times").open("a") as file:
                 print(time.perf_counter() - self.since, file=file)
+
+
+class BesidePlainFSDP(pl.Callback):
+    """After each step of the run, a model like it takes one in a plain loop, under torch's own `fully_shard`."""
+
+    plain: ClassVar[
+        list[Any]
+    ] = []  # that model and its optimiser, which as attributes a checkpoint would hold
+
+    def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
+        model = GPT(**read_dataset(jobs.job(*SETTINGS).cfg["dataset"]).facts, layers=4, heads=16, width=512)
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=init_device_mesh("cpu", (trainer.world_size,)))
+        self.plain.extend([model, torch.optim.AdamW(model.parameters())])
+        self.since = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        model, optimizer = self.plain
+        began, tokens = time.perf_counter(), torch.randint(model.tokenizer.size, (2, 17))
+        F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        if trainer.is_global_zero:
+            with Path("times").open("a") as file:
+                print(began - self.since, time.perf_counter() - began, file=file)
+        self.since = time.perf_counter()
 
 
 def _run(*overrides: str) -> dict[str, Any]:
@@ -52,7 +86,7 @@ def _run(*overrides: str) -> dict[str, Any]:
         return {
             "peak": peak / 1e9,
             "losses": [json.loads(line)["loss"] for line in Path("run/trace.jsonl").read_text().splitlines()],
-            "pauses": list(map(float, Path("pauses").read_text().split())) if Path("pauses").exists() else [],
+            "times": list(map(float, Path("times").read_text().split())) if Path("times").exists() else [],
         }
 
 
@@ -63,8 +97,21 @@ def run(*overrides: str) -> dict[str, Any]:
 
 
 def rows() -> Iterator[Row]:
+    smaller = (
+        "model.layers=4",
+        "model.width=512",
+        "trainer.devices=2",
+        "trainer.fsdp=true",
+        "trainer.max_steps=40",
+    )
+    times = run(*smaller, f"+callbacks.plain._target_={__name__}.BesidePlainFSDP")["times"][
+        2 * CAREFUL_STEPS :
+    ]
+    yield Row(
+        "a step under FSDP on 2 ranks, against a plain loop with fully_shard", times[::2], times[1::2], 1.1
+    )
     if psutil.virtual_memory().available < NEEDED:
-        return print(f"The suite `large` is left out, as it needs {NEEDED / 1e9:.0f} GB.", file=sys.stderr)
+        return print(f"The rest of `large` is left out, as it needs {NEEDED / 1e9:.0f} GB.", file=sys.stderr)
     brief = ("trainer.max_steps=3", "resume.every_n_steps=2")
     four = (*brief, "trainer.devices=4", "trainer.fsdp=true")
     # A rank of DDP holds as much on any number of ranks, and four of them would not fit in 24 GB.
@@ -80,7 +127,7 @@ def rows() -> Iterator[Row]:
         f"+callbacks.pauses._target_={__name__}.Pauses",
     )
     for name, more in {"one device": (), "FSDP on 2": ("trainer.devices=2", "trainer.fsdp=true")}.items():
-        first, *pauses = run(*saving, *more)["pauses"]
+        first, *pauses = run(*saving, *more)["times"]
         waiting, copying = pauses[0:-1:2], pauses[1::2]
         yield Row(f"a background save's pause on {name}, against a whole save", copying, waiting, 0.25, "s")
         yield Row("the same for the first, whose memory is new", first, waiting, None, "s")
