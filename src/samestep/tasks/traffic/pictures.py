@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The report's figures. Their margins and titles have fixed places, as finding those doubles the time to draw."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,9 @@ def forecasts(forecast: Callable[[Batch], Tensor], windows: Windows, scored: int
     clock = series.clock[starts[0] : starts[-1] + protocol.length].to_numpy()
     truth[1:][~series.joined[starts[0] : starts[0] + len(truth) - 1]] = np.ma.masked  # no line across a gap
 
-    figure = Figure(figsize=(9, 0.8 + 1.7 * len(sensors)), layout="constrained")
+    height = 0.8 + 1.7 * len(sensors)
+    figure = Figure(figsize=(9, height))
+    figure.subplots_adjust(left=0.08, right=0.97, bottom=0.5 / height, top=1 - 0.6 / height, hspace=0.26)
     axes = figure.subplots(len(sensors), sharex=True, squeeze=False)[:, 0]
     for place, (plot, sensor) in enumerate(zip(axes, sensors, strict=True)):
         plot.plot(clock, truth[:, sensor], color="0.25", linewidth=1, label="truth")
@@ -35,9 +37,9 @@ def forecasts(forecast: Callable[[Batch], Tensor], windows: Windows, scored: int
             line = np.full(len(clock), np.nan)
             line[starts - starts[0] + protocol.input_steps + step - 1] = predicted[:, step - 1, place]
             plot.plot(clock, line, linewidth=1.2, label=f"forecast {spell(step * series.interval)} before")
-        plot.set_title(f"sensor {series.sensors[sensor][:60]}", loc="left", fontsize=10, parse_math=False)
+        plot.set_title(f"sensor {series.sensors[sensor][:60]}", y=1, fontsize=10, parse_math=False)
     axes[-1].xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=3, frameon=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="upper right", ncols=3, frameon=False)
     return figure
 
 
@@ -45,10 +47,13 @@ def horizons(sums: dict[str, Tensor], windows: Windows) -> Figure:
     steps = np.arange(1, windows.protocol.output_steps + 1)
     by_step = [pooled(sums, slice(step - 1, step)) for step in steps]
     minutes = steps * windows.series.interval.total_seconds() / 60
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    figure = Figure(figsize=(9, 2.8))
+    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.17, top=0.89, wspace=0.3)
     titles = {"mae": "MAE", "rmse": "RMSE", "mape": "MAPE, %"}
     for plot, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         plot.plot(minutes, [metrics.get(name, np.nan) for metrics in by_step], marker="o", markersize=4)
-        plot.set(title=title, xlabel="minutes ahead", ylim=(0, 1.08 * plot.get_ylim()[1]))
+        plot.set_title(title, y=1)
+        plot.set(xlabel="minutes ahead", ylim=(0, 1.08 * plot.get_ylim()[1]))
+        plot.locator_params(nbins=4)
         plot.grid(alpha=0.3)
     return figure

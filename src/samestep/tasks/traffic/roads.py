@@ -26,9 +26,9 @@ def simulate(sensors: int, days: int, seed: int) -> Series:
     demand *= rng.uniform(0.8, 1.2, (days, 1)).repeat(288, axis=0)
     incidents = (rng.random(demand.shape) < 0.001 + 0.01 * demand) * rng.uniform(0.2, 0.6, demand.shape)
     jams = np.zeros_like(demand)
+    ahead, creep = np.arange(sensors) - 1, np.where(place > 0, 0.2, 0)
     for step in range(1, len(jams)):
-        ahead = np.where(place > 0, np.roll(jams[step - 1], 1), 0)
-        jams[step] = 0.78 * jams[step - 1] + 0.2 * ahead + incidents[step]
+        jams[step] = 0.78 * jams[step - 1] + creep * jams[step - 1][ahead] + incidents[step]
     speed = rng.uniform(55, 70, sensors) * (1 - np.minimum(demand + jams, 0.85))
     speed = np.maximum(speed + rng.normal(0, 1.2, speed.shape), 1).round(1)
     speed[(rng.random((days * 48, sensors)) < 0.003).repeat(6, axis=0)] = 0
