@@ -104,6 +104,23 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(name, read):
     assert series.digest() == read(CLEAN).digest()
 
 
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_csv_of_many_blocks_reads_alike(name, read, monkeypatch):
+    monkeypatch.setattr("samestep.tasks.traffic.readers.text.BLOCK_CELLS", 16)
+    assert_clean(read(SPELLINGS[name]))
+
+
+@pytest.mark.parametrize(
+    "line", ["", ",,,", "time,a,b,c", '"2024-03-12 22:00\n",' + CLEAN.split("\n")[1][20:]]
+)
+def test_lines_keep_their_numbers_after_a_block_that_is_not_plain(line, read, monkeypatch):
+    monkeypatch.setattr("samestep.tasks.traffic.readers.text.BLOCK_CELLS", 16)
+    text = with_line(CLEAN, 30, line)
+    assert_clean(read(text))
+    with pytest.raises(UserError, match=f"line {len(text.splitlines()) + 1}, column 'b': 'ERR'"):
+        read(text + "2024-03-13 03:00:00,1,ERR,3\n")
+
+
 @pytest.mark.parametrize("header", [["a", "b", "c"], ["773869", "767541", "767542"], ["0", "1", "2"], False])
 def test_without_timestamps_the_settings_give_the_time(header, read):
     text = "Speeds in March\n" + FRAME.to_csv(index=False, header=header)

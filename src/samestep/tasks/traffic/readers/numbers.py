@@ -1,7 +1,8 @@
 """Numbers as people write them: 1234.5, 1234,5, 1,234.5, 1.234,5, 1 234,5."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -32,29 +33,18 @@ def readings(cell: str) -> list[str]:
 
 def values(cell: str) -> list[float]:
     """What `cell` may mean: nothing, a number, or two."""
-    return [float(parse([cell], decimal, ())[0]) for decimal in readings(cell)]
+    return [float(parse(pa.array([cell.strip()]), decimal, ())[0]) for decimal in readings(cell)]
 
 
-def has_mark(cell: str) -> bool:
-    return "." in cell or "," in cell
-
-
-def proven_decimal(cells: Iterable[str]) -> str | None:
-    """The decimal mark, from the first cell that has only one reading. 1.234 has two."""
-    for cell in cells:
-        if has_mark(cell) and len(found := readings(cell)) == 1:
-            return found[0]
-    return None
-
-
-def parse(cells: Sequence[str], decimal: str, missing: Sequence[str]) -> np.ndarray:
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(pa.array(cells, pa.string())))
+def parse(cells: pa.Array, decimal: str, missing: Sequence[str]) -> np.ndarray:
+    """Of cells that are stripped."""
+    text = pc.utf8_lower(cells)
     text = pc.if_else(pc.is_in(text, pa.array(missing, pa.string())), None, text)
-    if decimal == "point":
-        try:
-            return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        except pa.ArrowInvalid:
-            pass  # thousands are grouped, or a cell is text
+    plain = text
+    if decimal == "comma":  # a point then groups thousands, and must not pass for decimals
+        plain = pc.replace_substring(pc.replace_substring(text, ".", "'"), ",", ".")
+    with suppress(pa.ArrowInvalid):  # thousands are grouped, or a cell is text
+        return plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
     bad = pc.index(pc.match_substring_regex(text, PATTERNS[decimal]), False).as_py()
     if bad >= 0:
         raise NotANumberError(bad)

@@ -3,6 +3,7 @@
 import csv
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from samestep.errors import UserError
 from samestep.system.charsets import encoding_of
@@ -57,29 +59,64 @@ class TextTable(Table):
         self._lines = np.empty(at_most, np.int64)
         texts: list[list[pa.Array]] = [[] for _ in labels]
         decimal, done = self.options.decimal, 0
-        rows = self._full_rows(timed=bool(labels), warn=bool(numbers))
-        while block := list(islice(rows, max(1, BLOCK_CELLS // len(self.names)))):
-            self._lines[done : done + len(block)] = [line for line, _ in block]
+        for lines, cells in self._blocks(timed=bool(labels), warn=bool(numbers)):
+            self._lines[done : done + len(lines)] = lines
             for column, chunks in zip(labels, texts, strict=True):
-                chunks.append(pa.array([cells[column].strip() for _, cells in block], pa.string()))
-            flat = [cells[column] for _, cells in block for column in numbers]
-            if decimal is None and spelling.has_mark("".join(flat)):
+                chunks.append(self._columns(cells, [column]))
+            flat = self._columns(cells, numbers)
+            if decimal is None and any(pc.any(pc.match_substring(flat, mark)).as_py() for mark in ".,"):
                 decimal = self._find_decimal(numbers, timed=bool(labels))
             try:
                 parsed = spelling.parse(flat, decimal or "point", self.missing)
             except spelling.NotANumberError as error:
                 row, column = divmod(error.position, len(numbers))
-                cell = flat[error.position]
+                cell = flat[error.position].as_py()
                 raise self._not_a_number(done + row, numbers[column], cell, decimal) from None
-            values[done : done + len(block)] = parsed.reshape(len(block), len(numbers))
-            done += len(block)
+            values[done : done + len(lines)] = parsed.reshape(len(lines), len(numbers))
+            done += len(lines)
         return [pa.chunked_array(chunks, pa.string()).to_pandas() for chunks in texts], values[:done]
 
-    def _rows(self, delimiter: str) -> Iterator[Row]:
+    def _columns(self, cells: pa.Array, columns: list[int]) -> pa.Array:
+        """Their cells, row by row and stripped."""
+        places = np.arange(len(cells)).reshape(-1, len(self.names))[:, columns]
+        return pc.utf8_trim_whitespace(cells.take(places.ravel()))
+
+    def _blocks(self, timed: bool, warn: bool) -> Iterator[tuple[np.ndarray, pa.Array]]:
+        """Rows' line numbers and all their cells. Arrow splits them, up to the first block that is not plain."""
+        width, done = len(self.names), self.header_line
+        size = max(1, BLOCK_CELLS // width)
+        with self.path.open(encoding=self.encoding, newline="") as file, suppress(UnicodeError):
+            lines = islice(iter(partial(file.readline, MAX_LINE), ""), done, None)
+            while (texts := list(islice(lines, size))) and (cells := self._plain_cells(texts, timed)):
+                yield done + 1 + np.arange(len(texts)), cells
+                done += len(texts)
+            if not texts:
+                return
+        rows = self._full_rows(timed, warn, after=done)
+        while block := list(islice(rows, size)):
+            cells = pa.array([cell for _, row in block for cell in row[:width]], pa.string())
+            yield np.array([line for line, _ in block]), cells
+
+    def _plain_cells(self, lines: list[str], timed: bool) -> pa.Array | None:
+        """None unless each line is a whole row, neither empty nor the header, with quotes only around a cell."""
+        text, trimmed = "".join(lines), pc.ascii_rtrim(pa.array(lines, pa.string()), "\r\n")
+        rows, width = pc.split_pattern(trimmed, self.delimiter), len(self.names)
+        cells = rows.flatten()
+        if '"' in text:
+            if not pc.all(pc.match_substring_regex(cells, '^("[^"]*"|[^"]*)$')).as_py():
+                return None
+            cells = pc.ascii_trim(cells, '"')
+        if "\0" in text or max(map(len, lines)) == MAX_LINE or (np.diff(rows.offsets) != width).any():
+            return None
+        if timed and pc.index(self._columns(cells, [0]), self.names[0].strip()).as_py() >= 0:
+            return None
+        return cells if pc.all(pc.match_substring_regex(trimmed, r"\d")).as_py() else None
+
+    def _rows(self, delimiter: str, after: int = 0) -> Iterator[Row]:
         with self.path.open(encoding=self.encoding, newline="") as file:
 
             def lines() -> Iterator[str]:
-                for line in iter(partial(file.readline, MAX_LINE), ""):
+                for line in islice(iter(partial(file.readline, MAX_LINE), ""), after, None):
                     if len(line) == MAX_LINE or "\0" in line:
                         raise csv.Error(f"it holds binary data, or more than {MAX_LINE:,} characters")
                     yield line
@@ -87,10 +124,10 @@ class TextTable(Table):
             reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
             try:
                 for cells in reader:
-                    yield reader.line_num, cells
+                    yield after + reader.line_num, cells
             except (csv.Error, UnicodeError) as error:
                 raise UserError(
-                    f"{self.path} is not CSV text near line {reader.line_num + 1}: {error}. "
+                    f"{self.path} is not CSV text near line {after + reader.line_num + 1}: {error}. "
                     "Save it as CSV (UTF-8), Parquet, .npz or .h5."
                 ) from None
 
@@ -112,10 +149,10 @@ class TextTable(Table):
         widths = [len(cells) for _, cells in self._sample(delimiter)]
         return sum(width > 1 for width in widths) > len(widths) / 2
 
-    def _data_rows(self, timed: bool) -> Iterator[Row]:
-        width, started = len(self.names), False
+    def _data_rows(self, timed: bool, after: int) -> Iterator[Row]:
+        width, started = len(self.names), after > self.header_line
         empty: list[int] = []
-        for line, cells in self._rows(self.delimiter):
+        for line, cells in self._rows(self.delimiter, after):
             if line <= self.header_line or (timed and cells == self.names):  # files joined end to end
                 continue
             if not any(map(str.strip, cells)):
@@ -138,12 +175,12 @@ class TextTable(Table):
             started = True
             yield line, cells
 
-    def _full_rows(self, timed: bool, warn: bool = False) -> Iterator[Row]:
+    def _full_rows(self, timed: bool, warn: bool, after: int) -> Iterator[Row]:
         """Some programs leave out a row's last cells if they are empty. In one row alone, that is damage."""
         width, line = len(self.names), 0
         short: dict[int, Row] = {}  # the first row of each length
         count = 0
-        for line, cells in self._data_rows(timed):
+        for line, cells in self._data_rows(timed, after):
             if any(map(str.strip, cells[width:])):
                 raise self._wrong_width(line, cells)
             if len(cells) < width:
@@ -167,23 +204,24 @@ class TextTable(Table):
         )
 
     def _find_decimal(self, numbers: list[int], timed: bool) -> str:
-        def cells() -> Iterator[tuple[int, str]]:
-            return ((line, row[column]) for line, row in self._full_rows(timed) for column in numbers)
-
-        if proven := spelling.proven_decimal(cell for _, cell in cells()):
-            return proven
+        """From the first cell that has only one reading. 1.234 has two."""
+        line, cell, all_marked = 0, ".", True
+        for lines, cells in self._blocks(timed, warn=False):
+            flat = self._columns(cells, numbers)
+            point, comma, marked = (
+                np.array(pc.match_substring_regex(flat, pattern))
+                for pattern in (*spelling.PATTERNS.values(), "[.,]")
+            )
+            if (proven := point != comma).any():
+                return "point" if point[proven.argmax()] else "comma"
+            if not line and marked[point].any():
+                first = (point & marked).argmax()
+                line, cell = lines[first // len(numbers)], flat[first].as_py()
+            all_marked &= marked[point].all()
         # Every mark is followed by three digits. Grouped thousands would leave smaller numbers unmarked.
-        marked = (
-            (line, cell) for line, cell in cells() if spelling.has_mark(cell) and spelling.readings(cell)
-        )
-        line, cell = next(marked, (0, "."))
         mark = "point" if "." in cell else "comma"
         usual = {",": "point", ";": "comma"}.get(self.delimiter) if len(self.names) > 1 else "point"
-        if not line:
-            return mark
-        if usual in (mark, None) and all(
-            spelling.has_mark(cell) for _, cell in cells() if spelling.readings(cell)
-        ):
+        if not line or (usual in (mark, None) and all_marked):
             return mark
         raise UserError(
             f"{self.path}, line {line}: the mark in {quote(cell)} could start decimals or group thousands. "

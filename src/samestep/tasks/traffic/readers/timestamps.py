@@ -30,6 +30,7 @@ WITHOUT_COLONS = (
 )
 YEAR_LAST = r"^(?:[A-Za-z]{3,9},? )?(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?!\d)[.,]?(.*)$"
 OFFSET = r"^(.*[T ]\d\d?:?\d\d[\d:.,]*(?: ?[AaPp][Mm])?) ?(Z|UTC|GMT|(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?)$"
+ISO = r"\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d(:\d\d)?"
 COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}  # by the number of digits
 
 STATE_IT = "State the file's spelling, as in \"dataset.time_format='%d.%m.%Y %H:%M'\"."
@@ -87,6 +88,10 @@ class _Parser:
         text = self.cells.astype("str").str.replace("[\\s\u00a0\u202f]+", " ", regex=True).str.strip()
         if self.options.time_format:
             return self.as_stated(text, self.options.time_format)
+        if text.str.fullmatch(ISO).all():  # the usual spelling needs none of the slow searches below
+            times = pd.to_datetime(text, format="ISO8601", errors="coerce")
+            if times.notna().all():
+                return times, None
         if (numbers := pd.to_numeric(text, errors="coerce")).notna().all():
             return self.from_numbers(text, numbers), None
         self.refuse_unread(~text.map(looks_like_time))
