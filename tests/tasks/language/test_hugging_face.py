@@ -1,6 +1,7 @@
 """Hugging Face's models and tokenizers, against what transformers itself makes of them."""
 
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from samestep.system import earlier_defaults
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
 text_files = pytest.importorskip("samestep.tasks.language.data").text_files
+Pretrained = pytest.importorskip("samestep.tasks.language.tokenizers").Pretrained
 
 pytestmark = pytest.mark.slow  # importing transformers takes seconds
 
@@ -140,6 +142,19 @@ def test_a_family_has_its_own_loss_and_its_export_generates_alike(family, train)
     assert model.has_more_terms == (family in ("mixtral", "qwen3_moe", "bamba"))
     assert model.net.loss_function is theirs.loss_function
     assert_the_export_generates_alike(train(*TUNING, "optimizer.lr=0.01"), ["w1 w2", "w9", "w3 w3 w20"], 12)
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_tokens_are_those_of_transformers_whatever_padding_and_truncation_were_saved(splits):
+    made = word_tokenizer("<bos> $A")
+    made.enable_padding(length=9)
+    made.enable_truncation(3)
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=made, split_special_tokens=splits)
+    theirs.save_pretrained("published")
+    ours = Pretrained("published")
+    for text in ("", "w1", "w2<eos>w3 é", *documents(10)):
+        for each in (ours, pickle.loads(pickle.dumps(ours))):
+            assert each.encode(text).tolist() == theirs.encode(text, add_special_tokens=False)
 
 
 def test_a_chat_model_with_its_real_weights(train):

@@ -78,6 +78,7 @@ class Pretrained:
                 f"dataset.tokenizer={self.name} cannot be loaded. Give bytes, characters, a name on the Hugging Face "
                 f"hub, a folder or a tokenizer.json.\n{error}"
             ) from error
+        self._inner.encode("", add_special_tokens=False)  # turns off any saved padding and truncation
         self._vocabulary = vocabulary = self._inner.get_vocab()
         self._special = [each.content for each in self._inner.added_tokens_decoder.values() if each.special]
         if vocabulary.keys() <= set(self._special):  # which transformers makes of a model without a tokenizer
@@ -165,7 +166,12 @@ class Pretrained:
         return [token["content"] if isinstance(token, dict) else token] if token else []
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array(self._inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
+        inner = self._inner
+        if not inner.is_fast or inner.split_special_tokens or hasattr(inner, "fill_token"):  # Code Llama's
+            return np.array(inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
+        # Without transformers' checks and the tokens' offsets, one text costs no more than it does in a batch.
+        (encoded,) = inner.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return np.array(encoded.ids, np.int64)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode(tokens)
@@ -208,7 +214,7 @@ def from_facts(
 
 def with_start(tokenizer: Tokenizer, tokens: np.ndarray) -> np.ndarray:
     """Text from a chat template has it already."""
-    has_it = np.array_equal(tokens[: len(tokenizer.start)], tokenizer.start)
+    has_it = tokens[: len(tokenizer.start)].tolist() == list(tokenizer.start)
     return tokens if has_it else np.concatenate([tokenizer.start, tokens])
 
 
