@@ -51,6 +51,7 @@ def test_only_changed_images_are_encoded_again(search, model, folder, monkeypatc
     options = {"gallery": folder, "output": folder / "found.png"}  # the picture must not join the gallery
     first = search(**options)
     assert first == best(model, folder.rglob("*.jpg"), 3)
+    monkeypatch.delattr("hashlib.file_digest")  # nor are the others read
     counts, embed = [], model.embed_images
     monkeypatch.setattr(model, "embed_images", lambda images: counts.append(len(images)) or embed(images))
     assert search(**options) == first

@@ -115,10 +115,10 @@ class Images:
     def __init__(self, folder: Path, paths: Sequence[str], size: tuple[int, int], cache: Path | None) -> None:
         self.folder, self.paths, self.size = folder, paths, size
         self.stamps = np.array([_stamp(f"{folder}/{path}") for path in paths], np.int64).reshape(-1, 3)
-        self.contents = _contents(folder, paths, self.stamps, cache)
-        # The first image tells apart sets that have the same file names.
-        key = digest([paths, self.contents[:1].tolist(), size, PIL.__version__, torch.__version__])
-        self.cache = cache / f"images-{key}.u8" if cache else None
+        self._cache_folder, self.cache = cache, None
+        if cache:  # the first image tells apart sets that have the same file names
+            key = digest([paths, self.contents[:1].tolist(), size, PIL.__version__, torch.__version__])
+            self.cache = cache / f"images-{key}.u8"
         self._image_bytes, self._labels_bytes = 3 * size[0] * size[1], LABEL_BYTES * len(paths)
         self._cache_bytes = self._labels_bytes + len(paths) * self._image_bytes
         self._mapped: tuple[np.ndarray, np.ndarray] | None = None
@@ -131,7 +131,7 @@ class Images:
             self._mapped = self._map()
         labels, cached = self._mapped
         content, checksum = labels[index].copy()  # at once, as another copy of the data may be rewriting it
-        if content == self.contents[index] != 0:
+        if content and content == self.contents[index]:
             if _checksum(pixels := cached[index].copy()) == checksum:
                 return pixels
             self._disown(index)
@@ -141,8 +141,12 @@ class Images:
         return {**self.__dict__, "_mapped": None}  # a spawned worker maps the file, instead of getting a copy
 
     def resized(self, size: tuple[int, int]) -> "Images":
-        cache = self.cache.parent if self.cache else None
-        return self if size == self.size else Images(self.folder, self.paths, size, cache)
+        return self if size == self.size else Images(self.folder, self.paths, size, self._cache_folder)
+
+    @functools.cached_property
+    def contents(self) -> np.ndarray:
+        """Each file's digest. A search needs none, and so reads only the files that it has not encoded."""
+        return _contents(self.folder, self.paths, self.stamps, self._cache_folder)
 
     def file(self, index: int) -> Path:
         return self.folder / self.paths[index]
