@@ -1,10 +1,12 @@
-"""The steps of `experiment=shakespeare_char`, against the same model and recipe in a plain PyTorch loop."""
+"""The steps of `experiment=shakespeare_char` against a plain loop; tokenising and writing against transformers."""
 
 import contextlib
 import json
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,13 +15,15 @@ import jobs
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from measure import Row
+from measure import Row, race
 
 from samestep.config.build.data import read_dataset
 from samestep.tasks.language.data import python_docs
 from samestep.tasks.language.gpt import GPT
+from samestep.tasks.language.hf import HuggingFaceCausal
+from samestep.tasks.language.tokenizers import Pretrained, transformers
 
-STEPS, TURN = 400, 10
+STEPS, TURN = 250, 10
 SETTINGS = ("experiment=shakespeare_char", "dataset.path=input.txt", f"trainer.max_steps={STEPS}")
 
 
@@ -65,10 +69,54 @@ class TakingTurns(pl.Callback):
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         python_docs("docs", context=64)
-        next(Path("docs").glob("*.txt")).rename("input.txt")
-        TakingTurns.loops, TakingTurns.times = [PlainLoop(fused=False), PlainLoop(fused=True)], []
-        jobs.run(*SETTINGS, f"+callbacks.turns._target_={__name__}.TakingTurns")
-        losses = [json.loads(line)["loss"] for line in Path("run/trace.jsonl").read_text().splitlines()]
+        text = next(Path("docs").glob("*.txt")).rename("input.txt").read_text()
+        yield from steps()
+        if find_spec("transformers"):
+            publish(text)
+            yield from (tokenising(text, size) for size in (80, 2000))
+            yield writing()
+
+
+def publish(text: str) -> None:
+    """A tokenizer of GPT-2's kind and a small GPT-2, in the folder `published`."""
+    tokenizer = transformers().GPT2Tokenizer().train_new_from_iterator([text], 4096, show_progress=False)
+    tokenizer.save_pretrained("published")
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eos_token_id)
+    config = transformers().GPT2Config(vocab_size=len(tokenizer), n_embd=384, n_layer=6, n_head=6, **ends)
+    config.save_pretrained("published")
+
+
+def tokenising(text: str, size: int) -> Row:
+    """In CPU time, since a run's loader workers spread the records over the cores, as a batch's threads do."""
+    ours, theirs = Pretrained("published"), transformers().AutoTokenizer.from_pretrained("published")
+    texts = 3 * [text[start : start + size] for start in range(0, len(text), size)]
+
+    def in_batches() -> list[list[int]]:
+        return [ids for at in range(0, len(texts), 1000) for ids in theirs(texts[at : at + 1000]).input_ids]
+
+    assert [ours.encode(each).tolist() for each in texts] == in_batches()
+    times = race(lambda: list(map(ours.encode, texts)), in_batches, clock=time.process_time)
+    return Row(f"tokenising texts of {size:,} characters, against batches of 1,000", *times, 1, "CPU s")
+
+
+@torch.no_grad()
+def writing(length: int = 120) -> Row:
+    model = HuggingFaceCausal(Pretrained("published").facts, 128, "published", pretrained=False).eval()
+    prompt = torch.from_numpy(model.tokenizer.encode("The class"))[None]
+
+    def generate() -> str:
+        return model.tokenizer.decode(model.net.generate(prompt, max_new_tokens=length, do_sample=False)[0])
+
+    write = partial(model.write, "The class", length, temperature=0, seed=0)
+    assert write() == generate()
+    times = race(write, generate, clock=time.process_time)
+    return Row(f"writing {length} tokens, against transformers' generate", *times, 1.1, "CPU s")
+
+
+def steps() -> Iterator[Row]:
+    TakingTurns.loops, TakingTurns.times = [PlainLoop(fused=False), PlainLoop(fused=True)], []
+    jobs.run(*SETTINGS, f"+callbacks.turns._target_={__name__}.TakingTurns")
+    losses = [json.loads(line)["loss"] for line in Path("run/trace.jsonl").read_text().splitlines()]
     for loop in TakingTurns.loops:
         assert len(loop.losses) == STEPS and abs(median(loop.losses[80:120]) - median(losses[80:120])) < 0.1
     times = torch.tensor(TakingTurns.times, dtype=torch.float64).flatten()

@@ -1,4 +1,4 @@
-"""Image batches, an IRRA step and ranking, each against the usual way of doing it.
+"""Image batches, captions, a search, an IRRA step and ranking, each against the usual way of doing it.
 
 Everything runs on one thread and is timed in CPU seconds. Each pair is first checked to do the same work.
 """
@@ -10,19 +10,26 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+import jobs
 import numpy as np
+import open_clip
 import torch
 import torch.nn.functional as F
 from measure import Row, race
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
+from samestep.config.build.model import build_model
 from samestep.system.devices.rows import Rows
 from samestep.tasks.retrieval import losses, metrics
 from samestep.tasks.retrieval.data import TrainingPairs, read
+from samestep.tasks.retrieval.images import Images
 from samestep.tasks.retrieval.model import Retriever
 from samestep.tasks.retrieval.pedestrians import draw_set
+from samestep.tasks.retrieval.search import embed_gallery
+from samestep.tasks.retrieval.text import tokenize
 from samestep.tasks.retrieval.transforms import MEAN, STD, normalize
 
 SIZE = (384, 128)
@@ -40,6 +47,8 @@ def rows() -> Iterator[Row]:
             cached = read(scratch, image_size=SIZE, cache=str(folder / "cache")).train
             cached.prepare_data()
             yield from image_batches(cached, read(scratch, image_size=SIZE).train, folder)
+            yield captions(cached.captions)
+            yield search(cached, folder)
             yield irra_step(cached)
         yield from ranking()
     finally:
@@ -87,9 +96,9 @@ def image_batches(cached: TrainingPairs, uncached: TrainingPairs, folder: Path) 
     times = race(*map(epoch, loaders.values()), clock=time.process_time)
     cost = {name: 1e3 * seconds / plan.size for name, seconds in zip(loaders, times, strict=True)}
     unit, usual = "CPU ms/image", cost["torchvision"]
-    yield Row("image batches, normalised on the CPU", cost["normalised"], usual, 10, unit)
-    yield Row("image batches, up to the hand-over", cost["handed over"], usual, 25, unit)
-    yield Row("image batches, cache off", cost["uncached"], usual, 3.5, unit)
+    yield Row("image batches, normalised on the CPU", cost["normalised"], usual, 1 / 10, unit)
+    yield Row("image batches, up to the hand-over", cost["handed over"], usual, 1 / 25, unit)
+    yield Row("image batches, cache off", cost["uncached"], usual, 1 / 3.5, unit)
     if "litdata" in cost:
         yield Row("image batches, against litdata", cost["normalised"], cost["litdata"], 1, unit)
 
@@ -106,6 +115,35 @@ def litdata_stream(pairs: TrainingPairs, folder: Path) -> torch.utils.data.Datas
     writer.done()
     writer.merge()
     return StreamingDataset(str(folder))
+
+
+def captions(texts: list[str]) -> Row:
+    usual, tokens = open_clip.SimpleTokenizer(), tokenize(texts)
+    assert np.array_equal(tokens, usual(texts)[:, : tokens.shape[1]])
+    times = race(lambda: tokenize(texts), lambda: usual(texts), clock=time.process_time)
+    return Row(f"tokenising {len(texts):,} captions, against open_clip's batch call", *times, 1, "CPU s")
+
+
+def search(pairs: TrainingPairs, folder: Path) -> Row:
+    """With the tiny model, so that the images' way to it shows. Ours also saves the features."""
+    model = build_model(jobs.job("model=tiny"), {"num_identities": 1})[0].eval()
+    recipe = transforms.Compose([transforms.Resize(model.image_size), transforms.PILToTensor()])
+    files = [pairs.images.file(index) for index in range(len(pairs.images))]
+
+    def collate(batch: list[Path]) -> Tensor:
+        return torch.stack([recipe(Image.open(file).convert("RGB")) for file in batch])
+
+    def ours() -> np.ndarray:
+        images = Images(pairs.images.folder, pairs.images.paths, model.image_size, cache=None)
+        return embed_gallery(model, images, Path(tempfile.mkdtemp(dir=folder)))[0]
+
+    @torch.inference_mode()
+    def usual() -> np.ndarray:
+        return np.concatenate(list(map(model.embed_images, DataLoader(files, BATCH, collate_fn=collate))))
+
+    np.testing.assert_allclose(ours(), usual(), atol=0.01)
+    times = race(ours, usual, clock=time.process_time)
+    return Row(f"encoding a gallery of {len(files):,} images, against a DataLoader", *times, 1.1, "CPU s")
 
 
 def usual_loss(model: Retriever, batch: dict[str, Tensor]) -> Tensor:
@@ -148,10 +186,12 @@ def irra_step(pairs: TrainingPairs) -> Row:
         rounds=3,
         clock=time.process_time,
     )
-    return Row(f"full-size IRRA step, {STEP_BATCH} pairs", ours, usual, 1.2, "CPU s")
+    return Row(f"full-size IRRA step, {STEP_BATCH} pairs", ours, usual, 1 / 1.2, "CPU s")
 
 
-def usual_ranking(queries: np.ndarray, gallery: np.ndarray, identities: np.ndarray) -> list[float]:
+def usual_ranking(
+    queries: np.ndarray, gallery: np.ndarray, sought: np.ndarray, identities: np.ndarray
+) -> list[float]:
     """Sort each query's whole gallery, in chunks. The scores come from the same product as ours."""
     labels, results = torch.from_numpy(identities), []
     places = torch.arange(1, len(gallery) + 1)
@@ -160,7 +200,7 @@ def usual_ranking(queries: np.ndarray, gallery: np.ndarray, identities: np.ndarr
         order = torch.from_numpy(queries[start : start + step] @ gallery.T).argsort(
             descending=True, stable=True
         )
-        hits = labels[order] == labels[start : start + step, None]
+        hits = labels[order] == torch.from_numpy(sought[start : start + step, None])
         count = hits.sum(dim=1)
         average_precision = (hits.cumsum(dim=1) / places * hits).sum(dim=1) / count
         recalls = [hits[:, :k].any(dim=1) for k in (1, 5, 10)]
@@ -176,19 +216,24 @@ def ranking(size: int = 19_848) -> Iterator[Row]:
     noisy = centres + 2.7 * rng.standard_normal((2, size, 512), np.float32)
     queries, gallery = noisy / np.linalg.norm(noisy, axis=-1, keepdims=True)
 
-    def rank() -> list[float]:
-        per_query = metrics.score_queries(metrics.similarities(queries, gallery), identities, identities)
-        return [values.mean() for values in per_query.values()]
+    def rank(chosen: slice) -> list[float]:
+        scores = metrics.similarities(queries[chosen], gallery)
+        return [
+            values.mean() for values in metrics.score_queries(scores, identities[chosen], identities).values()
+        ]
 
     tracemalloc.start()
-    expected = rank()
+    rank(slice(None))
     peak = tracemalloc.get_traced_memory()[1] + queries.nbytes + gallery.nbytes
     tracemalloc.stop()
+    expected = rank(timed := slice(size // 6))
     ours, usual = race(
-        rank,
-        lambda: np.testing.assert_allclose(usual_ranking(queries, gallery, identities), expected, rtol=1e-5),
-        rounds=1,
+        lambda: rank(timed),
+        lambda: np.testing.assert_allclose(
+            usual_ranking(queries[timed], gallery, identities[timed], identities), expected, rtol=1e-5
+        ),
+        rounds=3,
         clock=time.process_time,
     )
-    yield Row(f"ranking {size:,} x {size:,}", ours, usual, 4, "CPU s")
-    yield Row("ranking's peak memory, against its limit", peak / 1e9, 1.0, 1, "GB")
+    yield Row(f"ranking {size:,} images for {size // 6:,} queries", ours, usual, 1 / 4, "CPU s")
+    yield Row(f"peak memory of ranking {size:,} x {size:,}, against its limit", peak / 1e9, 1.0, 1, "GB")

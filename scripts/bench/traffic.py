@@ -1,4 +1,4 @@
-"""A whole STID epoch on a series of PEMS08's size, 17,856 x 170: 168 batches of 64 windows.
+"""Reading a CSV of PEMS08's size, 17,856 x 170, and a whole STID epoch on it: 168 batches of 64 windows.
 
 The BasicTS row needs BasicTS. It pins old libraries, so give it a folder of its own on PYTHONPATH:
 pip install --no-deps --target DIR basicts easy-torch easydict setproctitle einops scipy
@@ -8,6 +8,7 @@ import contextlib
 import io
 import logging
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from typing import Any
 
 import jobs
 import numpy as np
+import pandas as pd
 import torch
 from measure import Row, race
 from torch import Tensor, nn
@@ -23,7 +25,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from samestep.config.build.data import read_dataset
 from samestep.data.splits import Data
+from samestep.tasks.traffic.readers.layout import read_series
+from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.roads import simulate
+from samestep.tasks.traffic.series import Series
 from samestep.tasks.traffic.stid import STID
 
 DAYS, SENSORS, BATCH, STEPS = 62, 170, 64, 168
@@ -31,8 +36,10 @@ SETTINGS = ("experiment=stid_pems08", "dataset.root=.", "trainer.max_epochs=1")
 
 
 def rows() -> Iterator[Row]:
+    series = simulate(SENSORS, DAYS, seed=0)
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
-        np.savez("PEMS08.npz", data=simulate(SENSORS, DAYS, seed=0).values[:, :, None])
+        yield from reading(series)
+        np.savez("PEMS08.npz", data=series.values[:, :, None])
         data = read_dataset(jobs.job(*SETTINGS).cfg["dataset"])
         _check_same_work(data)
         baselines = {"a plain loop with 1 x 1 convolutions": partial(plain_epoch, data)}
@@ -41,11 +48,28 @@ def rows() -> Iterator[Row]:
         steps: dict[Callable[[], int], int] = {}
         epochs = (our_epoch, *baselines.values())
         runners = [lambda epoch=epoch: steps.update({epoch: epoch()}) for epoch in epochs]
-        ours, *others = race(*runners, rounds=3 if len(epochs) == 2 else 2)
+        ours, *others = race(*runners, rounds=3)
         # BasicTS leaves out a run's last step.
         assert [steps[epoch] for epoch in epochs] == [STEPS, STEPS, STEPS - 1][: len(epochs)], steps
     for baseline, seconds in zip(baselines, others, strict=True):
-        yield Row(f"STID epoch on {288 * DAYS:,} x {SENSORS}, against {baseline}", ours, seconds, 1.3)
+        yield Row(f"STID epoch on {288 * DAYS:,} x {SENSORS}, against {baseline}", ours, seconds, 1 / 1.3)
+
+
+def reading(series: Series) -> Iterator[Row]:
+    """pandas is told the layout. Ours finds it, and checks every row and time."""
+    wide = pd.DataFrame(series.values, series.clock.rename("time"), series.sensors)
+    wide.to_csv("wide.csv")
+    wide.iloc[:, :54].reset_index().melt("time", var_name="sensor").to_csv("long.csv", index=False)
+    read_csv = partial(pd.read_csv, index_col="time", parse_dates=True)
+    baselines = {
+        "wide": lambda: read_csv("wide.csv"),
+        "long": lambda: read_csv("long.csv").pivot(columns="sensor", values="value"),
+    }
+    for layout, usual in baselines.items():
+        ours = partial(read_series, Path(f"{layout}.csv"), Options())
+        np.testing.assert_array_equal((read := ours()).values, usual()[read.sensors])
+        times = race(ours, usual, clock=time.process_time)
+        yield Row(f"a {layout} CSV of {read.values.size:,} readings, against pandas", *times, None, "CPU s")
 
 
 def our_epoch() -> int:
