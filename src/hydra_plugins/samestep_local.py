@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from hydra.plugins.launcher import Launcher
+from omegaconf import OmegaConf
 
 
 class LocalLauncher(Launcher):
@@ -15,7 +16,7 @@ class LocalLauncher(Launcher):
         from samestep.commands.launch.side_by_side import SideBySide
         from samestep.commands.warm_up import warm_up
 
-        prepare = partial(warm_up, bool((config.get("logger") or {}).get("wandb")), reports=True)
+        prepare = partial(warm_up, cast(dict[str, Any], OmegaConf.to_container(config)))
         self.jobs = SideBySide(hydra_context, task_function, config, self.max_jobs, prepare)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:

@@ -95,13 +95,12 @@ def start(job: Job) -> Result:
         sys.path.append(os.getcwd())  # so that `_target_: my_task.Model` finds ./my_task.py
     if job.trains:
         job = replace(job, work=partial(_train, job.work))
+    if job.trains and (job.sweep_folder or job.settings.verify):
+        warm_up(job.cfg)
     if job.trains and job.settings.verify:
-        warm_up()
         from samestep.commands.verify import verify
 
         return verify(job)
-    if job.trains and job.sweep_folder:
-        warm_up(bool((job.settings.logger or {}).get("wandb")), reports=job.settings.run.report)
     return launch(job, fork=job.sweep_folder is not None)
 
 

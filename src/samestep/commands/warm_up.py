@@ -5,28 +5,39 @@ from functools import cache
 from importlib import import_module
 
 from samestep.commands.launch.local import import_libraries
+from samestep.runs.code import source_digests, used_packages
+from samestep.system.nodes import Config, targets
+
+# Slow to import, and safe to fork after. Others may start CUDA, or read variables that the user's code sets first.
+_SHARED = {"pandas", "pyarrow", "h5py"}
 
 
-@cache
-def warm_up(tracks_with_wandb: bool = False, reports: bool = False) -> None:
-    """Call it before the first fork."""
+def warm_up(cfg: Config) -> None:
+    """Call it before a fork. It imports no task and none of the user's code, so each job reads those afresh."""
     import_libraries()
-    from matplotlib.figure import Figure
-
     from samestep.reporting.tracking import imported_wandb
-    from samestep.runs import provenance, report
-    from samestep.runs.code import source_digests
+    from samestep.runs import provenance
     from samestep.state.code import checksum_of_the_core
 
-    for module in ("commands.train", "commands.launch.rank"):
-        import_module(f"samestep.{module}")
+    libraries = _SHARED & used_packages(targets(cfg))
+    for module in ("samestep.commands.train", "samestep.commands.launch.rank", *sorted(libraries)):
+        import_module(module)
     # The jobs have the core as it is now, even if its files are edited while the sweep runs.
     source_digests(set())
     checksum_of_the_core()
     provenance.packages()
-    if tracks_with_wandb:
-        imported_wandb()
-    if reports:  # the first picture loads the fonts
-        (figure := Figure(figsize=(1, 1))).add_subplot()
-        report.png(figure)
+    if not cfg.get("verify"):  # whose trials have no tracker and no report
+        _load_fonts()
+        if (cfg.get("logger") or {}).get("wandb"):
+            imported_wandb()
     gc.freeze()  # or each fork's collector would walk these objects, and copy their pages
+
+
+@cache
+def _load_fonts() -> None:
+    from matplotlib.figure import Figure
+
+    from samestep.runs.report import png
+
+    (figure := Figure(figsize=(1, 1))).add_subplot()
+    png(figure)

@@ -51,7 +51,7 @@ def drawn(runs: dict[str, Curves], first: str = "") -> Figure | None:
             if len(points := curves.get(name, np.empty((0, 2)))) > MAX_POINTS:
                 points = np.array([chunk.mean(axis=0) for chunk in np.array_split(points, MAX_POINTS)])
             axes.plot(*points.T, marker="." if len(points) < 40 else None, linewidth=1, **style)
-        axes.set_title(name, fontsize=10, parse_math=False)
+        axes.set_title(name, y=1, fontsize=10, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     if several:
         lines = [Line2D([], [], **style) for style in styles]

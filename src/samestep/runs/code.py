@@ -16,16 +16,21 @@ from pathlib import Path
 
 
 def source_digests(targets: set[str]) -> dict[Path, str]:
-    """Of the files of samestep's core, of the packages that hold `targets`, and of the packages that these import."""
+    """Of the files of samestep's core and of the `used_packages`."""
     digests = dict(_of_the_core())
+    for package in used_packages(targets) - {"samestep"}:
+        digests |= {file: sha256(file.read_bytes()).hexdigest() for _, file in _modules(package)}
+    return digests
+
+
+def used_packages(targets: set[str]) -> set[str]:
+    """Those that hold `targets`, and those that these import. An installed library is not searched."""
     pending, seen = set(map(_package_of, targets)), {"samestep"}
     while pending := pending - seen:
-        package = pending.pop()
-        seen.add(package)
+        seen.add(package := pending.pop())
         for module, file in _modules(package):
-            digests[file] = sha256(code := file.read_bytes()).hexdigest()
-            pending |= set(map(_package_of, _imports(module, code)))
-    return digests
+            pending |= set(map(_package_of, _imports(module, file.read_bytes())))
+    return seen
 
 
 @cache
