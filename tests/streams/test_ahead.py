@@ -62,7 +62,7 @@ def test_a_bucket_gives_what_a_disk_does_in_few_requests(suffix, upload, mock, t
 
 @pytest.mark.parametrize("suffix", ["jsonl", "tar"])
 def test_slices_are_asked_for_before_they_are_needed(suffix, upload, mock, monkeypatch):
-    monkeypatch.setattr(ranges, "AHEAD_BYTES", 2**22)
+    monkeypatch.setattr(ranges, "AHEAD_BYTES", 2**21)
     for number in range(120):
         upload(f"{number}.{suffix}", TEXTS[:15])
     stream, planned, plan = Stream(f"s3://bucket/*.{suffix}").shuffle(2**20), [], ahead.Range

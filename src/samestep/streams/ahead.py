@@ -81,7 +81,8 @@ class SlicesAhead:
 
     def _plan(self, line: Sequence[Slice]) -> None:
         """A request takes several slices of a place, if those of all places fit in memory."""
-        most, needed = ranges.AHEAD_BYTES // len(_lanes), self.needed
+        # Its places are both being read and to come, so it has the memory of both.
+        most, needed = 2 * ranges.AHEAD_BYTES // len(_lanes), self.needed
         coming = list(islice(line, max(clients.AT_ONCE, most // needed)))
         known, self.stretches, wanted = self.stretches, {}, []
         for each in coming:
