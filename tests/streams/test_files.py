@@ -3,6 +3,8 @@
 import bz2
 import gzip
 import http.server
+import io
+import json
 import lzma
 import os
 import random
@@ -10,6 +12,8 @@ import re
 import sys
 import tarfile
 import threading
+import zlib
+from contextlib import suppress
 
 import fsspec
 import pyarrow as pa
@@ -20,7 +24,7 @@ from toy.streams import SUFFIXES, text_of, write
 
 from samestep import Stream, UserError
 from samestep.errors import RunError
-from samestep.streams import files, formats, ranges
+from samestep.streams import compression, files, formats, ranges
 from samestep.streams.lanes import Lane
 
 TEXTS = [f"text {number}" for number in range(300)]
@@ -154,6 +158,57 @@ def test_a_tar_gives_what_webdataset_would(tmp_path):
         {"__key__": "a.b/x", "seg.png": b"PNG", "txt": b"txt"},
         {"__key__": "y" * 150, "txt": b"txt"},
     ]
+
+
+@pytest.mark.parametrize("suffix", ["", "gz"])
+@pytest.mark.parametrize("kind", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_of_any_kind_gives_what_was_put_in(kind, suffix, tmp_path):
+    draw, expected = random.Random(0), []
+    with tarfile.open(
+        path := tmp_path / f"a.tar.{suffix}".rstrip("."), f"w:{suffix}", format=kind
+    ) as archive:
+        for number in range(600):
+            key = draw.choice(["", "é/", "\udcff/", "x" * 91 + "/", "y" * 120 + "/"]) + f"{number:04}"
+            member, data = tarfile.TarInfo(f"{key}.bin"), draw.randbytes(draw.choice([0, 1, 512, 700]))
+            member.size, member.mtime = len(data), draw.choice([1, 1.5])
+            archive.addfile(member, io.BytesIO(data))
+            expected.append({"__key__": key, "bin": data})
+    assert list(Stream(path)) == expected
+    assert sorted(Stream(path).shuffle(2**12), key=repr) == sorted(expected, key=repr)
+
+
+def test_a_changed_byte_in_a_tars_header_is_noticed(tmp_path):
+    write(path := tmp_path / "a.tar", TEXTS)
+    path.write_bytes(path.read_bytes().replace(b"000100.text", b"000100.test"))
+    with pytest.raises(UserError, match="bad checksum"):
+        list(Stream(path))
+
+
+def test_the_places_in_a_tar_are_found_without_its_data(flaky, tmp_path):
+    write(tmp_path / "a.tar", ["x" * 50_000] * 200)
+    stream = Stream(flaky).shuffle(2**16)
+    next(iter(stream))
+    assert Flaky.bytes_read < 0.2 * stream.bytes
+
+
+def test_json_has_the_values_that_python_gives_it(tmp_path):
+    values = ["NaN", "-Infinity", "1e999", "-0", "-0.0", "5e-324", "0.1" + "2" * 30, "9" * 30, r'"\ud800"']
+    lines = [f'{{"a": 0, "b": 1E2, "a": {value}}}' for value in values]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert repr(list(Stream(tmp_path))) == repr(list(map(json.loads, lines)))
+
+
+def test_a_damaged_gzip_gives_as_much_as_pythons_own_reader():
+    whole = gzip.compress(random.Random(0).randbytes(150_000).hex().encode(), mtime=0)
+    for at in range(100, len(whole), 1000):
+        for damaged in (whole[:at], whole[:at] + b"\xff" * 500 + whole[at + 500 :]):
+            found, expected, file = [], [], gzip.GzipFile(fileobj=io.BytesIO(damaged))
+            with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+                while step := file.read(2**16):
+                    expected.append(step)
+            with pytest.raises(compression.ERRORS):
+                found.extend(compression.decompressed(io.BytesIO(damaged), "gzip", "a.gz"))
+            assert found == expected
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "tar"])

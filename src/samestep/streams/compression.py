@@ -6,7 +6,11 @@ import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, islice, pairwise
 from typing import Any
+
+from isal import igzip, isal_zlib
 
 from samestep.errors import UserError
 
@@ -23,16 +27,14 @@ _ZSTD = b"\x28\xb5\x2f\xfd"
 _USUAL_WINDOW, _LONGEST_WINDOW = 2**27, 2**31  # of zstd. pyarrow decodes no longer one than the first
 
 
-def decompressed(stored: io.BufferedReader, compression: str | None, path: str) -> Any:
-    """An object with `read(size)`, which gives nothing only at the end."""
+def decompressed(stored: io.BufferedReader, compression: str | None, path: str) -> Iterator[bytes]:
+    """Always in the same steps, so that damage shows at the same byte after a resume. Some may be empty."""
     import pyarrow as pa
 
     if compression == "gzip":  # pyarrow would refuse the zeros with which a tape or `dd` fills the last block
-        return gzip.GzipFile(fileobj=stored)
+        return _gzip(stored)
     if compression in ("xz", "bz2"):
-        return _Pieces(
-            _members(stored, lzma.LZMADecompressor if compression == "xz" else bz2.BZ2Decompressor)
-        )
+        return _members(stored, lzma.LZMADecompressor if compression == "xz" else bz2.BZ2Decompressor)
     if compression == "zstd" and (window := _zstd_window(stored.peek(32))) > _USUAL_WINDOW:
         try:
             import zstandard
@@ -41,16 +43,24 @@ def decompressed(stored: io.BufferedReader, compression: str | None, path: str) 
                 f"{path} was packed by zstd --long, with a window of {window >> 20} MiB. To read it, run "
                 "pip install zstandard."
             ) from None
-        return _Pieces(_long_zstd(stored, zstandard))
-    return pa.CompressedInputStream(stored, compression)
+        return _long_zstd(stored, zstandard)
+    return _steps(pa.CompressedInputStream(stored, compression))
 
 
-class _Pieces:
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self.pieces = filter(None, pieces)
+def _steps(file: io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(lambda: file.read(_STEP), b"")
 
-    def read(self, size: int) -> bytes:
-        return next(self.pieces, b"")
+
+def _gzip(stored: io.BufferedReader) -> Iterator[bytes]:
+    """ISA-L is three times as fast. It may get a step further in a damaged file, so `gzip` gives the last steps."""
+    given = 0
+    with suppress(*ERRORS, isal_zlib.error):  # type: ignore[arg-type]
+        for step, _following in pairwise(chain(_steps(igzip.IGzipFile(fileobj=stored)), [b""])):
+            yield step
+            given += 1
+        return
+    stored.seek(0)
+    yield from islice(_steps(gzip.GzipFile(fileobj=stored)), given, None)
 
 
 def _members(stored: io.BufferedReader, decompressor: Callable[[], Any]) -> Iterator[bytes]:

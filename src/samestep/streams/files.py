@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import fsspec
@@ -36,6 +36,7 @@ _TAGS = ("md5Hash", "crc32c", "blob_id", "xet_hash", "ETag", "etag")
 _TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified")
 _LISTING_BYTES = 2**28  # as a million names have
 _MOST_NUMBERED = 1_000_000
+_DISK = LocalFileSystem().to_json()
 
 
 class Damaged(Exception):
@@ -52,7 +53,7 @@ class File:
     expected: list[Stretch] = field(default_factory=list, init=False)  # what is about to be read of it
     _next_check: float = field(default=0, init=False)
 
-    @property
+    @cached_property
     def compression(self) -> str | None:
         return COMPRESSIONS.get(posixpath.splitext(self.path.partition("?")[0])[1].lower())
 
@@ -75,7 +76,7 @@ class File:
         return unsigned(self.path)
 
     def open(self, buffer_size: int) -> io.BufferedReader:
-        """Its bytes, decompressed. Then it can seek only forward."""
+        """Its bytes, decompressed. Then it can seek forward, and only a little back."""
         return io.BufferedReader(_Decompressed(self) if self.compression else RawFile(self), buffer_size)
 
     def read(self, start: int, stop: int) -> bytes:
@@ -85,6 +86,20 @@ class File:
         finally:
             if self.client.may_draw:  # and a `map` may draw next
                 random.setstate(state)
+
+    def fill(self, buffer: memoryview, start: int) -> None:
+        """From a disk it reads directly, at a tenth of fsspec's cost. `read` deals with whatever goes wrong."""
+        if self.system == _DISK:
+            with suppress(OSError), io.FileIO(self.path) as opened:
+                opened.seek(start)
+                count, now = opened.readinto(buffer), os.fstat(opened.fileno())
+                if (count, now.st_size, str(now.st_mtime_ns)) == (
+                    len(buffer),
+                    self.size,
+                    self.stamp["mtime"],
+                ):
+                    return
+        buffer[:] = self.read(start, start + len(buffer))
 
     def read_once(self, start: int, stop: int) -> bytes:
         request = partial(clients.read_with_tag, path=self.path, start=start, stop=stop)
@@ -127,8 +142,7 @@ def find(patterns: Sequence[str], options: dict[str, object], is_data: Callable[
 
 
 def on_disk(paths: Sequence[str]) -> list[File]:
-    described = (system := LocalFileSystem()).to_json()
-    return [_file(system, described, os.path.abspath(path)) for path in paths]
+    return [_file(LocalFileSystem(), _DISK, os.path.abspath(path)) for path in paths]
 
 
 def _numbered(pattern: str) -> Iterator[str]:
@@ -236,7 +250,7 @@ class RawFile(io.RawIOBase):
 
     def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
-        self._stretches = None if file.is_local else Stretches(file, file.expected)
+        self._source = file if file.is_local else Stretches(file, file.expected)
 
     def readable(self) -> bool:
         return True
@@ -252,34 +266,31 @@ class RawFile(io.RawIOBase):
         return self.position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self.file.size - self.position))
-        if self._stretches:
-            self._stretches.fill(memoryview(buffer)[:count], self.position)
-        elif count:
-            buffer[:count] = self.file.read(self.position, self.position + count)
+        if count := max(0, min(len(buffer), self.file.size - self.position)):
+            self._source.fill(memoryview(buffer)[:count], self.position)
         self.position += count
         return count
 
 
 class _Decompressed(RawFile):
-    """It always decompresses in the same steps, so that damage shows at the same byte after a resume."""
-
-    STEP = 2**16
+    KEPT = 3 * 512  # bytes, so that a tar's unusual header can be read again
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        self.stream = decompressed(io.BufferedReader(RawFile(file), 2**20), file.compression, file.path)
-        self.data, self.start = b"", 0  # the latest step
+        stored: io.BufferedReader = io.BufferedReader(RawFile(file), 2**20)
+        self.steps = filter(None, decompressed(stored, file.compression, file.path))
+        self.data, self.start = b"", 0  # the latest step, and the end of the one before
 
     def readinto(self, buffer: Any) -> int:
         assert self.position >= self.start
         while self.position >= self.start + len(self.data):
             try:
-                self.start, self.data = self.start + len(self.data), self.stream.read(self.STEP)
+                step, kept = next(self.steps, b""), self.data[-self.KEPT :]
             except ERRORS as error:  # a failed read is a `RunError`
                 raise Damaged(str(error)) from error
-            if not self.data:
+            if not step:
                 return 0
+            self.start, self.data = self.start + len(self.data) - len(kept), kept + step
         data = memoryview(self.data)[self.position - self.start :][: len(buffer)]
         buffer[: len(data)] = data
         self.position += len(data)

@@ -2,17 +2,21 @@
 
 import codecs
 import copy
+import io
 import json
 import posixpath
 import re
 import sys
 import tarfile
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
 
 from samestep.errors import UserError
 from samestep.streams.blocks import Block
@@ -29,6 +33,9 @@ _MOST_KEYS = 1000
 _JSON = json.JSONDecoder()
 _ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
 _SPACE, _AFTER_ELEMENT = re.compile(r"\s*", re.ASCII), re.compile(r"\s*([,\]])", re.ASCII)
+# Of a file or of a pax extension, with no prefix to its name: the size, the checksum and the kind.
+_TAR_HEADER = re.compile(rb".{124}([0-7]{11})[\0 ].{12}([0-7]{6})\0 ([0x]).{188}\0.{166}", re.DOTALL)
+_ONLY_TIMES = re.compile(rb"(?:\d+ [amc]time=[\d.]+\n)+\0+")
 _MOST_FOOTERS = 256  # with more Parquet files, each is one block, and none is opened at the start
 
 Place = tuple[int, int]  # in a block: the byte or row at which a record starts, and its number
@@ -50,14 +57,15 @@ class Format:
     ) -> None:
         self.files, self.columns = files, columns
         self.max_record_bytes, self.passage_bytes = max_record_bytes, passage_bytes
-        self.chunk_bytes, self.follows_links = CHUNK_BYTES, True
+        self.chunk_bytes = CHUNK_BYTES
+        self.follows_links = True  # of a tar, which some stored runs have left out
+        self.reads_data = True  # or only a tar's headers, which tell where its chunks start
         self._places: dict[tuple[int, ...], list[Place]] = {}  # by block and size of chunk
 
-    def as_earlier(self) -> "Format":
-        """As stored runs have read it."""
-        earlier = copy.copy(self)
-        earlier.follows_links = False
-        return earlier
+    def but(self, **changes: object) -> "Format":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     def can_be_sliced(self) -> bool:
         """Whether a chunk can be read without all that comes before it."""
@@ -65,9 +73,7 @@ class Format:
 
     def in_chunks_of(self, memory: int, example: Block) -> "Format":
         """Smaller ones, which take about so many bytes of memory."""
-        smaller = copy.copy(self)
-        smaller.chunk_bytes = min(CHUNK_BYTES, max(1, CHUNK_BYTES // 256, memory))
-        return smaller
+        return self.but(chunk_bytes=min(CHUNK_BYTES, max(1, CHUNK_BYTES // 256, memory)))
 
     def places(self, block: Block, chunks: Callable[[Block, None], Iterator[Chunk]]) -> list[Place]:
         """Where its chunks start, but for the first. That takes reading it, once in each process."""
@@ -216,7 +222,8 @@ class Passages(Lines):
         return passages, list(accumulate(map(len, passages), initial=offset)), list(numbers)
 
     def decode(self, record: bytes) -> dict[str, Any] | None:
-        return Format.decode(self, {"text": record.decode().replace("\r\n", "\n")})
+        text = record.decode()  # one character is found far sooner than two
+        return Format.decode(self, {"text": text.replace("\r\n", "\n") if "\r" in text else text})
 
 
 class JsonLines(Lines):
@@ -293,17 +300,20 @@ class JsonLines(Lines):
         return super().where(block, offset, number)
 
     def decode(self, record: bytes) -> dict[str, Any] | None:
-        # Files that were joined with `cat` may have a byte-order mark on any line.
-        if not (line := record.decode().lstrip("\ufeff").strip()):
-            return None
         try:
-            value, end = _JSON.raw_decode(line)  # `json.loads` would look for white space once more
-            if end < len(line):
-                raise json.JSONDecodeError("Extra data", line, end)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{error.msg} at column {error.colno}. Each line must be one JSON object"
-            ) from None
+            value = msgspec.json.decode(record)
+        except ValueError:  # `json` is far slower, but it also takes NaN and half a surrogate pair
+            # Files that were joined with `cat` may have a byte-order mark on any line.
+            if not (line := record.decode().lstrip("\ufeff").strip()):
+                return None
+            try:
+                value, end = _JSON.raw_decode(line)
+                if end < len(line):
+                    raise json.JSONDecodeError("Extra data", line, end)
+            except json.JSONDecodeError as error:
+                raise ValueError(
+                    f"{error.msg} at column {error.colno}. Each line must be one JSON object"
+                ) from None
         if not isinstance(value, dict):
             raise ValueError(f"it is a {type(value).__name__}. Each line must be one JSON object")
         return value if self.columns is None else Format.decode(self, value)
@@ -321,7 +331,7 @@ class Tar(Format):
         records: list[dict[str, Any]] = []
         extensions: dict[str, set[str]] = {}  # of the first keys, to notice a tar that is not sorted
         offsets, size, record_size = list[int](), 0, 0
-        for member, read in self._members(self.files[block.file], offset):
+        for member, source in self._members(self.files[block.file], offset):
             folder, _, name = member.name.rpartition("/")
             stem, dot, extension = name.partition(".")
             is_link = self.follows_links and (member.islnk() or member.issym())
@@ -340,11 +350,12 @@ class Tar(Format):
                 records.append({"__key__": key})
                 offsets.append(member.offset)
                 record_size = 0
-            start, length = self._target(block.file, member) if is_link else (0, member.size)
+            start, length = self._target(block.file, member) if is_link else (member.offset_data, member.size)
             size, record_size = size + length + _RECORD_BYTES, record_size + length
             if record_size > self.max_record_bytes:
                 raise self._too_large(block, offsets[-1], number + len(records) - 1)
-            records[-1][extension] = self._read_at(block.file, start, length) if is_link else read(length)
+            holder = self.files[block.file].open(buffer_size=2**10) if is_link else source
+            records[-1][extension] = _read_at(holder, start, length) if self.reads_data else b""
             if key in extensions or len(extensions) < _MOST_KEYS:
                 extensions.setdefault(key, set()).add(extension)
         yield Chunk(records, offsets, range(number, number + len(records)), size, None)
@@ -352,7 +363,7 @@ class Tar(Format):
     def check_start(self, block: Block) -> None:
         """Whether it is sorted."""
         with suppress(Damaged):
-            deque(islice(self.chunks(block, None), 2**24 // self.chunk_bytes), maxlen=0)
+            deque(islice(self.but(reads_data=False).chunks(block, None), 2**24 // self.chunk_bytes), maxlen=0)
 
     def _target(self, index: int, link: tarfile.TarInfo) -> tuple[int, int]:
         """The offset and the size of a link's data. `tar` stores a file with several names once, anywhere before."""
@@ -379,30 +390,19 @@ class Tar(Format):
             )
         return self._targets[index][link.offset]
 
-    def _read_at(self, index: int, start: int, length: int) -> bytes:
-        source = self.files[index].open(buffer_size=2**10)
-        source.seek(start)
-        if len(data := source.read(length)) < length:
-            raise Damaged("it ends within a member")
-        return data
-
-    def _members(self, file: File, offset: int) -> Iterator[tuple[tarfile.TarInfo, Callable[[int], bytes]]]:
-        """Each with a function that reads its data. `TarFile.next` would take a damaged header for the end."""
-
-        def read(size: int) -> bytes:
-            if len(data := source.read(size)) < size:
-                raise Damaged("it ends within a member")
-            return data
-
+    def _members(self, file: File, offset: int) -> Iterator[tuple[tarfile.TarInfo, io.BufferedReader]]:
+        """Each with the open file. `TarFile.next` would take a damaged header for the end."""
         source = file.open(buffer_size=max(2**12, self.chunk_bytes // 8))
         source.seek(offset)
         try:
             with tarfile.TarFile(fileobj=source) as archive:
                 member = archive.firstmember  # type: ignore[attr-defined]
                 while member is not None:
-                    yield member, read
+                    yield member, source
                     source.seek(archive.offset)
-                    member = tarfile.TarInfo.fromtarfile(archive)
+                    if archive.pax_headers or not (member := _plain_member(archive, source)):
+                        source.seek(archive.offset)
+                        member = tarfile.TarInfo.fromtarfile(archive)
         except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
             rest = source.read(_MOST_PADDING + 1)  # up to a compressed file's checksum
             if len(rest) > _MOST_PADDING or rest.strip(b"\0"):
@@ -412,6 +412,36 @@ class Tar(Format):
 
     def where(self, block: Block, offset: int, number: int) -> str:
         return f"{self.files[block.file].path}, record {number + 1}"
+
+
+def _read_at(source: io.BufferedReader, start: int, length: int) -> bytes:
+    source.seek(start)
+    if len(data := source.read(length)) < length:
+        raise Damaged("it ends within a member")
+    return data
+
+
+def _plain_member(archive: tarfile.TarFile, source: io.BufferedReader) -> tarfile.TarInfo | None:
+    """The next member, if it is an ordinary file. `tarfile` takes five times as long for it."""
+    data_at = archive.offset + 512
+    name, size, kind = _tar_header(source.read(512))
+    if kind == b"x" and size < 512 and _ONLY_TIMES.fullmatch(source.read(512)):
+        (name, size, kind), data_at = _tar_header(source.read(512)), data_at + 1024
+    if kind != b"0":
+        return None
+    member = tarfile.TarInfo(name.decode(tarfile.ENCODING, "surrogateescape"))
+    member.offset, member.offset_data, member.size = archive.offset, data_at, size
+    archive.offset = data_at + size + -size % 512
+    return member
+
+
+def _tar_header(header: bytes) -> tuple[bytes, int, bytes | None]:
+    """The name, the size and the kind, which is None if the header is unusual or damaged."""
+    if match := _TAR_HEADER.fullmatch(header):
+        total = zlib.adler32(header, 0) & 0xFFFF  # the sum of its bytes
+        if int(match[2], 8) == total - sum(match[2]) + 7 * ord(" "):  # the checksum's own count as spaces
+            return header[:100].partition(b"\0")[0], int(match[1], 8), match[3]
+    return b"", 0, None
 
 
 class Parquet(Format):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import repeat, starmap
+from itertools import compress, repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,9 @@ MOST_SEARCHED_BYTES = 2**31  # of a stream with few blocks, which is read once m
 
 # Of a chunk: its block's index in the lane, and its place, or twice -1 at the start.
 Source = tuple[int, int, int]
-# A record's block, offset and number, the record before it is decoded, and its chunk.
-Entry = tuple[Block, int, int, Any, Source]
+# A record's file, offset and number, the record before it is decoded, and its chunk. With a `Block` in each, Python's
+# garbage collector would walk through a window again and again.
+Entry = tuple[int, int, int, Any, Source]
 Window = tuple[int, int, Any]  # see `Records`
 
 
@@ -90,9 +91,11 @@ class Records:
     def _entries(self, source: Source, chunk: Chunk | Damaged) -> list[Entry]:
         block = self.blocks[source[0]]
         if isinstance(chunk, Damaged):
-            return [(block, max(0, source[1]), max(0, source[2]), chunk, source)]
-        own = zip(repeat(block), chunk.offsets, chunk.numbers, chunk.records, repeat(source), strict=False)
-        return list(own) if block.is_whole else [entry for entry in own if block.keeps(entry[2])]
+            return [(block.file, max(0, source[1]), max(0, source[2]), chunk, source)]
+        own = zip(
+            repeat(block.file), chunk.offsets, chunk.numbers, chunk.records, repeat(source), strict=False
+        )
+        return list(own if block.is_whole else compress(own, map(block.keeps, chunk.numbers)))
 
     def again(self, wanted: Sequence[tuple[Source, int]]) -> list[Entry]:
         """Earlier entries, by their chunks and offsets. A compressed file is decompressed only once for them."""
@@ -130,7 +133,7 @@ class SlicedRecords(Records):
     def _first_places(self) -> list[Slice]:
         """Each block's start and, spread evenly, some of its chunks. A record's number is known only by counting."""
         places, size = [], sum(block.size for block in self.blocks)
-        reader = ReadAhead(self.format, self.blocks) if self._ahead else self.format
+        reader = ReadAhead(self.format, self.blocks) if self._ahead else self.format.but(reads_data=False)
         for index, block in enumerate(self.blocks):
             starts = [None, *self.format.places(block, reader.chunks)]
             starts = starts[:: max(1, round(len(starts) * size / (block.size * self._places)))]

@@ -226,7 +226,7 @@ class _Samples:
         own = share(blocks, edges[lane.number], edges[lane.number + 1], slack)
         at = cursor.get("window"), cursor.get("place", 0)
         as_earlier = lane.as_earlier or stream.as_earlier
-        reader = stream.reader.as_earlier() if as_earlier else stream.reader
+        reader = stream.reader.but(follows_links=False) if as_earlier else stream.reader
         self.mixes = bool(stream.window_bytes) and not as_earlier
         fits_a_window = sum(block.size for block in stream.blocks) <= stream.window_bytes / 8
         kind = SlicedRecords if self.mixes and reader.can_be_sliced() and not fits_a_window else Records
@@ -247,9 +247,7 @@ class _Samples:
         entries = self.records.again([((row[0], row[1], row[2]), row[3]) for row in rows])
         for entry, row in zip(entries, rows, strict=True):
             assert stream.packing
-            value = self._apply(
-                range(stream.packing[0]), stream.reader.decode(entry[3]), entry[0].file, entry[1]
-            )
+            value = self._apply(range(stream.packing[0]), stream.reader.decode(entry[3]), entry[0], entry[1])
             yield entry, _tokens(value), row[4]
 
     def cursor(self) -> dict[str, Any]:
@@ -266,7 +264,7 @@ class _Samples:
         names, packing = self.stream.names, self.stream.packing
         packed = self._packed_in_turn if self.mixes else self._packed
         for entry, sample in packed(*packing) if packing else self._mapped(len(self.stream.functions)):
-            self.origins.append((names[entry[0].file], entry[1]))
+            self.origins.append((names[entry[0]], entry[1]))
             yield sample
 
     def _mapped(self, functions: int) -> Iterator[tuple[Entry, Any]]:
@@ -278,7 +276,7 @@ class _Samples:
                     raise entry[3]
                 value = _LEFT_OUT if (record := decode(entry[3])) is None else record
                 if functions and value is not _LEFT_OUT:
-                    value = self._apply(range(functions), value, entry[0].file, entry[1])
+                    value = self._apply(range(functions), value, entry[0], entry[1])
                 if packs and value is not _LEFT_OUT:
                     value = _tokens(value)
             except Exception as error:
@@ -349,13 +347,14 @@ class _Samples:
         self, functions: int, sequence: np.ndarray, first: Entry, offset: int
     ) -> Iterator[tuple[Entry, object]]:
         later = range(functions, len(self.stream.functions))
-        if (value := self._apply(later, sequence, first[0].file, first[1], offset)) is not _LEFT_OUT:
+        if (value := self._apply(later, sequence, first[0], first[1], offset)) is not _LEFT_OUT:
             yield first, value
 
     def _may_skip(self, entry: Entry, error: Exception) -> bool:
         if isinstance(error, MemoryError | RuntimeError) and failures.explanation(error):
             raise error  # a want of memory says nothing of the record
-        block, offset, number, record, _ = entry
+        _, offset, number, record, source = entry
+        block = self.records.blocks[source[0]]
         problem, most = f"{type(error).__name__}: {error}", self.lane.max_bad_share
         if isinstance(error, Damaged):
             problem = f"the file is damaged or cut short within a megabyte from here ({error})"
