@@ -86,7 +86,7 @@ def text_of(record: dict[str, Any]) -> Any:
 
 def speed(suffix: str, paths: list[str]) -> Iterator[Row]:
     """A shuffled epoch in batches, through our loader with its cursors, and through a plain DataLoader."""
-    library, target = ("webdataset", 1) if suffix == "tar" else ("datasets", 1.5)
+    library = "webdataset" if suffix == "tar" else "datasets"
     if not find_spec(library):
         return
     stream = Stream(paths).shuffle()
@@ -111,13 +111,13 @@ def speed(suffix: str, paths: list[str]) -> Iterator[Row]:
     def their_epoch(dataset: Any) -> list[Any]:
         return texts(DataLoader(dataset, BATCH, collate_fn=list))
 
+    expected = sorted(their_epoch(theirs))
     pairs = {"": (stream, theirs), " with a map": (stream.map(text_of), theirs.map(text_of))}
     for name, (own, other) in pairs.items():
-        expected = sorted(their_epoch(other))
         assert sorted(our_epoch(own)) == expected
-        times = race(partial(our_epoch, own), partial(their_epoch, other), rounds=3)
+        times = race(partial(our_epoch, own), partial(their_epoch, other))
         ours, baseline = (1e6 * seconds / len(expected) for seconds in times)
-        yield Row(f"{suffix} records{name}, against {library}", ours, baseline, target, "µs/record")
+        yield Row(f"{suffix} records{name}, against {library}", ours, baseline, 0.5, "µs/record")
 
 
 def first_batch(suffix: str, paths: list[str]) -> Row:
@@ -126,9 +126,7 @@ def first_batch(suffix: str, paths: list[str]) -> Row:
         read for number, read in enumerate(stream.read(lane)) if number == int(0.99 * RECORDS / BATCH)
     )
     assert next(stream.read(lane, late.cursor)) == late
-    resumed, fresh = race(
-        lambda: next(stream.read(lane, late.cursor)), lambda: next(stream.read(lane)), rounds=3
-    )
+    resumed, fresh = race(lambda: next(stream.read(lane, late.cursor)), lambda: next(stream.read(lane)))
     return Row(f"first batch of {suffix} files, at 99 % against 0 %", resumed, fresh, 2)
 
 
@@ -159,7 +157,7 @@ def memory(suffix: str, paths: list[str]) -> Row:
 
 
 def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
-    """How many classes a global batch of 256 holds, on average."""
+    """How many rows of a global batch of 256 there are for each class in it. The fewer, the better it mixes."""
 
     def classes(batches: Iterable[Iterable[Any]]) -> float:
         return float(np.mean([len(set(batch)) for batch in batches]))
@@ -171,8 +169,8 @@ def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
             *(stream.read(Lane(lane, (256 // lanes,) * lanes)) for lane in range(lanes)), strict=False
         )
         ours = classes([each["label"] for read in step for each in read.samples] for step in reads)
-        name = f"classes in a batch of sorted {suffix} files in {lanes} lanes, against a full shuffle"
-        yield Row(name, ours, full, None, "classes")
+        name = f"rows per class in a batch of sorted {suffix} files in {lanes} lanes, against a full shuffle"
+        yield Row(name, 256 / ours, 256 / full, None, "rows")
 
 
 def _serve(objects: dict[str, list[str]], pipe: Connection) -> None:
@@ -208,10 +206,9 @@ def in_a_bucket(paths: list[str]) -> Iterator[Row]:
         text, records = Stream(url, "passages", **options), Stream(url, **options)
         size = f"{text.bytes / 1e6:.0f} MB in a bucket"
         for work, stream, baseline, target in [
-            (f"text of {size}, against fsspec.open", text, whole, 0.8),
-            (f"shuffled text of {size}, against fsspec.open", text.shuffle(), whole, 0.8),
-            (f"JSONL records of {size}, against fsspec.open and json.loads", records, parsed, 0.8),
-            (f"JSONL records of {size}, against fsspec.open alone", records, whole, None),
+            (f"text of {size}, against fsspec.open", text, whole, 1.25),
+            (f"shuffled text of {size}, against fsspec.open", text.shuffle(), whole, 1.25),
+            (f"JSONL records of {size}, against fsspec.open and json.loads", records, parsed, 1.25),
         ]:
             yield Row(work, *race(partial(epoch, stream), partial(baseline, url)), target)
     pipe.send("done")
