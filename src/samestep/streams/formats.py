@@ -166,7 +166,7 @@ class Lines(Format):
             records, offsets, numbers = self._split(data, offset, number)
             if len(data) > self.max_record_bytes:
                 for record, *at in zip(records, offsets, numbers, strict=False):
-                    if len(record) > self.max_record_bytes:
+                    if len(record.removesuffix(b"\n")) > self.max_record_bytes:
                         raise self._too_large(block, *at)
             offset, number = offset + len(data), numbers[-1]
             goes_on = offset < block.stop and source.peek(1)
@@ -184,14 +184,12 @@ class Lines(Format):
 
     def _split(self, data: bytes, offset: int, number: int) -> tuple[list[bytes], list[int], Sequence[int]]:
         """The records. Their offsets and line numbers have one entry more."""
-        lines = data.split(b"\n")
-        if not lines[-1]:
-            lines.pop()
-        offsets = list(accumulate([len(line) + 1 for line in lines], initial=offset))
+        lines = io.BytesIO(data).readlines()
+        offsets = list(accumulate(map(len, lines), initial=offset))
         return lines, offsets, range(number, number + len(lines) + 1)
 
     def decode(self, record: bytes) -> dict[str, Any] | None:
-        return super().decode({"text": record.decode().removesuffix("\r")})
+        return super().decode({"text": record.decode().removesuffix("\n").removesuffix("\r")})
 
     def where(self, block: Block, offset: int, number: int) -> str:
         file, known = self.files[block.file], self._lines_before.setdefault(block.file, {0: 0})
