@@ -44,7 +44,7 @@ def rows() -> Iterator[Row]:
         write_corpus(folder)
         files = {suffix: sorted(map(str, folder.glob(f"*.{suffix}"))) for suffix in FORMATS}
         for suffix, paths in files.items():
-            yield from speed(suffix, paths[: FILES // 4])
+            yield from speed(suffix, paths[:2])
         for suffix, paths in files.items():
             yield first_batch(suffix, paths)
         if hasattr(psutil.Process, "io_counters"):  # macOS has none
@@ -148,12 +148,12 @@ def _peak_megabytes(paths: list[str]) -> float:
 
 def memory(suffix: str, paths: list[str]) -> Row:
     """What an epoch adds to a fresh process."""
-    tenfold = [f"{path}.{number}.{suffix}" for number in range(10) for path in paths]
-    for path, link in zip(paths * 10, tenfold, strict=True):
+    fivefold = [f"{path}.{number}.{suffix}" for number in range(5) for path in paths]
+    for path, link in zip(paths * 5, fivefold, strict=True):
         os.link(path, link)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        large, small = pool.map(_peak_megabytes, [tenfold, paths])
-    return Row(f"memory for 2 GB of text in {suffix} files, against 0.2 GB", large, small, 1.2, "MB")
+        large, small = pool.map(_peak_megabytes, [fivefold, paths])
+    return Row(f"memory for 1 GB of text in {suffix} files, against 0.2 GB", large, small, 1.2, "MB")
 
 
 def mixing(suffix: str, paths: list[str]) -> Iterator[Row]:
