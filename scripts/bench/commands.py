@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -84,3 +85,14 @@ def _rows(folder: str, environment: dict[str, str]) -> Iterator[Row]:
     yield Row("an epoch that saves every 10 steps to a bucket, against to the disk", in_bucket, on_disk, None)
     central, round_of_4 = race(epoch, lambda: train(f"seed={next(numbers)}", *federated, steps=-1), rounds=3)
     yield Row("a federated round of 4 clients, against a central epoch", round_of_4, central, None)
+
+    def beside_other_work(after: int) -> None:
+        spin = [sys.executable, "-c", f"import time\ntime.sleep({after})\nwhile True: pass"]
+        with ExitStack() as stack:
+            for _ in range(os.cpu_count() or 1):
+                stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
+            epoch()
+
+    alone, *shared = race(epoch, *(partial(beside_other_work, after) for after in (0, 2)), rounds=3)
+    for when, own in zip(("from its start", "from two seconds on"), shared, strict=True):
+        yield Row(f"an epoch beside a busy process for each core, {when}, against alone", own, alone, None)

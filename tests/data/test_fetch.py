@@ -1,5 +1,6 @@
 """Short cuts in loading give what seeding for each sample and stacking them does."""
 
+import functools
 import random
 
 import numpy as np
@@ -52,6 +53,7 @@ SAMPLES = {
     "torch's seed": lambda index: torch.initial_seed(),
     "torch, late": lambda index: torch.rand(()).item() if index == 45 else 0,
     "torch's seed, late": lambda index: torch.initial_seed() if index == 45 else 0,
+    "torch's generator": lambda index: torch.default_generator.initial_seed(),
     "torch, then python": lambda index: torch.rand(()).item() + (random.random() if index > 40 else 0),
     "torch, put back": lambda index: torch.random.fork_rng()(torch.rand)(()).item(),
     "python, put back": lambda index: put_back(random.getstate, random.random, random.setstate),
@@ -76,7 +78,22 @@ def test_samples_that_draw_nothing_are_loaded_once_and_not_seeded_for(monkeypatc
     loaded, seeded = [], set()
     monkeypatch.setattr(random, "seed", lambda seed, real=random.seed: seeded.add(seed) or real(seed))
     list(batches(Made(lambda index: loaded.append(index) or index)))
-    assert loaded == list(range(64)) and len(seeded) == 16 + 8  # the first samples, and each batch's last
+    assert loaded == list(range(64)) and len(seeded) == 16 + 8 + 1  # the first, each batch's last, and any
+
+
+def test_only_the_sample_that_first_draws_is_loaded_again(caplog):
+    loaded = []
+    list(batches(Made(lambda index: loaded.append(index) or (index > 42 and random.random()))))
+    assert loaded == [*range(44), *range(43, 64)] and not caplog.records
+    list(batches(Made(functools.cache(SAMPLES["python, late"]))))
+    assert "its data set keeps the result" in caplog.text
+
+
+def test_a_sample_that_fails_for_a_number_of_another_seed_is_no_bad_one():
+    reseed(7, 5, 8 + 5)
+    own = random.random()
+    dataset = Made(lambda index: 1 / (index != 45 or random.random() == own))
+    assert [each.bad for each in batches(dataset)] == [[]] * 8
 
 
 IMAGES = torch.arange(16 * 24.0).view(16, 2, 3, 4)
@@ -86,6 +103,7 @@ IMAGES = torch.arange(16 * 24.0).view(16, 2, 3, 4)
     "dataset",
     [
         TensorDataset(IMAGES, torch.arange(16), torch.arange(48).view(3, 16).T),
+        Subset([*IMAGES], (torch.arange(16) % 2).nonzero()),
         TensorDataset(IMAGES.contiguous(memory_format=torch.channels_last)),
         Subset(Subset(TensorDataset(IMAGES), torch.arange(-1, -17, -1)), np.arange(8) * 2),
     ],

@@ -147,6 +147,15 @@ def test_links_in_a_tar_have_the_bytes_of_their_targets(suffix, tmp_path):
         texts(path)
 
 
+def test_a_sparse_member_of_a_tar_is_refused(tmp_path):
+    member = tarfile.TarInfo("a.text")
+    member.type = tarfile.GNUTYPE_SPARSE
+    with tarfile.open(path := tmp_path / "a.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.addfile(member)
+    with pytest.raises(UserError, match=r"a\.text in .* is sparse"):
+        texts(path)
+
+
 def test_a_tar_gives_what_webdataset_would(tmp_path):
     for name in ("a.b/x.seg.PNG", "a.b/x.txt", "a.b/._x.txt", "a.b/README", "y" * 150 + ".txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -347,7 +347,7 @@ def test_an_upgrade_is_no_edit(train, tmp_path, monkeypatch):
     torch.save(checkpoint, stopped.path("last"))
     with pytest.raises(UserError, match=r"The code has changed since the checkpoint, in samestep\.tasks"):
         train(*settings, dir=stopped.dir)
-    monkeypatch.setattr(code, "checksum_of_the_core", lambda: "later")
+    monkeypatch.setattr(code, "_checksum_of_the_core", lambda: "later")
     assert not why_inexact(train(*settings, dir=stopped.dir).result)
 
 

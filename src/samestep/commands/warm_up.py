@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 
 from samestep.commands.launch.local import import_libraries
-from samestep.runs.code import source_digests, used_packages
+from samestep.runs.code import note_the_imported_core, used_packages
 from samestep.system.nodes import Config, targets
 
 # Slow to import, and safe to fork after. Others may start CUDA, or read variables that the user's code sets first.
@@ -17,14 +17,11 @@ def warm_up(cfg: Config) -> None:
     import_libraries()
     from samestep.reporting.tracking import imported_wandb
     from samestep.runs import provenance
-    from samestep.state.code import checksum_of_the_core
 
     libraries = _SHARED & used_packages(targets(cfg))
     for module in ("samestep.commands.train", "samestep.commands.launch.rank", *sorted(libraries)):
         import_module(module)
-    # The jobs have the core as it is now, even if its files are edited while the sweep runs.
-    source_digests(set())
-    checksum_of_the_core()
+    note_the_imported_core()
     provenance.packages()
     if not cfg.get("verify"):  # whose trials have no tracker and no report
         _load_fonts()

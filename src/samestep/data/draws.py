@@ -1,116 +1,93 @@
-"""Each sample finds the global generators seeded for it. That takes longer than many a sample does, so it is done
-only for the generators that a source's samples use.
+"""Each sample finds the global generators seeded for it. Python's and NumPy's take longer to seed than many a sample
+takes to load, so that is left out until a source's samples use them.
 """
 
+import logging
 import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 
-from samestep.system.devices.seeding import (
-    Key,
-    derive_seed,
-    reseed,
-    seed_python_and_numpy,
-    seed_torch,
-    torch_states,
-)
-from samestep.system.hooks import replaced, wrapped
+from samestep.system.devices.seeding import Key, derive_seed, reseed, seed_python_and_numpy, seed_torch
+from samestep.system.hooks import wrapped
 
-Seeder = Callable[[int], None]
+log = logging.getLogger(__name__)
 
-_WATCHED = 16  # samples that are loaded one by one, so that few sources ever load a batch twice
-_FEWEST_ROWS = 4  # for which watching is quicker than seeding
+_WATCHED = 16  # samples, before a source is taken to use neither
+_FEWEST_ROWS = 4  # for which that pays
+_ANY_SEED = derive_seed("no sample's")
 
 
 class GlobalDraws:
-    """Which generators one source uses. If a later sample uses a further one, its batch is loaded again."""
+    """Whether one source uses those two. If it does so only later, that one sample is loaded again."""
 
     def __init__(self) -> None:
-        self._used: set[Seeder] = set()
-        if torch.backends.mps.is_built():  # whose generator `torch_states` lacks
-            self._used.add(seed_torch)
-        self._watched = 0
+        self._draws, self._watched = False, 0
 
     def seeded(self, load: Callable[[int], Any], key: Key, rows: range) -> list[Any]:
-        """`load(row)` for each, as after `reseed(*key, row)`. A collate function goes on where the last has left."""
-        samples = []
-        while self._watched < _WATCHED and len(rows) > 1 and not self._uses_all:
-            samples += self._watching(load, key, rows[:1])
-            rows, self._watched = rows[1:], self._watched + 1
-        if len(rows) >= _FEWEST_ROWS and not self._uses_all:
-            known = set(self._used)
-            others = self._watching(load, key, rows)
-            if self._used == known:
-                return samples + others
-        for row in rows:
+        """`load(row)` for each, as after `reseed(*key, row)`."""
+        samples: list[Any] = []
+        # The last row is always seeded, as a collate function goes on from its numbers.
+        if not self._draws and len(rows) >= _FEWEST_ROWS:
+            # A sample may also put the states back after its draws, and so leave no trace in them.
+            with wrapped(random, "getstate", self._noted), wrapped(np.random, "get_state", self._noted):
+                samples = self._watching(load, key, rows[:-1][: _WATCHED - self._watched])
+                if not self._draws:
+                    samples += self._with_torch_alone(load, key, rows[len(samples) : -1])
+        for row in rows[len(samples) :]:
             reseed(*key, row)
             samples.append(load(row))
         return samples
 
-    @property
-    def _uses_all(self) -> bool:
-        return self._used == _WATCHES.keys()
+    def _noted(self, read_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._draws = True
+        return read_state(*args, **kwargs)
 
     def _watching(self, load: Callable[[int], Any], key: Key, rows: range) -> list[Any]:
-        """The generators that are not known to be used have the last row's seed throughout."""
-        samples, known, prefix = [], list(self._used), "/".join(map(str, key))
-        with ExitStack() as watches:
-            for seeder in _WATCHES.keys() - known:
-                note = partial(self._used.add, seeder)
-                watches.enter_context(_WATCHES[seeder](derive_seed(prefix, rows[-1]), note))
-            for row in rows:
-                for seeder in known:
-                    seeder(derive_seed(prefix, row))
+        """With all generators seeded."""
+        samples = []
+        for row in rows:
+            sample, has_drawn = self._load_and_look(load, key, row)
+            samples.append(sample)
+            self._draws, self._watched = self._draws or has_drawn, self._watched + 1
+        return samples
+
+    def _load_and_look(self, load: Callable[[int], Any], key: Key, row: int) -> tuple[Any, bool]:
+        reseed(*key, row)
+        sample, found = load(row), _next_numbers()
+        seed_python_and_numpy(derive_seed(*key, row))
+        return sample, found != _next_numbers()
+
+    def _with_torch_alone(self, load: Callable[[int], Any], key: Key, rows: range) -> list[Any]:
+        """Up to the first sample that draws from the others. That shows in the numbers that they give next."""
+        samples, prefix, expected = [], "/".join(map(str, key)), _numbers_of_any_seed(len(rows))
+        seed_python_and_numpy(_ANY_SEED)
+        for row, numbers in zip(rows, expected, strict=True):
+            seed_torch(derive_seed(prefix, row))
+            try:
                 samples.append(load(row))
+            finally:  # it may have failed for what it drew
+                has_drawn = _next_numbers() != numbers
+                self._draws |= has_drawn
+            if self._draws:
+                samples[-1], draws_again = self._load_and_look(load, key, row)
+                if has_drawn and not draws_again:
+                    log.warning(
+                        "A sample has drawn from Python's or NumPy's generator where earlier ones did not, and its "
+                        "data set keeps the result. A resume cannot repeat that. Cache samples before their draws."
+                    )
+                break
         return samples
 
 
-# A watch seeds its generators, and calls `note` if the block uses them. A draw moves a generator. But a sample may
-# also read the seed, or put the state back after its draws, and so leave no trace.
+def _next_numbers() -> tuple[float, float]:
+    """Reading the generators' states would take far longer."""
+    return random.random(), np.random.random()
 
 
-@contextmanager
-def _watch_torch(seed: int, note: Callable[[], None]) -> Iterator[None]:
-    class Noting:
-        def __getattr__(self, name: str) -> Any:
-            note()
-            return getattr(torch.default_generator, name)
-
-    seed_torch(seed)
-    before = torch_states()
-    try:
-        with replaced(torch.random, "default_generator", Noting()):
-            yield
-    finally:
-        if len(after := torch_states()) != len(before) or not all(map(torch.equal, before, after)):
-            note()
-
-
-@contextmanager
-def _watch_python_and_numpy(seed: int, note: Callable[[], None]) -> Iterator[None]:
-    """Comparing their states would take ten times as long as comparing their next numbers."""
-
-    def noting(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        note()
-        return read(*args, **kwargs)
-
-    def next_numbers() -> tuple[float, float]:
-        numbers = random.random(), np.random.random()
-        seed_python_and_numpy(seed)
-        return numbers
-
-    seed_python_and_numpy(seed)
-    try:
-        with wrapped(random, "getstate", noting), wrapped(np.random, "get_state", noting):
-            yield
-    finally:
-        if next_numbers() != next_numbers():
-            note()
-
-
-_WATCHES: dict[Seeder, Any] = {seed_torch: _watch_torch, seed_python_and_numpy: _watch_python_and_numpy}
+@lru_cache(maxsize=16)
+def _numbers_of_any_seed(count: int) -> list[tuple[float, float]]:
+    seed_python_and_numpy(_ANY_SEED)
+    return [_next_numbers() for _ in range(count)]

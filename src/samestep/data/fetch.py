@@ -98,7 +98,9 @@ def _seeded_batch(source: Source, indices: np.ndarray, rows: Rows) -> Any:
         return batch if allows_none else _without_none(batch)
     if not collates_itself and indices.dtype != object and _holds_only_tensors(dataset):
         chosen = torch.from_numpy(np.array(within))
-        chosen = chosen.where(chosen >= 0, chosen + len(dataset))  # a `Subset` may count from the end
+        chosen = chosen.where(
+            chosen >= 0, chosen + len(dataset.tensors[0])
+        )  # a `Subset` may count from the end
         return [each.index_select(0, chosen.to(each.device)).contiguous() for each in dataset.tensors]
     if source.in_batches and getattr(dataset, "__getitems__", None):
         seed(dataset)

@@ -123,7 +123,7 @@ def unwrapped(dataset: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]
     """The data set inside any torch `Subset`s, which hide its hooks, and what `indices` are there."""
     within = list(indices)
     while type(dataset) is Subset:
-        if isinstance(dataset.indices, Tensor | np.ndarray) and within:
+        if isinstance(dataset.indices, Tensor | np.ndarray) and dataset.indices.ndim == 1 and within:
             dataset, within = dataset.dataset, list(map(int, dataset.indices[within].tolist()))
         else:
             dataset, within = dataset.dataset, [int(dataset.indices[index]) for index in within]

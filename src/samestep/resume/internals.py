@@ -15,7 +15,7 @@ OF_FSDP = "__composable_api"  # how the names of its attributes begin
 
 def unsaved_buffers(module: nn.Module) -> tuple[dict[str, Tensor | None], list[str]]:
     """Its own dict of buffers, and the names of those that its `state_dict` leaves out."""
-    return module._buffers, sorted(module._non_persistent_buffers_set & module._buffers.keys())
+    return module._buffers, sorted(module._non_persistent_buffers_set & set(module._buffers.keys()))
 
 
 def hooks_of(module: nn.Module) -> dict[str, type]:

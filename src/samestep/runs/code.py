@@ -14,13 +14,13 @@ from hashlib import sha256
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
+_as_imported: dict[Path, str] = {}
+
 
 def source_digests(targets: set[str]) -> dict[Path, str]:
     """Of the files of samestep's core and of the `used_packages`."""
-    digests = dict(_of_the_core())
-    for package in used_packages(targets) - {"samestep"}:
-        digests |= {file: sha256(file.read_bytes()).hexdigest() for _, file in _modules(package)}
-    return digests
+    others = [each for package in used_packages(targets) - {"samestep"} for each in _modules(package)]
+    return {file: _digest(file) for _, file in (*_core(), *others)}
 
 
 def used_packages(targets: set[str]) -> set[str]:
@@ -33,11 +33,20 @@ def used_packages(targets: set[str]) -> set[str]:
     return seen
 
 
+def note_the_imported_core() -> None:
+    """A sweep's jobs have these modules as they are now, even if their files are edited later."""
+    for module, file in _core():
+        if module in sys.modules and file not in _as_imported:
+            _as_imported[file] = _digest(file)
+
+
+def _digest(file: Path) -> str:
+    return _as_imported.get(file) or sha256(file.read_bytes()).hexdigest()
+
+
 @cache
-def _of_the_core() -> dict[Path, str]:
-    """As it is when a command imports it."""
-    files = [file for module, file in _modules("samestep") if _package_of(module) == "samestep"]
-    return {file: sha256(file.read_bytes()).hexdigest() for file in files}
+def _core() -> list[tuple[str, Path]]:
+    return [(module, file) for module, file in _modules("samestep") if _package_of(module) == "samestep"]
 
 
 def _package_of(name: str) -> str:

@@ -31,7 +31,7 @@ class Code:
 
     def __init__(self, trainer: Trainer, targets: Iterable[str] = ()) -> None:
         self.own: dict[str, str] = {}  # a checksum of each definition, by its dotted name
-        self.libraries = {"samestep": checksum_of_the_core()}
+        self.libraries = {"samestep": _checksum_of_the_core()}
         self._seen: set[tuple[str, str]] = set()
         slots = Slots(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -176,7 +176,7 @@ def _drop_later_hooks(node: ast.ClassDef) -> None:
 
 
 @cache
-def checksum_of_the_core() -> str:
+def _checksum_of_the_core() -> str:
     checksum = 0
     for file in sorted(_PACKAGE.rglob("*.py")):
         if not file.is_relative_to(_PACKAGE / "tasks"):

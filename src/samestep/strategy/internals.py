@@ -155,7 +155,7 @@ def broadcasts_buffers(strategy: object) -> bool:
 @torch.no_grad()
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one call, and on a GPU in a few kernels."""
-    if set(map(type, targets)) == {Tensor}:
+    if set(map(type, targets)) == {Tensor} and not any(map(Tensor.is_conj, targets)):
         return torch._foreach_copy_(targets, sources)
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)

@@ -335,6 +335,10 @@ class Tar(Format):
             is_link = self.follows_links and (member.islnk() or member.issym())
             if not ((member.isfile() or is_link) and stem and dot) or folder.startswith("__MACOSX"):
                 continue
+            if member.issparse():
+                raise UserError(
+                    f"{member.name} in {self.files[block.file].path} is sparse. Pack it without tar -S."
+                )
             key, extension = f"{folder}/{stem}" if folder else stem, extension.lower()
             if not records or records[-1]["__key__"] != key or extension in records[-1]:
                 if size >= self.chunk_bytes:

@@ -125,8 +125,13 @@ def _cores_are_shared() -> bool:
 @cache
 def import_libraries() -> None:
     """No task and none of the user's code, so that each job of a sweep reads those afresh."""
-    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ and _cores_are_shared():
-        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # OpenMP reads this when torch is imported
+    if (
+        "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ
+    ):  # OpenMP reads these when it is loaded
+        if _cores_are_shared():
+            os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        else:  # other work may come later. The default of 300,000 would then make a step 20 times as long
+            os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # The garbage collector finds nothing among modules' objects. Walking them takes a quarter of the import,
     # and in a forked rank it would copy all their pages.
     gc.disable()
