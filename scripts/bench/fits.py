@@ -3,10 +3,9 @@
 The models are thin, so most of the time is the host's, for which a short step on a GPU waits too.
 """
 
-import gc
 import tempfile
-import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,13 +18,17 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from measure import Row, race
+from measure import Row, on_one_core
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, TensorDataset
 from torchvision import datasets, transforms
 
 import samestep
+from samestep.data.combine import Combination
+from samestep.data.loader import Loader
+from samestep.data.samplers import RandomSampler
+from samestep.data.source import Source
 
 CLASSES = 10
 
@@ -68,10 +71,8 @@ def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         for script in scripts(Path(folder)):
             sides = partial(fit, script, is_ours=True), partial(fit, script, is_ours=False)
-            race(*sides, rounds=1)  # which imports what they need
-            gc.collect()
-            gc.freeze()  # or one side in five would pay for a walk through all modules
-            yield Row(script.name, *race(*sides, clock=time.process_time), script.target)
+            yield Row(script.name, *on_one_core(*sides), script.target)
+        yield loading()
 
 
 def scripts(folder: Path) -> Iterator[Script]:
@@ -107,6 +108,14 @@ def fit(script: Script, is_ours: bool) -> None:
             )
         trainer.fit(Classifier(script.network()), *loaders)
     assert trainer.global_step * script.virtual_devices == script.epochs * len(loaders[0])
+
+
+def loading() -> Row:
+    """The first script's loaders alone."""
+    data = table(30_720, 784)
+    ours = Loader(Combination(Source("train", data, RandomSampler(len(data), 256))), (0,), num_workers=0)
+    sides = (partial(deque, each, 0) for each in (ours, DataLoader(data, 256, shuffle=True)))
+    return Row("the MLP's batches alone, against a DataLoader", *on_one_core(*sides), 0.5)
 
 
 def table(count: int, width: int) -> TensorDataset:

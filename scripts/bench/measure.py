@@ -1,16 +1,23 @@
 """How the benchmarks time a pair, and what they report."""
 
+import gc
+import multiprocessing
+import os
 import platform
 import random
 import re
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+
+from samestep.system.children import Child
 
 
 @dataclass
@@ -51,6 +58,31 @@ def race(
             runner()
             own.append(clock() - start)
     return list(map(np.array, times))
+
+
+def on_one_core(*runners: Callable[[], object], rounds: int = 5) -> list[np.ndarray]:
+    """Each runner's CPU time in each round, after one to warm up. They run at once, in forks that share a core.
+
+    A virtual machine's speed drifts by a tenth within seconds. This way they take turns every few milliseconds.
+    """
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(len(runners))
+
+    def timed(runner: Callable[[], object]) -> np.ndarray:
+        if sys.platform == "linux":
+            os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        runner()
+        gc.collect()
+        gc.freeze()  # or one round in five would pay for a walk through all modules
+        times = []
+        for _ in range(rounds):
+            barrier.wait(timeout=600)
+            start = time.process_time()
+            runner()
+            times.append(time.process_time() - start)
+        return np.array(times)
+
+    return [each.answer() for each in [Child(partial(timed, runner)) for runner in runners]]
 
 
 def processor() -> str:

@@ -54,6 +54,7 @@ SAMPLES = {
     "torch, late": lambda index: torch.rand(()).item() if index == 45 else 0,
     "torch's seed, late": lambda index: torch.initial_seed() if index == 45 else 0,
     "torch's generator": lambda index: torch.default_generator.initial_seed(),
+    "numpy, jumped": lambda index: np.random.get_bit_generator().jumped().random_raw(),
     "torch, then python": lambda index: torch.rand(()).item() + (random.random() if index > 40 else 0),
     "torch, put back": lambda index: torch.random.fork_rng()(torch.rand)(()).item(),
     "python, put back": lambda index: put_back(random.getstate, random.random, random.setstate),

@@ -32,7 +32,11 @@ class GlobalDraws:
         # The last row is always seeded, as a collate function goes on from its numbers.
         if not self._draws and len(rows) >= _FEWEST_ROWS:
             # A sample may also put the states back after its draws, and so leave no trace in them.
-            with wrapped(random, "getstate", self._noted), wrapped(np.random, "get_state", self._noted):
+            with (
+                wrapped(random, "getstate", self._noted),
+                wrapped(np.random, "get_state", self._noted),
+                wrapped(np.random, "get_bit_generator", self._noted),
+            ):
                 samples = self._watching(load, key, rows[:-1][: _WATCHED - self._watched])
                 if not self._draws:
                     samples += self._with_torch_alone(load, key, rows[len(samples) : -1])
