@@ -5,6 +5,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
@@ -94,21 +95,27 @@ class Mirror(Sender):
     def _send(self, round: Round) -> None:
         self.lease.require()
         files = self._send_files(round) | _shards_listed_in(round)
-        while sum(name.startswith(round.name) for name in self.bucket.sizes(RECEIPTS)) < round.helpers:
+        receipts = self.bucket.sizes(RECEIPTS)
+        while sum(name.startswith(round.name) for name in receipts) < round.helpers:
             if self._is_closed:
                 return
             time.sleep(0.5)
-        there, receipts = self.bucket.sizes(PARTS), self.bucket.sizes(RECEIPTS)
+            receipts = self.bucket.sizes(RECEIPTS)
+        there = self.bucket.sizes(PARTS)
         for name, entry in files.items():
             if entry != self._published.get(name) and not there.keys() >= set(entry["parts"]):
                 raise Incomplete(
                     f"{name} has not reached {self.bucket.url}, which keeps its earlier checkpoints."
                 )
         self._publish(files)
-        for name in READABLE:
+
+        def copy(name: str) -> None:
             if name in files and files[name] != self._copied.get(name) and files[name]["size"] <= PART:
                 self.bucket.put(name, round.files[name][0].read_bytes()[: files[name]["size"]])
                 self._copied[name] = files[name]
+
+        with ThreadPoolExecutor(len(READABLE)) as pool:
+            list(pool.map(copy, READABLE))
         # From listings that are older than the last look at the lease, so that a later holder's parts are safe.
         used = {part for entry in self._published.values() for part in entry["parts"]}
         unused = [name for name in there.keys() - used if manifest.PART_NAME.fullmatch(name.strip(".")[:64])]

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from samestep.errors import Displaced, RunError
@@ -129,16 +129,16 @@ class Sender:
         """The parts that the bucket lacks."""
         suspects = {path.name for path in self.folder.glob(f"{SUSPECTS}/*")}
         there = {name: size for name, size in self.bucket.sizes(PARTS).items() if name not in suspects}
-        entries = {}
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            for name, (link, size) in round.files.items():
-                key = link.stat().st_ino, link.stat().st_mtime_ns, size
-                if key not in self._entries or not there.keys() >= set(self._entries[key]["parts"]):
-                    parts = pool.map(
-                        partial(self._send_part, link, size, there), range(0, size, checksums.PART)
-                    )
-                    self._entries[key] = Entry(size=size, parts=list(parts))
-                entries[name] = self._entries[key]
+        keys, lacking = {}, {}
+        for name, (link, size) in round.files.items():
+            key = keys[name] = link.stat().st_ino, link.stat().st_mtime_ns, size
+            if key not in self._entries or not there.keys() >= set(self._entries[key]["parts"]):
+                lacking[key] = [(link, size, there, start) for start in range(0, size, checksums.PART)]
+        with ThreadPoolExecutor(AT_ONCE) as pool:  # for all files together, since most have one part
+            sent = pool.map(lambda part: self._send_part(*part), chain(*lacking.values()))
+            for key, parts in lacking.items():
+                self._entries[key] = Entry(size=key[2], parts=list(islice(sent, len(parts))))
+        entries = {name: self._entries[key] for name, key in keys.items()}
         self._entries = {key: each for key, each in self._entries.items() if each in entries.values()}
         return entries
 

@@ -42,7 +42,7 @@ def drawn(runs: dict[str, Curves], first: str = "") -> Figure | None:
     wide, high = width * across, height * down + legend
     figure = Figure(figsize=(wide, high))
     # Margins in inches. A layout engine would draw everything twice.
-    figure.subplots_adjust(0.7 / wide, 0.5 / high, 1 - 0.15 / wide, 1 - (legend + 0.45) / high)
+    figure.subplots_adjust(0.8 / wide, 0.5 / high, 1 - 0.15 / wide, 1 - (legend + 0.45) / high)
     figure.subplots_adjust(wspace=0.85 / (width - 0.85), hspace=0.95 / (height - 0.95))
     styles: list[Any] = [{"color": f"C{each}", "linestyle": _DASHES[each % 4]} for each in range(len(runs))]
     for number, name in enumerate(names, 1):
