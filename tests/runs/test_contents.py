@@ -10,7 +10,6 @@ from toy.readers import TASK, write_table
 
 import samestep
 from samestep.errors import UserError
-from samestep.runs import identity
 from samestep.streams import digests, files
 
 OPAQUE = "dataset._target_=toy.readers.opaque"
@@ -154,7 +153,7 @@ def test_a_runs_folder_stands_for_the_run_that_was_trained_anew(outputs, train, 
     old = train("dataset=toy", f"run.dir={place}")
     weights = old.checkpoint("best")["state_dict"]["head.bias"]
     (fix := tmp_path / "fix.py").write_text("")
-    monkeypatch.setattr(identity, "source_digests", lambda _: {fix: fix.read_text()})
+    monkeypatch.setattr("samestep.runs.code.source_digests", lambda _: {fix: fix.read_text()})
     monkeypatch.setattr("toy.Net.initialize", lambda model, _: model.head.bias.data.add_(1), raising=False)
     new = train("dataset=toy", f"run.dir={place}").checkpoint("best")["state_dict"]["head.bias"]
     assert samestep.load(export(f"checkpoint={place}")).head.bias.equal(new) and not new.equal(weights)

@@ -5,9 +5,10 @@ Within samestep, federation and each task are packages of their own, and count o
 """
 
 import ast
+import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -15,6 +16,11 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 _as_imported: dict[Path, str] = {}
+
+
+def code_digest(targets: Set[str], is_federated: bool) -> str:
+    used = {*targets, "samestep.federated"} if is_federated else set(targets)
+    return sha256(json.dumps(sorted(source_digests(used).values())).encode()).hexdigest()[:10]
 
 
 def source_digests(targets: set[str]) -> dict[Path, str]:

@@ -1,18 +1,24 @@
 """What a list of runs knows of each, from a disk or from a bucket. It needs no torch."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from samestep.remote import storage
+from samestep.runs.code import code_digest
 from samestep.runs.folder import RunFolder
 from samestep.system import leases, urls
+from samestep.system.nodes import targets
 
+EARLIEST = datetime.min.replace(tzinfo=UTC)  # for a run whose start is not known
 _COMMANDS = "provenance/commands.txt"
+_code_now = cache(code_digest)
 
 
 @dataclass
@@ -22,6 +28,7 @@ class Entry:
     settings: dict[str, Any]  # its identity
     started: datetime | None
     is_held: bool | None  # None if that cannot be told
+    code: str = ""  # the digest of its source files
 
     @property
     def status(self) -> str:
@@ -29,6 +36,12 @@ class Entry:
         if self.is_held is False and status == "running":  # it was killed, and could not say so
             return "interrupted"
         return "running" if self.is_held else status
+
+    @property
+    def is_out_of_date(self) -> bool:
+        """Whether its command would train it anew for a change of code. Only that command reads the data."""
+        is_federated = any(key.startswith("federation.") for key in self.settings)
+        return self.code != _code_now(frozenset(targets(self.settings)), is_federated)
 
     @property
     def progress(self) -> str:
@@ -50,7 +63,7 @@ class Entry:
 def entries_in(folder: Path) -> list[Entry]:
     """The run in this folder, or else those in it and in its sweeps, the oldest first."""
     found = list(_in_a_bucket(folder) if urls.url_of(folder) else _on_disk(folder))
-    return sorted(found, key=lambda entry: entry.started or datetime.min.replace(tzinfo=UTC))
+    return sorted(found, key=lambda entry: entry.started or EARLIEST)
 
 
 def _on_disk(folder: Path) -> Iterator[Entry]:
@@ -70,7 +83,8 @@ def _in_a_bucket(folder: Path) -> Iterator[Entry]:
 def _entry(folder: Path, is_held: bool | None) -> Entry:
     run, entry = RunFolder(folder), Entry(folder, {}, {}, None, is_held)
     with suppress(OSError):  # another user's folder
-        entry.result, entry.settings = run.read("result.json"), run.read("run.json").get("settings", {})
+        entry.result, about = run.read("result.json"), run.read("run.json")
+        entry.settings, entry.code = about.get("settings", {}), about.get("code", "")
     with suppress(OSError, ValueError):
         if first := re.search(rb"# (\d{4}-[\d :-]+) UTC", (folder / _COMMANDS).read_bytes()):
             entry.started = datetime.fromisoformat(first[1].decode()).replace(tzinfo=UTC)
@@ -93,3 +107,20 @@ def differing_settings(entries: list[Entry]) -> list[str]:
         if any(len(alike) > 1 for alike in (shared, *values.values())):
             found.append(key)
     return found
+
+
+def comparable(value: Any) -> Any:
+    """Numbers come before text, and `1e-3` is the number 0.001. None for no value."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    try:
+        return 0, float(as_typed(value))
+    except ValueError:
+        return 1, as_typed(value)
+
+
+def as_typed(value: object) -> str:
+    """As on a command line."""
+    if isinstance(value, list):
+        return f"[{','.join(as_typed(each) or 'null' for each in value)}]"
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -15,7 +15,7 @@ from samestep.config.settings import Settings, is_location
 from samestep.errors import RunError
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
-from samestep.runs.code import source_digests
+from samestep.runs.code import code_digest
 from samestep.system.credentials import without_secrets
 from samestep.system.nodes import Config, flattened, observers, targets
 from samestep.system.urls import shown
@@ -142,8 +142,7 @@ class Identity:
         given = parse(Settings, cfg)
         if reads_weights and given.init_from and not given.resume.fork:
             weights = digest_of_weights(given.init_from, is_needed=False)
-        used = targets(settings) | ({"samestep.federated"} if cfg.get("federation") else set())
-        code = short_digest(sorted(source_digests(used).values()))
+        code = code_digest(targets(settings), is_federated=bool(cfg.get("federation")))
         return cls(settings, code, revision, weights, contents or Contents())
 
     @property

@@ -2,12 +2,11 @@
 
 import argparse
 import difflib
-import math
 import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from samestep.errors import RunError, UserError
 from samestep.reporting import console
 from samestep.runs import layers
-from samestep.runs.entries import Entry, differing_settings, entries_in
+from samestep.runs.entries import EARLIEST, Entry, as_typed, comparable, differing_settings, entries_in
 from samestep.runs.outputs import Output
 from samestep.system import failures, terminal, urls
 from samestep.system.files import write_csv
@@ -27,6 +26,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _EXAMPLES = """examples:
   samestep-runs --where status=finished --where 'optimizer.lr<0.01' --sort val/loss --top 5
   samestep-runs outputs/sweep-0123456789 --csv runs.csv
+  samestep-runs --rows model --columns optimizer.lr --baseline STID --table results.tex
   samestep-runs outputs/first outputs/second
   samestep-runs outputs/first outputs/second --layers
   samestep-runs before/layers.jsonl after/layers.jsonl"""
@@ -70,6 +70,20 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ARGUMENT",
         help="under --layers, one for replay.py, as in --replay-with=trainer.accelerator=cpu",
     )
+    add = parser.add_argument_group("a table, with each cell's mean over seeds or folds").add_argument
+    keys: dict[str, Any] = {
+        "type": lambda text: text.split(","),
+        "action": "extend",
+        "default": [],
+        "metavar": "KEYS",
+    }
+    add("--rows", **keys, help="settings, groups such as model, or name (default: all else that differs)")
+    add("--columns", **keys, help="likewise")
+    add("--scores", **keys, help="such as test/mae,test/rmse (default: the test's of best.metric)")
+    add("--ignore", **keys, help="settings that follow the seed or the fold, as init_from may")
+    add("--baseline", metavar="ROW", help="give each cell's paired difference from this row")
+    add("--digits", type=int, choices=range(10), default=3, metavar="N", help="after the point (default: 3)")
+    add("--table", type=Path, metavar="FILE", help="write it as .md, .tex or .csv")
     return parser
 
 
@@ -90,6 +104,8 @@ def main() -> None:
 def _list(asked: argparse.Namespace) -> None:
     outputs = os.environ.get("SAMESTEP_OUTPUTS", "outputs")
     entries = _chosen(_named(asked.folders or [outputs], must_exist=bool(asked.folders)), asked)
+    if asked.rows or asked.columns or asked.scores or asked.baseline or asked.table:
+        return _tabulate(list(entries.values()), asked)
     if asked.layers and len(entries) != 2:
         raise UserError(f"--layers compares two runs, and these are {len(entries)}. Name the folders of two.")
     if asked.replay_with and not asked.layers:
@@ -98,7 +114,7 @@ def _list(asked: argparse.Namespace) -> None:
     table = [
         {key: values[key] for key in _ABOUT}
         | entry.scores
-        | {key: _text(entry.settings.get(key)) for key in keys}
+        | {key: as_typed(entry.settings.get(key)) for key in keys}
         for name, entry in entries.items()
         for values in [_values(name, entry)]
     ]
@@ -135,6 +151,58 @@ def _list(asked: argparse.Namespace) -> None:
             print(layers.where_they_part(list(entries.values()), partings[0].step, asked.replay_with))
 
 
+def _tabulate(entries: list[Entry], asked: argparse.Namespace) -> None:
+    from samestep.runs import table, table_files
+
+    if asked.table and asked.table.suffix not in table_files.SUFFIXES:
+        raise UserError(f"--table {asked.table} must end in one of {', '.join(table_files.SUFFIXES)}.")
+    for option in ("csv", "html", "layers", "top"):
+        if getattr(asked, option):
+            raise UserError(
+                f"--{option} is for the list of runs. Leave it out of a table, which --table FILE writes."
+            )
+    entries = sorted((each for each in entries if each.settings), key=lambda each: each.started or EARLIEST)
+    names = dict.fromkeys(name for entry in entries for name in entry.result.get("metrics", {}))
+    if not names:
+        raise UserError(
+            "None of these runs has finished with a score, so there is no table. Check the folder and --where."
+        )
+    best_by = {f"test/{str(entry.best.get('metric')).partition('/')[2]}" for entry in entries}
+    scores = (
+        [_known(name, names) for name in asked.scores]
+        or [name for name in names if name in best_by]
+        or [*names][:1]
+    )
+    settings = {"name", *(key for entry in entries for key in entry.settings)}
+    rows, columns, ignored = (
+        [_known(table.setting_for(key, entries), settings) for key in dict.fromkeys(keys)]
+        for keys in (asked.rows, asked.columns, asked.ignore)
+    )
+    others = [
+        key for key in differing_settings(entries) if key not in (*columns, *ignored, *table.REPEATS, "data")
+    ]
+    sys.path.append(os.getcwd())  # where a run finds the user's code
+    made = table.Table(entries, rows or others or ["name"], columns, scores, ignored)
+    if asked.baseline:
+        made.compare_with(asked.baseline)
+    print(table_files.markdown(made, asked.digits), end="")
+    if asked.table:
+        with Output(asked.table, "--table").replaced() as new:
+            table_files.write(made, new / asked.table.name, asked.digits)
+        print(f"\nTable: {asked.table}")
+
+
+def _known(key: str, known: Collection[str]) -> str:
+    if known and key not in known:
+        close = difflib.get_close_matches(key, known) or [
+            *_ABOUT,
+            "a score",
+            "a setting that affects the result",
+        ]
+        raise UserError(f"No run has {key!r}. Try: {', '.join(close)}.")
+    return key
+
+
 def _named(folders: list[str], must_exist: bool) -> dict[str, Entry]:
     """By their paths from the folder that holds them all."""
     found: dict[Path, Entry] = {}
@@ -162,26 +230,16 @@ def _chosen(entries: dict[str, Entry], asked: argparse.Namespace) -> dict[str, E
     }
     known, names = {key for row in values.values() for key in row}, list(entries)
 
-    def require(key: str) -> str:
-        if entries and key not in known:
-            close = difflib.get_close_matches(key, known) or [
-                *_ABOUT,
-                "a score",
-                "a setting that affects the result",
-            ]
-            raise UserError(f"No run has {key!r}. Try: {', '.join(close)}.")
-        return key
-
     for text in asked.where:
         key, holds = _test(text)
-        require(key)
+        _known(key, known)
         names = [name for name in names if holds(values[name].get(key))]
     if asked.sort:
-        key = require(asked.sort)
-        lacking = [name for name in names if _comparable(values[name].get(key)) is None]
+        key = _known(asked.sort, known)
+        lacking = [name for name in names if comparable(values[name].get(key)) is None]
         having = [name for name in names if name not in lacking]
         names = (
-            sorted(having, key=lambda name: _comparable(values[name][key]), reverse=asked.reverse) + lacking
+            sorted(having, key=lambda name: comparable(values[name][key]), reverse=asked.reverse) + lacking
         )
     elif asked.reverse:
         names.reverse()
@@ -198,30 +256,13 @@ def _test(text: str) -> tuple[str, Callable[[object], bool]]:
     key, sign, wanted = parts.groups()
 
     def holds(value: object) -> bool:
-        own, other = _comparable(value), _comparable(wanted)
+        own, other = comparable(value), comparable(wanted)
         if sign in _ORDERS:
             return own is not None and own[0] == other[0] and _ORDERS[sign](own, other)
-        shown = _text(value) or "null"
+        shown = as_typed(value) or "null"
         return (own == other or shown == wanted or fnmatchcase(shown, wanted)) != (sign == "!=")
 
     return key, holds
-
-
-def _comparable(value: Any) -> Any:
-    """Numbers come before text, and `1e-3` is the number 0.001. None for no value."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    try:
-        return 0, float(_text(value))
-    except ValueError:
-        return 1, _text(value)
-
-
-def _text(value: object) -> str:
-    """As on a command line."""
-    if isinstance(value, list):
-        return f"[{','.join(_text(each) or 'null' for each in value)}]"
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _briefly(key: str, text: str) -> str:

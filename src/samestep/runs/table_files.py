@@ -1,0 +1,121 @@
+"""A table as Markdown, LaTeX or CSV."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.runs.table import Cell, Labels, Table
+from samestep.system.files import write_csv, write_text
+
+SUFFIXES = (".md", ".tex", ".csv")
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "-": "-{}", "\n": " "}
+_LATEX |= {character: "\\" + character for character in "#$%&_{}"}
+
+
+@dataclass
+class _Markup:
+    text: Callable[[str], str]  # keeps a user's text from being read as markup
+    number: str  # these four are templates
+    bold: str
+    mark: str
+    plus_minus: str
+
+
+_AS_MARKDOWN = _Markup(
+    lambda text: re.sub(r"([\\`*_|<>\[\]$~&])", r"\\\1", text).replace("\n", " "),
+    "{}",
+    "**{}**",
+    " ({})",
+    "{} ± {}",
+)
+_AS_LATEX = _Markup(
+    lambda text: text.translate(str.maketrans(_LATEX)),
+    "${}$",
+    r"{{\boldmath{}}}",
+    r"\textsuperscript{{{}}}",
+    r"{} \pm {}",
+)
+
+
+def write(table: Table, path: Path, digits: int) -> None:
+    if path.suffix == ".csv":
+        records = _records(table)
+        write_csv(path, list(records[0]), records)
+    else:
+        write_text(path, (latex if path.suffix == ".tex" else markdown)(table, digits))
+
+
+def markdown(table: Table, digits: int) -> str:
+    (head, *rows), notes = _grid(table, digits, _AS_MARKDOWN)
+    lines = [f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows)]
+    return "\n\n".join(["\n".join(lines), *notes]) + "\n"
+
+
+def latex(table: Table, digits: int) -> str:
+    """It needs the package booktabs."""
+    grid, notes = _grid(table, digits, _AS_LATEX)
+    head, *rows = (" & ".join(cells) + r" \\" for cells in grid)
+    alignment = "l" * len(table.row_keys) + "r" * (len(grid[0]) - len(table.row_keys))
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *rows, r"\bottomrule"]
+    lines += [r"\end{tabular}", *(rf"\par{{\footnotesize {note}\par}}" for note in notes)]
+    return "\n".join(lines) + "\n"
+
+
+def _grid(table: Table, digits: int, markup: _Markup) -> tuple[list[list[str]], list[str]]:
+    """The head and the rows, and the notes below them."""
+    marks: dict[str, int] = {}  # by what each says
+
+    def score_of(cell: Cell) -> str:
+        text = "none" if cell.mean is None else f"{cell.mean:.{digits}f}"
+        if cell.deviation is not None:
+            text = markup.plus_minus.format(text, f"{cell.deviation:.{digits}f}")
+        text = text if cell.mean is None else markup.number.format(text)
+        text = markup.bold.format(text) if cell.is_best else text
+        if cell.flaws:
+            text += markup.mark.format(marks.setdefault("; ".join(cell.flaws), len(marks) + 1))
+        return text
+
+    def difference_of(cell: Cell) -> str:
+        if not cell.difference:
+            return ""
+        return markup.number.format("{:+.{n}f} [{:+.{n}f}, {:+.{n}f}]".format(*cell.difference, n=digits))
+
+    compares = any(cell.difference for cell in table.cells.values())
+    head = [_short(key) for key in table.row_keys]
+    rows = [list(map(markup.text, row)) for row in table.rows]
+    for column in table.columns:
+        for score in table.scores:
+            head += [_heading(table, column, score), "n", *(["difference [95 %]"] if compares else [])]
+            for row, texts in zip(table.rows, rows, strict=True):
+                cell = table.cells[row, column, score]
+                texts += [score_of(cell), str(len(cell.values)), *([difference_of(cell)] if compares else [])]
+    notes = [f"{markup.mark.format(number).strip()} {markup.text(flaws)}." for flaws, number in marks.items()]
+    return [list(map(markup.text, head)), *rows], notes
+
+
+def _short(key: str) -> str:
+    return key.removesuffix("._target_")
+
+
+def _heading(table: Table, column: Labels, score: str) -> str:
+    settings = [f"{_short(key)}={value}" for key, value in zip(table.column_keys, column, strict=True)]
+    return ", ".join([score, *settings])
+
+
+def _records(table: Table) -> list[dict[str, object]]:
+    """One for each cell, with all digits."""
+    keys, records = [_short(key) for key in (*table.row_keys, *table.column_keys)], []
+    for (row, column, score), cell in table.cells.items():
+        record: dict[str, object] = dict(zip(keys, row + column, strict=True))
+        record |= {"score": score, "mean": cell.mean, "std": cell.deviation, "n": len(cell.values)}
+        record |= zip(("difference", "low", "high"), cell.difference or (None, None, None), strict=True)
+        records.append(record | {"best": cell.is_best, "flaws": "; ".join(cell.flaws)})
+    return records
