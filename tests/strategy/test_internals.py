@@ -43,12 +43,14 @@ def test_a_copy_on_write_shows_a_change_through_data_and_no_reading():
     copies = [internals.copy_on_write(each) for each in (weight, bias)]
     layer(torch.ones(4)).sum().backward()
     layer.weight.data.add_(1)
-    assert list(internals.are_written([bias, weight])) == [False, True] and copies[0].tolist() == before
+    assert (
+        internals.is_unwritten(bias) and not internals.is_unwritten(weight) and copies[0].tolist() == before
+    )
     assert internals.has_memory(layer.weight, weight) and not internals.has_memory(layer.weight, copies[0])
     address = bias.const_data_ptr()
     del copies
     internals.end_copy_on_write(bias)
-    assert all(internals.are_written([bias])) and bias.data_ptr() == address
+    assert not internals.is_unwritten(bias) and bias.data_ptr() == address
     foreign = [torch.from_numpy(np.ones(2)), torch.ones(2).share_memory_()]
     assert internals.can_copy_on_write(bias) and not any(map(internals.can_copy_on_write, foreign))
 

@@ -1,6 +1,5 @@
 """The private parts of Lightning and torch that turns need. `tests/strategy/test_internals.py` fails if they change."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -85,9 +84,9 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor)
 
 
-def are_written(tensors: list[Tensor]) -> Iterator[bool]:
-    """For each, whether it was since its `copy_on_write`. One that has no such copy counts as written."""
-    return map(operator.not_, map(torch._C._is_cow_tensor, tensors))  # type: ignore[attr-defined]
+def is_unwritten(tensor: Tensor) -> bool:
+    """Since its `copy_on_write`."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def end_copy_on_write(tensor: Tensor) -> None:

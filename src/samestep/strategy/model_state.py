@@ -113,7 +113,6 @@ class ModelState:
         for key, array in self.parts.arrays.items():
             if array.tobytes() != self._arrays[key].tobytes():
                 found.arrays[key] = array.copy()
-        # This runs after every turn, so `map` does the looping.
         paths, tensors, memories = self._watched.keys(), self._tensors, self._memories
         if [each.requires_grad for each in tensors] != self._all_trainable:
             for path, tensor in zip(paths, tensors, strict=True):
@@ -122,10 +121,10 @@ class ModelState:
                     found.trainable[path] = tensor.requires_grad
         for path in compress(paths, map(operator.not_, map(self._has_memory, tensors, memories))):
             found.rebound[path] = self._watched[path].tensor.data
-        self.touched.update(compress(paths, internals.are_written(memories)))
-        for path in filter(self.touched.__contains__, paths):
-            each = self._watched[path]
-            found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
+        for path, each in self._watched.items():
+            if path in self.touched or not internals.is_unwritten(each.memory):
+                self.touched.add(path)
+                found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
         # Comparing a tensor waits for the device, so a small one that was touched counts as changed.
         large = [path for path, memory in found.written.items() if memory.nbytes > SMALL]
         differing = [(self._watched[path].memory != self._watched[path].old).any() for path in large]
