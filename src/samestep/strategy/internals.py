@@ -96,7 +96,7 @@ def end_copy_on_write(tensor: Tensor) -> None:
 
 def has_memory(tensor: Tensor, other: Tensor) -> bool:
     """Whether the two are views of the same values."""
-    return not is_plain(tensor) or tensor.is_set_to(other)
+    return not is_plain(tensor) or (tensor.device == other.device and tensor.is_set_to(other))
 
 
 def registries_of(module: nn.Module) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -77,16 +76,10 @@ class ModelState:
             self._watched[path] = _Watched(tensor, memory, old, internals.version(tensor))
 
     def _list(self) -> None:
-        """What has been noted, as lists that `changes` can compare quickly."""
+        """Once all is noted. A flat list of the attributes is quicker to compare than their dicts."""
         self._sizes, self._values = list(map(len, self._kept.values())), list(values_of(self._kept.values()))
-        self._tensors = [each.tensor for each in self._watched.values()]
-        self._memories = [each.memory for each in self._watched.values()]
-        are_plain = all(map(internals.is_plain, self._tensors))
-        self._has_memory: Callable[..., bool] = Tensor.is_set_to if are_plain else internals.has_memory
-        self._all_trainable = [
+        for path, each in self._watched.items():
             self._trainable.setdefault(path, each.tensor.requires_grad)
-            for path, each in self._watched.items()
-        ]
 
     def _prepare(self, path: str, tensor: Tensor) -> bool:
         """For one that cannot be copied on write. Returns whether it can be watched all the same."""
@@ -113,15 +106,13 @@ class ModelState:
         for key, array in self.parts.arrays.items():
             if array.tobytes() != self._arrays[key].tobytes():
                 found.arrays[key] = array.copy()
-        paths, tensors, memories = self._watched.keys(), self._tensors, self._memories
-        if [each.requires_grad for each in tensors] != self._all_trainable:
-            for path, tensor in zip(paths, tensors, strict=True):
-                # By now the path may lead to a result that the step has assigned.
-                if tensor.requires_grad != self._trainable[path] and tensor.is_leaf:
-                    found.trainable[path] = tensor.requires_grad
-        for path in compress(paths, map(operator.not_, map(self._has_memory, tensors, memories))):
-            found.rebound[path] = self._watched[path].tensor.data
         for path, each in self._watched.items():
+            is_trainable = each.tensor.requires_grad
+            # By now the path may lead to a result that the step has assigned.
+            if is_trainable != self._trainable[path] and each.tensor.is_leaf:
+                found.trainable[path] = is_trainable
+            if not internals.has_memory(each.tensor, each.memory):
+                found.rebound[path] = each.tensor.data
             if path in self.touched or not internals.is_unwritten(each.memory):
                 self.touched.add(path)
                 found.written[path], found.versions[path] = each.memory, internals.version(each.tensor)
@@ -198,7 +189,7 @@ class ModelState:
 
     def close(self) -> None:
         """Otherwise the optimiser's step would copy every weight."""
-        memories, self._watched, self._tensors, self._memories = self._memories, {}, [], []
+        memories, self._watched = [each.memory for each in self._watched.values()], {}
         for memory in memories:
             internals.end_copy_on_write(memory)
 
