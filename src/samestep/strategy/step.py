@@ -114,11 +114,8 @@ class StepInTurns(Lockstep):
         }
         if not (between.inventory and between.inventory.still_holds(options)):
             between.inventory = Inventory(trainer, options)
-        self.inventory, self.first, self.layers = (
-            between.inventory,
-            self.loader.step,
-            between.inventory.layers,
-        )
+        self.inventory = between.inventory
+        self.first, self.layers = self.loader.step, self.inventory.layers
         self.parameters = self.inventory.parameters if training else []
         self.logs = Logs(self.layers, self.device)
         self.gradients: list[tuple[Tensor, Tensor]] = []

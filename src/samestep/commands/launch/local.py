@@ -125,9 +125,8 @@ def _cores_are_shared() -> bool:
 @cache
 def import_libraries() -> None:
     """No task and none of the user's code, so that each job of a sweep reads those afresh."""
-    if (
-        "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ
-    ):  # OpenMP reads these when it is loaded
+    # OpenMP reads these variables when torch is imported.
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
         if _cores_are_shared():
             os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         else:  # other work may come later. The default of 300,000 would then make a step 20 times as long
@@ -141,7 +140,6 @@ def import_libraries() -> None:
 
     gc.freeze()
     gc.enable()
-    if (
-        torch.__version__ >= "2.15"
-    ):  # a later triton lists frozen objects as leaked. Thawing them takes a second
+    # A later triton lists frozen objects as leaked. Thawing them takes a second.
+    if torch.__version__ >= "2.15":
         atexit.register(gc.unfreeze)
