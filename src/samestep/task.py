@@ -8,18 +8,18 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
+from samestep.data import per_sample
 from samestep.data.loader import Loader
+from samestep.data.per_sample import Outputs
 from samestep.data.source import leaves
 from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.resume.loading import read_outline
 from samestep.resume.state import TrainingState
 from samestep.system.devices.ranks import Ranks
-from samestep.system.devices.rows import Rows
 from samestep.system.urls import local_path
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Outputs = dict[str, Tensor]
 LossFunction = Callable[[Any], Tensor | Outputs | None]
 
 
@@ -96,14 +95,17 @@ class Task(LightningModule):
         raise NotImplementedError(f"{type(self).__name__} needs a loss() method.")
 
     def evaluate(self, batch: Any) -> Outputs:
-        """Tensors with one row per sample, from which `score` computes the metrics."""
+        """By name, a tensor with one row per sample, or a list with one entry per sample, such as a text or boxes."""
         raise NotImplementedError(f"{type(self).__name__} needs an evaluate() method.")
 
     # The optional hooks.
 
     def score(self, outputs: Outputs, dataset: Any) -> dict[str, float]:
-        """Metrics from what `evaluate` gave for the whole data set, in its order. By default, the means."""
-        return {name: values.double().mean().item() for name, values in outputs.items()}
+        """Metrics from what `evaluate` gave for the whole data set, in its order. By default, the numbers' means.
+
+        A list stays a list. A tensor whose width varies between batches becomes the list of its rows.
+        """
+        return per_sample.means(outputs)
 
     def initialize(self, data: Data) -> None:
         """Load pretrained weights or fit tables. This is skipped when the weights come from a checkpoint."""
@@ -200,7 +202,8 @@ class Task(LightningModule):
         """The rows of `evaluate`, and their `index` in the data set."""
         loader = self._loaders("predict")[dataloader_idx]
         ((name, rows),) = loader.step.rows.items()
-        return {**self._evaluate_rows(rows, batch), "index": torch.tensor(loader.step.indices[name])}
+        outputs = per_sample.checked(self.evaluate(batch), batch, rows, type(self).__name__)
+        return outputs | {"index": torch.tensor(loader.step.indices[name])}
 
     def on_validation_epoch_end(self) -> None:
         self._gather_and_score("val", self._loaders("val"))
@@ -213,24 +216,12 @@ class Task(LightningModule):
             raise UserError(f"{type(self).__name__} is a samestep.Task, and so needs a samestep.Trainer.")
         return [each for _, each in leaves(getattr(self.trainer.loaders, kind))]
 
-    def _evaluate_rows(self, rows: Rows, batch: Any) -> Outputs:
-        outputs, counts = self.evaluate(batch), {len(rows)}
-        if rows.may_shrink:  # the collate function may have left samples out
-            apply_to_collection(batch, Tensor, lambda each: counts.update(each.shape[:1]), allow_frozen=True)
-        for name, values in outputs.items():
-            if values.ndim == 0 or len(values) not in counts or len(values) > len(rows):
-                raise UserError(
-                    f"{type(self).__name__}.evaluate() gave {name!r} the shape {list(values.shape)} for "
-                    f"{len(rows)} samples. Return one row per sample, and leave the averaging to score()."
-                )
-            counts = {len(values)}
-        # A copy, since a batch from a loader worker keeps a file open for as long as it lives.
-        return {name: values.to("cpu", copy=True) for name, values in outputs.items()}
-
     def _evaluate_and_keep(self, loaders: list[Loader], batch: Any, index: int) -> None:
         step = loaders[index].step
         (rows,) = step.rows.values()
-        outputs = {} if step.emptied else self._evaluate_rows(rows, batch)
+        outputs = per_sample.checked(
+            {} if step.emptied else self.evaluate(batch), batch, rows, type(self).__name__
+        )
         if not rows.padding and (rows.split or self.global_rank == 0):
             self._evaluated[index, step.batch, rows.start] = len(rows), outputs
 
@@ -251,14 +242,13 @@ class Task(LightningModule):
                 counts, outputs = zip(
                     *(pieces[key] for key in sorted(pieces) if key[0] == index), strict=True
                 )
-                ordered = [each for each in outputs if each] or [{}]
-                scored = sum(len(next(iter(each.values()))) for each in ordered if each)
+                joined[name] = per_sample.joined(list(outputs), type(self).__name__)
+                scored = per_sample.count_of(joined[name])
                 if 0 < scored < sum(counts) and source.name not in self._warned_of:
                     self._warned_of.add(source.name)
                     log.warning(
                         f"collate leaves {sum(counts) - scored} of {sum(counts)} samples out of {source.name}."
                     )
-                joined[name] = {key: torch.cat([each[key] for each in ordered]) for key in ordered[0]}
                 by_set[name] = self.score(joined[name], source.dataset)
             by_set.setdefault(split, _averaged(list(by_set.values())))
             return {f"{name}/{key}": float(value) for name in by_set for key, value in by_set[name].items()}

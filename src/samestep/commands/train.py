@@ -311,5 +311,6 @@ def _load_best(run: Run, best: Best | None, model: pl.LightningModule) -> tuple[
 def _pictures(job: Job, model: Any, sources: Sources) -> dict[str, Figure | str]:
     pictures = pictures_of_test(model, sources)
     if sources.train and overrides(model, Task, "batch_pictures"):
-        return {**model.batch_pictures(preflight.first_batch(sources.train, job.settings.seed)), **pictures}
+        batch, _ = preflight.first_batch(sources.train, job.settings.seed)
+        return {**model.batch_pictures(batch), **pictures}
     return pictures

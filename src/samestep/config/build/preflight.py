@@ -22,6 +22,7 @@ from samestep.config.build.optimizer import (
 )
 from samestep.config.build.trainer import build_callbacks, build_trainer
 from samestep.config.job import Job
+from samestep.data import per_sample
 from samestep.data.combine import Combination
 from samestep.data.loader import Loader
 from samestep.data.module import Sources
@@ -29,6 +30,7 @@ from samestep.data.source import Source, in_order
 from samestep.data.splits import hook
 from samestep.errors import UserError
 from samestep.system import heartbeat
+from samestep.system.devices.rows import Rows
 from samestep.system.hooks import overrides, replaced
 from samestep.system.lightnings import is_a, package_of
 from samestep.system.nodes import observers
@@ -85,29 +87,33 @@ def check(job: Job, model: Any, sources: Sources) -> None:
         elif limit and any(int(limit * len(source)) == 0 for source in sets):
             raise UserError(f"trainer.limit_{split}_batches={limit} leaves no {split} batch. Raise it.")
 
-    # A user's own callbacks and validation hooks may log further metrics.
-    hooks = ("validation_step", "on_validation_epoch_end", "on_validation_batch_end")
-    own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
-    is_too_large = sharding.is_sharded(job)  # to be tried whole
-    if validates and not (
-        own_callbacks or is_too_large or any(overrides(model, Task, name) for name in hooks)
-    ):
-        _check_metric(str(best.metric), model, sources.val[0])
+    step, sets = ("validation_step", sources.val) if validates else ("test_step", sources.test)
+    is_scored = sets and (validates or trainer.limit_test_batches != 0) and not overrides(model, Task, step)
+    if is_scored and not sharding.is_sharded(job):  # which is too large to be tried whole
+        # A user's own callbacks and validation hooks may log further metrics.
+        hooks = ("on_validation_epoch_end", "on_validation_batch_end")
+        own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
+        logs_more = own_callbacks or any(overrides(model, Task, name) for name in hooks)
+        _try_scoring(model, sets[0], str(best.metric) if validates and not logs_more else None)
 
 
-def _check_metric(metric: str, model: Task, source: Source) -> None:
-    """Score a few samples, since a wrong name would otherwise cost an epoch."""
+def _try_scoring(model: Task, source: Source, metric: str | None) -> None:
+    """On a few samples, since a wrong result of `evaluate` or a wrong name would otherwise cost an epoch."""
     if hook(source.dataset, "is_live"):
         return
-    dtype = model.dtype
+    dtype, names = model.dtype, list[str]()
     try:
-        batch = first_batch(Combination(replace(source, sampler=in_order(source.dataset, 8))), seed=0)
+        batch, rows = first_batch(Combination(replace(source, sampler=in_order(source.dataset, 8))), seed=0)
         batch = apply_to_collection(batch, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
         # A copy, as scoring may change a model.
         trial = copy.deepcopy(model, {id(value): value for value in model.parameters()}).eval()
-        names: list[str] = []
         with torch.no_grad(), replaced(trial, "log", lambda name, *_, **__: names.append(name)):
-            names += trial.score(trial.evaluate(batch), source.dataset)
+            outputs = per_sample.checked(trial.evaluate(batch), batch, rows, type(model).__name__)
+            if metric is None:
+                return
+            names += trial.score(outputs, source.dataset)
+    except per_sample.NotPerSample:
+        raise
     except Exception:
         return  # It may need prepared data, or more samples. A real fault shows in the first validation.
     if metric.rpartition("/")[2] not in [name.rpartition("/")[2] for name in names]:
@@ -116,11 +122,11 @@ def _check_metric(metric: str, model: Task, source: Source) -> None:
         )
 
 
-def first_batch(combination: Combination, seed: int) -> Any:
-    """The first source's part of the first global batch, loaded in this process."""
+def first_batch(combination: Combination, seed: int) -> tuple[Any, Rows]:
+    """The first source's part of the first global batch and its rows, loaded in this process."""
     loader = Loader(combination, (seed, "train"), num_workers=0, replace_bad=True)
     try:
-        return next(loader.parts(next(iter(loader))))
+        return next(loader.parts(next(iter(loader)))), next(iter(loader.step.rows.values()))
     finally:
         loader.close()
         heartbeat.rest()
