@@ -28,6 +28,7 @@ verify: false # see debug=verify
 earlier_defaults: false # a stored run that needs them sets this by itself
 defaults_version: 2 # and this too
 tags: []
+variant: null # with variants=FILE: only these of its names
 
 run:
   dir: null # default: <paths.outputs>/<name>-<hash of the settings>

@@ -148,6 +148,7 @@ def test_every_command_parses_and_composes_as_it_is_written(command, saved_task,
     shutil.copytree(
         ROOT / "conf", "conf", dirs_exist_ok=True
     )  # the clone's, with the reader's new task in it
+    shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
     monkeypatch.setattr(main.command_line, "CONF", saved_task / "conf")
     monkeypatch.setattr(main, "start", check)
     monkeypatch.setattr("submitit.AutoExecutor", submit)

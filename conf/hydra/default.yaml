@@ -20,7 +20,8 @@ help:
     python src/train.py                                   the quick start; run it again to continue
     python src/train.py dataset=cuhkpedes trainer.devices=4
     python src/train.py dataset=roads model=agcrn optimizer.lr=0.003
-    python src/train.py --multirun seed=0,1,2
+    python src/train.py --multirun seed=0,1,2             with --dry-run: what is done, and what is missing
+    python src/train.py dataset=roads variants=examples/variants.yaml seed=0,1,2
     python src/train.py debug=verify                      check that a task keeps the promise
     python src/eval.py checkpoint=outputs/RUN/checkpoints/best.ckpt
     python src/predict.py checkpoint=... query="a woman in a red coat"

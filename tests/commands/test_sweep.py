@@ -43,7 +43,7 @@ def test_devices_and_sampler_replacement(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_sweep_skips_what_is_done_and_continues_the_rest(tmp_path, notes):
-    arguments = ("--multirun", "dataset=toy", "trainer.devices=2,1,2")
+    arguments = ("--multirun", "dataset=toy", "trainer.devices=2,1,3")
     command = Command(*arguments, env={"TOY_SLEEP_TRAIN": "0.05"})
     command.until(lambda: any(lines_in(path) >= 7 for path in tmp_path.glob("outputs/*/1-*/trace.jsonl")))
     for process in (frozen := command.processes()):
@@ -64,7 +64,7 @@ def test_a_killed_sweep_skips_what_is_done_and_continues_the_rest(tmp_path, note
     ]
     assert said == ["This", "Resuming", "Starting"]
     first, second, third = runs(table(tmp_path))
-    assert [run.result["world_size"] for run in (first, second, third)] == [2, 1, 2]
+    assert [run.result["world_size"] for run in (first, second, third)] == [2, 1, 3]
     assert_identical(third, first)
 
 

@@ -27,26 +27,16 @@ def test_every_form_of_import_is_followed(line, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    found = {
-        str(file.relative_to(tmp_path)) for file in source_digests({"aa.Net"}).keys() - source_digests(set())
-    }
-    assert found == files.keys() - {"cc.py"} and not {"aa", "bb"} & sys.modules.keys()
+    assert source_digests({"aa.Net"}).keys() == {"aa", "bb", "bb.broken", "samestep"}
+    assert not {"aa", "bb"} & sys.modules.keys()
 
 
 def optional_packages(targets):
-    parts = [
-        file.relative_to(PACKAGE).parts for file in source_digests(targets) if file.is_relative_to(PACKAGE)
-    ]
-    return {each[1] if each[0] == "tasks" else each[0] for each in parts if is_optional(each)}
-
-
-def is_optional(parts):
-    return parts[0] == "federated" or (parts[0] == "tasks" and len(parts) > 2)
+    return {name.split(".")[2] for name in source_digests(targets) if name.startswith("samestep.")}
 
 
 @pytest.mark.parametrize("task", [path.parent.name for path in PACKAGE.glob("tasks/*/__init__.py")])
 def test_a_task_counts_only_where_it_is_used(task, tmp_path, monkeypatch):
-    assert PACKAGE / "trainer/fit_loop.py" in source_digests(set())
     assert optional_packages({"toy.Net", "samestep.data.samplers.RandomSampler"}) == set()
     assert optional_packages({f"samestep.tasks.{task}.module.Model"}) == {task}
     (tmp_path / "mine.py").write_text(f"from samestep.tasks import {task}")
@@ -55,6 +45,53 @@ def test_a_task_counts_only_where_it_is_used(task, tmp_path, monkeypatch):
 
 
 def test_so_does_federation():
-    assert source_digests({"samestep.federated"}).keys() - source_digests(set()) == set(
-        PACKAGE.glob("federated/*.py")
-    )
+    assert len(source_digests(set(), is_federated=True)) == 1 + len([*PACKAGE.glob("federated/*.py")])
+
+
+def test_the_core_counts(monkeypatch):
+    before = source_digests(set())
+    monkeypatch.setattr("samestep.runs.code._as_imported", {PACKAGE / "trainer/fit_loop.py": "edited"})
+    assert source_digests(set()) != before
+
+
+MODULE = """
+class Net:
+    def loss(self, x, scale=1):
+        if x:
+            x = x + 0
+        return f"{x:>{scale}}" + "a"
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("class Net:", '"""A module."""\n# why\n\n\nclass Net:  # what\n    """A class."""', False),
+        ("(self, x, scale=1):", "(\n  self,\n  x,\n  scale = 1,\n):\n        'Its loss.'", False),
+        ('"a"', "('a')", False),
+        ("\n", "\r\n", False),
+        ("=1", "=1.0", True),
+        ("=1", "=True", True),
+        ("+ 0", "+ None", True),
+        ("+ 0", "- 0", True),
+        ('"a"', '""', True),
+        ('"a"', 'b"a"', True),
+        ("{x:", "{x!r:", True),
+        ("        return", "            return", True),
+    ],
+)
+def test_only_what_the_code_does_counts(old, new, counts, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text(MODULE)
+    before = source_digests({"mine.Net"})
+    (tmp_path / "mine.py").write_text(MODULE.replace(old, new))
+    assert (source_digests({"mine.Net"}) != before) == counts
+
+
+def test_docstrings_count_in_a_file_that_reads_them(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+    for prompt in ("Answer briefly.", "Answer at length."):
+        (tmp_path / "mine.py").write_text(f'"""{prompt}"""\nPROMPT = __doc__')
+        found.append(source_digests({"mine.Net"}))
+    assert found[0] != found[1]

@@ -152,8 +152,7 @@ def test_a_runs_folder_stands_for_the_run_that_was_trained_anew(outputs, train, 
     place = outputs.format(tmp_path / "runs/mine")
     old = train("dataset=toy", f"run.dir={place}")
     weights = old.checkpoint("best")["state_dict"]["head.bias"]
-    (fix := tmp_path / "fix.py").write_text("")
-    monkeypatch.setattr("samestep.runs.code.source_digests", lambda _: {fix: fix.read_text()})
+    monkeypatch.setattr("samestep.runs.identity.source_digests", lambda *_, **__: {"fix": "1"})
     monkeypatch.setattr("toy.Net.initialize", lambda model, _: model.head.bias.data.add_(1), raising=False)
     new = train("dataset=toy", f"run.dir={place}").checkpoint("best")["state_dict"]["head.bias"]
     assert samestep.load(export(f"checkpoint={place}")).head.bias.equal(new) and not new.equal(weights)

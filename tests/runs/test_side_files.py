@@ -127,7 +127,7 @@ def test_a_checkpoint_still_tells_other_settings_and_other_code(run, caplog, mon
     (run.dir / "run.json").unlink()
     with pytest.raises(UserError, match="seed: 0 -> 1"):
         train("dataset=toy", "seed=1", dir=run.dir)
-    monkeypatch.setattr("samestep.runs.code.source_digests", lambda targets: {})
+    monkeypatch.setattr("samestep.runs.identity.source_digests", lambda *_, **__: {})
     assert train("dataset=toy") != run and "source code changed" in caplog.text
 
 

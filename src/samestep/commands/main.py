@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from samestep.commands import sweep
+from samestep.commands import dry_run, sweep, variants
 from samestep.commands.launch import cluster, command_line
 from samestep.commands.launch.local import join_cluster, launch
 from samestep.commands.warm_up import warm_up
@@ -31,18 +31,21 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
     cluster.end_with_the_agent()
     terminal.forgive()
     console.configure(cluster.rank() == 0)
-    typed = command_line.for_hydra(sys.argv[1:], config_name)
+    is_dry = config_name == "train" and "--dry-run" in sys.argv
+    typed = [each for each in sys.argv[1:] if not (is_dry and each == "--dry-run")]
+    typed = command_line.for_hydra(typed, config_name)
     arguments = command_line.with_secrets_in_the_environment(typed)
     os.environ["SAMESTEP_SWEEP"] = sweep.identify(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, always with exit code 1
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about DDP options that we chose
     conf, arguments = command_line.with_own_configs_first(arguments)
-    sys.argv[1:] = command_line.flags_last(arguments)
-    task: Any = partial(_hydra_task, work, config_name, command_line.typed_command())
+    task: Any = partial(_hydra_task, work, config_name, command_line.typed_command(), is_dry)
     task.__module__ = __name__  # Hydra looks for it
     try:
         with failures.explained():
             checks.check_arguments(typed)
+            arguments = variants.for_hydra(arguments) + (dry_run.for_hydra() if is_dry else [])
+            sys.argv[1:] = command_line.flags_last(arguments)
             hydra.main(str(conf), config_name, version_base="1.3")(task)()
     except (HydraException, OmegaConfBaseException) as error:
         _exit(UserError(command_line.explained(error)))
@@ -54,16 +57,20 @@ def main(work: Callable[[Job], Result], config_name: str) -> None:
         _exit(sweep.abandoned(error))
 
 
-def _hydra_task(work: Callable[[Job], Result], config_name: str, command: list[str], cfg: DictConfig) -> Any:
+def _hydra_task(
+    work: Callable[[Job], Result], config_name: str, command: list[str], is_dry: bool, cfg: DictConfig
+) -> Any:
     """Hydra calls this once per job. Under submitit, it does so in a process that has not run `main`."""
     state = HydraConfig.get()
     launcher = state.launcher["_target_"]
     try:
         try:
             job = replace(command_line.job_from(work, config_name, cfg, state), command=command)
-            job = replace(job, most_devices=command_line.most_devices(job, state))
+            job = command_line.in_its_sweep(job, state)
         except OmegaConfBaseException as error:
             raise UserError(command_line.explained(error)) from error
+        if is_dry:
+            return dry_run.ask(job, start)
         if not job.sweep_folder:
             if "submitit" in launcher:
                 raise UserError(
@@ -106,8 +113,12 @@ def start(job: Job) -> Result:
 
 def _train(steps: Callable[[Job], Result], job: Job) -> Result:
     from samestep.commands.train import as_stored_or_new
+    from samestep.runs.run import Foreseen
 
-    return as_stored_or_new(steps, job)
+    try:
+        return as_stored_or_new(steps, job)
+    except Foreseen as answer:
+        return answer.args[0]
 
 
 def _exit(error: RunError | Stopped) -> NoReturn:

@@ -12,7 +12,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from samestep.commands.launch import cluster
+from samestep.commands.launch import cluster, command_line
 from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
 from samestep.remote import storage
@@ -37,7 +37,7 @@ def identify(arguments: list[str]) -> str:
         if key in ("-m", "--multirun", "hydra/launcher"):  # where the jobs run
             return False
         if (
-            key in ("run.name", "run.dir")
+            key in ("run.name", "run.dir", "variant")
             or key.startswith("best.pruner")
             or (per_device and key in ("loader.per_device", "trainer.devices"))
         ):
@@ -60,10 +60,12 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
             "A sweep starts each job's ranks itself. Run it without torchrun or srun, or use submitit."
         )
     console.configure(cluster.rank() == 0)
-    log.info("Job %d: %s", job.number, " ".join(job.overrides))
+    overrides = command_line.without_secrets(list(job.overrides), lambda _: credentials.HIDDEN)  # a variant's
+    log.info("Job %d: %s", job.number, " ".join(overrides))
 
     def record(result: Result) -> None:
-        about = {"job": job.number, "overrides": job.overrides, "metric": job.cfg["best"]["metric"]}
+        about = {"job": job.number, "overrides": overrides, "metric": job.cfg["best"]["metric"]}
+        about["variant"] = job.cfg.get("variant")  # another sweep may have another name for the same run
         if cluster.rank() == 0:
             with failures.explained():
                 (folder / ".jobs").mkdir(parents=True, exist_ok=True)
@@ -74,7 +76,7 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
         result = start(job)
     except RunError as error:
         log.error("Job %d failed. %s", job.number, "" if error.printed else error)
-        result = {"status": "failed", "error": _in_one_line(error)}
+        result = {"status": "failed", "error": in_one_line(error)}
     except Stopped:
         if not remote:
             with suppress(RunError):  # the stop matters more
@@ -86,7 +88,7 @@ def run_job(job: Job, start: Callable[[Job], Result], remote: bool) -> float | N
     return result["metrics"].get(job.settings.best.monitor) if result.get("metrics") else None
 
 
-def _in_one_line(error: RunError) -> str:
+def in_one_line(error: RunError) -> str:
     """A message begins with its cause, and a traceback ends with it."""
     lines = str(error).splitlines()
     if frames := [number for number, line in enumerate(lines) if line.startswith('  File "')]:
@@ -102,7 +104,7 @@ class Summary(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         Summary.folder = urls.local_path(config.hydra.sweep.dir)
         atexit.register((cleanup := ExitStack()).close)
-        with _exiting_on_errors():
+        with exiting_on_errors():
             urls.check("paths.outputs", config.paths.outputs)
             try:
                 cleanup.enter_context(leases.holding(Summary.folder))
@@ -120,14 +122,14 @@ class Summary(Callback):
                     OmegaConf.update(config, key, without)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        with _exiting_on_errors():
+        with exiting_on_errors():
             rows = write_summary(urls.local_path(config.hydra.sweep.dir), is_complete=True)
         if any(row["status"] not in ("finished", "pruned") for row in rows):
             raise SystemExit(1)
 
 
 @contextmanager
-def _exiting_on_errors() -> Iterator[None]:
+def exiting_on_errors() -> Iterator[None]:
     """Hydra would turn a callback's exception into a warning, and go on."""
     try:
         with failures.explained():

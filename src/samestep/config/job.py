@@ -32,6 +32,8 @@ class Job:
     number: int = 0  # within its sweep
     earlier_trials: int | None = None  # in a search, how many jobs had ended before this one was drawn
     most_devices: int = 0  # in a sweep over the number of devices, the largest
+    swept: Sequence[str] = ()  # the keys and groups in which its sweep's jobs differ
+    as_asked: Config | None = None  # under --dry-run, which looks for the run on one CPU: the real config
     quiet: bool = False
     probes: Sequence[Any] = ()  # callbacks that only watch the run, and so are no part of its identity
     only_continues: bool = False  # for a guess at a stored run's defaults: see runs/earlier.py

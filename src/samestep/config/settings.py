@@ -119,6 +119,8 @@ class ResumeSettings:
     """The first and the last of the steps whose batches are passed over, such as those of a loss spike."""
     accept_changes: bool = setting(identity="never", default=False)
     """Whether an unfinished run goes on with other data, or after its check has failed. `result.json` records it."""
+    accept_edits: list[str] | None = setting(identity="never", default=None)
+    """Modules whose edits leave training as it was, such as a new metric's. A finished run is then not trained anew."""
     every_n_steps: Count | None = setting(identity="never")
     """Also save after every so many optimiser steps."""
     every_n_seconds: Positive | None = setting(identity="never")
@@ -234,6 +236,8 @@ class Settings:
     """Likewise for the defaults that have changed since. CHANGELOG.md says what each number has brought."""
     tags: list[Any] = setting(identity="never")
     """Labels for wandb."""
+    variant: str | None = setting(identity="never", default=None)
+    """A job's name in the file of `variants=`. Give one or several to run only those. See docs/sweeps.md."""
 
     run: RunSettings = setting(identity="never")
     paths: PathSettings = setting(identity="never")

@@ -1,6 +1,7 @@
 """From a bucket to the local paths that stand for it."""
 
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
 
+_NAMED_BY_HASH = re.compile(r".*-[0-9a-f]{10}(~\d+)?")
 _FOR_FINDING = ("run.json", "result.json", "config.yaml", "provenance/commands.txt")
 
 
@@ -134,6 +136,22 @@ def look_for_runs(first: Path, prefix: str) -> None:
             names.update(name for name in listed if name.startswith(prefix))
     with ThreadPoolExecutor(AT_ONCE) as pool:
         list(pool.map(_look_at, [Bucket(first.with_name(name)) for name in names]))
+
+
+def look_for_runs_below(folder: Path, names: re.Pattern[str]) -> None:
+    def listed(parent: Path) -> list[Path]:
+        """Also this machine's copies, whose runs may be gone from the bucket."""
+        with suppress(Refused):
+            return [*(parent / name for name in Bucket(parent).folders()), *parent.glob("*/")]
+        return []
+
+    first = set(listed(folder))
+    sweeps = [
+        path for path in first if path.name.startswith("sweep-") or not _NAMED_BY_HASH.fullmatch(path.name)
+    ]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        found = first.union(*pool.map(listed, sweeps))
+        list(pool.map(_look_at, [Bucket(path) for path in found if names.fullmatch(path.name)]))
 
 
 def _look_at(bucket: Bucket) -> None:

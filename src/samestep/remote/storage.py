@@ -3,11 +3,13 @@
 Each function imports the bucket code only once it has such a path, so a run on a disk does not load it.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from samestep.remote import PATIENCE
+from samestep.system import leases
 from samestep.system.checksums import Entry
 from samestep.system.urls import url_of
 
@@ -35,6 +37,24 @@ def look_for_runs(first: Path, prefix: str) -> None:
         from samestep.remote import fetching
 
         fetching.look_for_runs(first, prefix)
+
+
+def look_for_runs_below(folder: Path, names: re.Pattern[str]) -> None:
+    """Likewise, of the runs with such `names` in `folder` and in its sweeps."""
+    if url_of(folder):
+        from samestep.remote import fetching
+
+        fetching.look_for_runs_below(folder, names)
+
+
+def is_held(folder: Path) -> bool:
+    """Whether a process has this run now, here or on another machine."""
+    if url_of(folder):
+        from samestep.remote import lease
+        from samestep.remote.bucket import Bucket
+
+        return lease.is_held(Bucket(folder))
+    return leases.is_held(folder)
 
 
 def runs_in(folder: Path, files: Sequence[str]) -> Iterator[tuple[Path, bool]]:

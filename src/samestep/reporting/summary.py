@@ -61,11 +61,10 @@ def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
     records = [record for _, record in sorted((by_job | earlier).items())]
     if not records:
         return []
-    settings = [dict(text.lstrip("+").partition("=")[::2] for text in each["overrides"]) for each in records]
-    keys = dict.fromkeys(key for own in settings for key in own)
-    swept = [key for key in keys if len({own.get(key) for own in settings}) > 1]
+    settings = swept_settings([each["overrides"] for each in records])
+    swept = list(settings[0])
     rows = [
-        {"job": each["job"], **{key: own.get(key) for key in swept}, "status": _status(each)}
+        {"job": each["job"], **own, "status": _status(each)}
         | {"inexact": console.why_inexact(each) or None}
         | {key: each.get(key) for key in ("world_size", "step", "samples_per_second")}
         | each.get("metrics", {})
@@ -98,6 +97,19 @@ def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
         groups = groups if repeats else _averaged(groups, ["job", *others], names, "jobs")
         _plot(into / "summary.png", groups, others, [*main, "samples_per_second"])
     return rows
+
+
+def swept_settings(jobs: list[list[str]]) -> list[dict[str, str | None]]:
+    """From each job's overrides, those in which the jobs differ. A variant's name stands for the keys that it sets."""
+    settings = [dict(text.lstrip("+").partition("=")[::2] for text in overrides) for overrides in jobs]
+
+    def count(*keys: str) -> int:
+        return len({tuple(own.get(key) for key in keys) for own in settings})
+
+    keys = dict.fromkeys(key for own in settings for key in own)
+    swept = ["variant"] if count("variant") > 1 else []
+    swept += [key for key in keys if count("variant", key) > count("variant")]
+    return [{key: own.get(key) for key in swept} for own in settings]
 
 
 def _status(record: Row) -> str:

@@ -12,12 +12,12 @@ from typing import Any
 from samestep.config.build.model import Description
 from samestep.config.job import Job, Result
 from samestep.errors import UserError
-from samestep.remote.storage import fetch, upload
+from samestep.remote.storage import fetch, is_held, upload
 from samestep.resume import migrations, record, shards, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, Checkpoint, TrainingState
-from samestep.runs import finding, provenance
-from samestep.runs.finding import store_of
+from samestep.runs import elsewhere, finding, provenance
+from samestep.runs.finding import is_finished, store_of
 from samestep.runs.folder import RunFolder
 from samestep.runs.identity import Contents, Identity, digest_of_weights
 from samestep.system.files import copy, set_aside, write_json
@@ -42,20 +42,19 @@ def claim(
     """On rank zero: find or create the run's folder. Unless it is finished, lock it until `cleanup` closes."""
     resume = job.settings.resume
     origin = resume.path and resume.path.resolve()
-    finding.look_in_bucket(job)
-    run = found = None if resume.policy == "never" else finding.find(job, identity, origin)
-    if job.only_continues and not (run and not _is_finished(run, identity)):
+    run = found = _found(job, identity)
+    if job.only_continues and not (run and not is_finished(run, identity)):
         raise NoSuchRun
-    if run and not _is_finished(run, identity):  # a finished one may be on a read-only disk
+    if run and not is_finished(run, identity):  # a finished one may be on a read-only disk
         _lock(job, run, cleanup)
-    if run and _is_finished(run, identity):
-        if resume.fork:
-            identity.initial_weights = digest_of_weights(resume.fork, is_needed=False)
-        if not (changed := identity.changes(run.about)):
+    if run and is_finished(run, identity):
+        if not (changed := identity.changes(run.about, resume.accept_edits)):
             _mend_run_json(run)
+            if identity.edits(run.about):
+                _accept_edits(job, run, identity)
             run.finished = True
             return run
-        log.warning(f"{run.path} is finished, but its {changed} changed since. Training anew beside it.")
+        _warn_of_changes(run, identity, changed)
         run = None
     kept = _reopen(job, run, identity) if run else {}
     parent = None
@@ -98,6 +97,7 @@ def claim(
     provenance.record(job, run.path, identity.code)
     anew: Result = {"metrics": {}, "weights_sha256": None, "error": None}
     anew |= {key: run.about[key] for key in ("parent", "accepted_changes") if key in run.about}
+    anew |= {"variant": job.settings.variant} if job.settings.variant else {}
     run.update_result(status="running", name=job.name, world_size=world_size, **anew)
     upload(run.path)
     return run
@@ -121,10 +121,56 @@ def _lock(job: Job, run: RunFolder, cleanup: ExitStack) -> None:
             copy(path, path)
 
 
-def _is_finished(run: RunFolder, identity: Identity) -> bool:
-    """With these very settings. Higher limits make it go on."""
-    status = run.read("result.json").get("status")
-    return status == "finished" and finding.has_these_settings(run, identity)
+def foresee(job: Job, identity: Identity) -> Result:
+    """On rank zero: what `claim` would find, with `status` and `why`. It changes nothing."""
+    run = _found(job, identity)
+    if not run:
+        if job.only_continues:
+            raise NoSuchRun
+        return {"status": "missing"}
+    result = run.read("result.json")
+    known = {"folder": shown(run.path), "step": result.get("step")}
+    changed = identity.changes(run.about, job.settings.resume.accept_edits)
+    why = f"its {changed} changed" if changed else None
+    if is_finished(run, identity):
+        return known | {"status": "out of date" if changed else "done", "why": why}
+    if is_held(run.path):
+        return known | {"status": "running"}
+    status = "failed" if result.get("status") == "failed" else "interrupted"
+    return known | {"status": status, "why": why or (result.get("error") or "").partition("\n")[0]}
+
+
+def _found(job: Job, identity: Identity) -> RunFolder | None:
+    resume = job.settings.resume
+    finding.look_in_bucket(job)
+    if resume.policy == "never":
+        return None
+    elsewhere.look_in_bucket(job, identity)
+    run = finding.find(job, identity, resume.path and resume.path.resolve())
+    if run and resume.fork and is_finished(run, identity):
+        identity.initial_weights = digest_of_weights(resume.fork, is_needed=False)
+    return run
+
+
+def _accept_edits(job: Job, run: RunFolder, identity: Identity) -> None:
+    """From now on the finished run counts as one of this code, also in a table."""
+    with ExitStack() as lock:
+        _lock(job, run, lock)
+        accepted = {"code": run.about["code"], "edited": identity.edits(run.about)}
+        run.update_result(accepted_edits=[*run.read("result.json").get("accepted_edits", []), accepted])
+        run.about |= {"code": identity.code, "sources": identity.sources}
+        write_json(run.path / "run.json", run.about)
+        upload(run.path)
+
+
+def _warn_of_changes(run: RunFolder, identity: Identity, changed: str) -> None:
+    message, edits = (
+        f"{run.path} is finished, but its {changed} changed since. Training anew.",
+        identity.edits(run.about),
+    )
+    if edits and not identity.changes(run.about, edits):
+        message += f" If training is as it was, as after adding a metric, add resume.accept_edits=[{','.join(edits)}]."
+    log.warning(message)
 
 
 def _mend_run_json(run: RunFolder) -> None:
@@ -155,7 +201,9 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
     was_asked_for = result.get("status") == "failed" and _ASKS_TO_MEND.search(result.get("error") or "")
     unasked = inputs_changed if was_asked_for else changed
     _require_unchanged(job, unasked, shown(run.path), "start anew with resume=never")
-    if words := identity.changes(run.about | {"code": identity.code}):  # the resume's check judges the code
+    if words := identity.changes(
+        run.about | {"code": identity.code, "sources": {}}
+    ):  # the resume's check judges the code
         log.warning("The %s changed since %s was started. Continuing all the same.", words, run.path)
 
     # What was no input at the start is none now: the run may have written it. One that is gone still counts.

@@ -2,6 +2,7 @@
 
 Code counts by whole packages, since a package may load its own modules in ways that no import statement shows.
 Within samestep, federation and each task are packages of their own, and count only if the run uses them.
+Comments, docstrings and formatting do not count.
 """
 
 import ast
@@ -12,21 +13,26 @@ from collections.abc import Iterator, Set
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
-from importlib.util import find_spec, resolve_name
+from importlib.util import cache_from_source, find_spec, resolve_name
 from pathlib import Path
 
 _as_imported: dict[Path, str] = {}
 
 
 def code_digest(targets: Set[str], is_federated: bool) -> str:
-    used = {*targets, "samestep.federated"} if is_federated else set(targets)
-    return sha256(json.dumps(sorted(source_digests(used).values())).encode()).hexdigest()[:10]
+    return digest_of(source_digests(targets, is_federated))
 
 
-def source_digests(targets: set[str]) -> dict[Path, str]:
-    """Of the files of samestep's core and of the `used_packages`."""
-    others = [each for package in used_packages(targets) - {"samestep"} for each in _modules(package)]
-    return {file: _digest(file) for _, file in (*_core(), *others)}
+def source_digests(targets: Set[str], is_federated: bool = False) -> dict[str, str]:
+    """By the name of each module of the `used_packages`. samestep's core counts as one."""
+    packages = used_packages({*targets, "samestep.federated"} if is_federated else {*targets}) - {"samestep"}
+    modules = sorted(each for package in packages for each in _modules(package))
+    own = {module.removesuffix(".__init__"): _digest(file) for module, file in modules}
+    return own | {"samestep": digest_of({module: _digest(file) for module, file in _core()})}
+
+
+def digest_of(value: object) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def used_packages(targets: set[str]) -> set[str]:
@@ -47,7 +53,45 @@ def note_the_imported_core() -> None:
 
 
 def _digest(file: Path) -> str:
-    return _as_imported.get(file) or sha256(file.read_bytes()).hexdigest()
+    return _as_imported.get(file) or _digest_of_code(file, file.read_bytes())
+
+
+@cache
+def _digest_of_code(file: Path, code: bytes) -> str:
+    """Parsing the core takes a second, so each file's digest is noted beside its bytecode."""
+    note, of_text = Path(cache_from_source(str(file))).with_suffix(".digest"), sha256(code).hexdigest()
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads(note.read_bytes())[of_text]
+    try:
+        reads_docstrings = re.search(rb"\b(__doc__|getdoc)\b", code) is not None  # as a prompt, perhaps
+        digest = digest_of(_meaning(ast.parse(code), reads_docstrings))
+    except (SyntaxError, ValueError, RecursionError):
+        digest = digest_of(of_text)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps({of_text: digest}))
+    return digest
+
+
+def _meaning(node: object, with_docstrings: bool) -> object:
+    """A syntax tree as plain values. Unlike `ast.dump`, it is the same under every version of Python."""
+    match node:
+        case list():
+            return [_meaning(each, with_docstrings) for each in node if with_docstrings or not _is_idle(each)]
+        case ast.Constant():
+            return repr(node.value)
+        case ast.JoinedStr():  # in which some versions leave empty pieces
+            pieces = [each for each in node.values if getattr(each, "value", None) != ""]
+            return ["f", _meaning(pieces, with_docstrings)]
+        case ast.AST():
+            parts = {name: _meaning(part, with_docstrings) for name, part in ast.iter_fields(node) if part}
+            return [type(node).__name__, {name: part for name, part in parts.items() if part}]
+    return node
+
+
+def _is_idle(node: object) -> bool:
+    """A docstring, or what stands in a body that has nothing else."""
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
 @cache

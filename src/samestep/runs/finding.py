@@ -17,7 +17,7 @@ from samestep.remote.storage import look_for_runs
 from samestep.resume import migrations, store
 from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
-from samestep.runs import provenance
+from samestep.runs import elsewhere, provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity, placeless, short_digest
 from samestep.system.files import RUN_FILES
@@ -35,6 +35,33 @@ def look_in_bucket(job: Job) -> None:
 
 
 def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
+    """The run with these settings that leaves the least to do, wherever it was made."""
+
+    def is_outdated(run: RunFolder) -> bool:
+        return bool(identity.changes(run.about, job.settings.resume.accept_edits))
+
+    def rank(run: RunFolder) -> tuple[bool, bool]:
+        is_done = is_finished(run, identity)
+        return (True, is_done) if is_outdated(run) else (False, not is_done)
+
+    own = _in_its_own_place(job, identity, origin)
+    if origin or (own and not is_outdated(own)):
+        return own
+    others = [
+        RunFolder(path, about=_about(path, identity, False)) for path in elsewhere.runs_of(job, identity)
+    ]
+    others = [
+        run for run in others if run.about.get("format") in READABLE and not identity.differences(run.about)
+    ]
+    return min([own, *others] if own else others, key=rank, default=None)
+
+
+def is_finished(run: RunFolder, identity: Identity) -> bool:
+    """With these very settings. Higher limits make it go on."""
+    return run.read("result.json").get("status") == "finished" and has_these_settings(run, identity)
+
+
+def _in_its_own_place(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
     """The newest of the runs with these settings, or else the newest that they would make longer."""
     is_named, refusal = bool(job.settings.run.dir and not job.sweep_folder), None
     earlier_digest = short_digest(migrations.settings_in_earlier_names(identity.settings))

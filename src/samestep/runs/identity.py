@@ -15,7 +15,7 @@ from samestep.config.settings import Settings, is_location
 from samestep.errors import RunError
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
-from samestep.runs.code import code_digest
+from samestep.runs.code import digest_of, source_digests
 from samestep.system.credentials import without_secrets
 from samestep.system.nodes import Config, flattened, observers, targets
 from samestep.system.urls import shown
@@ -126,6 +126,7 @@ class Identity:
     # A digest of the file in `init_from`, or None if that is gone. `claim` takes that of `resume.fork` if it counts.
     initial_weights: str | None
     contents: Contents = field(default_factory=Contents)  # on rank zero
+    sources: dict[str, str] = field(default_factory=dict)  # the parts of `code`, by module
 
     @classmethod
     def of(
@@ -142,8 +143,8 @@ class Identity:
         given = parse(Settings, cfg)
         if reads_weights and given.init_from and not given.resume.fork:
             weights = digest_of_weights(given.init_from, is_needed=False)
-        code = code_digest(targets(settings), is_federated=bool(cfg.get("federation")))
-        return cls(settings, code, revision, weights, contents or Contents())
+        sources = source_digests(targets(settings), is_federated=bool(cfg.get("federation")))
+        return cls(settings, digest_of(sources), revision, weights, contents or Contents(), sources)
 
     @property
     def digest(self) -> str:
@@ -188,9 +189,16 @@ class Identity:
         key = "resume.fork" if "resume.fork" in self.settings else "init_from"
         return [*([key] if has_other_weights else []), *self.contents.changes(Contents.of(about), "inputs")]
 
-    def changes(self, about: Mapping[str, Any]) -> str:
-        """All that in words, with any change of the code."""
-        changed = ["source code"] if about["code"] != self.code else []
+    def edits(self, about: Mapping[str, Any]) -> list[str]:
+        """Likewise, the modules. An earlier release's run does not tell."""
+        return list(changed_settings(about["sources"], dict(self.sources))) if about.get("sources") else []
+
+    def changes(self, about: Mapping[str, Any], accepted: Sequence[str] | None = None) -> str:
+        """All that in words. `accepted` are the modules and packages whose edits do not count."""
+        edits = self.edits(about)
+        changed = ["source code"] if about["code"] != self.code and not edits else []
+        if edits := [module for module in edits if not neutral(module, accepted or ())]:
+            changed.append(f"source code ({', '.join(edits)})")
         if parts := [*self.changed_data(about, "rough", "inputs"), *self.changed_inputs(about)]:
             changed.append(f"input files ({', '.join(dict.fromkeys(parts))})")
         return " and ".join(changed)

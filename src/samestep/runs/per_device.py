@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from samestep.remote.storage import fetch
 from samestep.resume import migrations
 from samestep.resume.loading import read_outline
 from samestep.resume.state import Checkpoint, TrainingState
+from samestep.runs import elsewhere
 from samestep.runs.finding import look_in_bucket, readable_checkpoint, store_of
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity
@@ -50,7 +52,10 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
             return
     base = path_for(job, f"{label_of(job)}-").resolve()
     prefix = f"{base.name}~" if job.settings.run.dir and not job.sweep_folder else base.name
-    for path in {base, *base.parent.glob(f"{escape(prefix)}*")}:
+    identify = cache(identify)
+    counts = {RunFolder(path).read("result.json").get("virtual_devices") for path in elsewhere.all_runs(job)}
+    others = [path for count in counts if count for path in elsewhere.runs_of(job, identify(count))]
+    for path in {base, *base.parent.glob(f"{escape(prefix)}*"), *others}:
         result = RunFolder(path).read("result.json")
         count, about = (
             result.get("virtual_devices", 0),

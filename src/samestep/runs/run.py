@@ -16,7 +16,7 @@ from samestep.remote.storage import PATIENCE, upload
 from samestep.reporting import console, tracking
 from samestep.resume.store import Store
 from samestep.runs import report
-from samestep.runs.claim import CheckFork, claim, stop_patience
+from samestep.runs.claim import CheckFork, claim, foresee, stop_patience
 from samestep.runs.folder import RunFolder, note_interruption
 from samestep.runs.identity import Identity
 from samestep.runs.trackers import trackers_of
@@ -27,6 +27,10 @@ from samestep.system.files import fenced
 from samestep.system.urls import local_path, shown, url_of
 
 log = logging.getLogger(__name__)
+
+
+class Foreseen(Exception):
+    """Ends a job under --dry-run. Its argument says how its run stands."""
 
 
 @dataclass
@@ -84,6 +88,8 @@ def claim_run(job: Job, identity: Identity, check_fork: CheckFork | None = None)
         raise UserError(
             f"The ranks read different data ({', '.join(fingerprints)}). Give each node the same copy."
         )
+    if job.as_asked:
+        raise Foreseen(ranks.on_rank_zero(lambda: foresee(job, identity)))
     with ExitStack() as cleanup:
         folder = ranks.on_rank_zero(lambda: claim(job, identity, ranks.world_size, cleanup, check_fork))
         if url := ranks.broadcast(url_of(folder.path)):  # another node has a folder of its own for it

@@ -9,11 +9,12 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -59,7 +60,9 @@ def flags_last(arguments: list[str]) -> list[str]:
 def for_hydra(arguments: list[str], config_name: str) -> list[str]:
     """With quotes around each value that Hydra's grammar would refuse, such as `flow (1).csv` or `Müller`."""
     result: list[str] = []
-    sweeps = any(re.fullmatch(r"--multirun|-m|hydra.mode=MULTIRUN|sweep=.*", each) for each in arguments)
+    sweeps = any(
+        re.fullmatch(r"--multirun|-m|hydra.mode=MULTIRUN|(sweep|variants)=.*", each) for each in arguments
+    )
     if "WANDB_SWEEP_ID" in os.environ:
         arguments = list(map(_from_wandb_agent, arguments))
     for argument in arguments if config_name == "train" else for_a_checkpoint(arguments):
@@ -225,20 +228,34 @@ def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, h
     )
 
 
-def most_devices(job: Job, hydra: Any) -> int:
-    """The largest world size among the jobs of its sweep, as its command and `hydra.sweeper.params` tell."""
-    swept = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
-    largest = {key: job.cfg["trainer"][key] for key in ("devices", "num_nodes")}
-    is_swept = False
-    for argument in (*swept, *job.command):
-        if (name := re.match(r"\+*trainer\.(devices|num_nodes)=", argument)) and job.sweep_folder:
-            (override,) = OverridesParser.create().parse_overrides([argument])
-            if override.is_discrete_sweep():
-                values = override.sweep_iterator()
-                counts = [len(each) if isinstance(each, list) else each for each in values]
-                largest[name[1]] = max((each for each in counts if isinstance(each, int)), default=0)
-                is_swept = True
-    return math.prod(largest.values()) if is_swept and isinstance(largest["devices"], int) else 0
+def swept_values(job: Job, hydra: Any) -> dict[str, list[Any]]:
+    """By key, the values that the jobs of its sweep take, as its command and `hydra.sweeper.params` tell."""
+    presets = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    found: dict[str, list[Any]] = {}
+    for argument in (*presets, *job.command) if job.sweep_folder else ():
+        if re.match(r"[\w+./@-]+=.*[,(]", argument):
+            with suppress(HydraException):  # a text, which has got its quotes since
+                (override,) = OverridesParser.create().parse_overrides([argument])
+                if override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+                    found[override.key_or_group] = []
+                elif override.is_discrete_sweep():
+                    found[override.key_or_group] = list(override.sweep_iterator())
+    return found
+
+
+def in_its_sweep(job: Job, hydra: Any) -> Job:
+    """With what it must know of the other jobs."""
+    swept, trainer = swept_values(job, hydra), job.cfg["trainer"]
+    job = replace(job, swept=[*swept, *hydra.sweeper.get("varied", ())])
+    if not swept.keys() & {"trainer.devices", "trainer.num_nodes"}:
+        return job
+    devices = swept.get("trainer.devices", [trainer["devices"]])
+    counts = [len(each) if isinstance(each, list) else each for each in devices]
+    nodes = swept.get("trainer.num_nodes", [trainer["num_nodes"]])
+    largest = [
+        max((each for each in values if isinstance(each, int)), default=0) for values in (counts, nodes)
+    ]
+    return replace(job, most_devices=math.prod(largest))
 
 
 def explained(error: Exception) -> str:
