@@ -3,6 +3,7 @@
 import atexit
 import shutil
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,6 +38,7 @@ def ask(job: Job, start: Callable[[Job], Result]) -> None:
     if (
         job.settings.virtual_devices or not job.settings.loader.per_device
     ):  # else the devices set the batch size
+        warnings.filterwarnings("ignore", r"You passed `Trainer\(accelerator='cpu'")
         job = job.changed(trainer={"accelerator": "cpu", "devices": 1, "num_nodes": 1})  # as on a login node
     try:
         answer = start(job)

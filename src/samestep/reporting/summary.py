@@ -103,6 +103,10 @@ def swept_settings(jobs: list[list[str]]) -> list[dict[str, str | None]]:
     """From each job's overrides, those in which the jobs differ. A variant's name stands for the keys that it sets."""
     settings = [dict(text.lstrip("+").partition("=")[::2] for text in overrides) for overrides in jobs]
 
+    for own in settings:
+        if own.get("variant", "").startswith("'"):  # Hydra's quotes
+            own["variant"] = own["variant"][1:-1].replace("\\'", "'")
+
     def count(*keys: str) -> int:
         return len({tuple(own.get(key) for key in keys) for own in settings})
 
