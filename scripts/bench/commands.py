@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -75,6 +76,21 @@ def _rows(folder: str, environment: dict[str, str]) -> Iterator[Row]:
         yield Row(name, own, stock, target)
     yield Row("each further job of a sweep", (more_new - new) / FURTHER, stock, 0.15)
     yield Row("each finished job that a sweep skips", (more_same - same) / FURTHER, stock, 0.03)
+
+    run, crowded = Path(folder, "run"), Path(folder, ".crowded")
+    for number in range(1000):  # every other one in a sweep
+        place = crowded / (f"sweep-{number // 20}" if number % 2 else "") / f"roads-stid-{number:010}"
+        shutil.copytree(run, place, ignore=shutil.ignore_patterns("checkpoints", "wandb", "report.html"))
+    places = (Path(folder, ".empty"), crowded)
+    cache = f"paths.cache={folder}/.cache"
+    among_few, among_many = race(
+        *(
+            lambda place=place: train(f"seed={next(numbers)}", f"paths.outputs={place}", cache)
+            for place in places
+        ),
+        rounds=3,
+    )
+    yield Row("a run of one step among 1,000 runs, against among none", among_many, among_few, None)
 
     def epoch(*overrides: str) -> None:
         train(f"seed={next(numbers)}", "trainer.max_epochs=1", *overrides, steps=-1)

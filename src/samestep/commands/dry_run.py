@@ -30,18 +30,8 @@ def for_hydra() -> list[str]:
 
 
 def ask(job: Job, start: Callable[[Job], Result]) -> None:
-    if job.settings.verify or ((job.settings.federation or {}).get("flower") or {}).get("address"):
-        raise UserError(
-            "--dry-run does not go with debug=verify, or with a study whose data is at its sites."
-        )
-    job = replace(job, as_asked=job.shareable_cfg, quiet=True)
-    if (
-        job.settings.virtual_devices or not job.settings.loader.per_device
-    ):  # else the devices set the batch size
-        warnings.filterwarnings("ignore", r"You passed `Trainer\(accelerator='cpu'")
-        job = job.changed(trainer={"accelerator": "cpu", "devices": 1, "num_nodes": 1})  # as on a login node
     try:
-        answer = start(job)
+        answer = start(_as_a_question(job))
     except RunError as error:
         if not job.sweep_folder:
             raise
@@ -49,6 +39,19 @@ def ask(job: Job, start: Callable[[Job], Result]) -> None:
     _answers.append(answer | {"job": job.number, "overrides": job.overrides})
     if not job.sweep_folder:
         _show()
+
+
+def _as_a_question(job: Job) -> Job:
+    """On one CPU, as a login node has, unless the devices set the batch size and with it the identity."""
+    settings, job = job.settings, replace(job, as_asked=job.shareable_cfg, quiet=True)
+    if settings.verify or ((settings.federation or {}).get("flower") or {}).get("address"):
+        raise UserError(
+            "--dry-run does not go with debug=verify, or with a study whose data is at its sites."
+        )
+    if settings.loader.per_device and not settings.virtual_devices:
+        return job
+    warnings.filterwarnings("ignore", r"You passed `Trainer\(accelerator='cpu'")
+    return job.changed(trainer={"accelerator": "cpu", "devices": 1, "num_nodes": 1})
 
 
 class Report(Callback):

@@ -16,6 +16,7 @@ from hashlib import sha256
 from importlib.util import cache_from_source, find_spec, resolve_name
 from pathlib import Path
 
+_THIS_FILE = Path(__file__).read_bytes()  # a digest that another version has noted does not hold
 _as_imported: dict[Path, str] = {}
 
 
@@ -58,35 +59,44 @@ def _digest(file: Path) -> str:
 
 @cache
 def _digest_of_code(file: Path, code: bytes) -> str:
-    """Parsing the core takes a second, so each file's digest is noted beside its bytecode."""
-    note, of_text = Path(cache_from_source(str(file))).with_suffix(".digest"), sha256(code).hexdigest()
+    """Parsing the core takes most of a second, so each file's digest is noted beside its bytecode."""
+    note = Path(cache_from_source(str(file))).with_suffix(".digest")
+    of_text = sha256(_THIS_FILE + code).hexdigest()
     with suppress(OSError, ValueError, KeyError):
         return json.loads(note.read_bytes())[of_text]
     try:
         reads_docstrings = re.search(rb"\b(__doc__|getdoc)\b", code) is not None  # as a prompt, perhaps
-        digest = digest_of(_meaning(ast.parse(code), reads_docstrings))
+        digest = digest_of(list(_words(ast.parse(code), reads_docstrings)))
     except (SyntaxError, ValueError, RecursionError):
-        digest = digest_of(of_text)
+        digest = digest_of(code.hex())
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps({of_text: digest}))
     return digest
 
 
-def _meaning(node: object, with_docstrings: bool) -> object:
-    """A syntax tree as plain values. Unlike `ast.dump`, it is the same under every version of Python."""
-    match node:
-        case list():
-            return [_meaning(each, with_docstrings) for each in node if with_docstrings or not _is_idle(each)]
-        case ast.Constant():
-            return repr(node.value)
-        case ast.JoinedStr():  # in which some versions leave empty pieces
-            pieces = [each for each in node.values if getattr(each, "value", None) != ""]
-            return ["f", _meaning(pieces, with_docstrings)]
-        case ast.AST():
-            parts = {name: _meaning(part, with_docstrings) for name, part in ast.iter_fields(node) if part}
-            return [type(node).__name__, {name: part for name, part in parts.items() if part}]
-    return node
+def _words(tree: ast.AST, with_docstrings: bool) -> Iterator[object]:
+    """All that a syntax tree holds. Unlike `ast.dump`, this is the same under every version of Python."""
+    pending: list[object] = [tree]
+    while pending:
+        match node := pending.pop():
+            case ast.Constant():
+                yield [repr(node.value)]
+            case ast.JoinedStr():  # in which some versions leave empty pieces
+                pending += [[each for each in node.values if getattr(each, "value", None) != ""], "f"]
+            case ast.AST():
+                yield type(node).__name__
+                for name in node._fields:
+                    part = getattr(node, name)
+                    if name == "body" and isinstance(part, list) and not with_docstrings:
+                        part = [each for each in part if not _is_idle(each)]
+                    if part is not None and part != []:
+                        pending += [part, name]
+            case list():
+                yield len(node)
+                pending += node
+            case _:
+                yield node
 
 
 def _is_idle(node: object) -> bool:

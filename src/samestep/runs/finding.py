@@ -121,9 +121,11 @@ def of_this_name(job: Job) -> list[Path]:
 
 def _named_otherwise(job: Job, identity: Identity) -> Iterator[Path]:
     """Runs that began with these settings, but with their data in another place or with a secret in their hash."""
+    digest = identity.placeless_digest
     for path in of_this_name(job):
         with suppress(OSError):  # another user's
-            if _read(path, RunFolder(path).read("run.json")).get("began_with") == identity.placeless_digest:
+            stored = RunFolder(path).read("run.json")
+            if (stored.get("began_with") or _read(path, stored).get("began_with")) == digest:
                 yield path
 
 
