@@ -56,6 +56,8 @@ FORMAT_2 = {
     "study": f"{FLOW} federation=fedprox federation.clients=2 federation.rounds=3",
     "study-false": f"{FLOW} federation=fedavg federation.clients=2 federation.rounds=2 virtual_devices=false",
 }
+# Format 4. It was written with `frozen.LEAST_BYTES` lowered, so that it is small.
+FORMAT_4 = "dataset=toy model._target_=released.cases.Probed model.width=24"
 # Its first job is finished when TOY_MISHAP stops the second.
 SWEEP = "--multirun dataset=toy model._target_=toy.mishaps.Net trainer.max_epochs=1,2"
 # `virtual_devices`, and whether the script has a sampler of its own.
@@ -111,6 +113,12 @@ class Stateful(toy.Net):
         loss = super().loss(batch)["loss"] * (1 + 1 / self.steps)
         self.log("mean", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=1)
         return loss
+
+
+class Probed(toy.Net):
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.body.requires_grad_(False)
 
 
 class Plain(pl.LightningModule):

@@ -4,7 +4,7 @@ With the release checked out, and in an empty folder whose path may stand in the
 
     PYTHONPATH=CHECKOUT/tests OMP_NUM_THREADS=1 python -m released.write CHECKOUT/tests/released/format-N
 
-`format-2` is from commit 2e9a1bc, and `format-1` from 0c30133.
+`format-2` is from commit 2e9a1bc, and `format-1` from 0c30133. `format-4` has only the run that needs that format.
 """
 
 import json
@@ -22,6 +22,7 @@ from released import cases
 
 from samestep.commands.sweep import identify
 from samestep.federated import rounds
+from samestep.resume import frozen
 from samestep.runs import provenance
 from samestep.runs.identity import Identity
 from samestep.system import leases
@@ -49,10 +50,10 @@ def stopping_after(function):
     return lambda *arguments: (function(*arguments), signal.raise_signal(signal.SIGTERM))
 
 
-def record_run(name, home):
-    overrides = (*cases.FORMAT_2[name].split(), cases.EXACT)
+def record_run(command, home):
+    overrides = (*command.split(), cases.EXACT)
     with mock.patch.object(rounds, "_save", stopping_after(rounds._save)):
-        harness.train(*overrides, dir="", stop_at="never" if "study" in name else cases.STOP)
+        harness.train(*overrides, dir="", stop_at="never" if "federation" in command else cases.STOP)
     keep(home / "stopped")
     harness.train(*overrides)
     keep(home / "finished")
@@ -104,13 +105,16 @@ def main(target):
     os.environ.update(SAMESTEP_OUTPUTS="outputs", SAMESTEP_LOCAL="disk")
     provenance.packages = leases._this_machine = str  # a bucket would keep both
     sys.orig_argv[1:] = []
+    if target.name == "format-4":
+        frozen.LEAST_BYTES = 1
+        return record_run(cases.FORMAT_4, target)
     cases.write_inputs(Path())
     harness.train("dataset=toy", cases.EXACT, dir="parent", stop_at="train after 3")
     target.mkdir()
     for folder in (target, "."):
         shutil.copy("parent/checkpoints/last.ckpt", Path(folder, "parent.ckpt"))
-    for name in cases.FORMAT_2:
-        record_run(name, target / name)
+    for name, command in cases.FORMAT_2.items():
+        record_run(command, target / name)
     record_sweep(target / "sweep")
     for name in cases.SCRIPTS:
         record_script(name, target / name)

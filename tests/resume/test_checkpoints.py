@@ -101,9 +101,9 @@ def test_an_unwritable_folder_is_an_error(stopped, train, monkeypatch):
 
 def test_a_newer_format_is_refused_by_name(stopped, train):
     checkpoint = stopped.checkpoint("last")
-    checkpoint["samestep"]["format"] = 4
+    checkpoint["samestep"]["format"] = 5
     torch.save(checkpoint, stopped.path("last"))
-    with pytest.raises(UserError, match="format 4, and this samestep reads up to 3"):
+    with pytest.raises(UserError, match="format 5, and this samestep reads up to 4"):
         train(*OFTEN, dir=stopped.dir)
 
 

@@ -10,12 +10,14 @@ import torch
 from torch import nn
 
 from samestep.config.build import exported
-from samestep.config.build.saved import of_the_model, restore
+from samestep.config.build.model import Description
+from samestep.config.build.saved import checkpoint_in, of_the_model, restore
 from samestep.config.fields import parse
+from samestep.config.instantiate import Instantiate
 from samestep.config.job import Job, Result
 from samestep.config.settings import EvalSettings, ExportSettings
 from samestep.errors import UserError
-from samestep.resume import averages, store
+from samestep.resume import archives, averages, frozen, store
 from samestep.resume.loading import read_model, read_outline
 from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.runs.contents import require_same_inputs
@@ -35,6 +37,12 @@ def export(job: Job) -> Result:
     settings = parse(ExportSettings, job.cfg)
     if job.settings.trainer.devices != 1:
         raise UserError("One process exports a model, also a sharded one. Leave trainer.devices out.")
+    if settings.output and settings.output.suffix == ".ckpt":
+        if not settings.averaged:
+            raise UserError(
+                "output=FILE.ckpt gets the checkpoint as it is. Drop averaged=false, or name a folder."
+            )
+        return _write_whole(checkpoint_in(parse(EvalSettings, job.cfg).checkpoint, "best"), settings.output)
     job, model, saved, state = restore(job, reads_data=False)
     require_same_inputs(job, saved)
     path = parse(EvalSettings, job.cfg).checkpoint
@@ -55,9 +63,11 @@ def export(job: Job) -> Result:
     step, networks = read_outline(path).get("global_step"), _pretrained_within(model)
     places = {name: "huggingface" if len(networks) == 1 else f"huggingface-{name}" for name in networks}
     about = {"weights": kind, "run": saved.id, "step": step}
+    adapted = [name for name, network in networks.items() if hasattr(network, "peft_config")]
+    base = _base_of(model, adapted, job, saved) if adapted and not settings.with_base else set()
     with output.replaced() as new:
         described = replace(saved, config=job.shareable_cfg)
-        exported.write(new, model.state_dict(), _other_state(model, path, state), described, about)
+        exported.write(new, model.state_dict(), base, _other_state(model, path, state), described, about)
         for name, network in networks.items():
             for part in (network, *_preprocessors(model, network)):
                 part.save_pretrained(str(new / places[name]))
@@ -68,6 +78,41 @@ def export(job: Job) -> Result:
     for name, place in places.items():
         print(f"The model's {name} is in {shown(folder / place)}, for from_pretrained.")
     return {"status": "finished", "metrics": {}, "folder": shown(folder), "weights_sha256": digest}
+
+
+def _write_whole(path: Path, file: Path) -> Result:
+    """One checkpoint that needs no folder of shards or of frozen weights."""
+    output, checkpoint = Output(file, "output"), store.read(path)
+    output.require_free()
+    if file.exists() and Description.of(read_outline(file)).id != Description.of(checkpoint).id:
+        raise UserError(f"{shown(file)} is the export of another run. Delete it, or name another output.")
+    with output.replaced() as new:
+        archives.write(new / file.name, checkpoint)
+    print(f"{shown(file)} holds all of {shown(path)}, and needs no other file.")
+    return {"status": "finished", "metrics": {}, "folder": shown(file.parent)}
+
+
+def _base_of(model: Task, adapted: list[str], job: Job, saved: Description) -> set[str]:
+    """The frozen weights of these networks that a new model has too. Random ones differ, as the generator moves on."""
+    new = Instantiate(saved.facts, saved.facts_in_kwargs)("model", job.cfg["model"])
+    new.configure_model()
+    built, own = new.state_dict(), model.state_dict(keep_vars=True)
+    within = tuple(f"{name}." for name in adapted)
+    names = [name for name in own if name.startswith(within) and not own[name].requires_grad]
+    base = {
+        name
+        for name in names
+        if name in built
+        and not built[name].is_meta
+        and frozen.digest(built[name]) == frozen.digest(own[name])
+    }
+    if size := sum(own[name].nbytes for name in names if name not in base):
+        log.warning(
+            f"{size / 1e6:.1f} MB of frozen weights are not as the constructor gives them, so {exported.WEIGHTS} holds "
+            "them too. If initialize loads them, do that in the constructor. If they are random or training has "
+            "changed them, peft's own folder may not give the same model."
+        )
+    return base
 
 
 def _other_state(model: Task, path: Path, state: TrainingState) -> Checkpoint:
@@ -83,7 +128,7 @@ def _other_state(model: Task, path: Path, state: TrainingState) -> Checkpoint:
 def _choose_weights(model: Task, path: Path, averaged: bool) -> str:
     """The model has those that eval.py would score. Returns the kind that it has afterwards."""
     outline = read_outline(path)
-    swa = averages.swa_state(outline)
+    swa = averages.swa_state(outline) and averages.swa_state(store.read(path))  # an outline may lack tensors
     if not (swa or "averaging_state" in outline or TrainingState.of(outline).weights):
         return "trained"
     if averaged and outline.get("averaging_state", {}).get("n_averaged") == 0:

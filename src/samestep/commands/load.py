@@ -14,6 +14,7 @@ from samestep.config.build.saved import checkpoint_in, fill, require_no_hidden, 
 from samestep.config.instantiate import Instantiate, blaming_config
 from samestep.errors import UserError
 from samestep.resume.loading import read_model
+from samestep.resume.store import weights_sha256
 from samestep.system import urls
 from samestep.system.devices.ranks import Ranks
 from samestep.system.lightnings import is_a
@@ -37,7 +38,7 @@ def load(
     samestep.errors.UserError: There is no checkpoint file at outputs/my-run. A run keeps its own in checkpoints/.
     """
     urls.check("The path", path)
-    checkpoint, saved = _read(urls.local_path(path))
+    checkpoint, saved, base_sha256 = _read(urls.local_path(path))
     weights = checkpoint["state_dict"]
     node = saved.config["model"] | changes
     trusted = trusted_targets([CONF, config_dir]) | targets(changes)
@@ -53,6 +54,14 @@ def load(
     if not is_a(model, "LightningModule"):
         raise UserError(f"{path} names {node['_target_']}, which gives no LightningModule.")
     build_layers(model, weights)
+    if base_sha256:
+        base = {name: each for name, each in model.state_dict().items() if name not in weights}
+        if weights_sha256(base) != base_sha256:
+            raise UserError(
+                f"{path} holds only an adapter, and the constructor now gives another base model than it was trained "
+                "on. Restore that model's version, or export the checkpoint again, with with_base=true."
+            )
+        weights |= base
     for name, tensor in model.state_dict(keep_vars=True).items():
         if torch.is_tensor(tensor) and name in weights and not torch.nn.parameter.is_lazy(tensor):
             tensor.data = tensor.data.to(weights[name].dtype)  # as after training at precision 64
@@ -60,7 +69,7 @@ def load(
     return model.eval()
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Description]:
+def _read(path: Path) -> tuple[dict[str, Any], Description, str | None]:
     if exported.is_export(folder := path.parent if path.name == exported.WEIGHTS else path):
         return exported.read(folder)
     checkpoint = read_model(Ranks(), checkpoint_in(path, "best"))
@@ -70,7 +79,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Description]:
             f"{urls.shown(path)} does not say how to build a whole model. Of a federated study, name a client's, such "
             "as clients/0/best.ckpt. Any other file goes to load_state_dict."
         )
-    return checkpoint, saved
+    return checkpoint, saved, None
 
 
 def _is_an_imported_task(name: str) -> bool:

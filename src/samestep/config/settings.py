@@ -299,9 +299,11 @@ class ExportSettings:
     extra_keys: ClassVar[bool] = True
 
     output: OptionalPath = setting(identity="never")
-    """The folder to write. By default `<paths.outputs>/export-<hash of the weights>`."""
+    """The folder to write, by default `<paths.outputs>/export-<hash>`. A FILE.ckpt gets the whole checkpoint."""
     averaged: bool = setting(identity="never")
     """Whether to take the average of EMA or SWA, if the run has kept one."""
+    with_base: bool = setting(identity="never", default=False)
+    """Whether a peft adapter's export also holds the frozen weights that the model's constructor loads."""
 
 
 LOCATIONS = ("root", "path", "cache")

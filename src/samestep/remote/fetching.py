@@ -75,9 +75,11 @@ def _fetch_object(bucket: Bucket, path: Path) -> bool:
 
 
 def fetch_shard(path: Path, entry: Entry) -> bool:
-    """Whether it could be had. It lies in <run>/checkpoints/<its folder>/."""
-    if url_of(run := path.parents[2]) and download(Bucket(run), entry, path):
-        return True
+    """Whether it could be had. It lies in <run>/checkpoints/<its folder>/, or for a script in <run>/<its folder>/."""
+    for run in filter(url_of, (path.parents[2], path.parents[1])):
+        with suppress(Refused):  # the credentials may be good only further down
+            if download(Bucket(run), entry, path):
+                return True
     return _fetch_object(Bucket(path.parent), path) and checksums.matches(path, entry)
 
 

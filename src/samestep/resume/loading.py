@@ -1,4 +1,4 @@
-"""Reading a checkpoint of either form, a file or shards, for a model of either form."""
+"""Reading a checkpoint of any form, a file or an index, for a model that is whole or sharded."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samestep.remote.storage import fetch
-from samestep.resume import archives, shards
-from samestep.resume.state import KEY, Checkpoint
+from samestep.resume import archives, frozen, shards
+from samestep.resume.state import FROZEN_FORMAT, KEY, Checkpoint
 from samestep.system.checksums import Entry
 from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 
@@ -65,12 +65,25 @@ def _load_on(
 
     def on_rank_zero() -> tuple[Checkpoint | None, dict[str, Entry]]:
         index = open_file(path, mesh is not None)
-        if not (entries := shards.listing(path, index)):
-            return None if mesh else index, {}
-        return (index, entries) if mesh else (shards.joined(path, index, entries, None), {})
+        entries = shards.listing(path, index)
+        if not mesh:
+            return _joined(path, index, entries, None), {}
+        return index if entries and index[KEY]["format"] != FROZEN_FORMAT else None, entries
 
     checkpoint, entries = ranks.on_rank_zero(on_rank_zero)
-    if checkpoint is None:  # a single file, of which the model takes this rank's rows when it loads them
+    if (
+        checkpoint is None
+    ):  # it has whole tensors, of which the model takes this rank's rows when it loads them
         ranks.on_all(lambda: fetch(path) if is_local_rank_zero() and ranks.rank != 0 else None)
-        return ranks.on_all(partial(archives.load, path, mmap=True))
-    return ranks.on_all(partial(shards.joined, path, checkpoint, entries, mesh)) if entries else checkpoint
+        checkpoint = ranks.on_all(partial(archives.load, path, mmap=True))
+    return ranks.on_all(partial(_joined, path, checkpoint, entries, mesh)) if entries else checkpoint
+
+
+def _joined(
+    path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: "DeviceMesh | None"
+) -> Checkpoint:
+    if not shards.folder_of(path, index):
+        return index
+    if index[KEY]["format"] == FROZEN_FORMAT:
+        return frozen.joined(path, index, entries, mmap=mesh is not None)
+    return shards.joined(path, index, entries, mesh)

@@ -6,16 +6,16 @@
         files.json                  their sizes and checksums
 
 A folder is never written twice, and its index is written last. So a kill leaves the earlier checkpoints whole.
+The folders of `frozen.py` are named, checked, copied and removed in the same way.
 """
 
 import json
 import re
-import shutil
 import uuid
 import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -28,18 +28,21 @@ from samestep.errors import UserError
 from samestep.remote.storage import fetch, fetch_shard
 from samestep.resume import archives
 from samestep.resume.archives import Damaged
-from samestep.resume.state import KEY, SHARDED_FORMAT, Checkpoint
+from samestep.resume.state import FORMAT, KEY, SHARDED_FORMAT, Checkpoint
 from samestep.resume.values import with_tensors
 from samestep.system import checksums, dtensors, heartbeat
 from samestep.system.checksums import Entry
 from samestep.system.files import LISTING, SHARD_FOLDER, require_to_hold, write_json
+from samestep.system.files import copy as copy_file
 from samestep.system.urls import shown, url_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 FILE_BYTES = 2**27  # about. The writer holds two more copies of a file's content
-_NOTE = "in shards"
+FIRST_FROZEN = 100_000  # the files from this number on hold only frozen weights
+NOTE = "in shards"
+_FILE = re.compile(r"rank-\d+-\d+\.safetensors|frozen-\d+\.pt")
 _OWN_INDEX = re.compile(r"(last|previous|best|(best|step)-\d{6,})\.ckpt")
 
 Files = dict[int, dict[str, Tensor]]  # a rank's tensors, by the number of their file and their key
@@ -48,18 +51,19 @@ Files = dict[int, dict[str, Tensor]]  # a rank's tensors, by the number of their
 # Saving.
 
 
-def split(checkpoint: Checkpoint) -> tuple[Checkpoint, Files]:
-    """On all ranks: the index, and the sharded tensors."""
+def split(checkpoint: Checkpoint, frozen: Collection[str]) -> tuple[Checkpoint, Files]:
+    """On all ranks: the index, and the sharded tensors. `frozen` has the places of those that will hardly change."""
     files: Files = defaultdict(dict)
-    total = 0
+    totals = {0: 0, FIRST_FROZEN: 0}
 
     def take(key: str, tensor: Any) -> object:
-        nonlocal total
         if not dtensors.is_sharded(tensor) or not tensor.placements[0].is_shard(0):
             return dtensors.whole(tensor)
-        number, total = total // FILE_BYTES, total + tensor.nbytes // tensor.device_mesh.size()
+        first = FIRST_FROZEN if key in frozen else 0
+        number = first + totals[first] // FILE_BYTES
+        totals[first] += tensor.nbytes // tensor.device_mesh.size()
         files[number][key] = tensor
-        return {_NOTE: key, "file": number, "shape": list(tensor.shape), "dtype": tensor.dtype}
+        return {NOTE: key, "file": number, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
     return with_tensors(checkpoint, take), dict(files)
 
@@ -84,7 +88,7 @@ def write(folder: Path, files: Files, rank: int) -> dict[str, Entry]:
             writer.per_thread_copy_ahead = 0
             dcp.save(held, storage_writer=writer, no_dist=True)
             (written,) = own_folder.iterdir()
-            path = written.rename(folder / _file_name(rank, number))
+            path = written.rename(folder / file_name(rank, number))
             own_folder.rmdir()
             entries[path.name] = checksums.entry_of(path)
             heartbeat.own.written += entries[path.name]["size"]
@@ -123,7 +127,7 @@ def in_use(checkpoints: Path) -> list[str] | None:
 
     None if there is nothing to remove, or one of the run's own indexes cannot be read.
     """
-    if not any(checkpoints.glob("shards-*")):
+    if not _folders_in(checkpoints):
         return None
     files = [
         path for path in checkpoints.iterdir() if not (path.name.startswith(".") or ".damaged" in path.name)
@@ -153,17 +157,21 @@ def _folder_named_by(path: Path, is_index: bool, version: object) -> str | None:
 
 def discard_others(checkpoints: Path, kept: list[str]) -> Path:
     """Moves them into a hidden folder, which it returns. That is quick, and deleting it may not be."""
-    old, folders = checkpoints / ".old", list(checkpoints.glob("shards-*"))
+    old, folders = checkpoints / ".old", _folders_in(checkpoints)
     require_to_hold(checkpoints)  # only now, so that none of them is a new holder's
     for folder in folders:
-        if SHARD_FOLDER.fullmatch(folder.name) and folder.name not in kept:
+        if folder.name not in kept:
             with suppress(OSError):  # the next save tries again
                 old.mkdir(exist_ok=True)
                 folder.rename(old / folder.name)
     return old
 
 
-def _file_name(rank: int, number: int) -> str:
+def _folders_in(checkpoints: Path) -> list[Path]:
+    return [path for path in checkpoints.glob("*-*") if SHARD_FOLDER.fullmatch(path.name)]
+
+
+def file_name(rank: int, number: int) -> str:
     return f"rank-{rank:05}-{number:03}.safetensors"
 
 
@@ -176,7 +184,8 @@ def folder_of(path: Path, index: Checkpoint) -> Path | None:
         return None
     if not SHARD_FOLDER.fullmatch(name := str(about["folder"])):
         raise Damaged(f"{shown(path)} is damaged: {name!r} is no folder of shards.")
-    return path.parent / name
+    is_beside_its_target = path.is_symlink() and not (path.parent / name).exists()
+    return (path.resolve() if is_beside_its_target else path).parent / name
 
 
 def listing(path: Path, index: Checkpoint) -> dict[str, Entry]:
@@ -186,12 +195,13 @@ def listing(path: Path, index: Checkpoint) -> dict[str, Entry]:
     fetch(folder / LISTING)
     with suppress(OSError, ValueError, TypeError, KeyError):
         entries = dict(json.loads((folder / LISTING).read_bytes()))
-        if all(re.fullmatch(r"rank-\d+-\d+\.safetensors", name) for name in entries) and (
+        if all(map(_FILE.fullmatch, entries)) and (
             url_of(folder) or all((folder / name).stat().st_size == entries[name]["size"] for name in entries)
         ):
             return entries
     raise Damaged(
-        f"{shown(path)} is not whole: {folder.name}/ beside it is missing or lacks some of its files."
+        f"{shown(path)} is not whole: {folder.name}/ beside it is missing or lacks some of its files. "
+        f"{_way_out(folder)}"
     )
 
 
@@ -201,7 +211,7 @@ def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: "Devi
 
     folder, writers = folder_of(path, index), index[KEY]["shards"]["ranks"]
     assert folder
-    notes = {note[_NOTE]: note for note in _notes_in(index)}
+    notes = {note[NOTE]: note for note in notes_in(index)}
     tensors, reads = {}, defaultdict(list)
     for key, note in notes.items():
         count, *others = note["shape"]
@@ -215,16 +225,22 @@ def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mesh: "Devi
             start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
             rows = slice(start - theirs.start, stop - theirs.start)
             target = tensors[key][start - own.start : stop - own.start]
-            reads[_file_name(writer, note["file"])].append((key, rows, target))
+            reads[file_name(writer, note["file"])].append((key, rows, target))
     for name, wanted in reads.items():
-        with safe_open(_checked(folder / name, entries), "pt") as file:
+        with safe_open(checked(folder, name, entries), "pt") as file:
             for key, rows, target in wanted:
                 target.copy_(file.get_slice(key)[rows])
     if mesh:
         for key, note in notes.items():  # they stay on the CPU, or a GPU would hold its share twice
             tensors[key] = dtensors.of_rows(tensors[key], note["shape"], mesh).cpu()
+    return whole(index, tensors)
+
+
+def whole(index: Checkpoint, tensors: dict[str, Tensor]) -> Checkpoint:
+    """With a tensor in place of each note."""
     checkpoint = _filled(index, tensors)
     del checkpoint[KEY]["shards"]
+    checkpoint[KEY]["format"] = FORMAT
     return checkpoint
 
 
@@ -234,26 +250,34 @@ def copy(path: Path, index: Checkpoint, checkpoints: Path) -> None:
         entries = listing(path, index)
         (checkpoints / folder.name).mkdir(exist_ok=True)
         for name in entries:
-            shutil.copyfile(_checked(folder / name, entries), checkpoints / folder.name / name)
+            if not checksums.matches(new := checkpoints / folder.name / name, entries[name]):
+                copy_file(checked(folder, name, entries), new)
         write_json(checkpoints / folder.name / LISTING, entries)
 
 
-def _checked(file: Path, entries: dict[str, Entry]) -> Path:
-    entry = entries.get(file.name)
+def checked(folder: Path, name: str, entries: dict[str, Entry]) -> Path:
+    file, entry = folder / name, entries.get(name)
     if not (entry and (checksums.matches(file, entry) or fetch_shard(file, entry))):
-        raise Damaged(f"{shown(file)} is missing or fails its checksum.")
+        raise Damaged(f"{shown(file)} is missing or fails its checksum. {_way_out(folder)}")
     return file
 
 
-def _notes_in(data: Any) -> list[dict[str, Any]]:
+def _way_out(folder: Path) -> str:
+    way_out = f"Copy {folder.name}/ from the run that wrote it"
+    if folder.name.startswith("frozen"):
+        return f"{way_out}, or from a new one with the same frozen weights, which writes it at its start."
+    return f"{way_out}."
+
+
+def notes_in(data: Any) -> list[dict[str, Any]]:
     if isinstance(data, dict):
-        return [data] if _NOTE in data else _notes_in(list(data.values()))
-    return [note for each in data for note in _notes_in(each)] if type(data) in (list, tuple) else []
+        return [data] if NOTE in data else notes_in(list(data.values()))
+    return [note for each in data for note in notes_in(each)] if type(data) in (list, tuple) else []
 
 
 def _filled(data: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(data, dict) and _NOTE in data:
-        return tensors[data[_NOTE]]
+    if isinstance(data, dict) and NOTE in data:
+        return tensors[data[NOTE]]
     if isinstance(data, dict):
         for name, entry in data.items():
             data[name] = _filled(entry, tensors)

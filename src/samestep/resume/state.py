@@ -15,7 +15,8 @@ from samestep.strategy.record import DeviceRecord
 
 FORMAT = 2
 SHARDED_FORMAT = 3  # format 2 with its large tensors in other files: see `shards.py`
-READABLE = (1, 2, 3)  # `migrations.py` has what the earlier ones need
+FROZEN_FORMAT = 4  # likewise, with its frozen weights: see `frozen.py`
+READABLE = (1, 2, 3, 4)  # `migrations.py` has what the earlier ones need
 KEY = "samestep"  # the entry of a Lightning checkpoint that is ours
 
 Checkpoint = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The checkpoint store. A checkpoint is a file or shards, written now or later, here or in a bucket."""
+"""The checkpoint store. A checkpoint is a file or an index, written now or later, here or in a bucket."""
 
 import hashlib
 import logging
@@ -19,12 +19,12 @@ import torch
 from samestep.data.internals import copy_layer_versions
 from samestep.errors import UserError
 from samestep.remote import PATIENCE, storage
-from samestep.resume import archives, shards
+from samestep.resume import archives, frozen, shards
 from samestep.resume.archives import Damaged, write
 from samestep.resume.background import Background, Copies, start
 from samestep.resume.loading import load_on, read_model, read_outline, verify
 from samestep.resume.loading import read as read  # the manual names it here
-from samestep.resume.state import KEY, Checkpoint
+from samestep.resume.state import FROZEN_FORMAT, KEY, Checkpoint
 from samestep.system import dtensors, heartbeat, leases
 from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 from samestep.system.files import delete, link, move, set_aside
@@ -73,6 +73,7 @@ class Store:
 
             self.uploads = Uploads(folder, has_shards=mesh is not None)
         self._copies = Copies()
+        self._links = frozen.ShardLinks()
         self._pending: list[_Pending] = []  # at most two: a best or kept one, and the `last.ckpt` after it
         self._removal: Future[None] | None = None  # of old shards
 
@@ -135,7 +136,9 @@ class Store:
         then: Callable[[], None] = lambda: None,
         is_last: bool = False,
     ) -> None:
-        index, tensors = shards.split(checkpoint) if self.mesh else (checkpoint, {})
+        index, tensors = (
+            shards.split(checkpoint, frozen.candidates(checkpoint)) if self.mesh else (checkpoint, {})
+        )
         own: Any = [index if self.ranks.rank == 0 else {}, tensors]
         # An epoch's checkpoint follows a best or kept one at once. With a copy of its own, it need not wait for that.
         follows_another = background and is_last and [each.is_last for each in self._pending] == [False]
@@ -145,16 +148,30 @@ class Store:
             self.finish()
             copy = self._copies.of(own, background)
         index, tensors = copy or own
-        work: Callable[[], object] = partial(write_file, index) if self.ranks.rank == 0 else dict
+        work: Callable[[], object] = partial(self._write, write_file, index) if self.ranks.rank == 0 else dict
         commit = None
         if tensors:
             folder = self.folder / self.ranks.broadcast(shards.new_name(checkpoint))
-            work = partial(shards.write, folder, tensors, self.ranks.rank)
+            work = partial(self._links.write, folder, tensors, self.ranks.rank)
             commit = partial(shards.commit, folder, index, write_file)
         after = self._pending[0].write if self._pending else None
         self._pending.append(_Pending(start(work, bool(copy), after), commit, then, is_last))
         if not background:
             self.finish()
+
+    def _write(self, write_file: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
+        write_file(frozen.set_apart(checkpoint, self.last))
+
+    def make_last_whole(self) -> None:
+        """Put the frozen weights back into `last.ckpt`, for programs that know nothing of their folder."""
+
+        def on_rank_zero() -> None:
+            if self.last.exists() and archives.load(self.last, mmap=True)[KEY]["format"] == FROZEN_FORMAT:
+                write(self.last, read(self.last))
+
+        self.finish()
+        heartbeat.rest()
+        self.ranks.on_rank_zero(on_rank_zero)
 
     @property
     def activity(self) -> Activity:
@@ -233,9 +250,11 @@ class Store:
         except Damaged as error:
             if path != self.last or not self.ranks.on_rank_zero(self.previous.exists):
                 raise UserError(f"{error}\n{_NONE_LEFT}") from error
-            log.warning("%s Continuing from %s.", error, self.previous.name)
+            problem = str(error)
+        checkpoint = self.load_start(self.previous)  # first, as it may need the same damaged file
+        log.warning("%s Continuing from %s.", problem, self.previous.name)
         self.ranks.on_rank_zero(lambda: move(self.last, self.last.with_suffix(".damaged")))
-        return self.load_start(self.previous)
+        return checkpoint
 
     def load_best(self) -> Checkpoint:
         """Without what only training needs."""

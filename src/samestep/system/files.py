@@ -29,7 +29,8 @@ RUN_FILES: tuple[str, ...] = (
     "clients",
     "clients.csv",
 )
-SHARD_FOLDER, LISTING = re.compile(r"shards-\d+-[0-9a-f]{8}"), "files.json"  # see resume/shards.py
+# See shards.py and frozen.py in resume/.
+SHARD_FOLDER, LISTING = re.compile(r"(shards-\d+|frozen)-[0-9a-f]{8}"), "files.json"
 _TRACKERS = ("wandb", "tensorboard", "csv")
 
 _fences: list[tuple[Path, str]] = []

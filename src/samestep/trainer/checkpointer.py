@@ -49,6 +49,7 @@ class Policy:
     background: Background = "auto"
     keep_every_n_steps: int | None = None
     keep_best: int = 1
+    ends_whole: bool = False  # whether the final `last.ckpt` holds the frozen weights too
     checks: bool = True  # whether steps go on record, and a resume is checked by them
     accept_changes: bool = False
     accept_key: str = "resume.accept_changes=true"  # how the user sets that
@@ -148,6 +149,8 @@ class Checkpointer:
         if self.start and self.state.resumes and self.state.resumes[-1]["accepted"]:  # which must be recorded
             changed = {name: getattr(self.state, name) for name in ("code", "rounding", "resumes")}
             self.store.save(self.start | {KEY: self.start[KEY] | changed})
+        if self.policy.ends_whole:
+            self.store.make_last_whole()
         self.store.flush()
 
     # Before each batch.

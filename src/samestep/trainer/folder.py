@@ -69,6 +69,7 @@ class ScriptOptions(Options):
                 every_n_seconds=every_n_seconds or None,
                 stop_timeout=checked("stop_timeout", Seconds | None, stop_timeout),
                 background=checked("background", Background, background),
+                ends_whole=True,  # a script goes on to open it with Lightning or torch
                 accept_changes=checked("accept_changes", bool, accept_changes),
                 accept_key=f"{caller}(..., accept_changes=True)",
                 how_anew="in another folder",

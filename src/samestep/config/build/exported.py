@@ -1,6 +1,7 @@
 """An exported model: a folder with `model.safetensors`, and the `config.yaml` from which the model is built."""
 
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,18 @@ from samestep.system.urls import shown
 
 CONFIG, WEIGHTS = "config.yaml", "model.safetensors"
 STATE = "state.ckpt"  # only for a model that has more than its weights
-FORMAT = 1
+FORMAT, WITHOUT_BASE = 1, 2  # the second leaves the weights of its `base` to the constructor
 
 
 def write(
-    folder: Path, weights: dict[str, Any], state: Checkpoint, saved: Description, about: dict[str, Any]
+    folder: Path,
+    weights: dict[str, Any],
+    base: Collection[str],
+    state: Checkpoint,
+    saved: Description,
+    about: dict[str, Any],
 ) -> None:
+    """Of the weights that `base` names, it writes only a hash."""
     for name in (name for name, value in weights.items() if not torch.is_tensor(value)):
         raise UserError(
             f"The model's {name} is no tensor, and safetensors holds nothing else. Keep it in a buffer."
@@ -37,6 +44,11 @@ def write(
         "weights_sha256": weights_sha256(weights),
         "has_state": bool(state),
     }
+    if base:
+        of_base = {name: weights[name] for name in base}
+        weights = {name: value for name, value in weights.items() if name not in base}
+        config |= {"samestep_export": WITHOUT_BASE, "base_sha256": weights_sha256(of_base)}
+        config |= {"adapter_sha256": weights_sha256(weights)}
     try:
         text = yaml.safe_dump(config | about, sort_keys=False, allow_unicode=True)
     except yaml.YAMLError as error:
@@ -73,7 +85,8 @@ def config_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def read(folder: Path) -> tuple[Checkpoint, Description]:
+def read(folder: Path) -> tuple[Checkpoint, Description, str | None]:
+    """The last is the hash of the weights that it leaves to the constructor, if there are any."""
     config = config_in(folder)
     kinds = {
         "samestep_export": int,
@@ -87,14 +100,14 @@ def read(folder: Path) -> tuple[Checkpoint, Description]:
             f"{shown(folder / CONFIG)} is missing, damaged or not from export.py. Export the checkpoint again. A "
             "Hugging Face folder opens with from_pretrained."
         )
-    if config["samestep_export"] > FORMAT:
+    if config["samestep_export"] > WITHOUT_BASE:
         raise UserError(f"{shown(folder)} is from a later samestep. Upgrade this one.")
     with suppress(SafetensorError):
-        if weights_sha256(weights := load_file(folder / WEIGHTS)) == config["weights_sha256"]:
+        weights = load_file(folder / WEIGHTS)
+        if weights_sha256(weights) == config.get("adapter_sha256", config["weights_sha256"]):
             state = archives.read(folder / STATE) if config.get("has_state") else {}
-            return state | {"state_dict": weights}, Description(
-                {"model": config["model"]}, {}, config["facts"], config["facts_in_kwargs"]
-            )
+            saved = Description({"model": config["model"]}, {}, config["facts"], config["facts_in_kwargs"])
+            return state | {"state_dict": weights}, saved, config.get("base_sha256")
     raise UserError(
         f"{shown(folder / WEIGHTS)} is damaged, or is not the file that {CONFIG} describes. Export again."
     )

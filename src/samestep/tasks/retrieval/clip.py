@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samestep.errors import UserError
-from samestep.resume import archives, store
+from samestep.resume import store
 from samestep.tasks.retrieval import internals
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
@@ -98,7 +98,7 @@ def _read_weights(pretrained: str) -> dict[str, Tensor]:
             "If you trust it, torch.save(torch.jit.load(FILE).state_dict(), NEW) converts it under torch 2.14."
         )
     try:
-        return store.weights_in(archives.read(file))
+        return store.weights_in(store.read(file))
     except UserError as error:
         raise UserError(
             f"model.pretrained={pretrained} is not a file of weights: {error} {WAYS_OUT}"
