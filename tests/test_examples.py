@@ -1,6 +1,7 @@
 """The recipes in examples/. Each is stopped and moved, and must end as its uninterrupted run does."""
 
 import importlib
+import json
 import tarfile
 
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 import torch
 from harness import ROOT, Python, assert_identical, export, predict
 from PIL import Image
+from safetensors.torch import load_file
 
 import samestep
 from samestep.errors import UserError
+from samestep.resume import frozen
 
 EXAMPLES = f"hydra.searchpath=[{ROOT}/examples/conf]"
 
@@ -132,6 +135,219 @@ def test_the_classifier_does_not_guess(content, message, read_csv):
         read_csv(content)
 
 
+TEMPLATE = (
+    "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}<s> assistant{% endif %}"
+)
+WORDS = ["</s>", "<s>", "?", "system", "user", "assistant", "say", "yes", "no", "please"]
+
+
+def chat(*texts):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return json.dumps({"messages": messages}) + "\n"
+
+
+@pytest.fixture
+def chats(tmp_path):
+    """The settings for chats whose answer is the word that the user asks for."""
+    pytest.importorskip("peft")
+    lines = [chat(f"{'please ' * (n % 3)}say {word}", word) for n in range(10) for word in ("yes", "no")]
+    (tmp_path / "chats.jsonl").write_text("".join(lines))
+    return EXAMPLES, "dataset=lora_chat", f"dataset.path={tmp_path}/chats.jsonl"
+
+
+@pytest.fixture
+def llama(chats, tmp_path):
+    """The folder of a tiny random model."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder := tmp_path / "llama")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.LlamaConfig(vocab_size=len(WORDS), eos_token_id=0, initializer_range=0.2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+def exported_adapter(run, name):
+    """The export's folder. samestep and peft must both load it as the model of the checkpoint."""
+    import peft
+    import transformers
+
+    folder, tokens = export(EXAMPLES, f"checkpoint={run.dir}"), torch.arange(10)[None]
+    assert all("lora_" in key for key in load_file(folder / "model.safetensors"))
+    model = samestep.load(folder, ROOT / "examples/conf")
+    torch.testing.assert_close(model.state_dict(), run.checkpoint("best")["state_dict"], rtol=0, atol=0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        ours, before = model.net(tokens).logits, base(tokens).logits
+        theirs = peft.PeftModel.from_pretrained(base, folder / "huggingface")(tokens).logits
+    assert torch.equal(ours, theirs) and not torch.equal(ours, before)
+    return folder
+
+
+def test_lora_on_a_tiny_model(chats, llama, train, tmp_path, monkeypatch, capsys):
+    import transformers
+
+    settings = (*chats, f"model.name={llama}", "model.max_new_tokens=3", "optimizer.lr=0.03")
+    settings += ("trainer.max_epochs=4", "loader.batch_size=3", "model.layers=[q_proj,v_proj,down_proj]")
+    whole = train(*settings)
+    monkeypatch.setattr(frozen, "LEAST_BYTES", 1)
+    train(*settings, dir=tmp_path / "run", stop_at="train after 3")
+    assert_identical(run := train(*settings, dir=tmp_path / "run"), whole)
+    assert len(list(run.dir.glob("checkpoints/frozen-*"))) == 1
+    assert run.result["metrics"]["val/exact_match"] == 100
+    capsys.readouterr()
+    predict(EXAMPLES, f"checkpoint={run.dir}", "query=please say no")
+    assert capsys.readouterr().out == "no\n"
+
+    adapter = exported_adapter(run, llama)
+    with_base = export(EXAMPLES, f"checkpoint={run.dir}", "with_base=true", f"output={tmp_path}/all")
+    transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(llama)).save_pretrained(llama)
+    with pytest.raises(UserError, match="another base model"):
+        samestep.load(adapter, ROOT / "examples/conf")
+    on_another_base = export(EXAMPLES, f"checkpoint={run.dir}", f"model.name={llama}")
+    for folder in (with_base, on_another_base):
+        model = samestep.load(folder, ROOT / "examples/conf")
+        torch.testing.assert_close(model.state_dict(), run.checkpoint("best")["state_dict"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_lora_on_smollm2(chats, train, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        hf_hub_download(name, "model.safetensors")
+    except Exception as error:  # its kind depends on how the hub is out of reach
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    settings = (*chats, "model.max_new_tokens=2", "loader.batch_size=2", "trainer.max_steps=4")
+    run = moved(train, tmp_path, *settings, "trainer.val_check_interval=4")
+    assert len(list(run.dir.glob("checkpoints/frozen-*"))) == 1
+    assert max(path.stat().st_size for path in run.dir.glob("checkpoints/*.ckpt")) < 20e6
+    assert sum(path.stat().st_size for path in exported_adapter(run, name).rglob("*")) < 10e6
+
+
+@pytest.fixture
+def read_chats(llama, tmp_path):
+    def read(content):
+        (path := tmp_path / "mine.jsonl").write_text(content)
+        data = importlib.import_module("lora_chat").read(str(path), llama, 20, 0, 2)
+        return data.train.dataset
+
+    return read
+
+
+def test_lora_learns_only_the_answers_and_their_ends(read_chats, llama):
+    chats = read_chats("\ufeff" + chat("say yes", "yes", "no", "no no") + " \r\n" + chat("please", "yes"))
+    labels = [[WORDS[label] if label >= 0 else "-" for label in each["labels"]] for each in chats]
+    assert list(map(" ".join, labels)) == [
+        "- - - - - - - yes </s> - - - - - - no no </s>",
+        "- - - - - - yes </s>",
+    ]
+    model = importlib.import_module("lora_chat").Assistant(llama, 2, ["q_proj"], 0, 1)
+    batch = chats.collate(list(chats))
+    by_transformers = model.net(batch["tokens"], labels=batch["labels"]).loss
+    torch.testing.assert_close(model.loss(batch), by_transformers)
+    assert model.write(batch["prompt"]) == [model.write([each])[0] for each in batch["prompt"]]
+
+
+def test_lora_names_the_line_of_a_chat_that_it_cannot_use(read_chats):
+    for line, message in [
+        ("{\n", "one JSON object on each line"),
+        ('{"conversations": []}', "each line must be like"),
+        (chat("a", "b").replace("user", "human"), "needs a role among"),
+        (chat("a", None), "a text as its content"),
+        (chat("a", "b", "c"), "end with the assistant's answer"),
+        (chat("say " * 20, "b"), r"27 tokens.* dataset\.max_length=20"),
+    ]:
+        with pytest.raises(UserError, match=rf"mine\.jsonl, line 3: .*{message}"):
+            read_chats(chat("say yes", "yes") + "\n" + line)
+
+
+@pytest.fixture
+def scenes(tmp_path):
+    """A folder in COCO's format. Images have up to three squares, and one square is a crowd."""
+    pytest.importorskip("pycocotools")
+    rng, folder = np.random.default_rng(0), tmp_path / "scenes"
+    folder.mkdir()
+    coco = {
+        "images": [],
+        "annotations": [],
+        "categories": [{"id": 7, "name": "red"}, {"id": 3, "name": "green"}],
+    }
+    for number in range(20):
+        pixels = np.zeros((64, 64 + number, 3), np.uint8)
+        for _ in range(number % 4):
+            left, top, side, colour = map(int, rng.integers([0, 0, 10, 0], [40, 40, 24, 2]))
+            pixels[top : top + side, left : left + side, colour] = 255
+            box = {"bbox": [left, top, side, side], "area": side**2, "category_id": (7, 3)[colour]}
+            count = len(coco["annotations"])
+            coco["annotations"].append(
+                box | {"id": count + 1, "image_id": number, "iscrowd": int(count == 4)}
+            )
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        coco["images"].append({"id": number, "file_name": f"{number}.png"})
+    (folder / "annotations.json").write_text(json.dumps(coco))
+    return folder
+
+
+@pytest.mark.slow
+def test_the_detector(scenes, train, tmp_path):
+    settings = (
+        EXAMPLES,
+        "dataset=detection",
+        f"dataset.root={scenes}",
+        "model.pretrained=false",
+        "model.size=64",
+    )
+    run = moved(
+        train,
+        tmp_path,
+        *settings,
+        "loader.batch_size=2",
+        "trainer.max_epochs=1",
+        "trainer.limit_train_batches=4",
+    )
+    assert run.result["metrics"].keys() == {"val/map", "val/map_50", "val/map_75"}
+
+
+def test_the_detectors_map_is_cocos(scenes):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    detection, rng = importlib.import_module("detection"), torch.Generator().manual_seed(0)
+    data = detection.read(str(scenes), "annotations.json", 0, 5)
+    truths, found, listed = data.val.dataset.boxes, [], []
+    for number, truth in enumerate(truths):
+        boxes = truth["boxes"] + torch.randint(-3, 4, truth["boxes"].shape, generator=rng)
+        found.append(
+            {"boxes": boxes, "labels": truth["labels"], "scores": torch.rand(len(boxes), generator=rng)}
+        )
+        for (left, top, right, bottom), label, score in zip(
+            *(each.tolist() for each in found[-1].values()), strict=True
+        ):
+            box = {"bbox": [left, top, right - left, bottom - top], "category_id": (7, 3)[label - 1]}
+            listed.append(box | {"image_id": number, "score": score})
+    coco = COCO(scenes / "annotations.json")
+    theirs = COCOeval(coco, coco.loadRes(listed), "bbox")
+    theirs.evaluate(), theirs.accumulate(), theirs.summarize()
+    ours = detection.Detector.score(None, {"found": found, "truth": truths}, None)
+    assert list(ours.values()) == pytest.approx(100 * theirs.stats[:3]) and 10 < ours["map"] < 90
+
+    torch.manual_seed(0)
+    image, _ = data.val.dataset[1]
+    for each, truth in (seen := [data.train.dataset[1] for _ in range(6)]):
+        left, top, right, bottom = truth["boxes"][0].int()
+        assert each[:, top:bottom, left:right].sum() == image.sum()
+    assert {torch.equal(each, image) for each, _ in seen} == {True, False}
+
+
 @pytest.mark.slow
 def test_the_timm_classifier(images, train, tmp_path):
     pytest.importorskip("timm")
@@ -144,7 +360,8 @@ def test_the_timm_classifier(images, train, tmp_path):
 
 @pytest.mark.slow
 def test_the_gan(train, tmp_path):
-    run = moved(train, tmp_path, EXAMPLES, "dataset=gan", "run.report=true", devices=1)
+    moved(train, tmp_path, EXAMPLES, "dataset=gan", "trainer.max_steps=8")
+    run = train(EXAMPLES, "dataset=gan", "run.report=true", "virtual_devices=1")  # which is quicker
     assert (
         run.result["metrics"]["test/off_the_ring"] < 0.15
         and "Drawn points" in (run.dir / "report.html").read_text()

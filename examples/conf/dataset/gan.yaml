@@ -6,6 +6,7 @@ model:
   _target_: gan.GAN
   width: 64
 
+virtual_devices: 2 # it may then go on with up to two devices
 optimizers: # each is for the layer of its name, and takes its other keys from `optimizer`
   generator: {lr: 1e-3}
   critic: {lr: 4e-3}
