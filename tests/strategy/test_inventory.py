@@ -9,6 +9,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 from samestep.strategy.inventory import Inventory
+from samestep.strategy.model_state import as_it_is
 
 
 class Helper:
@@ -65,3 +66,15 @@ def test_it_holds_until_the_structure_changes(change):
     is_the_same = described(Inventory(fit, {})) == described(before)
     assert before.still_holds({}) == is_the_same == (change == OF_VALUES)
     assert not before.still_holds({"own_buffers": True})
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_a_quantised_tensor_is_put_back_like_any_other():
+    model = nn.Module()
+    model.table, other = (
+        torch.quantize_per_tensor(torch.full((2,), x), 0.5, 0, torch.qint8) for x in (1.0, 2.0)
+    )
+    put_back = as_it_is(model)
+    model.table.copy_(other)
+    put_back()
+    assert model.table.dequantize().tolist() == [1, 1]

@@ -67,8 +67,9 @@ def set_versions(tensors: list[Tensor], versions: Iterable[int]) -> None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it holds its own values, as a subclass such as `DTensor` does not."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and (tensor.is_cpu or tensor.is_cuda)
+    """Whether it holds its own values, as a subclass such as `DTensor` and a quantised tensor do not."""
+    is_own = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_quantized
+    return is_own and (tensor.is_cpu or tensor.is_cuda)
 
 
 def can_copy_on_write(tensor: Tensor) -> bool:

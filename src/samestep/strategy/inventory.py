@@ -9,8 +9,7 @@ from pytorch_lightning import Trainer
 from samestep.strategy import internals
 from samestep.strategy.gradients import parameters_of
 from samestep.strategy.parts import Parts, is_writable, values_of
-
-_SCALARS = (int, float, str, type(None))
+from samestep.system.digests import SCALARS
 
 
 class Inventory:
@@ -39,7 +38,7 @@ class Inventory:
             return False
         then, now = self._values_then, list(values_of(self._dicts))
         changed = compress(zip(then, now, strict=True), map(operator.is_not, then, now))
-        return all(isinstance(old, _SCALARS) and isinstance(new, _SCALARS) for old, new in changed)
+        return all(isinstance(old, SCALARS) and isinstance(new, SCALARS) for old, new in changed)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
