@@ -78,13 +78,16 @@ def test_ties_and_strides_come_back_as_they_were(finished):
     assert weights["turned"].stride() == (1, 64)
 
 
-def test_a_model_that_trains_over_a_third_of_its_weights_keeps_its_single_files(finished):
+def test_other_runs_keep_their_single_files(finished):
     checkpoint = finished.checkpoint("last")
     assert "/state_dict/table.weight" in frozen.candidates(checkpoint)
-    checkpoint["state_dict"]["head.weight"] = torch.zeros(5, 2**20)
+    renamed = {f"net.{name}": each for name, each in checkpoint["state_dict"].items()}
+    assert not frozen.candidates(checkpoint | {"state_dict": renamed})
+    checkpoint["state_dict"]["head.weight"] = torch.zeros(5, 2**20)  # over a third is then trained
     assert not frozen.candidates(checkpoint)
 
 
+@pytest.mark.slow
 def test_a_frozen_weight_that_changes_all_the_same_is_saved(train, tmp_path):
     settings = ("dataset=toy", "model._target_=toy.frozen.Drifting", "dataset.size=20", "callbacks=ema")
     run = train(*settings, dir=tmp_path / "run", stop_at="train after 3")
@@ -261,3 +264,9 @@ def test_a_script_ends_with_a_file_that_lightning_opens(in_a_bucket, tmp_path):
     fit(folder)
     ended = (bucket.run().dir if in_a_bucket else local) / "last.ckpt"
     assert_equal(Plain.load_from_checkpoint(ended).state_dict(), fit(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+def test_a_step_is_trained_again_from_an_index(run, capsys):
+    execute(job(f"checkpoint={run.dir}", "step=9", "train=true", "from_step=4", MODEL, script="replay"))
+    assert "The run is reproduced" in capsys.readouterr().out

@@ -49,7 +49,12 @@ def candidates(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return {}
     sizes = {memory_key(each): each.nbytes for each in weights.values()}  # tied weights count once
     stepped = {name for optimizer in structure["groups"] for group in optimizer for name in group}
-    trained = {memory_key(weights[name]) for name in (stepped - set(structure["frozen"])) & weights.keys()}
+    stepped -= set(structure["frozen"])
+    if (
+        not stepped <= checkpoint["state_dict"].keys()
+    ):  # a hook has renamed them, or the optimiser steps copies
+        return {}
+    trained = {memory_key(weights[name]) for name in stepped & weights.keys()}
     trained_bytes = sum(sizes[key] for key in trained)
     if sum(sizes.values()) - trained_bytes < max(LEAST_BYTES, 2 * trained_bytes):
         return {}

@@ -24,7 +24,7 @@ from samestep.resume.archives import Damaged, write
 from samestep.resume.background import Background, Copies, start
 from samestep.resume.loading import load_on, read_model, read_outline, verify
 from samestep.resume.loading import read as read  # the manual names it here
-from samestep.resume.state import FROZEN_FORMAT, KEY, Checkpoint
+from samestep.resume.state import KEY, Checkpoint
 from samestep.system import dtensors, heartbeat, leases
 from samestep.system.devices.ranks import Ranks, is_local_rank_zero
 from samestep.system.files import delete, link, move, set_aside
@@ -166,12 +166,14 @@ class Store:
         """Put the frozen weights back into `last.ckpt`, for programs that know nothing of their folder."""
 
         def on_rank_zero() -> None:
-            if self.last.exists() and archives.load(self.last, mmap=True)[KEY]["format"] == FROZEN_FORMAT:
+            if any(self.folder.glob("frozen-*")) and shards.folder_of(
+                self.last, archives.load(self.last, mmap=True)
+            ):
                 write(self.last, read(self.last))
 
         self.finish()
-        heartbeat.rest()
-        self.ranks.on_rank_zero(on_rank_zero)
+        with heartbeat.saving():
+            self.ranks.on_rank_zero(on_rank_zero)
 
     @property
     def activity(self) -> Activity:
