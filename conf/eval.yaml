@@ -13,4 +13,6 @@ trainer:
 
 split: test # or val
 allow_overlap: false # score a split that may hold training samples
-checkpoint: ???
+rescore: null # true: of several runs, also those whose scores are up to date
+checkpoint: ??? # for eval.py also a sweep's folder, or [RUN,RUN]
+output: null # a .parquet or .jsonl file for each sample's outputs, in place of the scores

@@ -35,6 +35,7 @@ run:
   name: null # default: the experiment, or the data set and the model
   trace: true # write trace.jsonl
   report: true # write report.html
+  validation_pictures: false # make the task's pictures and texts at each validation too
   stall_timeout: 3600 # seconds without a batch, after which the job shows its stacks and ends
   max_restarts: 0 # after a rank or a loader worker has died or stalled
 

@@ -1,4 +1,7 @@
-"""Score a checkpoint: python src/eval.py checkpoint=outputs/<run>/checkpoints/best.ckpt"""
+"""Score a checkpoint: python src/eval.py checkpoint=outputs/<run>/checkpoints/best.ckpt
+
+All runs of a sweep: python src/eval.py checkpoint=outputs/<sweep>
+"""
 
 from samestep.commands.main import main
 from samestep.config.job import Job, Result

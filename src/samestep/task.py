@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import wraps
 from importlib import import_module
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
@@ -30,6 +32,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LossFunction = Callable[[Any], Tensor | Outputs | None]
+
+
+@dataclass
+class Evaluated:
+    """What a task has given for one set. Each of the `parts` is some rows of a batch: their indices and outputs."""
+
+    name: str
+    dataset: Any
+    parts: list[tuple[np.ndarray, Outputs]]
+
+    def joined(self, task: str) -> Outputs:
+        return per_sample.joined([outputs for _, outputs in self.parts], task)
 
 
 class Task(LightningModule):
@@ -75,8 +89,8 @@ class Task(LightningModule):
         self.scores: dict[str, float] = {}  # of the latest validation or test
         self._warned_of: set[str] = set()  # the sets of which samples are left out
         self.outputs: dict[str, Outputs] = {}  # of the latest test, by set, on rank zero
-        # By loader, batch and first row: the number of samples, and their outputs.
-        self._evaluated: dict[tuple[int, int, int], tuple[int, Outputs]] = {}
+        # By loader, batch and first row: the samples' indices, and their outputs.
+        self._evaluated: dict[tuple[int, int, int], tuple[np.ndarray, Outputs]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """The scores are computed in two of Lightning's hooks. A task's own version need not call `super()`."""
@@ -134,8 +148,8 @@ class Task(LightningModule):
                 notes.append(f"{name}: {list(state[name].shape)} in the file, {list(own[name].shape)} here")
         return notes
 
-    def pictures(self, outputs: Outputs, dataset: Any) -> dict[str, "Figure"]:
-        """Figures of the test results for the report, by title."""
+    def pictures(self, outputs: Outputs, dataset: Any) -> Mapping[str, "Figure | str"]:
+        """Figures or texts of the test results for the report, by title. See also `run.validation_pictures`."""
         return {}
 
     def batch_pictures(self, batch: Any) -> dict[str, "Figure"]:
@@ -174,6 +188,20 @@ class Task(LightningModule):
         """Replace `loss` by `wrapper(loss)`, as `compile=true` does. Your own `training_step` gets it too."""
         self.loss = wrapper(self.loss)  # type: ignore[method-assign,assignment]
 
+    def gather_evaluated(self, split: str) -> list[Evaluated]:
+        """On all ranks: hand over to rank zero what `evaluate` has given since the last call, in the data's order."""
+        ranks = Ranks(self.global_rank, self.trainer.world_size)
+        parts = {key: part for own in ranks.gather(self._evaluated) for key, part in own.items()}
+        self._evaluated.clear()
+        loaders, sets = self._loaders(split), []
+        for index, loader in enumerate(loaders if parts else ()):
+            (source,) = loader.combination.sources
+            name = (split if len(loaders) == 1 else f"{split}/{index}") if source.plain else source.name
+            sets.append(
+                Evaluated(name, source.dataset, [parts[key] for key in sorted(parts) if key[0] == index])
+            )
+        return sets
+
     def configure_optimizers(self) -> Any:
         return self.optimizers_for(self)
 
@@ -206,10 +234,10 @@ class Task(LightningModule):
         return outputs | {"index": torch.tensor(loader.step.indices[name])}
 
     def on_validation_epoch_end(self) -> None:
-        self._gather_and_score("val", self._loaders("val"))
+        self._gather_and_score("val")
 
     def on_test_epoch_end(self) -> None:
-        self.outputs = self._gather_and_score("test", self._loaders("test")) or self.outputs
+        self.outputs = self._gather_and_score("test") or self.outputs
 
     def _loaders(self, kind: str) -> list[Loader]:
         if not hasattr(self.trainer, "loaders"):
@@ -218,42 +246,32 @@ class Task(LightningModule):
 
     def _evaluate_and_keep(self, loaders: list[Loader], batch: Any, index: int) -> None:
         step = loaders[index].step
-        (rows,) = step.rows.values()
+        ((name, rows),) = step.rows.items()
         outputs = per_sample.checked(
             {} if step.emptied else self.evaluate(batch), batch, rows, type(self).__name__
         )
         if not rows.padding and (rows.split or self.global_rank == 0):
-            self._evaluated[index, step.batch, rows.start] = len(rows), outputs
+            self._evaluated[index, step.batch, rows.start] = step.indices[name].copy(), outputs
 
-    def _gather_and_score(self, split: str, loaders: list[Loader]) -> dict[str, Outputs]:
+    def _gather_and_score(self, split: str) -> dict[str, Outputs]:
         """Gather every rank's outputs on rank zero, score each set there, and log the scores everywhere."""
-        ranks = Ranks(self.global_rank, self.trainer.world_size)
-        pieces = {key: outputs for own in ranks.gather(self._evaluated) for key, outputs in own.items()}
-        self._evaluated = {}
-        joined: dict[str, Outputs] = {}
+        sets, joined = self.gather_evaluated(split), dict[str, Outputs]()
 
         def score_all() -> dict[str, float] | None:
-            if not pieces:  # they are scored already, or the task has a step of its own
+            if not sets:  # they are scored already, or the task has a step of its own
                 return None
             by_set = {}
-            for index, loader in enumerate(loaders):
-                (source,) = loader.combination.sources
-                name = (split if len(loaders) == 1 else f"{split}/{index}") if source.plain else source.name
-                counts, outputs = zip(
-                    *(pieces[key] for key in sorted(pieces) if key[0] == index), strict=True
-                )
-                joined[name] = per_sample.joined(list(outputs), type(self).__name__)
-                scored = per_sample.count_of(joined[name])
-                if 0 < scored < sum(counts) and source.name not in self._warned_of:
-                    self._warned_of.add(source.name)
-                    log.warning(
-                        f"collate leaves {sum(counts) - scored} of {sum(counts)} samples out of {source.name}."
-                    )
-                by_set[name] = self.score(joined[name], source.dataset)
+            for each in sets:
+                joined[each.name] = outputs = each.joined(type(self).__name__)
+                scored, total = per_sample.count_of(outputs), sum(len(indices) for indices, _ in each.parts)
+                if 0 < scored < total and each.name not in self._warned_of:
+                    self._warned_of.add(each.name)
+                    log.warning(f"collate leaves {total - scored} of {total} samples out of {each.name}.")
+                by_set[each.name] = self.score(outputs, each.dataset)
             by_set.setdefault(split, _averaged(list(by_set.values())))
             return {f"{name}/{key}": float(value) for name in by_set for key, value in by_set[name].items()}
 
-        scores = ranks.on_rank_zero(score_all)
+        scores = Ranks(self.global_rank, self.trainer.world_size).on_rank_zero(score_all)
         self.scores = self.scores if scores is None else scores
         for name, value in (scores or {}).items():
             self.log(name, torch.tensor(value, dtype=torch.float64), add_dataloader_idx=False)

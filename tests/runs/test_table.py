@@ -26,8 +26,8 @@ def tabulate(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(listing.terminal, "forgive", lambda: None)
 
-    def run(*arguments, file="table.csv"):
-        monkeypatch.setattr(sys, "argv", ["samestep-runs", "outputs", *arguments, f"--table={file}"])
+    def run(*arguments, file="table.csv", folder="outputs"):
+        monkeypatch.setattr(sys, "argv", ["samestep-runs", folder, *arguments, f"--table={file}"])
         try:
             listing.main()
         except SystemExit:
@@ -103,6 +103,46 @@ def test_a_run_that_was_trained_anew_counts_once(tabulate):
     assert tabulate("--sort=run")[0][["mean", "n"]].to_numpy().tolist() == [[2, 1]]
 
 
+def test_runs_on_other_data_are_neither_dropped_nor_compared_in_silence(tabulate):
+    for name, model, data in (("a", "Small", "x"), ("b", "Large", "y")):
+        store(name, 1.0, {"model._target_": model, "seed": 0, "data": data})
+    table, said = tabulate("--rows=model")
+    assert not table.best.any() and "\nEvery cell: the data differs between runs" in said
+    store("c", 2.0, {"model._target_": "Small", "seed": 0, "data": "y"})
+    assert "would mix runs with data=x and y" in tabulate("--rows=model")[1]
+    assert tabulate("--rows=model", "--where=data=y")[0][["mean", "flaws"]].to_numpy().tolist() == [
+        [1, ""],
+        [2, ""],
+    ]
+
+
+def test_folds_may_be_columns(tabulate):
+    runs, table = grid(2, range(2)), tabulate(*GRID, "--columns=dataset.fold")[0]
+    assert table["mean"].tolist() == pytest.approx(
+        runs.groupby(["model", "optimizer.lr", "fold"]).cost.mean().tolist()
+    )
+    assert not table.flaws.any() and set(table.n) == {2}
+
+
+def test_a_sweep_has_the_runs_that_its_records_name_under_its_own_names_for_them(tabulate, caplog):
+    folders = ["outputs/sweep/own", "outputs/alone", "outputs/other/1", "outputs/gone"]
+    for number, folder in enumerate([*folders[:3], "outputs/other/2"]):
+        store(folder.removeprefix("outputs/"), number, {"seed": 0, "model.width": number}, variant="earlier")
+    Path("outputs/sweep/.jobs").mkdir()
+    for job, folder in enumerate(folders):
+        record = {
+            "job": job,
+            "status": "finished",
+            "overrides": [],
+            "metric": "cost",
+            "folder": f"/moved/{folder}",
+        }
+        Path(f"outputs/sweep/.jobs/{job}.json").write_text(json.dumps(record | {"variant": f"v{job}"}))
+    table = tabulate("--rows=variant", "--where=variant=v*", folder="outputs/sweep")[0]
+    assert table[["variant", "mean", "n"]].to_numpy().tolist() == [["v0", 0, 1], ["v1", 1, 1], ["v2", 2, 1]]
+    assert "outputs/gone, is gone" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -126,7 +166,7 @@ def test_classes_of_one_name_are_not_taken_for_one(tabulate):
     assert tabulate("--rows=model")[0].model.tolist() == ["lab.Net", "other.Net"]
 
 
-NAMES = ["[a]_b & 5% {c} #1", r"\input{x} $^~ <|> --", "=1+1", "*Müller*"]
+NAMES = ["[a]_b & 5% {c} #1", r"\input{x} $^~ <|> --", "=1+1", "*Müller*", "a_b&c%#{}~^\\", "z !` '' \""]
 
 
 def test_names_stay_text(tabulate):

@@ -4,6 +4,7 @@ import hashlib
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch.nn.utils.rnn import pad_sequence
 
 import toy
@@ -30,6 +31,32 @@ class Describing(toy.Net):
         lengths = [int(row.sum()) for row in outputs["tokens"]]
         seen = checksum(outputs["text"], outputs["found"], lengths, outputs["label"].tolist())
         return super().score(outputs, dataset) | {"seen": seen}
+
+
+class Drawing(toy.Net):
+    """Its pictures and texts change all that its loss depends on, but for the weights."""
+
+    def __init__(self, num_classes, width):
+        super().__init__(num_classes, width)
+        self.register_buffer("shift", torch.zeros(()))
+        self.own, self.calls, self.seen = torch.Generator().manual_seed(0), 0, []
+
+    def loss(self, batch):
+        noise = self.shift + self.calls + len(self.seen)
+        return super().loss(batch | {"image": batch["image"] + noise})
+
+    def on_train_epoch_end(self):
+        self.head.bias.data += torch.rand(()) + torch.rand((), generator=self.own)
+
+    def pictures(self, outputs, dataset):
+        (figure := Figure(figsize=(3, 2))).add_subplot().plot(outputs["loss"])
+        return {"<b>Losses": figure, "Mean": f"{outputs['loss'].double().mean().item()} of {len(dataset)}"}
+
+    def texts(self):
+        self.shift += torch.rand((), generator=self.own) + torch.rand(())
+        self.calls += 1
+        self.seen.append(1)
+        return {"Bias": f"<i>{self.head.bias.sum().item()}"}
 
 
 class Wrong(toy.Net):

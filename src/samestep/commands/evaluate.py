@@ -1,13 +1,14 @@
 """Scoring a checkpoint on its own data set or another, on any number of devices."""
 
+import logging
 import re
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
-from matplotlib.figure import Figure
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 
+from samestep.commands.pictures import for_the_report, pictures_of
+from samestep.commands.write_samples import writing_samples
 from samestep.config.build import plain
 from samestep.config.build.data import (
     build_datamodule,
@@ -28,7 +29,7 @@ from samestep.errors import UserError
 from samestep.reporting import console
 from samestep.resume import store, structure
 from samestep.resume.migrations import without_added_arguments
-from samestep.runs import report
+from samestep.runs import report, scoring
 from samestep.runs.contents import (
     has_other_splits,
     of_data_and_inputs,
@@ -45,26 +46,30 @@ from samestep.system import heartbeat
 from samestep.system.devices.ranks import Ranks, set_threads
 from samestep.system.devices.seeding import reseed
 from samestep.system.files import write_json
-from samestep.system.hooks import overrides
 from samestep.system.lightnings import has_hook, suit
 from samestep.system.nodes import flattened
 from samestep.system.urls import shown
 from samestep.task import Task
 from samestep.trainer.trainer import Options
 
+log = logging.getLogger(__name__)
+
 
 def evaluate(job: Job) -> Result:
     """Score the checkpoint's model on one split, and write the result to a folder of its own."""
-    asked = parse(EvalSettings, job.cfg)
-    split, own_data = asked.split, not job.settings.dataset
+    own_data = not job.settings.dataset
     job, model, saved, state = restore(job)
+    asked = parse(EvalSettings, job.cfg)
+    split = read_from = asked.split
     require_same_inputs(job, saved)
     set_threads(named=state.devices.fixed or job.sets("virtual_devices"))
     devices = virtual_devices(job, state.devices)
     data, ranks = read_data(job), Ranks.world()
     datamodule = data.datamodule if isinstance(data, OfDataModule) else None
     plain.check(job, model, datamodule)
-    sources = Sources(test=evaluation_sources(job, "test", getattr(data, split)), datamodule=datamodule)
+    if data.test is None and _was_tested_on_its_fold(saved):
+        read_from = "val"
+    sources = Sources(test=evaluation_sources(job, "test", getattr(data, read_from)), datamodule=datamodule)
     # A task scores any split as its test. Any other code has its own hooks for validation.
     stage = "test" if isinstance(model, Task) and not datamodule else split
     if stage == "val":
@@ -77,7 +82,7 @@ def evaluate(job: Job) -> Result:
         )
     if isinstance(model, Task):
         model.check(data)
-    if overlap := ranks.on_rank_zero(lambda: _overlap(job, data, split, saved, own_data)):
+    if overlap := ranks.on_rank_zero(lambda: _overlap(job, data, read_from, saved, own_data)):
         if not asked.allow_overlap:
             raise UserError(
                 f"{overlap} The scores would be too good. Restore the data, or name data that the run has not seen. "
@@ -100,7 +105,22 @@ def evaluate(job: Job) -> Result:
     )
     folder = path_for(job, f"eval-{digest}")
     output = Output(folder / "result.json", "run.dir")
-    ranks.on_rank_zero(lambda: output.require_free("report.html"))
+    plan = None
+    if not asked.output:
+        plan = ranks.on_rank_zero(lambda: scoring.planned(job, asked.checkpoint, saved, data, digest))
+        if (
+            plan
+            and asked.rescore is False
+            and (kept := ranks.on_rank_zero(lambda: scoring.earlier(asked.checkpoint, plan)))
+        ):
+            log.info("Its scores are up to date. To score it again, add rescore=true.")
+            return {
+                "status": "finished",
+                "metrics": kept.metrics,
+                "was_up_to_date": True,
+                "in_tables_as": [*kept.by_name],
+            }
+        ranks.on_rank_zero(lambda: output.require_free("report.html"))
 
     prepare(sources)
     warn_of_idle(
@@ -111,15 +131,22 @@ def evaluate(job: Job) -> Result:
     trainer = build_trainer(job, model, Options(devices=devices, has_own_loaders=datamodule is None))
     suit(datamodule := build_datamodule(job, sources, devices), model)
     seed_for_setup(saved.config.get("seed", job.settings.seed), model, sources)  # or it would split anew
+    if asked.output:
+        with writing_samples(trainer, model, asked.output):
+            scores_of(trainer, model, datamodule, of_the_model(state), stage)
+        return {"status": "finished", "metrics": {}}
     scores = scores_of(trainer, model, datamodule, of_the_model(state), stage)
     heartbeat.rest()
-    pictures = for_the_report(job, model, lambda: pictures_of_test(model, sources))
+    pictures = for_the_report(job, model, lambda: pictures_of(model, sources.test))
 
     def finish() -> Result:
         metrics = {split + key.removeprefix(stage): value for key, value in scores.items()}
         result: Result = {"status": "finished", "checkpoint": str(job.cfg["checkpoint"]), "metrics": metrics}
         result |= {"world_size": ranks.world_size, "weights_sha256": weights}
         result |= {"notes": store.plain(data.notes), "folder": shown(folder)}
+        if plan:
+            scoring.record(asked.checkpoint, later := replace(plan, metrics=metrics, warning=overlap))
+            result["in_tables_as"] = [*later.by_name]
         with output.replaced() as new:
             if settings.run.report:
                 report.write(new, job, result, pictures)
@@ -128,6 +155,11 @@ def evaluate(job: Job) -> Result:
         return result
 
     return ranks.on_rank_zero(finish)
+
+
+def _was_tested_on_its_fold(saved: Description) -> bool:
+    """See `for_cross_validation`."""
+    return bool(saved.config) and "fold" in saved.config["dataset"] and not saved.config["best"]["split"]
 
 
 def _overlap(job: Job, data: Data, split: str, saved: Description, is_its_own: bool) -> str:
@@ -201,31 +233,3 @@ def scores_of(
     return {f"{stage}/{name}": value for name, value in logged.items()} | {
         name: value for name, value in scores.items() if name.startswith(f"{stage}/")
     }
-
-
-def pictures_of_test(model: Any, sources: Sources) -> dict[str, Figure | str]:
-    """The task's pictures of each test set that it has just scored."""
-    figures: dict[str, Figure | str] = {}
-    for source in sources.test:
-        if source.name in model.outputs:
-            suffix = "" if source.name == "test" else f" ({source.name.removeprefix('test/')})"
-            for title, figure in model.pictures(model.outputs[source.name], source.dataset).items():
-                figures[title + suffix] = figure
-    return figures
-
-
-@torch.no_grad()
-def for_the_report(
-    job: Job, model: LightningModule, draw: Callable[[], dict[str, Figure | str]]
-) -> dict[str, Figure | str]:
-    """Rank zero gets the pictures, and the task's texts. Call it on all ranks, which a sharded model needs."""
-    if not (job.settings.run.report and isinstance(model, Task)):
-        return {}
-    model.eval()
-    ranks = Ranks.world()
-    if not model.sharded:
-        return ranks.on_all(lambda: {**draw(), **model.texts()} if ranks.rank == 0 else {})
-    if overrides(model, Task, "pictures"):
-        model.outputs = ranks.broadcast(model.outputs)
-    reseed(job.settings.seed, "report")
-    return model.sharded.run(lambda: {**draw(), **model.texts()})

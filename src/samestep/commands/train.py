@@ -10,10 +10,10 @@ from importlib import import_module
 from typing import Any
 
 import pytorch_lightning as pl
-from matplotlib.figure import Figure
 
 from samestep.commands.advice import advising_a_replay
-from samestep.commands.evaluate import can_score, for_the_report, pictures_of_test, scores_of, seed_for_setup
+from samestep.commands.evaluate import can_score, scores_of, seed_for_setup
+from samestep.commands.pictures import ValidationPictures, for_the_report, pictures_of
 from samestep.commands.pruning import Pruning
 from samestep.config.build import meta, preflight, sharding
 from samestep.config.build.data import (
@@ -45,6 +45,7 @@ from samestep.runs.contents import of_data_and_inputs
 from samestep.runs.forks.fork import Fork
 from samestep.runs.identity import Identity
 from samestep.runs.per_device import earlier_batch_factor
+from samestep.runs.report import Pictures
 from samestep.runs.run import Run, claim_run
 from samestep.state.attributes import Saved, restore_model
 from samestep.strategy.record import warn_of_idle
@@ -100,6 +101,14 @@ class Training:
         self.model, self._description = build_model(job, self.data.facts)
         self.sources = build_sources(job, self.data)
         preflight.check(job, self.model, self.sources)
+        draws = isinstance(self.model, Task) and any(
+            overrides(self.model, Task, each) for each in ("pictures", "texts")
+        )
+        if job.settings.run.validation_pictures and not draws:
+            raise UserError(
+                f"run.validation_pictures=true, but {type(self.model).__name__} is no Task with a pictures() or "
+                "texts() method. Write one, or leave the setting out."
+            )
         self._pruning = Pruning(job) if job.settings.best.pruner and job.sweep_folder else None
 
     @contextmanager
@@ -235,6 +244,8 @@ class Training:
             package_of(self.model),
         )
         callbacks = [ValidationNames(best.monitor), *build_callbacks(job, package)]
+        if job.settings.run.validation_pictures:
+            callbacks.insert(0, ValidationPictures(self.run))
         if job.settings.scheduler and train and not train.is_streamed:
             callbacks.append(ScheduleWatch(job, len(train)))
         if best.patience:
@@ -308,8 +319,8 @@ def _load_best(run: Run, best: Best | None, model: pl.LightningModule) -> tuple[
     return {"best": _described(run, state.best), "metrics": scores}, attributes
 
 
-def _pictures(job: Job, model: Any, sources: Sources) -> dict[str, Figure | str]:
-    pictures = pictures_of_test(model, sources)
+def _pictures(job: Job, model: Any, sources: Sources) -> Pictures:
+    pictures = pictures_of(model, sources.test)
     if sources.train and overrides(model, Task, "batch_pictures"):
         batch, _ = preflight.first_batch(sources.train, job.settings.seed)
         return {**model.batch_pictures(batch), **pictures}

@@ -42,6 +42,8 @@ class RunSettings:
     """Whether to write trace.jsonl."""
     report: bool = setting(identity="never")
     """Whether to write report.html."""
+    validation_pictures: bool = setting(identity="never", default=False)
+    """Whether each validation makes the task's pictures and texts, so that the report shows how they develop."""
     stall_timeout: Seconds | None = setting(identity="never", default=STALL_TIMEOUT)
     """End the job after this long without a batch. Start-up, data preparation and a debugger do not count."""
     max_restarts: Index = setting(identity="never", default=0)
@@ -269,11 +271,16 @@ class EvalSettings:
     extra_keys: ClassVar[bool] = True
 
     checkpoint: Path = setting(identity="never")
-    """A checkpoint, or a run's folder. The model and all settings that the command leaves out come from it."""
+    """A checkpoint, or a run's folder. The model and all settings that the command leaves out come from it.
+    eval.py also takes a sweep's folder, or a list such as `[RUN,RUN]`."""
     split: Literal["val", "test"] = setting(identity="never")
     """The split to score."""
     allow_overlap: bool = setting(identity="never", default=False)
     """Whether eval.py scores a split that may hold training samples. The result then says so."""
+    rescore: bool | None = setting(identity="never", default=None)
+    """Whether eval.py scores a run whose scores are up to date. By default it does so only if it is given one."""
+    output: OptionalPath = setting(identity="never", default=None)
+    """A `.parquet` or `.jsonl` file, to which eval.py writes each sample's outputs in place of scoring them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,21 +1,30 @@
 """What a list of runs knows of each, from a disk or from a bucket. It needs no torch."""
 
+import difflib
+import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from samestep.errors import UserError
 from samestep.remote import storage
+from samestep.reporting.summary import records_of
+from samestep.runs import later_scores
 from samestep.runs.code import code_digest
 from samestep.runs.folder import RunFolder
+from samestep.runs.later_scores import LaterScores
 from samestep.system import leases, urls
 from samestep.system.nodes import targets
 
+log = logging.getLogger(__name__)
+
+LABELS = ("name", "variant")  # in result.json. They serve as settings do
 EARLIEST = datetime.min.replace(tzinfo=UTC)  # for a run whose start is not known
 _COMMANDS = "provenance/commands.txt"
 _code_now = cache(code_digest)
@@ -29,6 +38,7 @@ class Entry:
     started: datetime | None
     is_held: bool | None  # None if that cannot be told
     code: str = ""  # the digest of its source files
+    later: list[LaterScores] = field(default_factory=list)  # from eval.py
 
     @property
     def status(self) -> str:
@@ -57,13 +67,56 @@ class Entry:
     def scores(self) -> dict[str, float]:
         """An unfinished run has only its best validation so far."""
         so_far = {self.best["metric"]: self.best.get("score")} if "metric" in self.best else {}
-        return so_far | self.result.get("metrics", {})
+        scores = so_far | self.result.get("metrics", {})
+        names = dict.fromkeys(name for each in self.later for name in each.by_name)
+        return scores | {name: later.by_name[name] for name in names if (later := self.later_for(name))}
+
+    def later_for(self, score: str) -> LaterScores | None:
+        """What this score is from, unless that is the run itself. Today's code comes first, and then the newest."""
+        found = [each for each in self.later if score in each.by_name]
+        if not found or (score in self.result.get("metrics", {}) and not self.is_out_of_date):
+            return None
+        return sorted(found, key=is_by_todays_code)[-1]
+
+
+def is_by_todays_code(scores: LaterScores) -> bool:
+    return scores.code == _code_now(frozenset(scores.targets), False)
 
 
 def entries_in(folder: Path) -> list[Entry]:
-    """The run in this folder, or else those in it and in its sweeps, the oldest first."""
-    found = list(_in_a_bucket(folder) if urls.url_of(folder) else _on_disk(folder))
-    return sorted(found, key=lambda entry: entry.started or EARLIEST)
+    """The run in this folder, or else those in it and in its sweeps, the oldest first.
+
+    A sweep also has the runs that its jobs have found elsewhere.
+    """
+    found = {entry.folder.resolve(): entry for entry in _within(folder)}
+    for job, record in sorted((records_of(folder, "earlier") | records_of(folder)).items()):
+        places = _places(folder, record["folder"]) if record.get("folder") else []
+        entry = next(filter(None, (found.get(each.resolve()) or _run_at(each) for each in places)), None)
+        if entry:
+            found[entry.folder.resolve()] = entry
+            entry.result |= (
+                {"variant": record["variant"]} if record.get("variant") else {}
+            )  # as this sweep calls it
+        elif places and "checkpoint" not in record:
+            log.warning(f"The run of job {job}, {record['folder']}, is gone. Run its sweep again.")
+        elif record["status"] == "failed":
+            log.warning(f"Job {job} of {urls.shown(folder)} has failed: {' '.join(record['overrides'])}")
+    return sorted(found.values(), key=lambda entry: entry.started or EARLIEST)
+
+
+def _places(sweep: Path, named: str) -> list[Path]:
+    """A record's path is from where its command ran, and the outputs may have moved since."""
+    path, outputs = urls.local_path(named), sweep.resolve().parent
+    return [outputs / path.parent.name / path.name, sweep / path.name, outputs / path.name, path]
+
+
+def _run_at(folder: Path) -> Entry | None:
+    storage.fetch(folder / "run.json")
+    return next(_within(folder), None) if (folder / "run.json").is_file() else None
+
+
+def _within(folder: Path) -> Iterator[Entry]:
+    return _in_a_bucket(folder) if urls.url_of(folder) else _on_disk(folder)
 
 
 def _on_disk(folder: Path) -> Iterator[Entry]:
@@ -76,7 +129,7 @@ def _on_disk(folder: Path) -> Iterator[Entry]:
 
 
 def _in_a_bucket(folder: Path) -> Iterator[Entry]:
-    for run, is_held in storage.runs_in(folder, ("run.json", "result.json", _COMMANDS)):
+    for run, is_held in storage.runs_in(folder, ("run.json", "result.json", _COMMANDS, later_scores.FILE)):
         yield _entry(run, is_held)
 
 
@@ -85,6 +138,7 @@ def _entry(folder: Path, is_held: bool | None) -> Entry:
     with suppress(OSError):  # another user's folder
         entry.result, about = run.read("result.json"), run.read("run.json")
         entry.settings, entry.code = about.get("settings", {}), about.get("code", "")
+        entry.later = later_scores.read(folder)
     with suppress(OSError, ValueError):
         if first := re.search(rb"# (\d{4}-[\d :-]+) UTC", (folder / _COMMANDS).read_bytes()):
             entry.started = datetime.fromisoformat(first[1].decode()).replace(tzinfo=UTC)
@@ -107,6 +161,17 @@ def differing_settings(entries: list[Entry]) -> list[str]:
         if any(len(alike) > 1 for alike in (shared, *values.values())):
             found.append(key)
     return found
+
+
+def known(key: str, keys: Collection[str]) -> str:
+    if keys and key not in keys:
+        close = [each for each in keys if later_scores.without_label(each) == key]
+        close += difflib.get_close_matches(key, keys)
+        ways = dict.fromkeys(close) or [
+            "run, date, status, steps, a score, a setting that affects the result"
+        ]
+        raise UserError(f"No run has {key!r}. Try: {', '.join(ways)}.")
+    return key
 
 
 def comparable(value: Any) -> Any:

@@ -1,20 +1,20 @@
 """samestep-runs: lists runs with their scores and the settings in which they differ, and compares them."""
 
 import argparse
-import difflib
 import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from samestep.errors import RunError, UserError
 from samestep.reporting import console
-from samestep.runs import layers
-from samestep.runs.entries import EARLIEST, Entry, as_typed, comparable, differing_settings, entries_in
+from samestep.runs import layers, table_command
+from samestep.runs.entries import LABELS, Entry, as_typed, comparable, differing_settings, entries_in, known
+from samestep.runs.later_scores import without_label
 from samestep.runs.outputs import Output
 from samestep.system import failures, terminal, urls
 from samestep.system.files import write_csv
@@ -70,25 +70,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ARGUMENT",
         help="under --layers, one for replay.py, as in --replay-with=trainer.accelerator=cpu",
     )
-    add = parser.add_argument_group("a table, with each cell's mean over seeds or folds").add_argument
-    keys: dict[str, Any] = {
-        "type": lambda text: text.split(","),
-        "action": "extend",
-        "default": [],
-        "metavar": "KEYS",
-    }
-    add("--rows", **keys, help="settings, groups such as model, or name (default: all else that differs)")
-    add("--columns", **keys, help="likewise")
-    add("--scores", **keys, help="such as test/mae,test/rmse (default: the test's of best.metric)")
-    add("--ignore", **keys, help="settings that follow the seed or the fold, as init_from may")
-    add("--baseline", metavar="ROW", help="give each cell's paired difference from this row")
-    add("--digits", type=int, choices=range(10), default=3, metavar="N", help="after the point (default: 3)")
-    add("--table", type=Path, metavar="FILE", help="write it as .md, .tex or .csv")
+    table_command.add_options(parser)
     return parser
 
 
 def main() -> None:
     terminal.forgive()
+    sys.path.append(os.getcwd())  # where a run finds the user's code
     try:
         with failures.explained():
             asked = _parser().parse_intermixed_args()
@@ -104,8 +92,8 @@ def main() -> None:
 def _list(asked: argparse.Namespace) -> None:
     outputs = os.environ.get("SAMESTEP_OUTPUTS", "outputs")
     entries = _chosen(_named(asked.folders or [outputs], must_exist=bool(asked.folders)), asked)
-    if asked.rows or asked.columns or asked.scores or asked.baseline or asked.table:
-        return _tabulate(list(entries.values()), asked)
+    if any(getattr(asked, option) for option in table_command.OPTIONS):
+        return table_command.tabulate(list(entries.values()), asked)
     if asked.layers and len(entries) != 2:
         raise UserError(f"--layers compares two runs, and these are {len(entries)}. Name the folders of two.")
     if asked.replay_with and not asked.layers:
@@ -120,7 +108,9 @@ def _list(asked: argparse.Namespace) -> None:
     ]
     scores = list(dict.fromkeys(name for entry in entries.values() for name in entry.scores))
     best_by = {str(entry.best.get("metric")).partition("/")[2] for entry in entries.values()}
-    main = [name for name in scores if name.partition("/")[2] in best_by or name == asked.sort] or scores[:2]
+    main = [
+        name for name in scores if without_label(name).partition("/")[2] in best_by or name == asked.sort
+    ] or scores[:2]
     console.table(
         f"Runs in {', '.join(asked.folders or [outputs])}",
         [*_ABOUT, *main, "settings"],
@@ -151,58 +141,6 @@ def _list(asked: argparse.Namespace) -> None:
             print(layers.where_they_part(list(entries.values()), partings[0].step, asked.replay_with))
 
 
-def _tabulate(entries: list[Entry], asked: argparse.Namespace) -> None:
-    from samestep.runs import table, table_files
-
-    if asked.table and asked.table.suffix not in table_files.SUFFIXES:
-        raise UserError(f"--table {asked.table} must end in one of {', '.join(table_files.SUFFIXES)}.")
-    for option in ("csv", "html", "layers", "top"):
-        if getattr(asked, option):
-            raise UserError(
-                f"--{option} is for the list of runs. Leave it out of a table, which --table FILE writes."
-            )
-    entries = sorted((each for each in entries if each.settings), key=lambda each: each.started or EARLIEST)
-    names = dict.fromkeys(name for entry in entries for name in entry.result.get("metrics", {}))
-    if not names:
-        raise UserError(
-            "None of these runs has finished with a score, so there is no table. Check the folder and --where."
-        )
-    best_by = {f"test/{str(entry.best.get('metric')).partition('/')[2]}" for entry in entries}
-    scores = (
-        [_known(name, names) for name in asked.scores]
-        or [name for name in names if name in best_by]
-        or [*names][:1]
-    )
-    settings = {"name", *(key for entry in entries for key in entry.settings)}
-    rows, columns, ignored = (
-        [_known(table.setting_for(key, entries), settings) for key in dict.fromkeys(keys)]
-        for keys in (asked.rows, asked.columns, asked.ignore)
-    )
-    others = [
-        key for key in differing_settings(entries) if key not in (*columns, *ignored, *table.REPEATS, "data")
-    ]
-    sys.path.append(os.getcwd())  # where a run finds the user's code
-    made = table.Table(entries, rows or others or ["name"], columns, scores, ignored)
-    if asked.baseline:
-        made.compare_with(asked.baseline)
-    print(table_files.markdown(made, asked.digits), end="")
-    if asked.table:
-        with Output(asked.table, "--table").replaced() as new:
-            table_files.write(made, new / asked.table.name, asked.digits)
-        print(f"\nTable: {asked.table}")
-
-
-def _known(key: str, known: Collection[str]) -> str:
-    if known and key not in known:
-        close = difflib.get_close_matches(key, known) or [
-            *_ABOUT,
-            "a score",
-            "a setting that affects the result",
-        ]
-        raise UserError(f"No run has {key!r}. Try: {', '.join(close)}.")
-    return key
-
-
 def _named(folders: list[str], must_exist: bool) -> dict[str, Entry]:
     """By their paths from the folder that holds them all."""
     found: dict[Path, Entry] = {}
@@ -219,23 +157,23 @@ def _named(folders: list[str], must_exist: bool) -> dict[str, Entry]:
 def _values(name: str, entry: Entry) -> Row:
     date = entry.started and f"{entry.started.astimezone():%Y-%m-%d %H:%M}"
     status = f"{entry.status}, inexact" if console.why_inexact(entry.result) else entry.status
-    return (
-        entry.settings | entry.scores | {"run": name, "date": date, "status": status, "steps": entry.progress}
-    )
+    labels = {key: entry.result[key] for key in LABELS if key in entry.result}
+    about = {"run": name, "date": date, "status": status, "steps": entry.progress}
+    return labels | entry.settings | entry.scores | about
 
 
 def _chosen(entries: dict[str, Entry], asked: argparse.Namespace) -> dict[str, Entry]:
     values = {
         name: _values(name, entry) | {"steps": entry.result.get("step")} for name, entry in entries.items()
     }
-    known, names = {key for row in values.values() for key in row}, list(entries)
+    keys, names = {key for row in values.values() for key in row}, list(entries)
 
     for text in asked.where:
         key, holds = _test(text)
-        _known(key, known)
+        known(key, keys)
         names = [name for name in names if holds(values[name].get(key))]
     if asked.sort:
-        key = _known(asked.sort, known)
+        key = known(asked.sort, keys)
         lacking = [name for name in names if comparable(values[name].get(key)) is None]
         having = [name for name in names if name not in lacking]
         names = (
@@ -274,7 +212,7 @@ def rows(outputs: Path) -> Iterator[list[object]]:
     """For scripts: each run's path, status and steps, and the name and the score of its best validation."""
     for entry in entries_in(outputs):
         yield [
-            entry.folder.relative_to(outputs),
+            Path(os.path.relpath(entry.folder, outputs)),
             entry.status,
             entry.progress,
             *map(entry.best.get, ("metric", "score")),

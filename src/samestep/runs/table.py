@@ -11,22 +11,28 @@ import numpy as np
 from samestep.config.direction import mode_of
 from samestep.errors import UserError
 from samestep.reporting.console import why_inexact
-from samestep.runs.entries import Entry, as_typed, comparable, differing_settings
+from samestep.runs.entries import LABELS, Entry, as_typed, comparable, differing_settings, is_by_todays_code
+from samestep.runs.later_scores import without_label
 
 REPEATS = ("dataset.fold", "seed")
 RESAMPLES = 10_000
+RESCORED = "trained with other code than there is now, but scored with this"
 
 Labels = tuple[str, ...]  # a value for each of some keys
 
 
 @dataclass
 class Cell:
-    """`scores` are by fold and seed. `flaws` say why they are not all that they should be."""
+    """`scores` are by fold and seed. `flaws` say why they are not all that they should be, and for which runs."""
 
     scores: dict[Labels, float] = field(default_factory=dict)
-    flaws: list[str] = field(default_factory=list)
+    flaws: dict[str, list[str]] = field(default_factory=dict)
     is_best: bool = False
     difference: tuple[float, float, float] | None = None  # from the baseline: its mean, and a 95 % interval
+
+    @property
+    def note(self) -> str:
+        return "; ".join(f"{flaw}: {', '.join(runs)}" if runs else flaw for flaw, runs in self.flaws.items())
 
     @property
     def values(self) -> np.ndarray:
@@ -53,6 +59,7 @@ class Table:
         ignored: Sequence[str] = (),
     ) -> None:
         self.row_keys, self.column_keys, self.scores = row_keys, column_keys, scores
+        self.has_baseline = False
         classes = [
             value for each in entries for key, value in each.settings.items() if key.endswith("_target_")
         ]
@@ -66,19 +73,44 @@ class Table:
             )
             by_place[row, column].append(entry)
         self.rows, self.columns = (_ordered(place[axis] for place in by_place) for axis in (0, 1))
-        repeats = _ordered(_labels(entry, REPEATS) for entry in entries)
-        self.cells: dict[tuple[Labels, Labels, str], Cell] = {}
-        for row in self.rows:
-            for column in self.columns:
-                runs = _one_for_each_repeat(by_place[row, column], ignored)
-                self.cells |= {(row, column, score): _cell(runs, repeats, score) for score in scores}
+        axes = (*row_keys, *column_keys)
+        repeats = _ordered(_repeat(entry, axes) for entry in entries)
+        runs = {
+            (row, column): _one_for_each_repeat(by_place[row, column], axes, ignored)
+            for row in self.rows
+            for column in self.columns
+        }
+        self.cells = {
+            (*place, score): _cell(runs[place], repeats, score) for place in runs for score in scores
+        }
         for score in scores:
+            if "data" not in axes:
+                self._note_other_data(score, runs)
             self._mark_the_best(score, _mode(score, entries))
 
+    def _note_other_data(self, score: str, runs: dict[tuple[Labels, Labels], dict[Labels, Entry]]) -> None:
+        """Runs with the same settings for their data must have read the same."""
+        alike: dict[str, list[tuple[Cell, object]]] = defaultdict(list)
+        for place, by_repeat in runs.items():
+            for repeat in (cell := self.cells[*place, score]).scores:
+                run, later = by_repeat[repeat], by_repeat[repeat].later_for(score)
+                named = {
+                    key: value
+                    for key, value in run.settings.items()
+                    if key.startswith(("dataset.", "best.split"))
+                }
+                data = later.data if later and without_label(score) != score else run.settings.get("data")
+                alike[repr(sorted(named.items()))].append((cell, data))
+        for pairs in alike.values():
+            if len({data for _, data in pairs}) > 1:
+                for cell, _ in pairs:
+                    cell.flaws["the data differs between runs with the same dataset settings"] = []
+
     def _mark_the_best(self, score: str, mode: str | None) -> None:
-        """In each column, among the cells that have no flaw."""
+        """In each column, among the cells whose scores are whole, exact and from today's code."""
         for column in self.columns:
-            cells = [cell for row in self.rows if not (cell := self.cells[row, column, score]).flaws]
+            cells = [self.cells[row, column, score] for row in self.rows]
+            cells = [cell for cell in cells if cell.flaws.keys() <= {RESCORED}]
             if mode and len(cells) > 1:
                 best = (min if mode == "min" else max)(cell.values.mean() for cell in cells)
                 for cell in cells:
@@ -90,6 +122,7 @@ class Table:
         if len(named) != 1:
             choices = "; ".join(map(",".join, self.rows))
             raise UserError(f"--baseline {baseline} must be one of the rows: {choices}.")
+        self.has_baseline = True
         for (row, column, score), cell in self.cells.items():
             theirs = self.cells[named[0], column, score].scores
             if row != named[0] and cell.scores.keys() == theirs.keys() and len(cell.values) > 1:
@@ -107,12 +140,17 @@ def setting_for(key: str, entries: list[Entry]) -> str:
 
 
 def _labels(entry: Entry, keys: Sequence[str]) -> Labels:
-    values: dict[str, Any] = entry.settings | {"name": entry.result.get("name")}
+    values: dict[str, Any] = {key: entry.result.get(key) for key in LABELS} | entry.settings
     return tuple(as_typed(values.get(key)) for key in keys)
 
 
+def _repeat(entry: Entry, axes: Sequence[str]) -> Labels:
+    """Its fold and seed, but for one that has rows or columns of its own."""
+    return tuple("" if key in axes else as_typed(entry.settings.get(key)) for key in REPEATS)
+
+
 def _ordered(labels: Iterable[Labels]) -> list[Labels]:
-    return sorted(set(labels), key=lambda each: [comparable(text) for text in each])
+    return sorted(set(labels), key=lambda each: ([comparable(text) for text in each], each))
 
 
 def _is_named(row: Labels, name: str) -> bool:
@@ -120,13 +158,15 @@ def _is_named(row: Labels, name: str) -> bool:
     return name == ",".join(row) or list(map(comparable, name.split(","))) == list(map(comparable, row))
 
 
-def _one_for_each_repeat(entries: list[Entry], ignored: Sequence[str]) -> dict[Labels, Entry]:
+def _one_for_each_repeat(
+    entries: list[Entry], axes: Sequence[str], ignored: Sequence[str]
+) -> dict[Labels, Entry]:
     """Of a run that was trained anew, the newest. `entries` are in the order of their starts."""
     by_repeat = defaultdict(list)
     for entry in entries:
-        by_repeat[_labels(entry, REPEATS)].append(entry)
+        by_repeat[_repeat(entry, axes)].append(entry)
     keys = [key for key in differing_settings(entries) if key not in (*REPEATS, "data", *ignored)]
-    keys += [key for same in by_repeat.values() for key in differing_settings(same) if key != "data"]
+    keys += [key for same in by_repeat.values() for key in differing_settings(same)]
     if keys:
         values = sorted({as_typed(entry.settings.get(keys[0])) or "null" for entry in entries})
         raise UserError(
@@ -138,27 +178,30 @@ def _one_for_each_repeat(entries: list[Entry], ignored: Sequence[str]) -> dict[L
 
 def _cell(runs: dict[Labels, Entry], repeats: list[Labels], score: str) -> Cell:
     """`repeats` are those of the whole table."""
-    cell, by_flaw = Cell(), defaultdict(list)
+    cell = Cell()
     for repeat in repeats:
-        run, name = (
-            runs.get(repeat),
-            " ".join(f"{key}={each}" for key, each in zip(REPEATS, repeat, strict=True) if each),
-        )
-        if not run or run.status != "finished":
-            by_flaw[run.status if run else "missing"].append(name)
-        elif not math.isfinite(value := run.scores.get(score, math.nan)):
-            by_flaw[f"without a finite {score}"].append(name)
+        if not (run := runs.get(repeat)) or run.status != "finished":
+            flaws = [run.status if run else "missing"]
+        elif (value := run.scores.get(score)) is None or not math.isfinite(value):
+            flaws = [f"without a finite {score}"]
         else:
-            cell.scores[repeat] = value
-            if why_inexact(run.result):
-                by_flaw["inexact"].append(name)
-            if run.is_out_of_date:
-                by_flaw["trained with other code than there is now"].append(name)
-    cell.flaws = [f"{flaw}: {', '.join(names)}" for flaw, names in by_flaw.items()]
-    data_by_fold = {(fold, run.settings.get("data")) for (fold, _), run in runs.items()}
-    if len(data_by_fold) > len(dict(data_by_fold)):
-        cell.flaws.append("its seeds had different data")
+            cell.scores[repeat], flaws = value, _flaws_of(run, score)
+        name = " ".join(f"{key}={each}" for key, each in zip(REPEATS, repeat, strict=True) if each)
+        for flaw in flaws:
+            cell.flaws.setdefault(flaw, []).extend([name] if name else [])
     return cell
+
+
+def _flaws_of(run: Entry, score: str) -> list[str]:
+    flaws, later = ["inexact"] if why_inexact(run.result) else [], run.later_for(score)
+    is_rescored = later and is_by_todays_code(later)
+    if run.is_out_of_date:
+        flaws.append(RESCORED if is_rescored else "trained with other code than there is now")
+    if later and not is_rescored:
+        flaws.append("scored with other code than there is now")
+    if later and later.warning:
+        flaws.append("scored on data that may hold training samples")
+    return flaws
 
 
 def _independent(scores: dict[Labels, float]) -> np.ndarray:
@@ -171,6 +214,6 @@ def _independent(scores: dict[Labels, float]) -> np.ndarray:
 
 def _mode(score: str, entries: list[Entry]) -> str | None:
     """As the runs have chosen their best checkpoints, or else as its name tells."""
-    name = score.partition("/")[2]
+    name = without_label(score).partition("/")[2]
     modes = {each.best["mode"] for each in entries if str(each.best.get("metric")).partition("/")[2] == name}
     return modes.pop() if len(modes) == 1 else mode_of(score)

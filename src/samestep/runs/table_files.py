@@ -16,7 +16,8 @@ _LATEX = {
     "^": r"\textasciicircum{}",
     "|": r"\textbar{}",
 }
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "-": "-{}", "\n": " "}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "-": "-{}"}
+_LATEX |= {"`": r"\textasciigrave{}", "'": r"\textquotesingle{}", '"': r"\texttt{\char34}"}
 _LATEX |= {character: "\\" + character for character in "#$%&_{}"}
 
 
@@ -30,14 +31,14 @@ class _Markup:
 
 
 _AS_MARKDOWN = _Markup(
-    lambda text: re.sub(r"([\\`*_|<>\[\]$~&])", r"\\\1", text).replace("\n", " "),
+    lambda text: re.sub(r"([\\`*_|<>\[\]$~&])", r"\\\1", " ".join(text.split())),
     "{}",
     "**{}**",
     " ({})",
     "{} ± {}",
 )
 _AS_LATEX = _Markup(
-    lambda text: text.translate(str.maketrans(_LATEX)),
+    lambda text: " ".join(text.split()).translate(str.maketrans(_LATEX)),
     "${}$",
     r"{{\boldmath{}}}",
     r"\textsuperscript{{{}}}",
@@ -72,23 +73,25 @@ def latex(table: Table, digits: int) -> str:
 def _grid(table: Table, digits: int, markup: _Markup) -> tuple[list[list[str]], list[str]]:
     """The head and the rows, and the notes below them."""
     marks: dict[str, int] = {}  # by what each says
+    said = {cell.note for cell in table.cells.values()}
+    of_all = said.pop() if len(said) == 1 < len(table.cells) else ""
 
     def score_of(cell: Cell) -> str:
-        text = "none" if cell.mean is None else f"{cell.mean:.{digits}f}"
+        text = "none" if cell.mean is None else f"{cell.mean:z.{digits}f}"
         if cell.deviation is not None:
             text = markup.plus_minus.format(text, f"{cell.deviation:.{digits}f}")
         text = text if cell.mean is None else markup.number.format(text)
         text = markup.bold.format(text) if cell.is_best else text
-        if cell.flaws:
-            text += markup.mark.format(marks.setdefault("; ".join(cell.flaws), len(marks) + 1))
+        if cell.flaws and not of_all:
+            text += markup.mark.format(marks.setdefault(cell.note, len(marks) + 1))
         return text
 
     def difference_of(cell: Cell) -> str:
         if not cell.difference:
-            return ""
+            return ""  # the baseline's own, or one whose runs cannot be paired with those
         return markup.number.format("{:+.{n}f} [{:+.{n}f}, {:+.{n}f}]".format(*cell.difference, n=digits))
 
-    compares = any(cell.difference for cell in table.cells.values())
+    compares = table.has_baseline
     head = [_short(key) for key in table.row_keys]
     rows = [list(map(markup.text, row)) for row in table.rows]
     for column in table.columns:
@@ -98,6 +101,7 @@ def _grid(table: Table, digits: int, markup: _Markup) -> tuple[list[list[str]], 
                 cell = table.cells[row, column, score]
                 texts += [score_of(cell), str(len(cell.values)), *([difference_of(cell)] if compares else [])]
     notes = [f"{markup.mark.format(number).strip()} {markup.text(flaws)}." for flaws, number in marks.items()]
+    notes += [f"Every cell: {markup.text(of_all)}."] if of_all else []
     return [list(map(markup.text, head)), *rows], notes
 
 
@@ -117,5 +121,5 @@ def _records(table: Table) -> list[dict[str, object]]:
         record: dict[str, object] = dict(zip(keys, row + column, strict=True))
         record |= {"score": score, "mean": cell.mean, "std": cell.deviation, "n": len(cell.values)}
         record |= zip(("difference", "low", "high"), cell.difference or (None, None, None), strict=True)
-        records.append(record | {"best": cell.is_best, "flaws": "; ".join(cell.flaws)})
+        records.append(record | {"best": cell.is_best, "flaws": cell.note})
     return records

@@ -26,6 +26,7 @@ RUN_FILES: tuple[str, ...] = (
     "report.html",
     "checkpoints",
     "provenance",
+    "validations",
     "clients",
     "clients.csv",
 )

@@ -96,7 +96,8 @@ def as_trained(job: Job, path: Path, saved: Description) -> Job:
     job = _with_stored_config(job, path, saved, with_samplers=True)
     own = {key: job.cfg[key] for key in ("model", "dataset", "paths", "earlier_defaults", "defaults_version")}
     of_this_machine = {key: job.cfg["trainer"][key] for key in _OF_THE_MACHINE}
-    cfg = merged(saved.config | own, {"logger": None, "best": {"pruner": None}, "trainer": of_this_machine})
+    unwatched = {"logger": None, "best": {"pruner": None}, "run": {"validation_pictures": False}}
+    cfg = merged(saved.config | own, unwatched | {"trainer": of_this_machine})
     for override in job.overrides:
         keys = override.lstrip("+").partition("=")[0].split(".")
         if keys[0] not in job.cfg:
