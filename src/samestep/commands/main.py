@@ -108,6 +108,11 @@ def start(job: Job) -> Result:
         from samestep.commands.verify import verify
 
         return verify(job)
+    if job.scores:
+        from samestep.commands.score_all import score_all, several_checkpoints
+
+        if checkpoints := several_checkpoints(job):
+            return score_all(job, checkpoints)
     return launch(job, fork=job.sweep_folder is not None)
 
 

@@ -24,6 +24,7 @@ class Job:
     work: Callable[["Job"], Result]  # what every rank runs, such as `train`
     cfg: Config  # the whole config as plain values; `settings` is its checked and typed form
     trains: bool = True  # false for the commands that take a checkpoint
+    scores: bool = False  # true for eval.py
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen from each config group
     overrides: Sequence[str] = ()
     command: Sequence[str] = ()

@@ -219,6 +219,7 @@ def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, h
         work,
         values,
         trains=config_name == "train",
+        scores=config_name == "eval",
         choices=dict(hydra.runtime.choices),
         overrides=OmegaConf.to_container(hydra.overrides.task, resolve=False),  # type: ignore[arg-type]
         config_dirs=[source.path for source in hydra.runtime.config_sources if source.schema == "file"],
