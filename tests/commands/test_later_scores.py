@@ -43,7 +43,8 @@ def test_a_new_metric_reaches_the_table_without_training(tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     Path("lab.py").write_text(LAB)
     own, swept = "model._target_=lab.Net", ("-m", "optimizer.lr=0.01,0.1", "hydra.sweep.dir=outputs/sweep")
-    assert Command("dataset=toy", own, "trainer.max_epochs=1", *swept).wait() == 0
+    sweep = ("dataset=toy", own, "trainer.max_epochs=1", *swept)
+    assert Command(*sweep).wait() == 0
     runs = sorted(entries_in(Path("outputs/sweep")), key=lambda each: each.settings["optimizer.lr"])
     runs = [each.folder for each in runs]
     Path("lab.py").write_text(LAB + METRIC)
@@ -68,9 +69,11 @@ def test_a_new_metric_reaches_the_table_without_training(tmp_path, monkeypatch, 
             [losses(run, seed=seed).mean().item() for run in runs]
         )
 
-    Path("lab.py").write_text(LAB + METRIC.replace("max", "min"))
+    Path("lab.py").write_text(LAB + METRIC.replace("worst_", ""))
     assert all("; scored with other code" in each for each in table("test/worst_loss").flaws)
-    assert "Scored: 2." in score()[1]
+    assert "Scored: 2." in score()[1] and Command(*sweep, "resume.accept_edits=[lab]").wait() == 0
+    redefined = table("test/loss")
+    assert redefined["mean"].tolist() == cells["mean"].tolist() and not redefined.flaws.any()
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,9 @@ def test_a_held_out_fold_chooses_no_checkpoint(train, tmp_path):
     with (tmp_path / "sweep/folds.csv").open() as file:
         (row,) = csv.DictReader(file)
     assert float(row["test/loss mean"]) == pytest.approx(sum(last) / 2) and "val/loss mean" not in row
+    fold = min(tmp_path.glob("sweep/*/run.json")).parent
+    scored = evaluate(f"checkpoint={fold}", *(each for each in settings if "_target_" in each))
+    assert scored["metrics"] == Run(fold).result["metrics"] and "test/loss" in scored["in_tables_as"]
 
 
 def test_hooks_without_super_lose_no_score_and_all_that_is_logged_is_kept(train, uninterrupted):

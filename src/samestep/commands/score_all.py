@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -30,15 +31,23 @@ def several_checkpoints(job: Job) -> dict[Path, Entry | None]:
         path = urls.local_path(each)
         if not (is_a_file := path.suffix in _FILES or path.is_file()):
             fetch(path / "run.json")
-        if not isinstance(named, list) and (is_a_file or (path / "run.json").is_file()):
-            return {}
-        runs = {} if is_a_file else {newest_sibling(entry.folder): None for entry in entries_in(path)}
+        if (is_a_run := (path / "run.json").is_file()) or is_a_file:
+            if not isinstance(named, list):
+                return {}
+            path = newest_sibling(path) if is_a_run else path
+        runs = {} if is_a_file else _newest(entries_in(path))
         if not (runs or is_a_file) and isinstance(named, list):
             raise UserError(
                 f"There is no run in {each!r}, which checkpoint= lists. A run's folder has a run.json."
             )
-        found |= {path: None} if is_a_file else {run: entries_in(run)[0] for run in runs}
-    return {path.resolve(): entry for path, entry in found.items()}
+        found |= {path.resolve(): None} if is_a_file else runs
+    return found
+
+
+def _newest(entries: list[Entry]) -> dict[Path, Entry]:
+    """By their best checkpoints. As in a table, a run that was trained anew counts once."""
+    runs = {re.sub(r"~\d+$", "", str(entry.folder)): entry for entry in entries}.values()
+    return {entry.folder.resolve() / "checkpoints" / "best.ckpt": entry for entry in runs}
 
 
 def score_all(job: Job, checkpoints: dict[Path, Entry | None]) -> Result:
@@ -61,7 +70,7 @@ def score_all(job: Job, checkpoints: dict[Path, Entry | None]) -> Result:
         try:
             if entry and entry.status not in ("finished", "pruned"):
                 raise UserError(
-                    f"Its status is {entry.status}. Finish it, or name its checkpoints/best.ckpt."
+                    f"Its status is {entry.status}. Finish it, or name this file to score it as it is."
                 )
             results[name] = launch(
                 job.changed(checkpoint=name, rescore=bool(job.cfg.get("rescore"))), fork=True

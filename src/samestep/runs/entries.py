@@ -74,7 +74,10 @@ class Entry:
     def later_for(self, score: str) -> LaterScores | None:
         """What this score is from, unless that is the run itself. Today's code comes first, and then the newest."""
         found = [each for each in self.later if score in each.by_name]
-        if not found or (score in self.result.get("metrics", {}) and not self.is_out_of_date):
+        has_it = (
+            score in self.result.get("metrics", {}) and "accepted_edits" not in self.result
+        )  # which may change it
+        if not found or (has_it and not self.is_out_of_date):
             return None
         return sorted(found, key=is_by_todays_code)[-1]
 
