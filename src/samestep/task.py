@@ -194,8 +194,8 @@ class Task(LightningModule):
         parts = {key: part for own in ranks.gather(self._evaluated) for key, part in own.items()}
         self._evaluated.clear()
         loaders, sets = self._loaders(split), []
-        for index, loader in enumerate(loaders if parts else ()):
-            (source,) = loader.combination.sources
+        for index, loader in enumerate(loaders):
+            source = loader.combination.sources[0]
             name = (split if len(loaders) == 1 else f"{split}/{index}") if source.plain else source.name
             sets.append(
                 Evaluated(name, source.dataset, [parts[key] for key in sorted(parts) if key[0] == index])
@@ -258,7 +258,9 @@ class Task(LightningModule):
         sets, joined = self.gather_evaluated(split), dict[str, Outputs]()
 
         def score_all() -> dict[str, float] | None:
-            if not sets:  # they are scored already, or the task has a step of its own
+            if not any(
+                each.parts for each in sets
+            ):  # they are scored already, or the task has a step of its own
                 return None
             by_set = {}
             for each in sets:

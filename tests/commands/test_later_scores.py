@@ -38,7 +38,7 @@ def test_a_new_metric_reaches_the_table_without_training(tmp_path, monkeypatch, 
         options = ("--rows=optimizer.lr", f"--scores={score}", "--table=table.csv")
         command = Python("-m", "samestep.runs.listing", "outputs/sweep", *options)
         assert command.wait() == 0, command.output
-        return pd.read_csv("table.csv").fillna({"flaws": ""})
+        return pd.read_csv("table.csv", dtype={"flaws": str}).fillna({"flaws": ""})
 
     monkeypatch.chdir(tmp_path)
     Path("lab.py").write_text(LAB)

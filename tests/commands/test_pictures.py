@@ -36,6 +36,9 @@ def test_they_change_no_bit_and_outlast_a_stop(devices, train, tmp_path):
     )
 
 
-def test_a_model_that_has_none_is_refused(train):
-    with pytest.raises(UserError, match=r"pictures\(\) or texts\(\)"):
-        train("dataset=toy", *ON)
+@pytest.mark.parametrize(
+    ("split", "message"), [("val", r"pictures\(\) or texts\(\)"), ("null", "best.split=val")]
+)
+def test_a_run_that_would_have_none_is_refused(split, message, train):
+    with pytest.raises(UserError, match=message):
+        train("dataset=toy", *ON, f"best.split={split}")

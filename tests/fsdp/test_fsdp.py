@@ -71,11 +71,16 @@ def test_so_they_do_for_other_code(changes, train, tmp_path):
 
 @slow
 def test_hooks_and_pictures_use_the_model(train, tmp_path):
-    settings = (*FIXED, "model._target_=toy.large.Distilling", "run.report=true")
+    settings = (
+        *FIXED,
+        "model._target_=toy.large.Distilling",
+        "run.report=true",
+        "run.validation_pictures=true",
+    )
     runs = [train(*settings, *fsdp(count), dir=tmp_path / str(count)) for count in (1, 3)]
     assert_identical(*runs)
     plain, sharded = (re.findall(r"\[\[.*\]\] of \d+", (run.dir / "report.html").read_text()) for run in runs)
-    assert plain and sharded == plain
+    assert len(plain) > 1 and sharded == plain
 
 
 @slow

@@ -32,9 +32,9 @@ def tabulate(tmp_path, monkeypatch, capsys):
             listing.main()
         except SystemExit:
             return None, capsys.readouterr().err
-        return pd.read_csv(file).fillna({"flaws": ""}) if file.endswith("csv") else Path(
-            file
-        ).read_text(), capsys.readouterr().out
+        return pd.read_csv(file, dtype={"flaws": str}).fillna({"flaws": ""}) if file.endswith(
+            "csv"
+        ) else Path(file).read_text(), capsys.readouterr().out
 
     return run
 
@@ -182,7 +182,8 @@ def test_names_stay_text(tabulate):
     assert r"| \[a\]\_b \& 5% {c} #1 | **0.500 ± 0.707** | 2 |" in said and r"\<\|\>" in said
     text = tabulate("--rows=name", "--baseline==1+1", file="table.tex")[0]
     assert (
-        r"{[}a]\_b \& 5\% \{c\} \#1 & {\boldmath$0.500 \pm 0.707$} & 2 & $-4.000 [-4.000, -4.000]$ \\" in text
+        r"{[}a]\_b \& 5\% \{c\} \#1 & {\boldmath$0.500 \pm 0.707$} & 2 & $-4.000$ [$-4.000$, $-4.000$] \\"
+        in text
     )
     if not shutil.which("pdflatex"):
         pytest.skip("compiling it needs pdflatex")

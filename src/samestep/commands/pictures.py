@@ -72,7 +72,9 @@ class ValidationPictures(Callback):
         with _leaving_no_trace(task):
             sets = task.gather_evaluated("val") if overrides(task, Task, "pictures") else []
             task.outputs = run.ranks.on_all(
-                lambda: {each.name: copy.deepcopy(each.joined(type(task).__name__)) for each in sets}
+                lambda: {
+                    each.name: copy.deepcopy(each.joined(type(task).__name__)) for each in sets if each.parts
+                }
             )
             pictures = _with_texts(run.job, task, lambda: pictures_of(task, sets))
         run.ranks.on_rank_zero(

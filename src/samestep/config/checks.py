@@ -52,6 +52,11 @@ def check(job: Job) -> None:
         raise UserError(
             f"best.keep={settings.best.keep} needs validations, and best.split is null. Use resume.keep_every_n_steps."
         )
+    if settings.run.validation_pictures and (settings.federation or not settings.best.split):
+        raise UserError(
+            "run.validation_pictures=true needs the validations of a run that is not federated. Set best.split=val, "
+            "or leave it out."
+        )
     if settings.best.pruner and job.earlier_trials is None:
         raise UserError("best.pruner needs other trials to compare with. Add sweep=optuna, or leave it out.")
     usual = mode_of(settings.best.metric) or settings.best.mode

@@ -41,7 +41,7 @@ _AS_LATEX = _Markup(
     lambda text: " ".join(text.split()).translate(str.maketrans(_LATEX)),
     "${}$",
     r"{{\boldmath{}}}",
-    r"\textsuperscript{{{}}}",
+    r"\textsuperscript{{({})}}",  # a bare number would look like a power
     r"{} \pm {}",
 )
 
@@ -89,7 +89,8 @@ def _grid(table: Table, digits: int, markup: _Markup) -> tuple[list[list[str]], 
     def difference_of(cell: Cell) -> str:
         if not cell.difference:
             return ""  # the baseline's own, or one whose runs cannot be paired with those
-        return markup.number.format("{:+.{n}f} [{:+.{n}f}, {:+.{n}f}]".format(*cell.difference, n=digits))
+        mean, low, high = (markup.number.format(f"{each:+.{digits}f}") for each in cell.difference)
+        return f"{mean} [{low}, {high}]"
 
     compares = table.has_baseline
     head = [_short(key) for key in table.row_keys]
