@@ -64,6 +64,7 @@ def test_as_windows_saves_it(encoding, tmp_path):
         ("a: seed=1", [], "the variant a is 'seed=1'"),
         ("a: {seed=1}", [], "seed=1"),
         ("a: {seed: 1}", ["seed=0,1"], "sweeps seed"),
+        ("a: {dataset.folds: 3}", ["dataset.fold=0,1"], "sets dataset.folds"),
         ("a: {}\nb:", ["variant=a,c"], "variant=c is not in.*a, b"),
     ],
 )

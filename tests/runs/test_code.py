@@ -27,12 +27,12 @@ def test_every_form_of_import_is_followed(line, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    assert source_digests({"aa.Net"}).keys() == {"aa", "bb", "bb.broken", "samestep"}
+    assert source_digests({"aa.Net"}).keys() == {"aa", "bb", "bb.broken", "samestep.core"}
     assert not {"aa", "bb"} & sys.modules.keys()
 
 
 def optional_packages(targets):
-    return {name.split(".")[2] for name in source_digests(targets) if name.startswith("samestep.")}
+    return {name.split(".")[2] for name in source_digests(targets) if name.startswith("samestep.tasks.")}
 
 
 @pytest.mark.parametrize("task", [path.parent.name for path in PACKAGE.glob("tasks/*/__init__.py")])
@@ -88,10 +88,28 @@ def test_only_what_the_code_does_counts(old, new, counts, tmp_path, monkeypatch)
     assert (source_digests({"mine.Net"}) != before) == counts
 
 
-def test_docstrings_count_in_a_file_that_reads_them(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("text", "other_file", "counts"),
+    [
+        ('"""{}"""\nPROMPT = __doc__', "", True),
+        ('import other\nclass Ask:\n    """{}"""', "import mine\nPROMPT = mine.Ask.__doc__", True),
+        ('import other\nclass Ask:\n    """{}"""', "HELP = __doc__", False),
+    ],
+)
+def test_docstrings_count_where_the_code_reads_them(text, other_file, counts, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "other.py").write_text(other_file)
     found = []
     for prompt in ("Answer briefly.", "Answer at length."):
-        (tmp_path / "mine.py").write_text(f'"""{prompt}"""\nPROMPT = __doc__')
+        (tmp_path / "mine.py").write_text(text.format(prompt))
+        found.append(source_digests({"mine.Net"}))
+    assert (found[0] != found[1]) == counts
+
+
+def test_where_a_statement_stands_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+    for text in ("try: f()\nexcept: pass", "try: pass\nexcept: f()"):
+        (tmp_path / "mine.py").write_text(text)
         found.append(source_digests({"mine.Net"}))
     assert found[0] != found[1]

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -27,7 +28,8 @@ def mine(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_net.py").write_text(MINE)
-    return tmp_path / "my_net.py"
+    yield tmp_path / "my_net.py"
+    sys.modules.pop("my_net", None)
 
 
 def in_a_sweep(name, *overrides, stop_at=None, **about):
@@ -62,13 +64,17 @@ def test_an_unfinished_run_is_continued_where_it_is(train, tmp_path):
         (["run.name=again"], {}),
         (["trainer.use_distributed_sampler=false"], {}),
         (["loader.num_workers=1"], {"swept": ["loader.num_workers"]}),
-        (["trainer.log_every_n_steps=1"], {"swept": ["trainer"]}),
+        (["trainer=cpu"], {"swept": ["trainer"]}),
+        (["trainer.deterministic=warn"], {}),
+        ([], {"tests_on_its_fold": True}),
         ([], {"most_devices": 2}),
     ],
 )
 def test_a_job_that_is_there_to_differ_has_its_own_run(overrides, about, train):
     alone = train("dataset=toy", "trainer.max_steps=1")
     assert in_a_sweep("first", "trainer.max_steps=1", "tags=[a]", swept=["seed", "model"]) == alone
+    if about.get("most_devices"):  # and the other way round
+        assert in_a_sweep("more", "seed=1", **about) != train("dataset=toy", "seed=1")
     own = in_a_sweep("second", "trainer.max_steps=1", *overrides, **about)
     assert own != alone
     if "resume=never" not in overrides:
@@ -77,14 +83,44 @@ def test_a_job_that_is_there_to_differ_has_its_own_run(overrides, about, train):
 
 def test_not_a_pruned_trial_nor_a_run_that_was_made_longer_or_replaced(train, tmp_path):
     trial = in_a_sweep("search", "trainer.max_epochs=1")
-    config = trial.dir / "config.yaml"
-    config.write_text(config.read_text().replace("pruner: null", "pruner: {_target_: a.Pruner}"))
+    about = trial.dir / "run.json"
+    about.write_text(about.read_text().replace('"prunes": false', '"prunes": true'))
     train("dataset=toy", "trainer.max_epochs=1", dir=tmp_path / "outputs/longer")
     train("dataset=toy", "trainer.max_epochs=2", dir=tmp_path / "outputs/longer")
     train("dataset=toy", "trainer.max_epochs=1", dir=tmp_path / "outputs/replaced")
     train("dataset=toy", "trainer.max_epochs=3", "resume=never", dir=tmp_path / "outputs/replaced")
     for epochs in (1, 2):
         assert train("dataset=toy", f"trainer.max_epochs={epochs}").dir.name.startswith("toy-toy-")
+
+
+def test_a_job_whose_number_another_had_does_not_get_its_run():
+    settings = ("trainer.max_steps=1", "virtual_devices=2")
+    base, key = in_a_sweep("sweep", *settings), "trainer.use_distributed_sampler"
+    other = in_a_sweep("sweep", *settings, f"{key}=false", swept=[key])
+    assert base != other == in_a_sweep("sweep", *settings, f"{key}=false", swept=[key])
+    assert in_a_sweep("sweep", *settings, number=1) == base
+
+
+def test_a_copy_comes_after_its_run(train, tmp_path):
+    run = in_a_sweep("sweep", "trainer.max_steps=1")
+    shutil.copytree(run.dir.parent, tmp_path / "outputs/backup", copy_function=shutil.copy)
+    assert train("dataset=toy", "trainer.max_steps=1") == run
+
+
+def test_what_another_command_began_with_other_code_is_left_alone(train, mine, tmp_path):
+    settings = ("dataset=toy", "model._target_=my_net.Net")
+    begun = train(*settings, dir=tmp_path / "outputs/old", stop_at="train after 3")
+    mine.write_text(f"{MINE}\nA = 1")
+    assert train(*settings) != begun and begun.result["status"] == "interrupted"
+
+
+def test_and_so_is_a_fork_of_a_checkpoint_that_has_changed(train, tmp_path):
+    parent = train("dataset=toy", dir=tmp_path / "parent", stop_at="train after 1")
+    settings = ("dataset=toy", f"resume.fork={parent.path('last')}", "optimizer.lr=0.01")
+    begun = train(*settings, dir=tmp_path / "outputs/old", stop_at="train after 3")
+    train("dataset=toy", dir=parent.dir, stop_at="train after 5")
+    assert (fork := train(*settings)) != begun
+    assert in_a_sweep("sweep", *settings[1:]) == fork
 
 
 def test_a_batch_size_per_device_is_continued_on_another_number(train, tmp_path):
@@ -137,6 +173,7 @@ def test_a_dry_run_says_how_each_job_stands_and_changes_nothing(train, mine, tmp
         elsewhere = ("trainer.accelerator=gpu", "trainer.devices=8", "hydra/launcher=local")
         command = Command("--multirun", "--dry-run", *settings, *elsewhere, "seed=0,1,2,3,4,-1")
         assert command.wait() == 2, command.output
+        assert Command("--dry-run", *settings, "seed=5", "resume=must").wait() == 2
         alone = Command("--dry-run", *settings, "seed=5")
         assert alone.wait() == 0 and "1 missing" in alone.output and files() == before
     said = dict(re.findall(r"(?m)^ +\d +(-?\d) +(.*)", command.output))

@@ -2,4 +2,4 @@
 _target_: hydra_plugins.samestep_variants.VariantSweeper
 file: ???
 params: null
-varied: [] # the keys that any variant sets, which the sweeper tells each job
+varied: [] # the keys that a job's variant sets, which the sweeper fills in

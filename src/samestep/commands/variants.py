@@ -41,6 +41,10 @@ def crossed(file: str, given: Sequence[Override], jobs: list[list[str]]) -> list
             raise UserError(
                 f"The command sweeps {each.key_or_group}, and {file} sets it. Leave it to one of them."
             )
+    if "dataset.folds" in varied and any(each.key_or_group == "dataset.fold" for each in given):
+        raise UserError(
+            f"{file} sets dataset.folds, by which the command counts its folds. Give it on the command line."
+        )
     named = [each for each in given if each.key_or_group == "variant"]
     chosen = [str(name) for each in named for name in _values(each)] or list(variants)
     if unknown := [name for name in chosen if name not in variants]:
@@ -49,7 +53,7 @@ def crossed(file: str, given: Sequence[Override], jobs: list[list[str]]) -> list
     found = []
     for name in chosen:
         own = {*map(_key, variants[name])}
-        marks = [f"++variant={_typed(name)}", f"hydra.sweeper.varied={_typed(varied)}"]
+        marks = [f"++variant={_typed(name)}", f"hydra.sweeper.varied={_typed(sorted(own))}"]
         found += [
             [*(each for each in job if _key(each) not in own), *variants[name], *marks]
             for job in without_name

@@ -33,7 +33,8 @@ class Job:
     number: int = 0  # within its sweep
     earlier_trials: int | None = None  # in a search, how many jobs had ended before this one was drawn
     most_devices: int = 0  # in a sweep over the number of devices, the largest
-    swept: Sequence[str] = ()  # the keys and groups in which its sweep's jobs differ
+    swept: Sequence[str] = ()  # the keys and groups whose values its sweep has chosen for it
+    tests_on_its_fold: bool = False  # as its reader gives no test split
     as_asked: Config | None = None  # under --dry-run, which looks for the run on one CPU: the real config
     quiet: bool = False
     probes: Sequence[Any] = ()  # callbacks that only watch the run, and so are no part of its identity

@@ -61,9 +61,7 @@ def claim(
     if resume.fork and check_fork and not origin and not (run and run.start):
         parent = check_fork(read_outline(resume.fork))
     if not (run and run.start):
-        if (weights := resume.fork or job.settings.init_from) and not identity.initial_weights:
-            identity.initial_weights = digest_of_weights(weights, is_needed=not origin)
-        _require_a_start(job, identity, origin, finding.siblings(job, identity.digest)[-1])
+        _require_a_start(job, identity, origin)
     if not run:
         if not origin:
             migrations.refuse_false(job.cfg.get("virtual_devices"), job.sweep_folder)
@@ -72,6 +70,7 @@ def claim(
             finding.unused(job, identity),
             about={"id": uuid.uuid4().hex[:12], "began_with": identity.placeless_digest},
         )
+        run.about["circumstances"] = elsewhere.circumstances(job)
         with ExitStack() as lock:
             is_alone = not _was_just_begun(job, identity, origin, found)
             if is_alone:
@@ -123,21 +122,26 @@ def _lock(job: Job, run: RunFolder, cleanup: ExitStack) -> None:
 
 def foresee(job: Job, identity: Identity) -> Result:
     """On rank zero: what `claim` would find, with `status` and `why`. It changes nothing."""
-    run = _found(job, identity)
+    run, resume = _found(job, identity), job.settings.resume
+    if job.only_continues and not (run and not is_finished(run, identity)):
+        raise NoSuchRun
     if not run:
-        if job.only_continues:
-            raise NoSuchRun
+        _require_a_start(job, identity, resume.path and resume.path.resolve())
         return {"status": "missing"}
-    result = run.read("result.json")
-    known = {"folder": shown(run.path), "step": result.get("step")}
-    changed = identity.changes(run.about, job.settings.resume.accept_edits)
-    why = f"its {changed} changed" if changed else None
+    result, changed = run.read("result.json"), identity.changes(run.about, resume.accept_edits)
+    known = {
+        "folder": shown(run.path),
+        "step": result.get("step"),
+        "why": changed and f"its {changed} changed",
+    }
     if is_finished(run, identity):
-        return known | {"status": "out of date" if changed else "done", "why": why}
+        return known | {"status": "out of date" if changed else "done"}
     if is_held(run.path):
         return known | {"status": "running"}
-    status = "failed" if result.get("status") == "failed" else "interrupted"
-    return known | {"status": status, "why": why or (result.get("error") or "").partition("\n")[0]}
+    if result.get("step"):
+        _require_its_inputs(job, run, identity)
+    known["why"] = known["why"] or (result.get("error") or "").partition("\n")[0]
+    return known | {"status": "failed" if result.get("status") == "failed" else "interrupted"}
 
 
 def _found(job: Job, identity: Identity) -> RunFolder | None:
@@ -146,10 +150,7 @@ def _found(job: Job, identity: Identity) -> RunFolder | None:
     if resume.policy == "never":
         return None
     elsewhere.look_in_bucket(job, identity)
-    run = finding.find(job, identity, resume.path and resume.path.resolve())
-    if run and resume.fork and is_finished(run, identity):
-        identity.initial_weights = digest_of_weights(resume.fork, is_needed=False)
-    return run
+    return finding.find(job, identity, resume.path and resume.path.resolve())
 
 
 def _accept_edits(job: Job, run: RunFolder, identity: Identity) -> None:
@@ -196,11 +197,7 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
         run.start = None
     if not run.start:
         return {}
-    inputs_changed = identity.changed_inputs(run.about)
-    result, changed = run.read("result.json"), identity.changed_data(run.about) + inputs_changed
-    was_asked_for = result.get("status") == "failed" and _ASKS_TO_MEND.search(result.get("error") or "")
-    unasked = inputs_changed if was_asked_for else changed
-    _require_unchanged(job, unasked, shown(run.path), "start anew with resume=never")
+    changed = _require_its_inputs(job, run, identity)
     if words := identity.changes(
         run.about | {"code": identity.code, "sources": {}}
     ):  # the resume's check judges the code
@@ -211,9 +208,19 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
     inputs = {key: identity.contents.inputs.get(key, digest) for key, digest in began.items()}
     kept: dict[str, Any] = {"contents": asdict(replace(identity.contents, inputs=inputs))}
     if changed:
-        accepted = {"step": result.get("step"), "changed": changed}
+        accepted = {"step": run.read("result.json").get("step"), "changed": changed}
         kept["accepted_changes"] = [*run.about.get("accepted_changes", []), accepted]
     return kept
+
+
+def _require_its_inputs(job: Job, run: RunFolder, identity: Identity) -> list[str]:
+    """Returns the changes with which the run may go on."""
+    inputs_changed = identity.changed_inputs(run.about)
+    result, changed = run.read("result.json"), identity.changed_data(run.about) + inputs_changed
+    was_asked_for = result.get("status") == "failed" and _ASKS_TO_MEND.search(result.get("error") or "")
+    unasked = inputs_changed if was_asked_for else changed
+    _require_unchanged(job, unasked, shown(run.path), "start anew with resume=never")
+    return changed
 
 
 def _is_only_initialised(job: Job, run: RunFolder, start: Path) -> bool:
@@ -232,8 +239,10 @@ def _require_unchanged(job: Job, changed: list[str], trained: str, way_out: str)
         )
 
 
-def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: Path) -> None:
+def _require_a_start(job: Job, identity: Identity, origin: Path | None) -> None:
     """For a run that has no checkpoint of its own yet."""
+    if (weights := job.settings.resume.fork or job.settings.init_from) and not identity.initial_weights:
+        identity.initial_weights = digest_of_weights(weights, is_needed=not origin)
     if origin:
         checkpoint = read_outline(origin)
         saved = Description.of(checkpoint)
@@ -252,6 +261,7 @@ def _require_a_start(job: Job, identity: Identity, origin: Path | None, folder: 
     if origin:
         return
     if job.settings.resume.policy == "must":
+        folder = finding.siblings(job, identity.digest)[-1]
         raise UserError(
             f"resume=must, but there is nothing to continue in {shown(folder)}. Use resume=auto to start it."
         )

@@ -27,9 +27,16 @@ def code_digest(targets: Set[str], is_federated: bool) -> str:
 def source_digests(targets: Set[str], is_federated: bool = False) -> dict[str, str]:
     """By the name of each module of the `used_packages`. samestep's core counts as one."""
     packages = used_packages({*targets, "samestep.federated"} if is_federated else {*targets}) - {"samestep"}
-    modules = sorted(each for package in packages for each in _modules(package))
-    own = {module.removesuffix(".__init__"): _digest(file) for module, file in modules}
-    return own | {"samestep": digest_of({module: _digest(file) for module, file in _core()})}
+    files = {module.removesuffix(".__init__"): file for each in packages for module, file in _modules(each)}
+    texts = {module: file.read_bytes() for module, file in sorted(files.items())}
+    # A docstring may be a prompt. A bare `__doc__` is that of its own file.
+    reads_any = any(re.search(rb"\.__doc__\b|\bgetdoc\b", text) for text in texts.values())
+    own = {
+        module: _digest(files[module], text, with_docstrings=reads_any or b"__doc__" in text)
+        for module, text in texts.items()
+    }
+    core = {module: _as_imported.get(file) or _digest(file, file.read_bytes()) for module, file in _core()}
+    return own | {"samestep.core": digest_of(core)}
 
 
 def digest_of(value: object) -> str:
@@ -50,28 +57,23 @@ def note_the_imported_core() -> None:
     """A sweep's jobs have these modules as they are now, even if their files are edited later."""
     for module, file in _core():
         if module in sys.modules and file not in _as_imported:
-            _as_imported[file] = _digest(file)
-
-
-def _digest(file: Path) -> str:
-    return _as_imported.get(file) or _digest_of_code(file, file.read_bytes())
+            _as_imported[file] = _digest(file, file.read_bytes())
 
 
 @cache
-def _digest_of_code(file: Path, code: bytes) -> str:
+def _digest(file: Path, code: bytes, with_docstrings: bool = False) -> str:
     """Parsing the core takes most of a second, so each file's digest is noted beside its bytecode."""
     note = Path(cache_from_source(str(file))).with_suffix(".digest")
-    of_text = sha256(_THIS_FILE + code).hexdigest()
+    key = f"{sha256(_THIS_FILE + code).hexdigest()} {with_docstrings}"
     with suppress(OSError, ValueError, KeyError):
-        return json.loads(note.read_bytes())[of_text]
+        return json.loads(note.read_bytes())[key]
     try:
-        reads_docstrings = re.search(rb"\b(__doc__|getdoc)\b", code) is not None  # as a prompt, perhaps
-        digest = digest_of(list(_words(ast.parse(code), reads_docstrings)))
+        digest = digest_of(list(_words(ast.parse(code), with_docstrings)))
     except (SyntaxError, ValueError, RecursionError):
         digest = digest_of(code.hex())
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps({of_text: digest}))
+        note.write_text(json.dumps({key: digest}))
     return digest
 
 
@@ -83,9 +85,11 @@ def _words(tree: ast.AST, with_docstrings: bool) -> Iterator[object]:
             case ast.Constant():
                 yield [repr(node.value)]
             case ast.JoinedStr():  # in which some versions leave empty pieces
-                pending += [[each for each in node.values if getattr(each, "value", None) != ""], "f"]
+                yield "f-string"
+                pending.append([each for each in node.values if getattr(each, "value", None) != ""])
             case ast.AST():
                 yield type(node).__name__
+                pending.append("its end")
                 for name in node._fields:
                     part = getattr(node, name)
                     if name == "body" and isinstance(part, list) and not with_docstrings:

@@ -4,7 +4,8 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cache
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
 from samestep.runs import elsewhere, provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
-from samestep.runs.identity import Identity, placeless, short_digest
+from samestep.runs.identity import Identity, digest_of_weights, placeless, short_digest
 from samestep.system.files import RUN_FILES
 from samestep.system.urls import shown
 
@@ -35,25 +36,37 @@ def look_in_bucket(job: Job) -> None:
 
 
 def find(job: Job, identity: Identity, origin: Path | None) -> RunFolder | None:
-    """The run with these settings that leaves the least to do, wherever it was made."""
+    """The run in the job's own place, unless that is out of date and one elsewhere is not."""
+    fork, own = job.settings.resume.fork, _in_its_own_place(job, identity, origin)
+
+    @cache
+    def as_it_would_begin() -> Identity:
+        return (
+            replace(identity, initial_weights=digest_of_weights(fork, is_needed=False)) if fork else identity
+        )
 
     def is_outdated(run: RunFolder) -> bool:
-        return bool(identity.changes(run.about, job.settings.resume.accept_edits))
+        # A fork that is under way has its own copy of its parent's checkpoint.
+        now = identity if run is own and not is_finished(run, identity) else as_it_would_begin()
+        return bool(now.changes(run.about, job.settings.resume.accept_edits))
 
     def rank(run: RunFolder) -> tuple[bool, bool]:
         is_done = is_finished(run, identity)
         return (True, is_done) if is_outdated(run) else (False, not is_done)
 
-    own = _in_its_own_place(job, identity, origin)
-    if origin or (own and not is_outdated(own)):
-        return own
-    others = [
-        RunFolder(path, about=_about(path, identity, False)) for path in elsewhere.runs_of(job, identity)
-    ]
-    others = [
-        run for run in others if run.about.get("format") in READABLE and not identity.differences(run.about)
-    ]
-    return min([own, *others] if own else others, key=rank, default=None)
+    def may_take(run: RunFolder) -> bool:
+        """What another command has begun with other code or data is not for this one to finish."""
+        if run.about.get("format") not in READABLE or identity.differences(run.about):
+            return False
+        return is_finished(run, identity) or not is_outdated(run) or provenance.has_started(job, run.path)
+
+    found = own
+    if not origin and (not own or is_outdated(own)):
+        others = (RunFolder(path, _about(path, identity, False)) for path in elsewhere.runs_of(job, identity))
+        found = min([*([own] if own else []), *filter(may_take, others)], key=rank, default=None)
+    if found and is_finished(found, identity):
+        identity.initial_weights = as_it_would_begin().initial_weights
+    return found
 
 
 def is_finished(run: RunFolder, identity: Identity) -> bool:
@@ -79,6 +92,8 @@ def _in_its_own_place(job: Job, identity: Identity, origin: Path | None) -> RunF
             raise UserError(
                 f"{run.path} has format {version}, and this samestep reads up to {max(READABLE)}. Upgrade it."
             )
+        elif job.sweep_folder and elsewhere.is_set_apart(job, run.about):
+            continue  # another job had this number
         elif differences := identity.differences(run.about):
             refusal = f"{shown(run.path)} holds a run with other settings or data:\n  " + "\n  ".join(
                 differences
@@ -139,8 +154,11 @@ def _files_of(job: Job) -> list[str]:
 
 def unused(job: Job, identity: Identity) -> Path:
     base, *later = siblings(job, identity.digest)
-    if identity.other_data_elsewhere(_read(base, RunFolder(base).read("run.json"))):  # so it is no rerun
+    about = _read(base, RunFolder(base).read("run.json"))
+    if identity.other_data_elsewhere(about):  # so it is no rerun
         base, *later = siblings(job, short_digest([identity.settings, identity.contents.place]))
+    elif job.sweep_folder and elsewhere.is_set_apart(job, about):
+        base, *later = siblings(job, short_digest([identity.settings, list(job.overrides)]))
     if not later and not any((base / name).exists() for name in ("run.json", *_files_of(job))):
         return base
     number = int(later[-1].name.rpartition("~")[2]) if later else 1

@@ -53,8 +53,8 @@ def _checkpoints(job: Job, identify: Callable[[int], Identity]) -> Iterator[Path
     base = path_for(job, f"{label_of(job)}-").resolve()
     prefix = f"{base.name}~" if job.settings.run.dir and not job.sweep_folder else base.name
     identify = cache(identify)
-    counts = {RunFolder(path).read("result.json").get("virtual_devices") for path in elsewhere.all_runs(job)}
-    others = [path for count in counts if count for path in elsewhere.runs_of(job, identify(count))]
+    counts = elsewhere.virtual_device_counts(job)
+    others = [path for count in counts for path in elsewhere.runs_of(job, identify(count))]
     for path in {base, *base.parent.glob(f"{escape(prefix)}*"), *others}:
         result = RunFolder(path).read("result.json")
         count, about = (

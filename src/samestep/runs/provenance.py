@@ -28,8 +28,9 @@ def record(job: Job, folder: Path, code: str) -> None:
 
 def has_started(job: Job, folder: Path) -> bool:
     """Whether this very command has started the run in `folder`."""
-    commands = (folder / "provenance/commands.txt").read_text(errors="replace").splitlines()
-    return bool(job.command) and shlex.join(job.command) in commands
+    file = folder / "provenance/commands.txt"
+    commands = file.read_text(errors="replace").splitlines() if file.is_file() else []
+    return bool(job.command) and shlex.join(each for each in job.command if each != "--dry-run") in commands
 
 
 def _git() -> str:

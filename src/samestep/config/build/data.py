@@ -153,7 +153,7 @@ def for_cross_validation(job: Job, data: Data) -> tuple[Job, Data]:
     if not is_a_fold or data.test is not None or data.val is None or job.settings.earlier_defaults:
         return job, data
     job = job.changed(best={"split": None, "patience": None, "keep": 1})
-    return job, replace(data, val=None, test=data.val)
+    return replace(job, tests_on_its_fold=True), replace(data, val=None, test=data.val)
 
 
 def build_sources(job: Job, data: Data, factor: int | None = None) -> Sources:
