@@ -97,7 +97,7 @@ def test_a_score_counts_for_its_own_data_and_checkpoint_only(train, tmp_path):
     run = train(*TASK, f"dataset.root={write_table(tmp_path / 'data')}")
     asked = f"checkpoint={run.dir}", *(each for each in TASK if "_target_" in each), "allow_overlap=true"
     assert evaluate(*asked)["in_tables_as"][0].startswith("test/")
-    assert evaluate(*asked, "rescore=false")["was_up_to_date"]
+    assert evaluate(*asked, "rescore=false")["status"] == "up to date"
     write_table(tmp_path / "data", flipped=range(40))
     assert evaluate(*asked, "rescore=false")["in_tables_as"][0].startswith("other-data:test/")
     assert len(entries_in(run.dir)[0].later) == 2

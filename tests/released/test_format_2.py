@@ -87,13 +87,14 @@ def test_a_finished_run_is_found_and_left_alone(name, tmp_path, caplog, capsys):
     assert run_in(outputs).result == run_in(KEPT / name / "finished").result
 
 
-def test_its_best_checkpoint_has_the_same_scores(name):
-    run = run_in(KEPT / name / "finished")
+def test_its_best_checkpoint_has_the_same_scores(name, tmp_path):
+    run = run_in(shutil.copytree(KEPT / name / "finished", tmp_path / "copy"))  # which gets a note of them
     path, expected, split = run.path("best"), run.result["metrics"], "val"
     if "study" in name:
         path, expected = run.dir / "clients/1/best.ckpt", run.result["clients"][1]["metrics"]
     own = [each for each in command(name) if each.startswith(("model._target_", "dataset.path"))]
-    scores = evaluate(f"checkpoint={path}", f"split={split}", *own)["metrics"]
+    scores = (result := evaluate(f"checkpoint={path}", f"split={split}", *own))["metrics"]
+    assert "study" in name or set(result["in_tables_as"]) >= set(scores)  # as its own
     assert scores == pytest.approx(
         {key: expected[key] for key in expected if key.startswith(split)}, abs=1e-8
     )

@@ -56,7 +56,10 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(job: Job) -> Result:
-    """Score the checkpoint's model on one split, and write the result to a folder of its own."""
+    """Score the checkpoint's model on one split, and write the result to a folder of its own.
+
+    A finished run gets a note of the scores too. With `output`, each sample's outputs take their place.
+    """
     own_data = not job.settings.dataset
     job, model, saved, state = restore(job)
     asked = parse(EvalSettings, job.cfg)
@@ -90,37 +93,16 @@ def evaluate(job: Job) -> Result:
             )
         data.notes["warning"] = overlap
 
-    weights, settings = store.weights_sha256(model.state_dict()), job.settings
-    scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
-    scored += [settings.virtual_devices] if settings.virtual_devices else []
-    scored += [f"{lanes} lanes"] if (lanes := settings.loader.lanes_per_device) > 1 else []
-    digest = short_digest(
-        [
-            scored,
-            without_added_arguments(job.shareable_cfg["dataset"]),
-            job.shareable_cfg["model"],
-            settings.seed,
-            split,
-        ]
-    )
+    weights = store.weights_sha256(model.state_dict())
+    digest = _digest(job, weights, data, split)
     folder = path_for(job, f"eval-{digest}")
-    output = Output(folder / "result.json", "run.dir")
-    plan = None
+    output, path, plan = Output(folder / "result.json", "run.dir"), asked.checkpoint, None
     if not asked.output:
-        plan = ranks.on_rank_zero(lambda: scoring.planned(job, asked.checkpoint, saved, data, digest))
-        if (
-            plan
-            and asked.rescore is False
-            and (kept := ranks.on_rank_zero(lambda: scoring.earlier(asked.checkpoint, plan)))
-        ):
-            log.info("Its scores are up to date. To score it again, add rescore=true.")
-            return {
-                "status": "finished",
-                "metrics": kept.metrics,
-                "was_up_to_date": True,
-                "in_tables_as": [*kept.by_name],
-            }
         ranks.on_rank_zero(lambda: output.require_free("report.html"))
+        plan = ranks.on_rank_zero(lambda: scoring.planned(job, path, saved, data, digest))
+    if plan and asked.rescore is False and (kept := ranks.on_rank_zero(lambda: scoring.earlier(path, plan))):
+        log.info("Its scores are up to date. To score it again, add rescore=true.")
+        return {"status": "up to date", "metrics": kept.metrics, "in_tables_as": [*kept.by_name]}
 
     prepare(sources)
     warn_of_idle(
@@ -145,16 +127,27 @@ def evaluate(job: Job) -> Result:
         result |= {"world_size": ranks.world_size, "weights_sha256": weights}
         result |= {"notes": store.plain(data.notes), "folder": shown(folder)}
         if plan:
-            scoring.record(asked.checkpoint, later := replace(plan, metrics=metrics, warning=overlap))
+            scoring.record(path, later := replace(plan, metrics=metrics, warning=overlap))
             result["in_tables_as"] = [*later.by_name]
         with output.replaced() as new:
-            if settings.run.report:
+            if job.settings.run.report:
                 report.write(new, job, result, pictures)
             write_json(new / "result.json", result)
         console.show(result)
+        if plan and not plan.is_its_own and asked.rescore is None:  # of several runs, the summary says so
+            log.info(f"samestep-runs puts {plan.label} before these scores' names.")
         return result
 
     return ranks.on_rank_zero(finish)
+
+
+def _digest(job: Job, weights: str, data: Data, split: str) -> str:
+    settings = job.settings
+    scored = [weights, data.fingerprint, settings.trainer.limit_test_batches, settings.trainer.precision]
+    scored += [settings.virtual_devices] if settings.virtual_devices else []
+    scored += [f"{lanes} lanes"] if (lanes := settings.loader.lanes_per_device) > 1 else []
+    dataset = without_added_arguments(job.shareable_cfg["dataset"])
+    return short_digest([scored, dataset, job.shareable_cfg["model"], settings.seed, split])
 
 
 def _was_tested_on_its_fold(saved: Description) -> bool:

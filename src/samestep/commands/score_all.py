@@ -78,7 +78,7 @@ def score_all(job: Job, checkpoints: dict[Path, Entry | None]) -> Result:
         except RunError as error:
             log.error(f"{name} is not scored. {'' if error.printed else error}")
             problems[name] = error
-    kept = sum(bool(each.get("was_up_to_date")) for each in results.values())
+    kept = sum(each["status"] == "up to date" for each in results.values())
     print(f"Scored: {len(results) - kept}. Up to date: {kept}. Failed: {len(problems)}.")
     if names := sorted({name for each in results.values() for name in each.get("in_tables_as", ())}):
         print(f"For samestep-runs --scores: {', '.join(names)}")
