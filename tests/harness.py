@@ -250,7 +250,8 @@ class Python:
             with suppress(psutil.Error, OSError):
                 is_forked = os.getsid(process.pid) in sessions
                 is_its_own = is_forked or process.environ().get("TEST_COMMAND") == str(self.log)
-                if is_its_own and process.status() != psutil.STATUS_ZOMBIE:
+                # One that is exiting has lost its command line, and is not yet a zombie.
+                if is_its_own and process.status() != psutil.STATUS_ZOMBIE and process.cmdline():
                     found.append(process)
         return found
 
