@@ -129,7 +129,10 @@ def test_a_model_is_not_built_again_from_another_file(command, train, tmp_path):
     words.write_text("dog cat")
     with pytest.raises(UserError, match=f"model.filename names has changed.*with model.filename={words}"):
         command(*asked)
-    assert command(*asked, f"model.filename={words}") == first
+    again = command(*asked, f"model.filename={words}")
+    if command is evaluate:  # whose scores are then not the run's own
+        assert not set(again.pop("in_tables_as")) & set(first.pop("in_tables_as"))
+    assert again == first
 
 
 def test_an_evaluation_refuses_training_samples(train, tmp_path):
