@@ -45,7 +45,9 @@ class Scenes(samestep.Split):
 def boxes_of(annotations: list[dict[str, Any]], label_of: dict[int, int]) -> Boxes:
     for each in annotations:
         if len(each["bbox"]) != 4 or not min(each["bbox"][2:]) > 0:
-            raise ValueError(f"A box of image {each['image_id']} is {each['bbox']}, and so has no area")
+            raise ValueError(
+                f"A box of image {each['image_id']} is {each['bbox']}, and so has no area. Remove it"
+            )
     sized = torch.tensor([each["bbox"] for each in annotations], dtype=torch.float32).view(-1, 4)
     return {
         "boxes": box_convert(sized, "xywh", "xyxy"),
@@ -58,13 +60,9 @@ def read(root: str, annotations: str, fold: int, folds: int) -> samestep.Data:
     path = Path(root).expanduser() / annotations
     try:
         coco = json.loads(path.read_bytes())
-        label_of = {
-            each["id"]: label for label, each in enumerate(coco["categories"], 1)
-        }  # 0 is the background
-        classes, by_image = (
-            [each["name"] for each in coco["categories"]],
-            {each["id"]: [] for each in coco["images"]},
-        )
+        classes = [each["name"] for each in coco["categories"]]  # the label 0 is the background
+        label_of = {each["id"]: label for label, each in enumerate(coco["categories"], 1)}
+        by_image = {each["id"]: [] for each in coco["images"]}
         for each in coco["annotations"]:
             by_image[each["image_id"]].append(each)
         files = [Path(root).expanduser() / each["file_name"] for each in coco["images"]]
@@ -88,14 +86,19 @@ class Detector(samestep.Task):
         self.net = get_model(
             name, weights_backbone=None, num_classes=len(classes) + 1, min_size=size, max_size=2 * size
         )
+        for layer in self.net.modules():
+            if pretrained and isinstance(layer, torch.nn.BatchNorm2d):
+                layer.eval().requires_grad_(False)  # a few images give poor statistics
 
     def initialize(self, data: samestep.Data) -> None:
         """The published weights, but for the last layers, whose size depends on the classes."""
         if self.pretrained:
-            published = get_model_weights(self.name).DEFAULT.get_state_dict(
-                check_hash=True, weights_only=True
-            )
-            self.load_weights({f"net.{name}": each for name, each in published.items()})
+            file = get_model_weights(self.name).DEFAULT
+            published = file.get_state_dict(check_hash=True, weights_only=True)
+            last = {name: each for name, each in self.net.state_dict().items() if ".box_predictor." in name}
+            self.net.load_state_dict(
+                dict(published) | last
+            )  # torchvision renames an older file's layers here
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         images, truths = batch
@@ -111,5 +114,6 @@ class Detector(samestep.Task):
     def score(self, outputs: dict[str, list[Boxes]], dataset: Any) -> dict[str, float]:
         metric = MeanAveragePrecision(sync_on_compute=False)  # this process has all ranks' outputs already
         metric.update(outputs["found"], outputs["truth"])
-        scores = metric.compute()
+        if (scores := metric.compute())["map"] < 0:
+            raise samestep.UserError("No validation image has a box. Choose another dataset.fold.")
         return {name: 100 * scores[name].item() for name in ("map", "map_50", "map_75")}

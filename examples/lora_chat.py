@@ -19,6 +19,18 @@ IGNORED = -100  # the label of a token that is no part of an answer
 ROLES = ("system", "user", "assistant")
 
 
+def tokenizer_of(name: str) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    if not tokenizer.chat_template:
+        raise samestep.UserError(
+            f"model.name={name} has no chat template. Choose an instruction-tuned model."
+        )
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if "strftime_now" in (template := tokenizer.get_chat_template()):  # the data would change at midnight
+        tokenizer.chat_template = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}" + template
+    return tokenizer
+
+
 def messages_in(line: str) -> list[dict[str, str]]:
     record = json.loads(line)
     if not (isinstance(record, dict) and isinstance(messages := record.get("messages"), list)):
@@ -82,11 +94,7 @@ class Chats(samestep.Split):
 
 
 def read(path: str, name: str, max_length: int, fold: int, folds: int) -> samestep.Data:
-    tokenizer, chats = AutoTokenizer.from_pretrained(name), []
-    if not tokenizer.chat_template:
-        raise samestep.UserError(
-            f"model.name={name} has no chat template. Choose an instruction-tuned model."
-        )
+    tokenizer, chats = tokenizer_of(name), []
     try:
         content = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
@@ -126,8 +134,7 @@ class Assistant(samestep.Task):
             lora_dropout=dropout,
         )
         self.net = get_peft_model(base, lora).train()  # `from_pretrained` gives it in eval mode
-        self.tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.tokenizer = tokenizer_of(name)
         self.max_new_tokens = max_new_tokens
 
     def surprise(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -162,7 +169,9 @@ class Assistant(samestep.Task):
         written = self.net.generate(
             **tokens.to(self.device),
             max_new_tokens=self.max_new_tokens,
-            do_sample=False,
+            do_sample=False,  # these three, whatever the model was published with
+            num_beams=1,
+            repetition_penalty=1.0,
             pad_token_id=self.tokenizer.pad_token_id,
         )
         return self.tokenizer.batch_decode(

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import tarfile
 
 import numpy as np
@@ -208,9 +209,13 @@ def test_lora_on_a_tiny_model(chats, llama, train, tmp_path, monkeypatch, capsys
 
     adapter = exported_adapter(run, llama)
     with_base = export(EXAMPLES, f"checkpoint={run.dir}", "with_base=true", f"output={tmp_path}/all")
+    further = (*settings, f"init_from={adapter}/model.safetensors", "trainer.max_steps=1", "optimizer.lr=0")
+    torch.testing.assert_close(train(*further).weights, run.checkpoint("best")["state_dict"], rtol=0, atol=0)
     transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(llama)).save_pretrained(llama)
     with pytest.raises(UserError, match="another base model"):
         samestep.load(adapter, ROOT / "examples/conf")
+    with pytest.raises(UserError, match="another base model"):
+        train(*further, "resume=never")
     on_another_base = export(EXAMPLES, f"checkpoint={run.dir}", f"model.name={llama}")
     for folder in (with_base, on_another_base):
         model = samestep.load(folder, ROOT / "examples/conf")
@@ -315,6 +320,35 @@ def test_the_detector(scenes, train, tmp_path):
         "trainer.limit_train_batches=4",
     )
     assert run.result["metrics"].keys() == {"val/map", "val/map_50", "val/map_75"}
+
+
+def test_the_detector_loads_all_of_a_file_with_older_names(scenes, monkeypatch):
+    from torchvision.models import WeightsEnum, get_model
+
+    name = "fasterrcnn_mobilenet_v3_large_320_fpn"
+    published = get_model(name, weights_backbone=None).state_dict()
+    older = {
+        re.sub(r"(?<=_blocks\.\d)\.0|(?<=head\.conv)\.0\.0", "", key): each
+        for key, each in published.items()
+        if "num_batches_tracked" not in key
+    }
+    assert "rpn.head.conv.weight" in older and "backbone.fpn.inner_blocks.0.weight" in older
+    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: older)
+    model = importlib.import_module("detection").Detector(name, True, 64, ["a", "b"])
+    model.initialize(None)
+    differing = [key for key, each in model.net.state_dict().items() if not each.equal(published[key])]
+    assert len(differing) == 4 and all(".box_predictor." in key for key in differing)
+
+
+def test_a_chat_template_gets_a_fixed_date(read_chats, llama, tmp_path):
+    lora_chat = importlib.import_module("lora_chat")
+    tokenizer = lora_chat.tokenizer_of(llama)
+    tokenizer.chat_template = "{{ strftime_now('%f') }}"
+    tokenizer.save_pretrained(tmp_path / "dated")
+    chat = [{"role": "user", "content": ""}]
+    assert (
+        lora_chat.tokenizer_of(tmp_path / "dated").apply_chat_template(chat, tokenize=False) == "01 Jan 2025"
+    )
 
 
 def test_the_detectors_map_is_cocos(scenes):

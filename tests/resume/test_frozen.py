@@ -71,6 +71,13 @@ def test_they_are_written_once_over_all_starts_and_device_counts(expected, train
         assert_equal(run.checkpoint(name)["state_dict"], expected.checkpoint(name)["state_dict"])
 
 
+def test_so_is_the_copy_that_swa_has(train, tmp_path):
+    settings = (*TASK, "callbacks=swa", "trainer.max_epochs=3", "callbacks.swa.swa_epoch_start=1")
+    run = train(*settings, dir=tmp_path / "run", stop_at="train after 12")
+    assert sizes(run)["last"] < SMALL
+    assert_identical(train(*settings, dir=run.dir), in_single_files(train, *settings))
+
+
 def test_ties_and_strides_come_back_as_they_were(finished):
     weights = finished.weights
     assert weights["tied.weight"].data_ptr() == weights["table.weight"].data_ptr()
@@ -259,6 +266,12 @@ def test_a_script_ends_with_a_file_that_lightning_opens(in_a_bucket, tmp_path):
     stopped = (bucket.run().dir if in_a_bucket else local) / "last.ckpt"
     with pytest.raises(RuntimeError, match=r"table\.weight"):
         Plain.load_from_checkpoint(stopped, strict=False)
+    if not in_a_bucket:
+        (model := Plain()).predict_step = lambda batch: model.table.weight.sum()
+        model.table.weight.data.zero_()
+        trainer = samestep.Trainer(folder=tmp_path / "unused", accelerator="cpu", logger=False)
+        (total,) = trainer.predict(model, DataLoader([0]), ckpt_path=stopped)
+        assert total == store.read(stopped)["state_dict"]["table.weight"].sum() != 0
     if in_a_bucket:
         new_machine()
     fit(folder)

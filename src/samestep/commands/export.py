@@ -38,9 +38,10 @@ def export(job: Job) -> Result:
     if job.settings.trainer.devices != 1:
         raise UserError("One process exports a model, also a sharded one. Leave trainer.devices out.")
     if settings.output and settings.output.suffix == ".ckpt":
-        if not settings.averaged:
+        changes = [each for each in job.overrides if each.lstrip("+").startswith(("model.", "averaged="))]
+        if changes:
             raise UserError(
-                "output=FILE.ckpt gets the checkpoint as it is. Drop averaged=false, or name a folder."
+                f"output=FILE.ckpt gets the checkpoint as it is. Drop {changes[0]}, or name a folder."
             )
         return _write_whole(checkpoint_in(parse(EvalSettings, job.cfg).checkpoint, "best"), settings.output)
     job, model, saved, state = restore(job, reads_data=False)
@@ -84,8 +85,9 @@ def _write_whole(path: Path, file: Path) -> Result:
     """One checkpoint that needs no folder of shards or of frozen weights."""
     output, checkpoint = Output(file, "output"), store.read(path)
     output.require_free()
-    if file.exists() and Description.of(read_outline(file)).id != Description.of(checkpoint).id:
-        raise UserError(f"{shown(file)} is the export of another run. Delete it, or name another output.")
+    run = Description.of(checkpoint).id  # a script's has none
+    if file.exists() and not (run and run == Description.of(read_outline(file)).id):
+        raise UserError(f"{shown(file)} may be the export of another run. Delete it, or name another output.")
     with output.replaced() as new:
         archives.write(new / file.name, checkpoint)
     print(f"{shown(file)} holds all of {shown(path)}, and needs no other file.")
@@ -109,7 +111,8 @@ def _base_of(model: Task, adapted: list[str], job: Job, saved: Description) -> s
     if size := sum(own[name].nbytes for name in names if name not in base):
         log.warning(
             f"{size / 1e6:.1f} MB of frozen weights are not as the constructor gives them, so {exported.WEIGHTS} holds "
-            "them too. If initialize loads them, do that in the constructor. If they are random or training has "
+            "them too. If initialize loads them, do that in the constructor. If an EMA has rounded them, add "
+            "averaged=false. If they are random or training has "
             "changed them, peft's own folder may not give the same model."
         )
     return base

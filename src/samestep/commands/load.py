@@ -9,12 +9,11 @@ from pytorch_lightning import LightningModule
 
 from samestep.commands.launch.command_line import CONF
 from samestep.config.build import exported
-from samestep.config.build.model import Description, build_layers
+from samestep.config.build.model import Description, base_of, build_layers
 from samestep.config.build.saved import checkpoint_in, fill, require_no_hidden, trusted_targets
 from samestep.config.instantiate import Instantiate, blaming_config
 from samestep.errors import UserError
 from samestep.resume.loading import read_model
-from samestep.resume.store import weights_sha256
 from samestep.system import urls
 from samestep.system.devices.ranks import Ranks
 from samestep.system.lightnings import is_a
@@ -38,7 +37,7 @@ def load(
     samestep.errors.UserError: There is no checkpoint file at outputs/my-run. A run keeps its own in checkpoints/.
     """
     urls.check("The path", path)
-    checkpoint, saved, base_sha256 = _read(urls.local_path(path))
+    checkpoint, saved = _read(urls.local_path(path))
     weights = checkpoint["state_dict"]
     node = saved.config["model"] | changes
     trusted = trusted_targets([CONF, config_dir]) | targets(changes)
@@ -54,14 +53,7 @@ def load(
     if not is_a(model, "LightningModule"):
         raise UserError(f"{path} names {node['_target_']}, which gives no LightningModule.")
     build_layers(model, weights)
-    if base_sha256:
-        base = {name: each for name, each in model.state_dict().items() if name not in weights}
-        if weights_sha256(base) != base_sha256:
-            raise UserError(
-                f"{path} holds only an adapter, and the constructor now gives another base model than it was trained "
-                "on. Restore that model's version, or export the checkpoint again, with with_base=true."
-            )
-        weights |= base
+    weights |= base_of(model, checkpoint, path)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if torch.is_tensor(tensor) and name in weights and not torch.nn.parameter.is_lazy(tensor):
             tensor.data = tensor.data.to(weights[name].dtype)  # as after training at precision 64
@@ -69,7 +61,7 @@ def load(
     return model.eval()
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Description, str | None]:
+def _read(path: Path) -> tuple[dict[str, Any], Description]:
     if exported.is_export(folder := path.parent if path.name == exported.WEIGHTS else path):
         return exported.read(folder)
     checkpoint = read_model(Ranks(), checkpoint_in(path, "best"))
@@ -77,9 +69,9 @@ def _read(path: Path) -> tuple[dict[str, Any], Description, str | None]:
     if saved.clients or not saved.config:
         raise UserError(
             f"{urls.shown(path)} does not say how to build a whole model. Of a federated study, name a client's, such "
-            "as clients/0/best.ckpt. Any other file goes to load_state_dict."
+            "as clients/0/best.ckpt. For any other, give load_state_dict the state_dict of samestep.resume.store.read(FILE)."
         )
-    return checkpoint, saved, None
+    return checkpoint, saved
 
 
 def _is_an_imported_task(name: str) -> bool:

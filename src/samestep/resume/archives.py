@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from samestep.errors import RunError, UserError
@@ -16,6 +16,8 @@ from samestep.resume.state import FORMAT, KEY, READABLE, Checkpoint
 from samestep.system import heartbeat
 from samestep.system.files import atomic_write, link
 from samestep.system.urls import shown
+
+BASE = "base_sha256"  # in an adapter's export: of the weights that it leaves to the constructor
 
 
 class Damaged(UserError):
@@ -84,7 +86,9 @@ def load(path: Path, mmap: bool = False) -> Checkpoint:
     """Load a verified file of plain data. With `mmap`, a tensor is read only where it is used."""
     if path.suffix == ".safetensors":  # weights alone, as of an export
         try:
-            return {"state_dict": load_file(path)}
+            with safe_open(path, "pt") as file:
+                base = {key: value for key, value in (file.metadata() or {}).items() if key == BASE}
+            return {"state_dict": load_file(path)} | base
         except SafetensorError as error:
             raise Damaged(f"{path} is truncated, damaged or not a safetensors file ({error}).") from error
     try:

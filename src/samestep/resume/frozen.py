@@ -38,7 +38,7 @@ _NOTE_BYTES = 2**10  # a smaller tensor gains little from being replaced by a no
 
 
 def candidates(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """By their places: the weights that no optimiser changes, and their copies under the same names, as EMA has.
+    """By their places: the weights that no optimiser changes, and their copies, as EMA has.
 
     There are none unless they take twice as much as the trained ones.
     """
@@ -50,20 +50,23 @@ def candidates(checkpoint: Checkpoint) -> dict[str, Tensor]:
     sizes = {memory_key(each): each.nbytes for each in weights.values()}  # tied weights count once
     stepped = {name for optimizer in structure["groups"] for group in optimizer for name in group}
     stepped -= set(structure["frozen"])
-    if (
-        not stepped <= checkpoint["state_dict"].keys()
-    ):  # a hook has renamed them, or the optimiser steps copies
+    # A hook may have renamed them, or the optimiser may step copies.
+    if not stepped <= checkpoint["state_dict"].keys():
         return {}
     trained = {memory_key(weights[name]) for name in stepped & weights.keys()}
     trained_bytes = sum(sizes[key] for key in trained)
     if sum(sizes.values()) - trained_bytes < max(LEAST_BYTES, 2 * trained_bytes):
         return {}
     names = {name for name, each in weights.items() if memory_key(each) not in trained}
+    shapes = {weights[name].shape for name in names}
+
+    def may_be_one(place: str, tensor: Tensor) -> bool:
+        """A copy within an attribute, as SWA has, is saved without its name."""
+        return place.split("/")[-1] in names or ("/attributes/" in place and tensor.shape in shapes)
+
     found: dict[str, Tensor] = {}
     with_tensors(checkpoint, found.setdefault)
-    return {
-        place: each for place, each in found.items() if place.split("/")[-1] in names and _is_ordinary(each)
-    }
+    return {place: each for place, each in found.items() if _is_ordinary(each) and may_be_one(place, each)}
 
 
 def _is_ordinary(value: Any) -> bool:
@@ -183,10 +186,8 @@ class ShardLinks:
 
 def joined(path: Path, index: Checkpoint, entries: dict[str, Entry], mmap: bool) -> Checkpoint:
     """The checkpoint with its tensors. Those that were one memory are so again, and no others."""
-    folder, notes = (
-        shards.folder_of(path, index),
-        {each[shards.NOTE]: each for each in shards.notes_in(index)},
-    )
+    folder = shards.folder_of(path, index)
+    notes = {each[shards.NOTE]: each for each in shards.notes_in(index)}
     assert folder
     stored, tensors, taken = dict[str, Tensor](), {}, set()
     for name in sorted({note["file"] for note in notes.values()}):

@@ -277,8 +277,10 @@ class Store:
     def _check_best(self) -> bool:
         try:
             verify(self.best)
-        except (Damaged, FileNotFoundError):
-            log.warning("%s is missing or damaged. The best is chosen among later validations.", self.best)
+        except (Damaged, FileNotFoundError) as error:
+            log.warning(
+                f"{self.best} is missing or damaged. The best is chosen among later validations. {error}"
+            )
             if self.best.exists():
                 move(self.best, self.best.with_suffix(".damaged"))
             return False

@@ -60,8 +60,9 @@ def write(
     tensors = {
         name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in weights.items()
     }
+    metadata = {archives.BASE: config["base_sha256"]} if base else {"format": "pt"}
     with atomic_write(folder / WEIGHTS) as file:
-        save_file(tensors, file.name, metadata={"format": "pt"})
+        save_file(tensors, file.name, metadata)
     make_readable(folder / WEIGHTS, folder)
 
 
@@ -85,8 +86,7 @@ def config_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def read(folder: Path) -> tuple[Checkpoint, Description, str | None]:
-    """The last is the hash of the weights that it leaves to the constructor, if there are any."""
+def read(folder: Path) -> tuple[Checkpoint, Description]:
     config = config_in(folder)
     kinds = {
         "samestep_export": int,
@@ -107,7 +107,8 @@ def read(folder: Path) -> tuple[Checkpoint, Description, str | None]:
         if weights_sha256(weights) == config.get("adapter_sha256", config["weights_sha256"]):
             state = archives.read(folder / STATE) if config.get("has_state") else {}
             saved = Description({"model": config["model"]}, {}, config["facts"], config["facts_in_kwargs"])
-            return state | {"state_dict": weights}, saved, config.get("base_sha256")
+            base = {archives.BASE: config["base_sha256"]} if "base_sha256" in config else {}
+            return state | {"state_dict": weights} | base, saved
     raise UserError(
         f"{shown(folder / WEIGHTS)} is damaged, or is not the file that {CONFIG} describes. Export again."
     )

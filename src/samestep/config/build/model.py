@@ -18,6 +18,7 @@ from samestep.config.job import Job
 from samestep.config.settings import is_location
 from samestep.errors import UserError
 from samestep.resume import store
+from samestep.resume.archives import BASE
 from samestep.resume.state import Checkpoint, TrainingState
 from samestep.strategy.internals import allow_more_compilations
 from samestep.system.devices import world
@@ -116,11 +117,24 @@ def build_layers(model: LightningModule, names: Iterable[str]) -> None:
             model.setup("fit")
 
 
+def base_of(model: LightningModule, checkpoint: Checkpoint, path: Path | str) -> dict[str, Any]:
+    """The model's own weights that an adapter's export has left out. They must be those that it was trained on."""
+    if BASE not in checkpoint:
+        return {}
+    base = {name: each for name, each in model.state_dict().items() if name not in checkpoint["state_dict"]}
+    if store.weights_sha256(base) != checkpoint[BASE]:
+        raise UserError(
+            f"{path} holds only an adapter, and the constructor now gives another base model or other layers than it "
+            "was trained with. Restore those, or export the checkpoint again, with with_base=true."
+        )
+    return base
+
+
 def load_weights(model: LightningModule, path: Path, checkpoint: Checkpoint) -> list[str]:
     """Returns the names of the model's tensors that the file did not fill."""
-    build_layers(model, store.weights_in(checkpoint))
+    build_layers(model, weights := store.weights_in(checkpoint))
     load = model.load_weights if isinstance(model, Task) else partial(Task.load_weights, model)  # type: ignore[arg-type]
-    if problems := load(store.weights_in(checkpoint)):
+    if problems := load(weights | base_of(model, checkpoint, path)):
         log.warning("Not every tensor of %s has a place in the model:\n  %s", path, "\n  ".join(problems))
     own = model.state_dict()
     return [name for line in problems if (name := line.partition(":")[0]) in own]
