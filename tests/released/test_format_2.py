@@ -17,7 +17,7 @@ import samestep
 from samestep.errors import UserError
 from samestep.remote.__main__ import copy_run
 from samestep.runs import listing
-from samestep.runs.identity import short_digest
+from samestep.system.checksums import short_digest
 
 KEPT = Path(__file__).with_name("format-2")
 

@@ -9,8 +9,10 @@ import pytest
 import toy
 from harness import Command, Run, assert_identical, execute, job
 
+from samestep.commands.sweep import run_job
 from samestep.errors import Stopped
 from samestep.runs.entries import entries_in
+from samestep.runs.sweep_files import write_summary
 from samestep.system import leases
 from samestep.system.urls import local_path
 
@@ -51,6 +53,23 @@ def test_alone_in_this_sweep_or_in_another(outputs, train, tmp_path, monkeypatch
     assert train("dataset=toy", "seed=1") == swept
 
 
+@pytest.mark.parametrize("outputs", ["{}", "file://{}"])
+def test_a_sweeps_records_name_its_runs_and_their_variants(outputs, train, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SAMESTEP_OUTPUTS", url := outputs.format(tmp_path / "runs"))
+    alone, sweep = train("dataset=toy"), local_path(url) / "sweep"
+    for number, more in enumerate(
+        (["variant=full"], ["variant=other", "seed=1"], ["variant=twin", "seed=1"])
+    ):
+        own = replace(job("dataset=toy", *more), sweep_folder=sweep, number=number)
+        run_job(own, own.work, remote=False)
+    write_summary(sweep)
+    shutil.rmtree(tmp_path / "disk", ignore_errors=True)  # as on another machine
+    for folder in (sweep, sweep.parent):
+        named = {entry.result["variant"]: entry.folder for entry in entries_in(folder)}
+        assert named.keys() == {"full", "twin"} and named["full"] == alone.dir
+    assert "other and twin have the same settings" in caplog.text
+
+
 def test_an_unfinished_run_is_continued_where_it_is(train, tmp_path):
     begun = train("dataset=toy", dir=tmp_path / "outputs/paper/first/try", stop_at="train after 3")
     assert in_a_sweep("later") == begun and begun.result["resumes"]
@@ -65,7 +84,7 @@ def test_an_unfinished_run_is_continued_where_it_is(train, tmp_path):
         (["trainer.use_distributed_sampler=false"], {}),
         (["loader.num_workers=1"], {"swept": ["loader.num_workers"]}),
         (["trainer=cpu"], {"swept": ["trainer"]}),
-        (["trainer.deterministic=warn"], {}),
+        (["loader.on_bad_sample=replace"], {}),
         ([], {"tests_on_its_fold": True}),
         ([], {"most_devices": 2}),
     ],

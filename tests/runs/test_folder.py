@@ -144,10 +144,10 @@ def test_changed_code(train, tmp_path, monkeypatch, caplog):
     monkeypatch.delitem(sys.modules, "my_model", raising=False)
     settings = ("dataset=toy", "model._target_=my_model.Net")
     run = train(*settings, dir=tmp_path / "run", stop_at="train after 2")
-    source.write_text("from toy import Net  # edited\n")
+    source.write_text("from toy import Net\nEDITS = 1\n")
     assert train(*settings, dir=run.dir) == train(*settings, dir=run.dir) == run
     assert [(each["checked"], each["changed"]) for each in run.result["resumes"]] == [(2, [])]
-    source.write_text("from toy import Net  # edited again\n")
+    source.write_text("from toy import Net\nEDITS = 2\n")
     assert train(*settings, dir=run.dir).dir.name == "run~2" and "Training anew" in caplog.text
 
 

@@ -13,7 +13,7 @@ from harness import Run, assert_identical, execute, job, train
 
 from samestep.errors import Stopped, UserError
 from samestep.reporting.summary import retire_records, summarize
-from samestep.runs.identity import short_digest
+from samestep.system.checksums import short_digest
 
 
 @pytest.fixture(scope="module")

@@ -198,3 +198,12 @@ def test_real_runs_are_up_to_date(train, tabulate, tmp_path):
     ]
     (cell,) = tabulate("--rows=model")[0].to_dict("records")
     assert cell["mean"] == pytest.approx(np.mean(scores), rel=1e-12) and not cell["flaws"]
+
+
+def test_a_run_of_todays_code_comes_first_and_other_virtual_devices_are_noted(tabulate):
+    settings = {"model._target_": MODELS[0], "seed": 0}
+    store("a", 1.0, settings, virtual_devices=1)
+    store("b", 100.0, settings, code="reverted", virtual_devices=1)
+    store("c", 3.0, settings | {"seed": 1}, virtual_devices=2)
+    (cell,) = tabulate("--rows=model")[0].itertuples()
+    assert (cell.mean, cell.flaws) == (2, "its runs have different numbers of virtual devices")

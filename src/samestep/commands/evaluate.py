@@ -38,11 +38,12 @@ from samestep.runs.contents import (
     trained_on,
 )
 from samestep.runs.folder import path_for
-from samestep.runs.identity import Contents, short_digest
+from samestep.runs.identity import Contents
 from samestep.runs.outputs import Output
 from samestep.state.attributes import Saved, restore_model
 from samestep.strategy.record import warn_of_idle
 from samestep.system import heartbeat
+from samestep.system.checksums import short_digest
 from samestep.system.devices.ranks import Ranks, set_threads
 from samestep.system.devices.seeding import reseed
 from samestep.system.files import write_json

@@ -69,7 +69,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Description]:
     if saved.clients or not saved.config:
         raise UserError(
             f"{urls.shown(path)} does not say how to build a whole model. Of a federated study, name a client's, such "
-            "as clients/0/best.ckpt. For any other, give load_state_dict the state_dict of samestep.resume.store.read(FILE)."
+            "as clients/0/best.ckpt. Open any other file with samestep.resume.store.read, for load_state_dict."
         )
     return checkpoint, saved
 

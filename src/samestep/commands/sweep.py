@@ -19,9 +19,10 @@ from samestep.remote import storage
 from samestep.reporting import console
 from samestep.reporting.summary import retire_records
 from samestep.resume.migrations import UNCOUNTED_CALLBACKS
-from samestep.runs.identity import NEUTRAL, neutral, short_digest
+from samestep.runs.identity import NEUTRAL, neutral
 from samestep.runs.sweep_files import require_free, write_summary
 from samestep.system import credentials, failures, leases, urls
+from samestep.system.checksums import short_digest
 from samestep.system.files import write_json
 from samestep.system.nodes import flattened
 

@@ -30,8 +30,9 @@ from samestep.federated.settings import FederationSettings
 from samestep.reporting.history import History
 from samestep.resume import archives, loading, store
 from samestep.resume.state import TrainingState
-from samestep.runs.identity import identifying_settings, short_digest
+from samestep.runs.identity import identifying_settings
 from samestep.system import heartbeat
+from samestep.system.checksums import short_digest
 from samestep.system.devices.virtual import VirtualDevices
 from samestep.system.files import delete, set_aside, write_json
 from samestep.system.nodes import Config

@@ -25,8 +25,9 @@ from samestep.federated.rounds import run_rounds
 from samestep.federated.server import introductions
 from samestep.federated.settings import FederationSettings
 from samestep.runs.contents import of_inputs
-from samestep.runs.identity import Identity, counted, identifying_settings, short_digest
+from samestep.runs.identity import Identity, counted, identifying_settings
 from samestep.runs.run import claim_run
+from samestep.system.checksums import short_digest
 from samestep.system.devices.ranks import Ranks
 from samestep.system.nodes import Config, flattened
 from samestep.system.urls import url_of

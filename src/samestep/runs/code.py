@@ -16,12 +16,14 @@ from hashlib import sha256
 from importlib.util import cache_from_source, find_spec, resolve_name
 from pathlib import Path
 
+from samestep.system.checksums import short_digest
+
 _THIS_FILE = Path(__file__).read_bytes()  # a digest that another version has noted does not hold
 _as_imported: dict[Path, str] = {}
 
 
 def code_digest(targets: Set[str], is_federated: bool) -> str:
-    return digest_of(source_digests(targets, is_federated))
+    return short_digest(source_digests(targets, is_federated))
 
 
 def source_digests(targets: Set[str], is_federated: bool = False) -> dict[str, str]:
@@ -36,11 +38,7 @@ def source_digests(targets: Set[str], is_federated: bool = False) -> dict[str, s
         for module, text in texts.items()
     }
     core = {module: _as_imported.get(file) or _digest(file, file.read_bytes()) for module, file in _core()}
-    return own | {"samestep.core": digest_of(core)}
-
-
-def digest_of(value: object) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+    return own | {"samestep.core": short_digest(core)}
 
 
 def used_packages(targets: set[str]) -> set[str]:
@@ -68,9 +66,9 @@ def _digest(file: Path, code: bytes, with_docstrings: bool = False) -> str:
     with suppress(OSError, ValueError, KeyError):
         return json.loads(note.read_bytes())[key]
     try:
-        digest = digest_of(list(_words(ast.parse(code), with_docstrings)))
+        digest = short_digest(list(_words(ast.parse(code), with_docstrings)))
     except (SyntaxError, ValueError, RecursionError):
-        digest = digest_of(code.hex())
+        digest = short_digest(code.hex())
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps({key: digest}))

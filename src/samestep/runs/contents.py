@@ -12,7 +12,8 @@ from samestep.data.source import is_stream, size_of
 from samestep.data.splits import Data, hook, unwrapped
 from samestep.errors import UserError
 from samestep.runs import inputs, samples
-from samestep.runs.identity import ARGUMENTS, Contents, counted, short_digest
+from samestep.runs.identity import ARGUMENTS, Contents, counted
+from samestep.system.checksums import short_digest
 from samestep.system.credentials import unsigned
 from samestep.system.devices.ranks import Ranks
 from samestep.system.nodes import flattened

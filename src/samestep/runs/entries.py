@@ -14,11 +14,12 @@ from typing import Any
 
 from samestep.errors import UserError
 from samestep.remote import storage
-from samestep.reporting.summary import records_of
 from samestep.runs import later_scores
 from samestep.runs.code import code_digest
+from samestep.runs.elsewhere import DEPTH
 from samestep.runs.folder import RunFolder
 from samestep.runs.later_scores import LaterScores
+from samestep.runs.sweep_files import all_records
 from samestep.system import leases, urls
 from samestep.system.nodes import targets
 
@@ -74,9 +75,8 @@ class Entry:
     def later_for(self, score: str) -> LaterScores | None:
         """What this score is from, unless that is the run itself. Today's code comes first, and then the newest."""
         found = [each for each in self.later if score in each.by_name]
-        has_it = (
-            score in self.result.get("metrics", {}) and "accepted_edits" not in self.result
-        )  # which may change it
+        # An accepted edit may have changed how the score is computed.
+        has_it = score in self.result.get("metrics", {}) and "accepted_edits" not in self.result
         if not found or (has_it and not self.is_out_of_date):
             return None
         return sorted(found, key=is_by_todays_code)[-1]
@@ -92,19 +92,36 @@ def entries_in(folder: Path) -> list[Entry]:
     A sweep also has the runs that its jobs have found elsewhere.
     """
     found = {entry.folder.resolve(): entry for entry in _within(folder)}
-    for job, record in sorted((records_of(folder, "earlier") | records_of(folder)).items()):
-        places = _places(folder, record["folder"]) if record.get("folder") else []
-        entry = next(filter(None, (found.get(each.resolve()) or _run_at(each) for each in places)), None)
-        if entry:
-            found[entry.folder.resolve()] = entry
-            entry.result |= (
-                {"variant": record["variant"]} if record.get("variant") else {}
-            )  # as this sweep calls it
-        elif places and "checkpoint" not in record:
-            log.warning(f"The run of job {job}, {record['folder']}, is gone. Run its sweep again.")
-        elif record["status"] == "failed":
-            log.warning(f"Job {job} of {urls.shown(folder)} has failed: {' '.join(record['overrides'])}")
+    inner = {path.parent for path in found} | {path.parent for path in folder.resolve().glob("*/.jobs")}
+    inner = {sweep for sweep in inner if sweep.parent == folder.resolve()}
+    for sweep in sorted(inner, key=_last_run):
+        _follow_records(sweep, found, adds=False)
+    _follow_records(folder, found, adds=True)
     return sorted(found.values(), key=lambda entry: entry.started or EARLIEST)
+
+
+def _last_run(sweep: Path) -> float:
+    return (sweep / ".jobs").stat().st_mtime if (sweep / ".jobs").exists() else 0
+
+
+def _follow_records(sweep: Path, found: dict[Path, Entry], adds: bool) -> None:
+    """Give each run the name of its variant in this sweep. `adds` also takes in those that lie elsewhere."""
+    names: dict[Path, str] = {}
+    for job, record in all_records(sweep).items():
+        places = _places(sweep, record["folder"]) if record.get("folder") else []
+        entries = (found.get(each.resolve()) or (_run_at(each) if adds else None) for each in places)
+        if entry := next(filter(None, entries), None):
+            found[entry.folder.resolve()] = entry
+            if name := record.get("variant"):
+                if (other := names.setdefault(entry.folder, name)) != name:
+                    log.warning(
+                        f"The variants {other} and {name} have the same settings. {name} stands for both."
+                    )
+                entry.result["variant"] = name
+        elif adds and places and "checkpoint" not in record:
+            log.warning(f"The run of job {job}, {record['folder']}, is gone. Run its sweep again.")
+        elif adds and record["status"] == "failed":
+            log.warning(f"Job {job} of {urls.shown(sweep)} has failed: {' '.join(record['overrides'])}")
 
 
 def _places(sweep: Path, named: str) -> list[Path]:
@@ -123,7 +140,12 @@ def _within(folder: Path) -> Iterator[Entry]:
 
 
 def _on_disk(folder: Path) -> Iterator[Entry]:
-    found = [*folder.glob("run.json")] or [*folder.glob("*/run.json"), *folder.glob("*/*/run.json")]
+    found = [*folder.glob("run.json")] or [
+        path for depth in range(1, DEPTH + 1) for path in folder.glob("*/" * depth + "run.json")
+    ]
+    found = [
+        path for path in found if not any(name.startswith(".") for name in path.relative_to(folder).parts)
+    ]
     for path in sorted(found, key=lambda path: path.stat().st_mtime):
         is_held = None
         with suppress(OSError):

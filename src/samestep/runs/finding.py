@@ -20,7 +20,8 @@ from samestep.resume.loading import read_outline
 from samestep.resume.state import FORMAT, READABLE, Checkpoint
 from samestep.runs import elsewhere, provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
-from samestep.runs.identity import Identity, digest_of_weights, placeless, short_digest
+from samestep.runs.identity import Identity, digest_of_weights, placeless
+from samestep.system.checksums import short_digest
 from samestep.system.files import RUN_FILES
 from samestep.system.urls import shown
 

@@ -15,7 +15,8 @@ from samestep.config.settings import Settings, is_location
 from samestep.errors import RunError
 from samestep.remote.storage import fetch
 from samestep.resume import migrations
-from samestep.runs.code import digest_of, source_digests
+from samestep.runs.code import source_digests
+from samestep.system.checksums import short_digest
 from samestep.system.credentials import without_secrets
 from samestep.system.nodes import Config, flattened, observers, targets
 from samestep.system.urls import shown
@@ -144,7 +145,7 @@ class Identity:
         if reads_weights and given.init_from and not given.resume.fork:
             weights = digest_of_weights(given.init_from, is_needed=False)
         sources = source_digests(targets(settings), is_federated=bool(cfg.get("federation")))
-        return cls(settings, digest_of(sources), revision, weights, contents or Contents(), sources)
+        return cls(settings, short_digest(sources), revision, weights, contents or Contents(), sources)
 
     @property
     def digest(self) -> str:
@@ -228,7 +229,3 @@ def changed_settings(old: dict[str, object], new: dict[str, object]) -> dict[str
 
 def _limit(value: str) -> float:
     return math.inf if value in (UNSET, "-1") else int(value)
-
-
-def short_digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

@@ -14,8 +14,8 @@ from samestep.errors import RunError
 from samestep.remote.siblings import newest_sibling
 from samestep.remote.storage import fetch
 from samestep.runs.folder import RunFolder
-from samestep.runs.identity import short_digest
 from samestep.system import urls
+from samestep.system.checksums import short_digest
 from samestep.system.files import is_of_a_run
 
 MOST_ENTRIES = 100_000  # of a folder that are looked at, from its top down

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from samestep.remote import storage
 from samestep.runs.folder import RunFolder
-from samestep.runs.identity import short_digest
 from samestep.system import leases
+from samestep.system.checksums import short_digest
 from samestep.system.files import write_json
 from samestep.system.urls import url_of
 

@@ -18,7 +18,8 @@ from samestep.resume.position import Position
 from samestep.resume.state import TrainingState
 from samestep.runs.finding import store_of
 from samestep.runs.folder import RunFolder
-from samestep.runs.identity import placeless, short_digest
+from samestep.runs.identity import placeless
+from samestep.system.checksums import short_digest
 from samestep.system.nodes import Config
 from samestep.system.urls import local_path, shown
 

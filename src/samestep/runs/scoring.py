@@ -15,16 +15,9 @@ from samestep.runs.code import code_digest
 from samestep.runs.contents import of_data_and_inputs
 from samestep.runs.entries import as_typed
 from samestep.runs.folder import RunFolder
-from samestep.runs.identity import (
-    UNSET,
-    Contents,
-    Identity,
-    changed_settings,
-    neutral,
-    placeless,
-    short_digest,
-)
+from samestep.runs.identity import UNSET, Contents, Identity, changed_settings, neutral, placeless
 from samestep.runs.later_scores import LaterScores
+from samestep.system.checksums import short_digest
 from samestep.system.credentials import hidden_in
 from samestep.system.nodes import targets
 from samestep.system.urls import shown

@@ -3,8 +3,14 @@
 from pathlib import Path
 
 from samestep.errors import UserError
-from samestep.reporting.summary import Row, summarize
+from samestep.remote import storage
+from samestep.reporting.summary import Row, records_of, summarize
+from samestep.runs.folder import RunFolder
 from samestep.runs.outputs import Output
+from samestep.system.files import write_json
+from samestep.system.urls import url_of
+
+_UPLOADED = ".jobs.json"  # the jobs' records, for a bucket
 
 
 def require_free(folder: Path) -> None:
@@ -20,7 +26,18 @@ def require_free(folder: Path) -> None:
 
 def write_summary(folder: Path, is_complete: bool = False) -> list[Row]:
     with _summary_in(folder).replaced() as new:
-        return summarize(folder, new, is_complete)
+        rows = summarize(folder, new, is_complete)
+    if url_of(folder):
+        write_json(folder / _UPLOADED, records_of(folder, "earlier") | records_of(folder))
+        storage.put(folder, _UPLOADED)
+    return rows
+
+
+def all_records(folder: Path) -> dict[int, Row]:
+    """By job. Another machine may have run the sweep."""
+    storage.fetch(folder / _UPLOADED)
+    uploaded = {int(job): record for job, record in RunFolder(folder).read(_UPLOADED).items()}
+    return dict(sorted((records_of(folder, "earlier") | records_of(folder) | uploaded).items()))
 
 
 def _summary_in(folder: Path) -> Output:

@@ -161,7 +161,7 @@ def _is_named(row: Labels, name: str) -> bool:
 def _one_for_each_repeat(
     entries: list[Entry], axes: Sequence[str], ignored: Sequence[str]
 ) -> dict[Labels, Entry]:
-    """Of a run that was trained anew, the newest. `entries` are in the order of their starts."""
+    """Of a run that was trained anew, the newest of today's code, or else the newest. `entries` have the oldest first."""
     by_repeat = defaultdict(list)
     for entry in entries:
         by_repeat[_repeat(entry, axes)].append(entry)
@@ -173,7 +173,9 @@ def _one_for_each_repeat(
             f"One cell would mix runs with {keys[0]}={' and '.join(values[:3])}. Add that key to --rows or --columns, "
             "or choose a value by --where. If it only follows the seed or the fold, pass it to --ignore."
         )
-    return {repeat: same[-1] for repeat, same in by_repeat.items()}
+    return {
+        repeat: min(reversed(same), key=lambda run: run.is_out_of_date) for repeat, same in by_repeat.items()
+    }
 
 
 def _cell(runs: dict[Labels, Entry], repeats: list[Labels], score: str) -> Cell:
@@ -189,6 +191,8 @@ def _cell(runs: dict[Labels, Entry], repeats: list[Labels], score: str) -> Cell:
         name = " ".join(f"{key}={each}" for key, each in zip(REPEATS, repeat, strict=True) if each)
         for flaw in flaws:
             cell.flaws.setdefault(flaw, []).extend([name] if name else [])
+    if len({runs[repeat].result.get("virtual_devices") for repeat in cell.scores}) > 1:
+        cell.flaws["its runs have different numbers of virtual devices"] = []
     return cell
 
 

@@ -15,13 +15,15 @@ from pytorch_lightning.loggers.logger import DummyLogger, Logger
 from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection
 
 from samestep.errors import Stopped
-from samestep.resume.state import TrainingState
+from samestep.resume.loading import read
+from samestep.resume.state import KEY, Checkpoint, TrainingState
 from samestep.strategy.fetching import takes_iterator
 from samestep.strategy.strategy import InLockstep, StepOptions
 from samestep.system.devices import world
 from samestep.system.devices.ranks import Ranks
 from samestep.system.devices.virtual import VirtualDevices
-from samestep.system.hooks import mixed_in, replaced
+from samestep.system.hooks import mixed_in, replaced, wrapped
+from samestep.system.urls import local_path
 from samestep.trainer.checkpointer import Checkpointer, Policy
 from samestep.trainer.evaluation_loop import EvaluationLoop
 from samestep.trainer.fit_loop import CountsBatches, EpochLoop, FitLoop, SkipsSteps
@@ -127,6 +129,8 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
             for owner, attributes in ((self, own), (self.strategy, of_strategy)):
                 for name, value in attributes.items():
                     cleanup.enter_context(replaced(owner, name, value))
+            if ckpt_path:
+                cleanup.enter_context(wrapped(self.strategy, "load_checkpoint", _with_all_tensors))
             cleanup.callback(self.loaders.close)
             try:
                 return super()._run(model, ckpt_path, weights_only)
@@ -209,6 +213,12 @@ class ExactTrainer(_Trainer):  # type: ignore[misc,valid-type]
 def is_a_search(trainer: pl.Trainer) -> bool:
     """Whether Lightning's `Tuner` has called `fit`. That trains nothing, and stays Lightning's own."""
     return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def _with_all_tensors(load: Callable[..., Checkpoint], path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
+    """A `ckpt_path` may be an index, whose tensors lie in a folder beside it."""
+    checkpoint = load(path, *args, **kwargs)
+    return read(local_path(path)) if "shards" in checkpoint.get(KEY, {}) else checkpoint
 
 
 class _LeavesSignals:
