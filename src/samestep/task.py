@@ -258,10 +258,8 @@ class Task(LightningModule):
         sets, joined = self.gather_evaluated(split), dict[str, Outputs]()
 
         def score_all() -> dict[str, float] | None:
-            if not any(
-                each.parts for each in sets
-            ):  # they are scored already, or the task has a step of its own
-                return None
+            if not any(each.parts for each in sets):
+                return None  # they are scored already, or the task has a step of its own
             by_set = {}
             for each in sets:
                 joined[each.name] = outputs = each.joined(type(self).__name__)

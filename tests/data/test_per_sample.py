@@ -25,8 +25,8 @@ def test_score_gets_each_sample_once_and_in_order(devices, train):
     ("how", "more", "message"),
     [
         ("bare", "best.split=val", "returned a Tensor. Return a dict"),
-        ("mean", "callbacks=ema", r"'loss' the shape \[\] for 8 samples"),
-        ("short", "best.split=null", "'text' 6 entries for 7 samples"),
+        ("mean", "best.split=val", r"'loss' the shape \[\] for 8 samples"),
+        ("short", "best.split=val", "'text' 7 entries for 8 samples"),
         ("letters", "best.split=val", "'text' a str for 8 samples"),
         ("object", "best.split=val", "'seen' a Generator"),
     ],
@@ -35,6 +35,17 @@ def test_a_wrong_result_is_refused_before_the_run_has_a_folder(how, more, messag
     with pytest.raises(UserError, match=message):
         train("dataset=toy", "model._target_=toy.describing.Wrong", f"+model.how={how}", more)
     assert not list(tmp_path.glob("outputs/*/run.json"))
+
+
+class OneByOne(toy.Net):
+    def evaluate(self, batch):
+        return {name: each[:1] for name, each in super().evaluate(batch).items()}
+
+
+def test_a_task_for_one_sample_at_a_time_passes_the_trial(train):
+    settings = ("dataset=toy", "loader.batch_size=1", "trainer.max_steps=1")
+    own = train(*settings, f"model._target_={__name__}.OneByOne")
+    assert own.result["metrics"] == train(*settings).result["metrics"]
 
 
 @pytest.mark.parametrize(("how", "message"), [("sometimes", "only some batches"), ("squeezed", "more axes")])

@@ -11,8 +11,8 @@ from harness import Command, Run, assert_identical, execute, job
 
 from samestep.commands.sweep import run_job
 from samestep.errors import Stopped
-from samestep.runs.entries import entries_in
-from samestep.runs.sweep_files import write_summary
+from samestep.runs.entries import entries_in, gaps_in
+from samestep.runs.sweep_files import begin, write_summary
 from samestep.system import leases
 from samestep.system.urls import local_path
 
@@ -54,9 +54,11 @@ def test_alone_in_this_sweep_or_in_another(outputs, train, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("outputs", ["{}", "file://{}"])
-def test_a_sweeps_records_name_its_runs_and_their_variants(outputs, train, tmp_path, monkeypatch, caplog):
+def test_a_sweeps_records_name_its_runs_and_their_variants(outputs, train, tmp_path, monkeypatch):
     monkeypatch.setenv("SAMESTEP_OUTPUTS", url := outputs.format(tmp_path / "runs"))
     alone, sweep = train("dataset=toy"), local_path(url) / "sweep"
+    sweep.mkdir()
+    begin(sweep)
     for number, more in enumerate(
         (["variant=full"], ["variant=other", "seed=1"], ["variant=twin", "seed=1"])
     ):
@@ -65,9 +67,12 @@ def test_a_sweeps_records_name_its_runs_and_their_variants(outputs, train, tmp_p
     write_summary(sweep)
     shutil.rmtree(tmp_path / "disk", ignore_errors=True)  # as on another machine
     for folder in (sweep, sweep.parent):
-        named = {entry.result["variant"]: entry.folder for entry in entries_in(folder)}
-        assert named.keys() == {"full", "twin"} and named["full"] == alone.dir
-    assert "other and twin have the same settings" in caplog.text
+        full, other = sorted(entries_in(folder), key=lambda entry: entry.settings["seed"])
+        assert (full.result["variant"], full.folder) == ("full", alone.dir)
+        assert [other.result["variant"], *other.other_variants] == ["other", "twin"]
+    assert gaps_in(sweep) == ["In sweep, it has not reached its end, and may have further jobs"]
+    write_summary(sweep, is_complete=True)
+    assert not gaps_in(sweep)
 
 
 def test_an_unfinished_run_is_continued_where_it_is(train, tmp_path):

@@ -124,7 +124,7 @@ def test_folds_may_be_columns(tabulate):
     assert not table.flaws.any() and set(table.n) == {2}
 
 
-def test_a_sweep_has_the_runs_that_its_records_name_under_its_own_names_for_them(tabulate, caplog):
+def test_a_sweep_has_the_runs_that_its_records_name_under_its_own_names_for_them(tabulate):
     folders = ["outputs/sweep/own", "outputs/alone", "outputs/other/1", "outputs/gone"]
     for number, folder in enumerate([*folders[:3], "outputs/other/2"]):
         store(folder.removeprefix("outputs/"), number, {"seed": 0, "model.width": number}, variant="earlier")
@@ -140,7 +140,7 @@ def test_a_sweep_has_the_runs_that_its_records_name_under_its_own_names_for_them
         Path(f"outputs/sweep/.jobs/{job}.json").write_text(json.dumps(record | {"variant": f"v{job}"}))
     table = tabulate("--rows=variant", "--where=variant=v*", folder="outputs/sweep")[0]
     assert table[["variant", "mean", "n"]].to_numpy().tolist() == [["v0", 0, 1], ["v1", 1, 1], ["v2", 2, 1]]
-    assert "outputs/gone, is gone" in caplog.text
+    assert set(table.flaws) == {"In sweep, the run of job 3 is gone"}
 
 
 @pytest.mark.parametrize(
@@ -207,3 +207,40 @@ def test_a_run_of_todays_code_comes_first_and_other_virtual_devices_are_noted(ta
     store("c", 3.0, settings | {"seed": 1}, virtual_devices=2)
     (cell,) = tabulate("--rows=model")[0].itertuples()
     assert (cell.mean, cell.flaws) == (2, "its runs have different numbers of virtual devices")
+
+
+def test_what_a_sweep_lacks_is_noted_and_twins_have_a_row_each(tabulate):
+    store("sweep/0-a", 1.0, {"seed": 0}, accepted_edits=[{}])
+    (records := Path("outputs/sweep/.jobs")).mkdir()
+    jobs = [
+        ("base", "finished", "0-a"),
+        ("λ ≥ Δ", "finished", "0-a"),
+        ("bad", "failed", ""),
+        ("lost", "finished", "x"),
+    ]
+    for job, (name, status, folder) in enumerate(jobs):
+        record = {
+            "job": job,
+            "status": status,
+            "overrides": [f"++variant={name}"],
+            "metric": "cost",
+            "variant": name,
+        }
+        (records / f"{job}.json").write_text(
+            json.dumps(record | {"folder": folder and f"outputs/sweep/{folder}"})
+        )
+    text, _ = tabulate("--rows=variant", file="table.tex")
+    assert "base & $1.000$" in text and r"$\lambda$ $\ge$ $\Delta$ & $1.000$" in text
+    assert "job 2 variant=bad has failed" in text and "the run of job 3 variant=lost is gone" in text
+    assert "scored with other code than there is now" in text
+
+
+def test_runs_that_choose_no_checkpoint_are_shown_by_their_best_metric(tabulate):
+    for number, model in enumerate(MODELS):
+        settings = {"model._target_": model, "best.metric": "cost", "best.mode": "max"}
+        store(model, 0, settings, best=None, metrics={"test/loss": 9, "test/cost": number})
+    table = tabulate("--rows=model")[0]
+    assert table[["model", "score", "best"]].to_numpy().tolist() == [
+        ["Large", "test/cost", True],
+        ["Small", "test/cost", False],
+    ]

@@ -12,7 +12,7 @@ from samestep.config.job import Job, Result
 from samestep.errors import RunError, UserError
 from samestep.remote.siblings import newest_sibling
 from samestep.remote.storage import fetch
-from samestep.runs.entries import Entry, entries_in
+from samestep.runs.entries import Entry, entries_in, gaps_in
 from samestep.system import urls
 
 log = logging.getLogger(__name__)
@@ -82,6 +82,9 @@ def score_all(job: Job, checkpoints: dict[Path, Entry | None]) -> Result:
     print(f"Scored: {len(results) - kept}. Up to date: {kept}. Failed: {len(problems)}.")
     if names := sorted({name for each in results.values() for name in each.get("in_tables_as", ())}):
         print(f"For samestep-runs --scores: {', '.join(names)}")
+    named = job.cfg["checkpoint"]
+    if isinstance(named, str) and (gaps := gaps_in(urls.local_path(named))):
+        raise RunError(f"{'. '.join(gaps)}. Run the sweep again, and then this command.")
     if problems:
         raise RunError(f"These have no scores: {', '.join(problems)}. The reasons are above.")
     return {"status": "finished", "metrics": {}, "runs": results}

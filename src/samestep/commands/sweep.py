@@ -17,10 +17,9 @@ from samestep.config.job import Job, Result
 from samestep.errors import RunError, Stopped, UserError
 from samestep.remote import storage
 from samestep.reporting import console
-from samestep.reporting.summary import retire_records
 from samestep.resume.migrations import UNCOUNTED_CALLBACKS
 from samestep.runs.identity import NEUTRAL, neutral
-from samestep.runs.sweep_files import require_free, write_summary
+from samestep.runs.sweep_files import begin, require_free, write_summary
 from samestep.system import credentials, failures, leases, urls
 from samestep.system.checksums import short_digest
 from samestep.system.files import write_json
@@ -113,7 +112,7 @@ class Summary(Callback):
             except leases.Taken:
                 raise UserError(f"This sweep is running already, in {urls.shown(Summary.folder)}.") from None
             require_free(Summary.folder)
-            retire_records(Summary.folder)
+            begin(Summary.folder)
         # Hydra saves this config as multirun.yaml, and composes each job's anew.
         with read_write(config):
             config.hydra.sweep.dir = str(Summary.folder)

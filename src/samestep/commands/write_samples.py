@@ -33,9 +33,7 @@ class _WritesSamples(Callback):
         for each in sets:
             of_set = {"set": each.name.partition("/")[2]} if "/" in each.name else {}
             for indices, outputs in each.parts:
-                is_whole = count_of(outputs) == len(
-                    indices
-                )  # or collate has left some out, and does not say which
+                is_whole = count_of(outputs) == len(indices)  # or collate has left some out
                 for row, values in enumerate(zip(*outputs.values(), strict=True)):
                     index = int(indices[row]) if is_whole else None
                     rows.append(of_set | {"index": index} | dict(zip(outputs, values, strict=True)))

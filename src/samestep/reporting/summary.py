@@ -61,6 +61,10 @@ def summarize(folder: Path, into: Path, is_complete: bool = False) -> list[Row]:
     records = [record for _, record in sorted((by_job | earlier).items())]
     if not records:
         return []
+    if edited := sum("accepted_edits" in each for each in records):
+        log.warning(
+            f"{edited} runs were scored before the code was edited. For today's scores, use eval.py and samestep-runs."
+        )
     settings = swept_settings([each["overrides"] for each in records])
     swept = list(settings[0])
     rows = [

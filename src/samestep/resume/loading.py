@@ -71,9 +71,7 @@ def _load_on(
         return index if entries and index[KEY]["format"] != FROZEN_FORMAT else None, entries
 
     checkpoint, entries = ranks.on_rank_zero(on_rank_zero)
-    if (
-        checkpoint is None
-    ):  # it has whole tensors, of which the model takes this rank's rows when it loads them
+    if checkpoint is None:  # it has whole tensors, of which the model will take this rank's rows
         ranks.on_all(lambda: fetch(path) if is_local_rank_zero() and ranks.rank != 0 else None)
         checkpoint = ranks.on_all(partial(archives.load, path, mmap=True))
     return ranks.on_all(partial(_joined, path, checkpoint, entries, mesh)) if entries else checkpoint

@@ -1,10 +1,10 @@
 """What a list of runs knows of each, from a disk or from a bucket. It needs no torch."""
 
 import difflib
-import logging
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -14,16 +14,15 @@ from typing import Any
 
 from samestep.errors import UserError
 from samestep.remote import storage
+from samestep.reporting.summary import swept_settings
 from samestep.runs import later_scores
 from samestep.runs.code import code_digest
 from samestep.runs.elsewhere import DEPTH
 from samestep.runs.folder import RunFolder
 from samestep.runs.later_scores import LaterScores
-from samestep.runs.sweep_files import all_records
+from samestep.runs.sweep_files import all_records, is_unfinished
 from samestep.system import leases, urls
 from samestep.system.nodes import targets
-
-log = logging.getLogger(__name__)
 
 LABELS = ("name", "variant")  # in result.json. They serve as settings do
 EARLIEST = datetime.min.replace(tzinfo=UTC)  # for a run whose start is not known
@@ -40,6 +39,7 @@ class Entry:
     is_held: bool | None  # None if that cannot be told
     code: str = ""  # the digest of its source files
     later: list[LaterScores] = field(default_factory=list)  # from eval.py
+    other_variants: list[str] = field(default_factory=list)  # of its sweep, that have the same settings
 
     @property
     def status(self) -> str:
@@ -63,6 +63,12 @@ class Entry:
     @property
     def best(self) -> dict[str, Any]:
         return self.result.get("best") or {}
+
+    @property
+    def criterion(self) -> tuple[str, str | None]:
+        """`best.metric` without its split, and `best.mode`. A run may have them and choose no checkpoint."""
+        metric = self.best.get("metric") or f"val/{self.settings.get('best.metric')}"
+        return metric.partition("/")[2], self.best.get("mode") or self.settings.get("best.mode")
 
     @property
     def scores(self) -> dict[str, float]:
@@ -92,36 +98,43 @@ def entries_in(folder: Path) -> list[Entry]:
     A sweep also has the runs that its jobs have found elsewhere.
     """
     found = {entry.folder.resolve(): entry for entry in _within(folder)}
-    inner = {path.parent for path in found} | {path.parent for path in folder.resolve().glob("*/.jobs")}
-    inner = {sweep for sweep in inner if sweep.parent == folder.resolve()}
-    for sweep in sorted(inner, key=_last_run):
-        _follow_records(sweep, found, adds=False)
-    _follow_records(folder, found, adds=True)
+    for sweep in [*_sweeps_in(folder, found), folder]:
+        _follow_records(sweep, found, adds=sweep is folder)
     return sorted(found.values(), key=lambda entry: entry.started or EARLIEST)
 
 
-def _last_run(sweep: Path) -> float:
-    return (sweep / ".jobs").stat().st_mtime if (sweep / ".jobs").exists() else 0
+def gaps_in(folder: Path) -> list[str]:
+    """What this sweep lacks, or else the latest sweep in this folder."""
+    sweep = folder if all_records(folder) else [folder, *_sweeps_in(folder, ())][-1]
+    gaps = ["it has not reached its end, and may have further jobs"] if is_unfinished(sweep) else []
+    records = [record for record in all_records(sweep).values() if "checkpoint" not in record]
+    for record, own in zip(records, swept_settings([each["overrides"] for each in records]), strict=True):
+        job = " ".join([f"job {record['job']}", *(f"{key}={value}" for key, value in own.items())])
+        if record["status"] == "failed":
+            gaps.append(f"{job} has failed")
+        elif record.get("folder") and not any(map(_has_a_run, _places(sweep, record["folder"]))):
+            gaps.append(f"the run of {job} is gone")
+    return [f"In {sweep.name}, {gap}" for gap in gaps]
+
+
+def _sweeps_in(folder: Path, runs: Iterable[Path]) -> list[Path]:
+    """The one that was run last comes last."""
+    records = {path.parent: path.stat().st_mtime for path in folder.resolve().glob("*/.jobs")}
+    others = {run.parent for run in runs if run.parent.parent == folder.resolve()}  # such as a bucket's
+    return sorted({*records, *others}, key=lambda sweep: records.get(sweep, 0))
 
 
 def _follow_records(sweep: Path, found: dict[Path, Entry], adds: bool) -> None:
-    """Give each run the name of its variant in this sweep. `adds` also takes in those that lie elsewhere."""
-    names: dict[Path, str] = {}
-    for job, record in all_records(sweep).items():
+    """Give each run the names of its variants in this sweep. `adds` also takes in those that lie elsewhere."""
+    names = defaultdict(list)
+    for record in all_records(sweep).values():
         places = _places(sweep, record["folder"]) if record.get("folder") else []
         entries = (found.get(each.resolve()) or (_run_at(each) if adds else None) for each in places)
         if entry := next(filter(None, entries), None):
             found[entry.folder.resolve()] = entry
-            if name := record.get("variant"):
-                if (other := names.setdefault(entry.folder, name)) != name:
-                    log.warning(
-                        f"The variants {other} and {name} have the same settings. {name} stands for both."
-                    )
-                entry.result["variant"] = name
-        elif adds and places and "checkpoint" not in record:
-            log.warning(f"The run of job {job}, {record['folder']}, is gone. Run its sweep again.")
-        elif adds and record["status"] == "failed":
-            log.warning(f"Job {job} of {urls.shown(sweep)} has failed: {' '.join(record['overrides'])}")
+            if record.get("variant"):
+                names[entry.folder].append(record["variant"])
+                entry.result["variant"], *entry.other_variants = names[entry.folder]
 
 
 def _places(sweep: Path, named: str) -> list[Path]:
@@ -131,8 +144,12 @@ def _places(sweep: Path, named: str) -> list[Path]:
 
 
 def _run_at(folder: Path) -> Entry | None:
+    return next(_within(folder), None) if _has_a_run(folder) else None
+
+
+def _has_a_run(folder: Path) -> bool:
     storage.fetch(folder / "run.json")
-    return next(_within(folder), None) if (folder / "run.json").is_file() else None
+    return (folder / "run.json").is_file()
 
 
 def _within(folder: Path) -> Iterator[Entry]:

@@ -13,7 +13,16 @@ from typing import Any
 from samestep.errors import RunError, UserError
 from samestep.reporting import console
 from samestep.runs import layers, table_command
-from samestep.runs.entries import LABELS, Entry, as_typed, comparable, differing_settings, entries_in, known
+from samestep.runs.entries import (
+    LABELS,
+    Entry,
+    as_typed,
+    comparable,
+    differing_settings,
+    entries_in,
+    gaps_in,
+    known,
+)
 from samestep.runs.later_scores import without_label
 from samestep.runs.outputs import Output
 from samestep.system import failures, terminal, urls
@@ -92,8 +101,11 @@ def main() -> None:
 def _list(asked: argparse.Namespace) -> None:
     outputs = os.environ.get("SAMESTEP_OUTPUTS", "outputs")
     entries = _chosen(_named(asked.folders or [outputs], must_exist=bool(asked.folders)), asked)
+    gaps = [gap for each in asked.folders or [outputs] for gap in gaps_in(urls.local_path(each))]
     if any(getattr(asked, option) for option in table_command.OPTIONS):
-        return table_command.tabulate(list(entries.values()), asked)
+        return table_command.tabulate(list(entries.values()), gaps, asked)
+    for gap in gaps:
+        print(f"warning: {gap}.", file=sys.stderr)
     if asked.layers and len(entries) != 2:
         raise UserError(f"--layers compares two runs, and these are {len(entries)}. Name the folders of two.")
     if asked.replay_with and not asked.layers:

@@ -60,6 +60,7 @@ class Table:
     ) -> None:
         self.row_keys, self.column_keys, self.scores = row_keys, column_keys, scores
         self.has_baseline = False
+        self.gaps: list[str] = []  # what its sweeps lack, which may be whole rows
         classes = [
             value for each in entries for key, value in each.settings.items() if key.endswith("_target_")
         ]
@@ -161,7 +162,7 @@ def _is_named(row: Labels, name: str) -> bool:
 def _one_for_each_repeat(
     entries: list[Entry], axes: Sequence[str], ignored: Sequence[str]
 ) -> dict[Labels, Entry]:
-    """Of a run that was trained anew, the newest of today's code, or else the newest. `entries` have the oldest first."""
+    """Of several, the newest of today's code, or else the newest. `entries` are in the order of their starts."""
     by_repeat = defaultdict(list)
     for entry in entries:
         by_repeat[_repeat(entry, axes)].append(entry)
@@ -201,7 +202,7 @@ def _flaws_of(run: Entry, score: str) -> list[str]:
     is_rescored = later and is_by_todays_code(later)
     if run.is_out_of_date:
         flaws.append(RESCORED if is_rescored else "trained with other code than there is now")
-    if later and not is_rescored:
+    if not is_rescored and (later or "accepted_edits" in run.result):
         flaws.append("scored with other code than there is now")
     if later and later.warning:
         flaws.append("scored on data that may hold training samples")
@@ -219,5 +220,5 @@ def _independent(scores: dict[Labels, float]) -> np.ndarray:
 def _mode(score: str, entries: list[Entry]) -> str | None:
     """As the runs have chosen their best checkpoints, or else as its name tells."""
     name = without_label(score).partition("/")[2]
-    modes = {each.best["mode"] for each in entries if str(each.best.get("metric")).partition("/")[2] == name}
+    modes = {mode for metric, mode in (each.criterion for each in entries) if metric == name and mode}
     return modes.pop() if len(modes) == 1 else mode_of(score)

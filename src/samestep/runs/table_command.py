@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--table", type=Path, metavar="FILE", help="write it as .md, .tex or .csv")
 
 
-def tabulate(entries: list[Entry], asked: argparse.Namespace) -> None:
+def tabulate(entries: list[Entry], gaps: list[str], asked: argparse.Namespace) -> None:
     from samestep.runs import table, table_files  # only now, as they take NumPy
 
     if asked.table and asked.table.suffix not in table_files.SUFFIXES:
@@ -49,7 +50,7 @@ def tabulate(entries: list[Entry], asked: argparse.Namespace) -> None:
         raise UserError(
             "None of these runs has finished with a score, so there is no table. Check the folder and --where."
         )
-    best_by = {f"test/{str(entry.best.get('metric')).partition('/')[2]}" for entry in entries}
+    best_by = {f"test/{entry.criterion[0]}" for entry in entries}
     tested = [name for name in names if name.startswith("test/")]
     scores = [known(name, names) for name in dict.fromkeys(asked.scores)]
     scores = scores or [name for name in tested if name in best_by] or (tested or names)[:1]
@@ -63,7 +64,14 @@ def tabulate(entries: list[Entry], asked: argparse.Namespace) -> None:
     others = [
         key for key in differing_settings(entries) if key not in (*columns, *ignored, *table.REPEATS, "data")
     ]
+    if "variant" in (*rows, *columns):
+        entries += [
+            replace(each, result=each.result | {"variant": name})
+            for each in entries
+            for name in each.other_variants
+        ]
     made = table.Table(entries, rows or others or ["name"], columns, scores, ignored)
+    made.gaps = gaps
     if asked.baseline:
         made.compare_with(asked.baseline)
     print(table_files.markdown(made, asked.digits), end="")

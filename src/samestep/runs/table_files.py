@@ -1,6 +1,7 @@
 """A table as Markdown, LaTeX or CSV."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,14 @@ _LATEX = {
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "-": "-{}"}
 _LATEX |= {"`": r"\textasciigrave{}", "'": r"\textquotesingle{}", '"': r"\texttt{\char34}"}
 _LATEX |= {character: "\\" + character for character in "#$%&_{}"}
+_SYMBOLS = dict(zip("≤≥≠≈∞", ("le", "ge", "ne", "approx", "infty"), strict=True))
+_SYMBOLS |= {each: unicodedata.name(each).split()[-1].lower() for each in "αβγδεζηθικμνξπρστυφχψω"} | {
+    "λ": "lambda"
+}
+_SYMBOLS |= {each: _SYMBOLS[each.lower()].title() for each in "ΓΔΘΛΞΠΣΥΦΨΩ"}
+_LATEX |= {
+    character: f"$\\{name}$" for character, name in _SYMBOLS.items()
+}  # pdflatex has these only as maths
 
 
 @dataclass
@@ -61,7 +70,7 @@ def markdown(table: Table, digits: int) -> str:
 
 
 def latex(table: Table, digits: int) -> str:
-    """It needs the package booktabs."""
+    """It needs the package booktabs, and for other scripts than Latin and Greek XeLaTeX or LuaLaTeX."""
     grid, notes = _grid(table, digits, _AS_LATEX)
     head, *rows = (" & ".join(cells) + r" \\" for cells in grid)
     alignment = "l" * len(table.row_keys) + "r" * (len(grid[0]) - len(table.row_keys))
@@ -103,6 +112,7 @@ def _grid(table: Table, digits: int, markup: _Markup) -> tuple[list[list[str]], 
                 texts += [score_of(cell), str(len(cell.values)), *([difference_of(cell)] if compares else [])]
     notes = [f"{markup.mark.format(number).strip()} {markup.text(flaws)}." for flaws, number in marks.items()]
     notes += [f"Every cell: {markup.text(of_all)}."] if of_all else []
+    notes += [f"{markup.text(gap)}." for gap in table.gaps]
     return [list(map(markup.text, head)), *rows], notes
 
 
@@ -122,5 +132,7 @@ def _records(table: Table) -> list[dict[str, object]]:
         record: dict[str, object] = dict(zip(keys, row + column, strict=True))
         record |= {"score": score, "mean": cell.mean, "std": cell.deviation, "n": len(cell.values)}
         record |= zip(("difference", "low", "high"), cell.difference or (None, None, None), strict=True)
-        records.append(record | {"best": cell.is_best, "flaws": cell.note})
+        records.append(
+            record | {"best": cell.is_best, "flaws": "; ".join(filter(None, [cell.note, *table.gaps]))}
+        )
     return records

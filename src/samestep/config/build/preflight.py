@@ -11,6 +11,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from samestep.config.build import plain, sharding
+from samestep.config.build.data import unnamed_count
 from samestep.config.build.model import learns
 from samestep.config.build.optimizer import (
     batches_per_epoch,
@@ -87,17 +88,17 @@ def check(job: Job, model: Any, sources: Sources) -> None:
         elif limit and any(int(limit * len(source)) == 0 for source in sets):
             raise UserError(f"trainer.limit_{split}_batches={limit} leaves no {split} batch. Raise it.")
 
-    step, sets = ("validation_step", sources.val) if validates else ("test_step", sources.test)
-    is_scored = sets and (validates or trainer.limit_test_batches != 0) and not overrides(model, Task, step)
-    if is_scored and not sharding.is_sharded(job):  # which is too large to be tried whole
-        # A user's own callbacks and validation hooks may log further metrics.
-        hooks = ("on_validation_epoch_end", "on_validation_batch_end")
-        own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
-        logs_more = own_callbacks or any(overrides(model, Task, name) for name in hooks)
-        _try_scoring(model, sets[0], str(best.metric) if validates and not logs_more else None)
+    # A user's own callbacks and validation hooks may log further metrics.
+    hooks = ("validation_step", "on_validation_epoch_end", "on_validation_batch_end")
+    own_callbacks = (job.settings.callbacks or {}).keys() - observers(job.cfg)
+    is_too_large = sharding.is_sharded(job)  # to be tried whole
+    if validates and not (
+        own_callbacks or is_too_large or any(overrides(model, Task, name) for name in hooks)
+    ):
+        _try_scoring(job, model, sources.val[0], str(best.metric))
 
 
-def _try_scoring(model: Task, source: Source, metric: str | None) -> None:
+def _try_scoring(job: Job, model: Task, source: Source, metric: str) -> None:
     """On a few samples, since a wrong result of `evaluate` or a wrong name would otherwise cost an epoch."""
     if hook(source.dataset, "is_live"):
         return
@@ -109,17 +110,27 @@ def _try_scoring(model: Task, source: Source, metric: str | None) -> None:
         trial = copy.deepcopy(model, {id(value): value for value in model.parameters()}).eval()
         with torch.no_grad(), replaced(trial, "log", lambda name, *_, **__: names.append(name)):
             outputs = per_sample.checked(trial.evaluate(batch), batch, rows, type(model).__name__)
-            if metric is None:
-                return
             names += trial.score(outputs, source.dataset)
     except per_sample.NotPerSample:
-        raise
+        if _stands_for_a_validation(job, model):
+            raise
+        return
     except Exception:
         return  # It may need prepared data, or more samples. A real fault shows in the first validation.
     if metric.rpartition("/")[2] not in [name.rpartition("/")[2] for name in names]:
         raise UserError(
             f"best.metric={metric} is not among the metrics: {', '.join(names)}. Set best.mode with it."
         )
+
+
+def _stands_for_a_validation(job: Job, model: Task) -> bool:
+    """The trial calls no hook. And a task may be written for one sample on each device."""
+    hooks = ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer", "setup"]
+    hooks += ["on_validation_start", "on_validation_epoch_start", "on_validation_batch_start", "on_fit_start"]
+    devices = 1 if job.settings.loader.per_device else job.settings.virtual_devices or unnamed_count(job)
+    return job.settings.loader.batch_size > devices and not any(
+        overrides(model, Task, name) for name in hooks
+    )
 
 
 def first_batch(combination: Combination, seed: int) -> tuple[Any, Rows]:
