@@ -12,6 +12,8 @@ dataset:
   mask_zeros: false  # true: a label of 0 is an outage, and counts in no loss or metric
   overlap: null  # true: neighbouring splits share target rows, as in the benchmarks
   only: null  # a list of the sensors to keep
+  channels: null  # several readings of each sensor: [in, out] for the columns north_in, north_out and so on
+  holidays: null  # dates that count as Sundays, such as ["2024-12-25"]
   # For a file without timestamps:
   start: null  # the first row's time, such as 2012-03-01
   interval: null  # such as 5min

@@ -42,6 +42,7 @@ LACKS = {
     "pedes_all": r"CUHK-PEDES.*dataset\.root",
     "retrieval_folder": r"something.*imgs",
     "traffic_file": r"dataset\.path=FILE",
+    "hzmetro": r"dataset\.path.*hzmetro\.csv",
     "text_files": r"dataset\.path='data",
     "text_windows": r"dataset\.path=input",
     "metr_la": r"metr-la\.h5.*dataset\.root",

@@ -8,6 +8,8 @@ from typing import Any
 
 from samestep.system.credentials import hidden_in
 
+MOST_ROWS = 18  # of scores
+
 # Lightning's advice on what the run has settled already.
 _NOISE = (
     "It is recommended to use `self.log",
@@ -111,7 +113,9 @@ def headline(result: dict[str, Any]) -> str:
 
 def show(result: dict[str, Any]) -> None:
     if result["metrics"]:
-        table(headline(result), *by_split(result["metrics"]))
+        columns, rows = by_split(result["metrics"])
+        more = [[f"{len(rows) - MOST_ROWS} more in result.json"]] if len(rows) > MOST_ROWS else []
+        table(headline(result), columns, [*rows[:MOST_ROWS], *more])
     else:
         print(_Handler.label + headline(result))
     if result.get("replaced"):

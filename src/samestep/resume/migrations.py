@@ -36,6 +36,7 @@ UNCOUNTED_CALLBACKS = [
 
 _ADDED_ARGUMENTS = {
     r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample", "overlap", "allow_negative"),
+    r"samestep\.tasks\.traffic\..*": ("channels", "holidays"),
     r"samestep\.tasks\.language\.data\.(text_files|python_docs)": ("end_token",),
 }
 """By a pattern for a shipped reader's `_target_`, the keys that its YAML file has gained."""

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import job
 
 from samestep.config.build.model import build_model
@@ -12,6 +13,7 @@ from samestep.tasks.traffic.baselines import HistoricalAverage, LastValue
 from samestep.tasks.traffic.datasets import roads
 from samestep.tasks.traffic.ddgcrn import DDGCRN
 from samestep.tasks.traffic.forecaster import weekday_rows
+from samestep.tasks.traffic.gwnet import GraphWaveNet
 from samestep.tasks.traffic.metrics import error_sums, scores
 from samestep.tasks.traffic.stid import STID, Dense, Dropout
 
@@ -121,6 +123,38 @@ def test_the_presets_have_the_published_parameter_counts(preset, count):
     ]
 
 
+def test_graph_wavenet_is_its_convolutions(tmp_path):
+    """As published: on [windows, features, sensors, steps], with a skip for every step."""
+    np.savetxt(tmp_path / "graph.csv", links := np.array([[1, 2, 0], [0, 0, 0], [3, 1, 0.5]]), delimiter=",")
+    model, batch = (
+        GraphWaveNet(**DATA.facts, dropout=0, graph=tmp_path / "graph.csv").double(),
+        batch_of(3, 900),
+    )
+    model.initialize(DATA)
+    graphs = [torch.from_numpy(each / each.sum(1, keepdims=True).clip(1e-9)) for each in (links, links.T)]
+    graphs.append((model.sources @ model.sinks).relu().softmax(1))
+
+    def conv(layer, x):
+        return F.conv2d(x, layer.weight[:, :, None, None], layer.bias)
+
+    times = (batch["slots"][:, None, :12].double() / 288).expand(-1, 3, -1)
+    x, skips = conv(model.embed, F.pad(torch.stack([model.scaled(batch["inputs"]).mT, times], 1), (1, 0))), 0
+    for layer, dilation in zip(model.layers, [1, 2] * 4, strict=True):
+        kernel = layer.gated.weight.view(64, 2, 32).mT[:, :, None]
+        signal, gate = F.conv2d(x, kernel, layer.gated.bias, dilation=(1, dilation)).chunk(2, dim=1)
+        hidden = signal.tanh() * gate.sigmoid()
+        skips = conv(layer.skip, hidden) + (skips[..., -hidden.shape[3] :] if torch.is_tensor(skips) else 0)
+        if hidden.shape[3] > 1:
+            hops = [
+                torch.einsum("bcvt,vw->bcwt", hidden, each.matrix_power(n)) for each in graphs for n in (1, 2)
+            ]
+            x = conv(layer.mix[0], torch.cat([hidden, *hops], 1)) + x[..., dilation:]
+            x = F.batch_norm(x, None, None, layer.norm.weight, layer.norm.bias, training=True)
+    expected = conv(model.head[3], conv(model.head[1], skips.relu()).relu())[..., 0]
+    torch.testing.assert_close(model(batch), model.unscaled(expected), rtol=0, atol=1e-10)
+    assert sum(each.numel() for each in model.parameters()) == 305_260 + 20 * 3 - 8_448 - 7_264
+
+
 def test_ddgcrns_presets_follow_its_authors():
     pems03, pems07 = job("experiment=ddgcrn_pems03"), job("experiment=ddgcrn_pems07").settings
     model, _ = build_model(pems03, DATA.facts)
@@ -128,7 +162,7 @@ def test_ddgcrns_presets_follow_its_authors():
     assert (pems07.trainer.max_epochs, pems07.best.patience) == (200, 10)
 
 
-@pytest.mark.parametrize("kind", [STID, AGCRN, DDGCRN, LastValue])
+@pytest.mark.parametrize("kind", [STID, AGCRN, DDGCRN, GraphWaveNet, LastValue])
 def test_missing_inputs_no_valid_label_and_autocast(kind):
     model, batch = kind(**DATA.facts), batch_of(0, 1)
     batch["inputs"][0, :, 0], batch["valid"][:] = torch.nan, False

@@ -20,10 +20,10 @@ class AGCRN(Forecaster):
         super().__init__(network)
         require_sizes(embedding=embedding, units=units, layers=layers)
         self.layers = nn.ModuleList(
-            GraphGRU(units if layer else 1, units, embedding) for layer in range(layers)
+            GraphGRU(units if layer else self.network.channels, units, embedding) for layer in range(layers)
         )
-        self.head = nn.Linear(units, self.network.output_steps)
-        self.sensor_table = nn.Parameter(torch.empty(len(self.network.sensors), embedding))
+        self.head = nn.Linear(units, self.network.output_steps * self.network.channels)
+        self.sensor_table = nn.Parameter(torch.empty(self.network.size, embedding))
         redraw(self)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -32,7 +32,7 @@ class AGCRN(Forecaster):
         def spread(features: Tensor) -> Tensor:
             return (graph @ features.flatten(1)).view(features.shape)
 
-        steps = list(self.scaled(batch["inputs"]).permute(1, 2, 0)[..., None])  # each [sensors, windows, 1]
+        steps = list(self.by_sensor(self.scaled(batch["inputs"])).permute(2, 1, 0, 3))
         for layer in self.layers:
             steps = layer(steps, self.sensor_table, [(spread, spread)] * len(steps))
-        return self.unscaled(self.head(steps[-1]).permute(1, 2, 0))
+        return self.unscaled(self.in_columns(self.head(steps[-1]).transpose(0, 1)))

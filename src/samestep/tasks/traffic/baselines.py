@@ -38,7 +38,7 @@ class LastValue(Forecaster):
 class HistoricalAverage(Forecaster):
     """Each sensor's mean at that time of day, over the valid readings that the training windows cover."""
 
-    private = ("averages",)
+    private: tuple[str, ...] = ("averages",)
     averages: Tensor
 
     def __init__(self, network: Mapping[str, Any]) -> None:
@@ -47,16 +47,43 @@ class HistoricalAverage(Forecaster):
         self.register_buffer("averages", torch.zeros(shape))
 
     def initialize(self, data: Data) -> None:
-        train: Windows = data.train
-        values, covered = train.series.values, train.rows(0, train.protocol.length)
+        totals, counts = self._sums(data.train, np.ones(7, bool))
+        # A slot without readings takes its sensor's mean, and a sensor without any the network's.
+        by_sensor = np.where(counts.any(0), totals.sum(0) / counts.sum(0).clip(1), self.network.mean)
+        self.averages.copy_(torch.from_numpy(np.where(counts, totals / counts.clip(1), by_sensor)))
+
+    def _sums(self, train: Windows, weekdays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By slot and sensor, the total and the number of readings on the `weekdays` that are true."""
+        values, covered = train.series.values, train.rows(0, train.protocol.length) & weekdays[train.weekdays]
         totals, counts = np.zeros((2, *self.averages.shape))
         for rows in row_blocks(values):
             valid = train.protocol.valid(values[rows]) & covered[rows, None]
             np.add.at(totals, train.slots[rows], np.where(valid, values[rows], 0))
             np.add.at(counts, train.slots[rows], valid)
-        # A slot without readings takes its sensor's mean, and a sensor without any the network's.
-        by_sensor = np.where(counts.any(0), totals.sum(0) / counts.sum(0).clip(1), self.network.mean)
-        self.averages.copy_(torch.from_numpy(np.where(counts, totals / counts.clip(1), by_sensor)))
+        return totals, counts
 
     def forward(self, batch: Batch) -> Tensor:
         return self.averages[batch["slots"][:, self.network.input_steps :]]
+
+
+class SeasonalAverage(HistoricalAverage):
+    """Likewise, with workdays apart from weekends and holidays. Where one kind has no reading, all days count."""
+
+    private = ("averages", "by_kind")
+    by_kind: Tensor
+
+    def __init__(self, network: Mapping[str, Any]) -> None:
+        super().__init__(network)
+        self.register_buffer("by_kind", torch.zeros(2, *self.averages.shape))
+
+    def initialize(self, data: Data) -> None:
+        super().initialize(data)
+        for kind, weekdays in enumerate((np.arange(7) < 5, np.arange(7) >= 5)):
+            totals, counts = self._sums(data.train, weekdays)
+            self.by_kind[kind] = torch.from_numpy(
+                np.where(counts, totals / counts.clip(1), self.averages.numpy())
+            )
+
+    def forward(self, batch: Batch) -> Tensor:
+        slots, weekdays = (batch[name][:, self.network.input_steps :] for name in ("slots", "weekdays"))
+        return self.by_kind[(weekdays >= 5).long(), slots]

@@ -33,17 +33,17 @@ class DynamicGraph(nn.Module):
 
 
 class Encoder(nn.Module):
-    def __init__(self, units: int, embedding: int, dropout: float) -> None:
+    def __init__(self, channels: int, units: int, embedding: int, dropout: float) -> None:
         super().__init__()
-        self.cell = GraphGRU(1, units, embedding)
-        self.gate_graph = DynamicGraph(1 + units, embedding)
-        self.candidate_graph = DynamicGraph(1 + units, embedding)
+        self.cell = GraphGRU(channels, units, embedding)
+        self.gate_graph = DynamicGraph(channels + units, embedding)
+        self.candidate_graph = DynamicGraph(channels + units, embedding)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, values: Tensor, table: Tensor, identities: list[Tensor]) -> Tensor:
-        """From [windows, sensors, steps] to the last state, [windows, sensors, units]."""
+        """From [windows, sensors, steps, channels] to the last state, [windows, sensors, units]."""
         graphs = [(partial(self.gate_graph, now), partial(self.candidate_graph, now)) for now in identities]
-        states = self.cell(list(values.permute(2, 1, 0)[..., None]), table, graphs)
+        states = self.cell(list(values.permute(2, 1, 0, 3)), table, graphs)
         return self.dropout(states[-1].transpose(0, 1))
 
 
@@ -60,22 +60,25 @@ class DDGCRN(Forecaster):
     ) -> None:
         super().__init__(network)
         require_sizes(embedding=embedding, units=units)
-        self.signal, self.residual = Encoder(units, embedding, dropout), Encoder(units, embedding, dropout)
-        self.signal_head = nn.Linear(units, self.network.output_steps)
-        self.residual_head = nn.Linear(units, self.network.output_steps)
-        self.reconstruct = nn.Linear(units, self.network.input_steps)
+        channels = self.network.channels
+        self.signal, self.residual = (Encoder(channels, units, embedding, dropout) for _ in range(2))
+        self.signal_head = nn.Linear(units, self.network.output_steps * channels)
+        self.residual_head = nn.Linear(units, self.network.output_steps * channels)
+        self.reconstruct = nn.Linear(units, self.network.input_steps * channels)
         self.slot_table = nn.Parameter(torch.empty(self.network.slots_per_day, embedding))
         self.weekday_table = nn.Parameter(torch.empty(7, embedding)) if weekdays else None
-        self.sensor_table = nn.Parameter(torch.empty(len(self.network.sensors), embedding))
+        self.sensor_table = nn.Parameter(torch.empty(self.network.size, embedding))
         redraw(self)
 
     def forward(self, batch: Batch) -> Tensor:
-        values = self.scaled(batch["inputs"]).mT
-        steps = values.shape[-1]
+        values = self.by_sensor(self.scaled(batch["inputs"]))
+        steps = values.shape[2]
         times = self.slot_table[batch["slots"][:, :steps]]  # [windows, steps, embedding]
         if self.weekday_table is not None:
             times = times * self.weekday_table[self.weekday_rows[batch["weekdays"][:, :steps]]]
         identities = [self.sensor_table[:, None] * now for now in times.unbind(1)]
         signal = self.signal(values, self.sensor_table, identities)
-        residual = self.residual(values - self.reconstruct(signal), self.sensor_table, identities)
-        return self.unscaled((self.signal_head(signal) + self.residual_head(residual)).mT)
+        residual = self.residual(
+            values - self.reconstruct(signal).view(values.shape), self.sensor_table, identities
+        )
+        return self.unscaled(self.in_columns(self.signal_head(signal) + self.residual_head(residual)))

@@ -40,7 +40,10 @@ class Forecaster(Task):
             raise UserError("Traffic's metrics need float64, which MPS lacks. Use trainer=cpu.")
 
     def forward(self, batch: Batch) -> Tensor:
-        """[windows, output steps, sensors], from the batch's `inputs`, `slots` and `weekdays`."""
+        """[windows, output steps, columns], from the batch's `inputs`, `slots` and `weekdays`.
+
+        A column is a sensor, or one channel of it.
+        """
         raise NotImplementedError
 
     def scaled(self, inputs: Tensor) -> Tensor:
@@ -49,6 +52,14 @@ class Forecaster(Task):
 
     def unscaled(self, outputs: Tensor) -> Tensor:
         return outputs.to(self.dtype) * self.network.std + self.network.mean  # not in autocast's 16 bits
+
+    def by_sensor(self, readings: Tensor) -> Tensor:
+        """From [windows, steps, columns] to [windows, sensors, steps, channels]."""
+        return readings.unflatten(2, (-1, self.network.channels)).transpose(1, 2)
+
+    def in_columns(self, outputs: Tensor) -> Tensor:
+        """From [windows, sensors, steps x channels] to [windows, steps, columns]."""
+        return outputs.unflatten(2, (-1, self.network.channels)).transpose(1, 2).flatten(2)
 
     def loss(self, batch: Batch) -> Tensor:
         """Masked MAE in physical units."""
@@ -112,8 +123,9 @@ class Forecaster(Task):
             series = own.train.series
         else:
             series = predict.read_recent(Path(str(input)).expanduser(), pick(Options, dataset), self.network)
+        named, holidays = source or "The data set", dataset.get("holidays")
         predict.write_forecast(
-            predict.next_steps(self.forecast, self.network, series, source or "The data set"), target
+            predict.next_steps(self.forecast, self.network, series, named, holidays), target
         )
 
     @torch.no_grad()
@@ -131,10 +143,12 @@ def require_sizes(**sizes: object) -> None:
 def weekday_rows(seen: list[int]) -> list[int]:
     """For each weekday, the row of a weekday table that it uses.
 
-    A row that training never reaches stays random. So unless training sees the whole week, workdays share
-    Monday's row and the weekend shares Saturday's; if it sees only one of these kinds, all days share one.
+    A row that training never reaches stays random. So unless training sees the whole week, days share rows.
     """
-    if len(seen) == 7:
-        return list(range(7))
+    return list(range(7)) if len(seen) == 7 else day_kinds(seen)
+
+
+def day_kinds(seen: list[int]) -> list[int]:
+    """Monday's row for workdays, and Saturday's for the weekend. If training sees only one kind, all have that."""
     workday, weekend = (0 if min(seen) < 5 else 5), (5 if max(seen) >= 5 else 0)
     return [workday] * 5 + [weekend] * 2

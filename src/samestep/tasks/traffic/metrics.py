@@ -7,8 +7,6 @@ from torch import Tensor
 
 from samestep.errors import RunError, UserError
 
-REPORTED_STEPS = (3, 6, 12)
-
 
 def error_sums(forecast: Tensor, targets: Tensor, valid: Tensor) -> dict[str, Tensor]:
     """From [windows, steps, sensors] to float64 sums over the sensors."""
@@ -40,13 +38,13 @@ def pooled(sums: dict[str, Tensor], steps: slice = slice(None)) -> dict[str, flo
 
 
 def scores(sums: dict[str, Tensor]) -> dict[str, float]:
-    """`mae`, `rmse` and `mape` over all steps, and `mae_3` and so on for that step alone."""
+    """`mae`, `rmse` and `mape` over all steps, and `mae_1` and so on for each step alone."""
     metrics = pooled(sums)
     if not metrics:
         raise UserError(
             "Every label of the validation or test windows is 0 or missing, so there is nothing to score. "
             "Check dataset.split and dataset.mask_zeros."
         )
-    for step in REPORTED_STEPS:
+    for step in range(1, sums["count"].shape[1] + 1):
         metrics |= {f"{name}_{step}": value for name, value in pooled(sums, slice(step - 1, step)).items()}
     return metrics

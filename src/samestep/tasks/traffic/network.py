@@ -10,7 +10,7 @@ from samestep.tasks.traffic.series import spell
 
 @dataclass(frozen=True)
 class Network:
-    sensors: list[str]
+    sensors: list[str]  # with channels, each sensor's in a row
     interval: float  # seconds
     slots_per_day: int
     input_steps: int
@@ -19,6 +19,12 @@ class Network:
     mean: float
     std: float
     origin: str
+    channels: int = 1
+
+    @property
+    def size(self) -> int:
+        """The number of sensors."""
+        return len(self.sensors) // self.channels
 
     def check_interval(self, interval: pd.Timedelta) -> None:
         if interval != (trained := pd.Timedelta(seconds=self.interval)):

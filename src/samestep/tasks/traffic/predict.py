@@ -3,7 +3,7 @@
 import csv
 import io
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +37,11 @@ def read_recent(path: Path, options: Options, network: Network) -> Series:
 
 
 def next_steps(
-    model: Callable[[Batch], Tensor], network: Network, series: Series, source: str
+    model: Callable[[Batch], Tensor],
+    network: Network,
+    series: Series,
+    source: str,
+    holidays: Sequence[str] | None = None,
 ) -> pd.DataFrame:
     network.check_interval(series.interval)
     steps, inputs = network.input_steps, series.values[-network.input_steps :]
@@ -55,7 +59,7 @@ def next_steps(
         values=np.concatenate([inputs, np.full((len(times), inputs.shape[1]), np.nan, np.float32)]),
         clock=pd.DatetimeIndex(series.clock[-steps:].append(times.tz_localize(None))),
     )
-    first, protocol = np.array([0]), Protocol(input_steps=steps, output_steps=len(times))
+    first, protocol = np.array([0]), Protocol(input_steps=steps, output_steps=len(times), holidays=holidays)
     forecast = model(Windows(window, first, protocol).load_batch(first))[0]
     if not forecast.isfinite().all():
         raise RunError(f"The model forecast NaN or infinity. Check the scale of the readings in {source}.")

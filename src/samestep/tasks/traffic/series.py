@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,9 @@ class Series:
     joined: np.ndarray  # [rows - 1]: whether the next row comes one interval later, in real time
     end: pd.Timestamp  # the last row's time, with its zone if that is known
     has_timestamps: bool = False
+    channels: tuple[
+        str, ...
+    ] = ()  # if there are any, each sensor has so many columns, and `sensors` names each
 
     @classmethod
     def regular(
@@ -33,6 +37,17 @@ class Series:
     def select(self, columns: Sequence[int]) -> "Series":
         values = self.values.take(columns, axis=1)
         return replace(self, values=values, sensors=[self.sensors[column] for column in columns])
+
+    @property
+    def members(self) -> list[str]:
+        """The sensors, each once."""
+        if not self.channels:
+            return self.sensors
+        return [name.removesuffix(f"_{self.channels[0]}") for name in self.sensors[:: len(self.channels)]]
+
+    def of_members(self, members: Sequence[int]) -> "Series":
+        width = len(self.channels) or 1
+        return self.select([width * member + channel for member in members for channel in range(width)])
 
     def window_starts(self, length: int) -> np.ndarray:
         """The rows at which `length` consecutive rows begin."""
@@ -78,10 +93,14 @@ def slots_per_day(interval: pd.Timedelta) -> int:
     return -(-DAY // interval)
 
 
-def calendar(clock: pd.DatetimeIndex, interval: pd.Timedelta) -> tuple[np.ndarray, np.ndarray]:
-    """Each time's slot (intervals since midnight) and weekday (0 is Monday)."""
+def calendar(
+    clock: pd.DatetimeIndex, interval: pd.Timedelta, holidays: Sequence[date] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each time's slot (intervals since midnight) and weekday. 0 is Monday, and a holiday is a Sunday."""
     clock = clock + jitter(interval)
-    return np.array((clock - clock.normalize()) // interval, np.int64), np.array(clock.day_of_week, np.int64)
+    days = clock.normalize()
+    weekdays = np.where(days.isin(pd.to_datetime(list(holidays))), 6, clock.day_of_week)
+    return np.array((clock - days) // interval, np.int64), weekdays.astype(np.int64)
 
 
 def spell(interval: pd.Timedelta) -> str:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.system.devices.rows import rand_like
-from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
+from samestep.tasks.traffic.forecaster import Forecaster, day_kinds, require_sizes
 from samestep.tasks.traffic.windows import Batch
 
 
@@ -39,11 +39,19 @@ class STID(Forecaster):
     private = ("sensor_table",)
 
     def __init__(
-        self, network: Mapping[str, Any], width: int = 32, layers: int = 3, dropout: float = 0.15
+        self,
+        network: Mapping[str, Any],
+        width: int = 32,
+        layers: int = 3,
+        dropout: float = 0.15,
+        weekdays: bool = True,
     ) -> None:
+        """Without `weekdays`, it tells only workdays from other days."""
         super().__init__(network)
+        if not weekdays:
+            self.weekday_rows = torch.tensor(day_kinds(self.network.weekdays))
         require_sizes(width=width, layers=layers)
-        self.embed = Dense(3 * self.network.input_steps, width)
+        self.embed = Dense((self.network.channels + 2) * self.network.input_steps, width)
         self.slot_table = _table(self.network.slots_per_day, width)
         self.weekday_table = _table(7, width)
         hidden = 4 * width
@@ -56,16 +64,16 @@ class STID(Forecaster):
             )
             for _ in range(layers)
         )
-        self.head = Dense(hidden, self.network.output_steps)
-        self.sensor_table = _table(len(self.network.sensors), width)
+        self.head = Dense(hidden, self.network.output_steps * self.network.channels)
+        self.sensor_table = _table(self.network.size, width)
 
     def forward(self, batch: Batch) -> Tensor:
-        values = self.scaled(batch["inputs"]).mT  # [windows, sensors, steps]
-        windows, sensors, steps = values.shape
+        values = self.by_sensor(self.scaled(batch["inputs"]))
+        windows, sensors, steps, _ = values.shape
         slots, weekdays = batch["slots"][:, :steps], self.weekday_rows[batch["weekdays"][:, :steps]]
         times = torch.cat([slots.to(values) / len(self.slot_table), weekdays.to(values) / 7], dim=-1)
         parts = (
-            self.embed(torch.cat([values, times[:, None].expand(-1, sensors, -1)], dim=-1)),
+            self.embed(torch.cat([values.flatten(2), times[:, None].expand(-1, sensors, -1)], dim=-1)),
             self.sensor_table,
             self.slot_table[slots[:, -1:]],
             self.weekday_table[weekdays[:, -1:]],
@@ -73,7 +81,7 @@ class STID(Forecaster):
         hidden = torch.cat([part.expand(windows, sensors, -1) for part in parts], dim=-1)
         for block in self.blocks:
             hidden = hidden + block(hidden)
-        return self.unscaled(self.head(hidden).mT)
+        return self.unscaled(self.in_columns(self.head(hidden)))
 
 
 def _table(rows: int, width: int) -> nn.Parameter:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class Protocol:
     only: Sequence[str | int] | None = None  # these sensors, in this order
     fold: int | None = None  # see `sizes`
     folds: int = 5
+    holidays: Sequence[str] | None = None  # dates that count as Sundays
 
     def __post_init__(self) -> None:
         split = self.split
@@ -43,12 +45,21 @@ class Protocol:
         for key in ("mask_zeros", "overlap"):
             if not isinstance(switch := getattr(self, key), bool):
                 raise UserError(f"dataset.{key}={switch} must be true or false.")
+        self.parsed_holidays()
         if self.fold is not None:
             require_a_fold(self.fold, self.folds)
             if not split[2]:
                 raise UserError(
                     f"Folds divide the test period, and dataset.split={split} has none. Give it a share."
                 )
+
+    def parsed_holidays(self) -> list[date]:
+        try:
+            return [date.fromisoformat(str(each)) for each in self.holidays or ()]
+        except (TypeError, ValueError):
+            raise UserError(
+                f"dataset.holidays={self.holidays} must list dates: 'dataset.holidays=[2024-12-25,2025-01-01]'."
+            ) from None
 
     @property
     def length(self) -> int:
@@ -88,13 +99,13 @@ class Windows(Split):
 
     def __init__(self, series: Series, starts: np.ndarray, protocol: Protocol) -> None:
         self.series, self.starts, self.protocol = series, starts, protocol
-        self.slots, self.weekdays = calendar(series.clock, series.interval)
+        self.slots, self.weekdays = calendar(series.clock, series.interval, protocol.parsed_holidays())
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def load_batch(self, indices: np.ndarray, rows: Rows | None = None) -> Batch:
-        """Readings as [windows, steps, sensors], never scaled. The calendar covers inputs, then targets."""
+        """Readings as [windows, steps, columns], never scaled. The calendar covers inputs, then targets."""
         steps = self.starts[indices, None] + np.arange(self.protocol.length)
         values = self.series.values[steps]
         values = values.astype(np.result_type(values, np.float32), copy=False)
@@ -116,18 +127,18 @@ class Windows(Split):
 
     @property
     def members(self) -> list[str]:
-        return self.series.sensors
+        return self.series.members
 
     def subset(self, members: Sequence[int]) -> Data:
         """All three splits of some sensors, with a scaler of their own."""
-        series = self.series.select(members)
-        return cut(series, self.protocol, f"The part of the series with sensor {series.sensors[0]!r}")
+        series = self.series.of_members(members)
+        return cut(series, self.protocol, f"The part of the series with sensor {series.members[0]!r}")
 
 
 def cut(series: Series, protocol: Protocol, source: str) -> Data:
     """The standard split: by windows and in time order."""
     if protocol.only is not None:
-        series = series.select(_columns_of(protocol.only, series, source))
+        series = series.of_members(_places_of(protocol.only, series, source))
         protocol = replace(protocol, only=None)
     starts = series.window_starts(protocol.length)
     parts = protocol.parts(starts)
@@ -162,6 +173,8 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
         "std": std,
         "origin": series.origin(),
     }
+    if len(series.channels) > 1:
+        facts["channels"] = len(series.channels)
     notes = {
         "mask": "labels that are 0 or missing" if protocol.mask_zeros else "missing labels; for MAPE also 0",
         "protocol": f"{protocol.input_steps} steps of {spell(series.interval)} in, {protocol.output_steps} out",
@@ -175,10 +188,10 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
     return Data(train, val, test, {"network": facts}, fingerprint, notes=notes)
 
 
-def _columns_of(names: Sequence[str | int], series: Series, source: str) -> list[int]:
+def _places_of(names: Sequence[str | int], series: Series, source: str) -> list[int]:
     if not isinstance(names, list | tuple) or not names:
         raise UserError(f"dataset.only={names} must be a list of sensors, or null.")
-    places = {name: column for column, name in enumerate(series.sensors)}
+    places = {name: place for place, name in enumerate(series.members)}
     try:
         return [places.pop(str(name)) for name in names]
     except KeyError as error:

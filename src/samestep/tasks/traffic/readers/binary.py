@@ -75,17 +75,17 @@ class ArrayTable(Table):
         return [_labels(self._columns[column]) for column in labels], np.asarray(values)
 
 
-def npz_table(path: Path) -> ArrayTable:
+def npz_table(path: Path, all_channels: bool) -> ArrayTable:
     with np.load(path, allow_pickle=False) as file:
         if {"data", "mean", "std"} <= set(file):
             raise UserError(
                 f"{path} holds 'mean' and 'std', so its values are already scaled, as in LargeST's his.npz, "
                 "and errors would not be in physical units. Use the raw file."
             )
-        return _named_arrays(path, dict(file))
+        return _named_arrays(path, dict(file), all_channels)
 
 
-def h5_table(path: Path) -> ArrayTable:
+def h5_table(path: Path, all_channels: bool) -> ArrayTable:
     with h5py.File(path) as file:
         frames = [node for node in (file, *file.values()) if isinstance(node, h5py.Group) and "axis1" in node]
         if len(frames) == 1:
@@ -96,7 +96,7 @@ def h5_table(path: Path) -> ArrayTable:
                 f"{path} holds {listing(list(file))}. Expected one pandas table in the 'fixed' layout "
                 "(frame.to_hdf(path, key='df', format='fixed')), or an array 'data' of [time, sensor]."
             )
-        return _named_arrays(path, arrays)
+        return _named_arrays(path, arrays, all_channels)
 
 
 def _pandas_frame(path: Path, group: h5py.Group) -> ArrayTable:
@@ -126,7 +126,7 @@ def _pandas_frame(path: Path, group: h5py.Group) -> ArrayTable:
     return ArrayTable(path, blocks)
 
 
-def _named_arrays(path: Path, arrays: dict[str, np.ndarray]) -> ArrayTable:
+def _named_arrays(path: Path, arrays: dict[str, np.ndarray], all_channels: bool) -> ArrayTable:
     """Either `data` as [time, sensor] or [time, sensor, channel], or one array per column."""
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
     if arrays and all(array.ndim == 1 for array in arrays.values()):
@@ -137,9 +137,12 @@ def _named_arrays(path: Path, arrays: dict[str, np.ndarray]) -> ArrayTable:
         raise UserError(
             f"{path} holds {found}. Expected 'data' of [time, sensor] or [time, sensor, channel]."
         )
-    if values.ndim == 3:
-        values = np.ascontiguousarray(values[:, :, 0])
     sensors = _text(arrays.get("sensors", np.arange(values.shape[1])))
+    if values.ndim == 3 and all_channels:
+        sensors = [f"{sensor}_{channel}" for sensor in sensors for channel in range(values.shape[2])]
+        values = values.reshape(len(values), -1)
+    elif values.ndim == 3:
+        values = np.ascontiguousarray(values[:, :, 0])
     times: list[Block] = [([name], array) for name, array in arrays.items() if TIME_NAME.fullmatch(name)]
     return ArrayTable(path, [*times, (sensors, values)])
 

@@ -4,6 +4,8 @@ import logging
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pandas as pd
 from samestep.errors import UserError
 from samestep.system import earlier_defaults
 from samestep.tasks.traffic.readers.binary import ParquetTable, h5_table, npz_table
+from samestep.tasks.traffic.readers.channels import grouped, side_by_side
 from samestep.tasks.traffic.readers.columns import find_counters, find_roles
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.resample import resample
@@ -27,13 +30,6 @@ from samestep.tasks.traffic.series import Series, row_blocks
 log = logging.getLogger(__name__)
 
 MOST_MARKERS = 3
-BINARY = {
-    ".parquet": ParquetTable,
-    ".pq": ParquetTable,
-    ".npz": npz_table,
-    ".h5": h5_table,
-    ".hdf5": h5_table,
-}
 
 
 def read_series(path: Path, options: Options, *, is_dataset: bool = True) -> Series:
@@ -41,17 +37,44 @@ def read_series(path: Path, options: Options, *, is_dataset: bool = True) -> Ser
     if not path.is_file():
         raise UserError(f"There is no file {path.absolute()}.")
     is_strict = is_dataset and not earlier_defaults.began_before(2)
+    if not (channels := [str(each) for each in options.channels or ()]):
+        return _read_columns(path, options, is_strict)
+    with _explained(path):
+        are_measures = set(channels) <= set(_table(path, options).names)
+    if are_measures:
+        each = {name: _read_columns(path, replace(options, columns=[name]), is_strict) for name in channels}
+        return grouped(side_by_side(each, path), channels, path)
+    return grouped(_read_columns(path, options, is_strict), channels, path)
+
+
+def _table(path: Path, options: Options) -> Table:
+    match path.suffix.lower():
+        case ".parquet" | ".pq":
+            return ParquetTable(path)
+        case ".npz":
+            return npz_table(path, bool(options.channels))
+        case ".h5" | ".hdf5":
+            return h5_table(path, bool(options.channels))
+    return TextTable(path, options)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        opener = BINARY.get(path.suffix.lower())
-        table = opener(path) if opener else TextTable(path, options)
-        time, sensor, readings = find_roles(table, options, is_strict)
-        counters = [] if time else find_counters(table)[:1]
-        labels, values = table.read(time + sensor, readings + counters)
+        yield
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if isinstance(error, UserError):
             raise
         reason = "it holds pickled objects" if "pickle" in str(error) else error
         raise UserError(f"Cannot read {path} as a {path.suffix} file: {reason}.") from None
+
+
+def _read_columns(path: Path, options: Options, is_strict: bool) -> Series:
+    with _explained(path):
+        table = _table(path, options)
+        time, sensor, readings = find_roles(table, options, is_strict)
+        counters = [] if time else find_counters(table)[:1]
+        labels, values = table.read(time + sensor, readings + counters)
     if counters:
         _require_consecutive(values[:, -1], table.names[counters[0]], table)
         values = values[:, :-1]

@@ -36,15 +36,18 @@ class Options:
     time_format: str | None = None
     resample: str | None = None
     allow_negative: bool | None = None
+    channels: Sequence[str | int] | None = None
 
     def __post_init__(self) -> None:
         for key, choices in CHOICES.items():
             if (value := getattr(self, key)) is not None and value not in choices:
                 raise UserError(f"dataset.{key}={value} must be {choices[0]} or {choices[1]}.")
-        for key in ("columns", "missing", "time_columns"):
+        for key in ("columns", "missing", "time_columns", "channels"):
             value = getattr(self, key)
             if value is not None and (isinstance(value, str) or not isinstance(value, Sequence)):
                 raise UserError(f"dataset.{key}={value} must be a list: 'dataset.{key}=[{value}]'.")
+        if self.channels and len(set(map(str, self.channels))) < len(self.channels):
+            raise UserError(f"dataset.channels={self.channels} names a channel twice.")
         self.parsed_start()
         self.parsed_interval()
         self.parsed_resample()

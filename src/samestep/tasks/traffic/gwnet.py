@@ -1,0 +1,120 @@
+"""Graph WaveNet (Wu et al., 2019): gated convolutions in time, each followed by hops over some graphs.
+
+Tensors are [steps, windows, sensors, features], so that a convolution is a linear layer and a hop a matrix product.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from samestep.data.splits import Data
+from samestep.errors import UserError
+from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
+from samestep.tasks.traffic.stid import Dropout
+from samestep.tasks.traffic.windows import Batch
+
+HOPS = 2
+
+
+class Layer(nn.Module):
+    """Without `graphs`, it gives only its skip. The last layer's other output would go nowhere."""
+
+    def __init__(self, width: int, dilation: int, graphs: int, dropout: float) -> None:
+        super().__init__()
+        self.dilation = dilation
+        self.gated = nn.Linear(2 * width, 2 * width)
+        self.skip = nn.Linear(width, 8 * width)
+        if graphs:
+            self.mix = nn.Sequential(nn.Linear((1 + HOPS * graphs) * width, width), Dropout(dropout))
+            self.norm = nn.BatchNorm1d(width)
+
+    def forward(self, steps: Tensor, graphs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The next layer's steps, which are fewer, and the skip. Only the latest step of that reaches the head."""
+        earlier, later = steps[: -self.dilation], steps[self.dilation :]
+        signal, gate = self.gated(torch.cat([earlier, later], dim=-1)).chunk(2, dim=-1)
+        hidden = signal.tanh() * gate.sigmoid()
+        if graphs:
+            reached = [hidden]
+            for graph in graphs:
+                for hop in range(HOPS):
+                    reached.append(graph.T @ (reached[-1] if hop else hidden))
+            later = later + self.mix(torch.cat(reached, dim=-1))
+            later = self.norm(later.flatten(0, 2)).view(later.shape)
+        return later, self.skip(hidden[-1])
+
+
+class GraphWaveNet(Forecaster):
+    """`graph` is a CSV file of link weights, [sensors, sensors]. Without one, it has only the graph that it learns."""
+
+    private = ("sources", "sinks", "roads")
+    roads: Tensor
+
+    def __init__(
+        self,
+        network: Mapping[str, Any],
+        width: int = 32,
+        layers: int = 8,
+        embedding: int = 10,
+        dropout: float = 0.3,
+        graph: str | None = None,
+    ) -> None:
+        super().__init__(network)
+        require_sizes(width=width, layers=layers, embedding=embedding)
+        sensors, channels, dilations = self.network.size, self.network.channels, ([1, 2] * layers)[:layers]
+        self.graph, self.reach = graph, 1 + sum(dilations)
+        if self.network.input_steps > self.reach:
+            raise UserError(
+                f"model.layers={layers} see {self.reach} steps, and dataset.input_steps={self.network.input_steps}. "
+                "Add layers."
+            )
+        self.register_buffer("roads", torch.zeros(2 if graph else 0, sensors, sensors))
+        self.sources = nn.Parameter(torch.randn(sensors, embedding))
+        self.sinks = nn.Parameter(torch.randn(embedding, sensors))
+        self.embed = nn.Linear(channels + 1, width)
+        self.layers = nn.ModuleList(
+            Layer(width, dilation, len(self.roads) + 1 if number < layers else 0, dropout)
+            for number, dilation in enumerate(dilations, 1)
+        )
+        self.head = nn.Sequential(
+            nn.ReLU(),
+            nn.Linear(8 * width, 16 * width),
+            nn.ReLU(),
+            nn.Linear(16 * width, self.network.output_steps * channels),
+        )
+
+    def initialize(self, data: Data) -> None:
+        """The road graph in both directions, each with rows that add up to 1. An empty row stays so."""
+        if self.graph:
+            links = torch.from_numpy(_read_links(Path(self.graph).expanduser(), self.network.size))
+            self.roads.copy_(F.normalize(torch.stack([links, links.T]), p=1, dim=-1))
+
+    def forward(self, batch: Batch) -> Tensor:
+        values = self.by_sensor(self.scaled(batch["inputs"])).permute(2, 0, 1, 3)
+        times = batch["slots"].T[: len(values), :, None, None].to(values) / self.network.slots_per_day
+        inputs = torch.cat([values, times.expand(*values.shape[:3], 1)], dim=-1)
+        steps = self.embed(torch.cat([inputs.new_zeros(self.reach - len(inputs), *inputs.shape[1:]), inputs]))
+        graphs, skips = [*self.roads, (self.sources @ self.sinks).relu().softmax(dim=1)], []
+        for layer in self.layers:
+            steps, skip = layer(steps, [] if layer is self.layers[-1] else graphs)
+            skips.append(skip)
+        return self.unscaled(self.in_columns(self.head(sum(skips))))
+
+
+def _read_links(path: Path, sensors: int) -> np.ndarray:
+    wanted = (
+        f"model.graph={path} must have {sensors} lines of {sensors} weights from 0, with commas and no names."
+    )
+    try:
+        links = np.loadtxt(path, delimiter=",", ndmin=2, encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"{wanted} {error}") from None
+    if links.shape != (sensors, sensors) or not (np.isfinite(links) & (links >= 0)).all():
+        raise UserError(
+            f"{wanted} It has {links.shape[0]} of {links.shape[1]}, from {links.min():g} to {links.max():g}."
+        )
+    return links
