@@ -7,9 +7,11 @@ defaults:
   - override /scheduler: cosine_by_step
 
 model:
+  width: 48
+  dropout: 0.05
   weekdays: false
 optimizer:
-  lr: 3.0e-3
+  lr: 2.0e-3
   weight_decay: 0.01
 scheduler:
   warmup: 10

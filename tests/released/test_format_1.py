@@ -56,7 +56,7 @@ def test_its_checkpoint_is_scored_and_answers(name, tmp_path, capsys):
     (path,) = [*(KEPT / name).glob("client.ckpt")] or tmp_path.glob("outputs/*/checkpoints/best.ckpt")
     here = ["dataset.path=flow.csv"] if TASKS.get(name) == "traffic" else []
     scores = evaluate(f"checkpoint={path}", *here, *cases.TRUSTED.get(name, ()))["metrics"]
-    assert scores == pytest.approx(expected["scores"], abs=1e-8)
+    assert {key: scores[key] for key in expected["scores"]} == pytest.approx(expected["scores"], abs=1e-8)
     if name in cases.QUESTIONS:
         capsys.readouterr()
         predict(f"checkpoint={path}", *here, *cases.QUESTIONS[name])

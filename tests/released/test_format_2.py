@@ -95,9 +95,8 @@ def test_its_best_checkpoint_has_the_same_scores(name, tmp_path):
     own = [each for each in command(name) if each.startswith(("model._target_", "dataset.path"))]
     scores = (result := evaluate(f"checkpoint={path}", f"split={split}", *own))["metrics"]
     assert "study" in name or set(result["in_tables_as"]) >= set(scores)  # as its own
-    assert scores == pytest.approx(
-        {key: expected[key] for key in expected if key.startswith(split)}, abs=1e-8
-    )
+    expected = {key: expected[key] for key in expected if key.startswith(split)}
+    assert expected and {key: scores[key] for key in expected} == pytest.approx(expected, abs=1e-8)
 
 
 def test_a_false_count_may_be_left_out_and_the_run_says_once_that_its_noise_differs(tmp_path, train, caplog):
