@@ -35,8 +35,10 @@ UNCOUNTED_CALLBACKS = [
 """Format 1 left any callback of these names out of a run's identity. The name of a sweep's folder still does."""
 
 _ADDED_ARGUMENTS = {
-    r"samestep\.tasks\..*_file": ("time_columns", "time_format", "resample", "overlap", "allow_negative"),
-    r"samestep\.tasks\.traffic\..*": ("channels", "holidays"),
+    r"samestep\.tasks\..*_file": (
+        *("time_columns", "time_format", "resample", "overlap", "allow_negative"),
+        *("channels", "holidays"),
+    ),
     r"samestep\.tasks\.language\.data\.(text_files|python_docs)": ("end_token",),
 }
 """By a pattern for a shipped reader's `_target_`, the keys that its YAML file has gained."""
