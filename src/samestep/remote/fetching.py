@@ -15,14 +15,13 @@ from samestep.remote.bucket import AT_ONCE, Bucket, Refused
 from samestep.remote.manifest import MARK, PARTS, SUSPECTS, Manifest
 from samestep.system import checksums, leases
 from samestep.system.checksums import Entry
-from samestep.system.files import atomic_write, write_text
+from samestep.system.files import HASHED_NAME, atomic_write, write_text
 from samestep.system.urls import root, shown, url_of
 
 log = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
 
-_NAMED_BY_HASH = re.compile(r".*-[0-9a-f]{10}(~\d+)?")
 _FOR_FINDING = ("run.json", "result.json", "config.yaml", "provenance/commands.txt")
 
 
@@ -149,7 +148,7 @@ def look_for_runs_below(folder: Path, names: re.Pattern[str]) -> None:
 
     first = set(listed(folder))
     sweeps = [
-        path for path in first if path.name.startswith("sweep-") or not _NAMED_BY_HASH.fullmatch(path.name)
+        path for path in first if path.name.startswith("sweep-") or not HASHED_NAME.fullmatch(path.name)
     ]
     with ThreadPoolExecutor(AT_ONCE) as pool:
         found = first.union(*pool.map(listed, sweeps))

@@ -43,8 +43,6 @@ def claim(
     resume = job.settings.resume
     origin = resume.path and resume.path.resolve()
     run = found = _found(job, identity)
-    if job.only_continues and not (run and not is_finished(run, identity)):
-        raise NoSuchRun
     if run and not is_finished(run, identity):  # a finished one may be on a read-only disk
         _lock(job, run, cleanup)
     if run and is_finished(run, identity):
@@ -123,8 +121,6 @@ def _lock(job: Job, run: RunFolder, cleanup: ExitStack) -> None:
 def foresee(job: Job, identity: Identity) -> Result:
     """On rank zero: what `claim` would find, with `status` and `why`. It changes nothing."""
     run, resume = _found(job, identity), job.settings.resume
-    if job.only_continues and not (run and not is_finished(run, identity)):
-        raise NoSuchRun
     if not run:
         _require_a_start(job, identity, resume.path and resume.path.resolve())
         return {"status": "missing"}
@@ -145,12 +141,14 @@ def foresee(job: Job, identity: Identity) -> Result:
 
 
 def _found(job: Job, identity: Identity) -> RunFolder | None:
-    resume = job.settings.resume
+    resume, run = job.settings.resume, None
     finding.look_in_bucket(job)
-    if resume.policy == "never":
-        return None
-    elsewhere.look_in_bucket(job, identity)
-    return finding.find(job, identity, resume.path and resume.path.resolve())
+    if resume.policy != "never":
+        elsewhere.look_in_bucket(job, identity)
+        run = finding.find(job, identity, resume.path and resume.path.resolve())
+    if job.only_continues and (not run or is_finished(run, identity)):
+        raise NoSuchRun
+    return run
 
 
 def _accept_edits(job: Job, run: RunFolder, identity: Identity) -> None:
@@ -165,10 +163,8 @@ def _accept_edits(job: Job, run: RunFolder, identity: Identity) -> None:
 
 
 def _warn_of_changes(run: RunFolder, identity: Identity, changed: str) -> None:
-    message, edits = (
-        f"{run.path} is finished, but its {changed} changed since. Training anew.",
-        identity.edits(run.about),
-    )
+    message = f"{run.path} is finished, but its {changed} changed since. Training anew."
+    edits = identity.edits(run.about)
     if edits and not identity.changes(run.about, edits):
         message += f" If training is as it was, as after adding a metric, add resume.accept_edits=[{','.join(edits)}]."
     log.warning(message)
@@ -198,9 +194,8 @@ def _reopen(job: Job, run: RunFolder, identity: Identity) -> dict[str, Any]:
     if not run.start:
         return {}
     changed = _require_its_inputs(job, run, identity)
-    if words := identity.changes(
-        run.about | {"code": identity.code, "sources": {}}
-    ):  # the resume's check judges the code
+    # The resume's check judges the code.
+    if words := identity.changes(run.about | {"code": identity.code, "sources": {}}):
         log.warning("The %s changed since %s was started. Continuing all the same.", words, run.path)
 
     # What was no input at the start is none now: the run may have written it. One that is gone still counts.

@@ -1,7 +1,6 @@
 """Finding the folder of the run that a command means. No run is changed here."""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -22,12 +21,10 @@ from samestep.runs import elsewhere, provenance
 from samestep.runs.folder import RunFolder, label_of, path_for
 from samestep.runs.identity import Identity, digest_of_weights, placeless
 from samestep.system.checksums import short_digest
-from samestep.system.files import RUN_FILES
+from samestep.system.files import HASHED_NAME, RUN_FILES
 from samestep.system.urls import shown
 
 log = logging.getLogger(__name__)
-
-_HASHED = re.compile(r".*-([0-9a-f]{10})(?:~(\d+))?")  # a folder that is named for its run's settings
 
 
 def look_in_bucket(job: Job) -> None:
@@ -126,7 +123,7 @@ def of_this_name(job: Job) -> list[Path]:
     if job.settings.run.dir and not job.sweep_folder:
         return siblings(job, "")
     first = path_for(job, f"{label_of(job)}-")
-    found = {path: _HASHED.fullmatch(path.name) for path in first.parent.glob(f"{escape(first.name)}*")}
+    found = {path: HASHED_NAME.fullmatch(path.name) for path in first.parent.glob(f"{escape(first.name)}*")}
     order = {
         path: (name[1], int(name[2] or 1))
         for path, name in found.items()

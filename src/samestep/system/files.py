@@ -30,6 +30,7 @@ RUN_FILES: tuple[str, ...] = (
     "clients",
     "clients.csv",
 )
+HASHED_NAME = re.compile(r".*-([0-9a-f]{10})(?:~(\d+))?")  # of a folder that is named for its run's settings
 # See shards.py and frozen.py in resume/.
 SHARD_FOLDER, LISTING = re.compile(r"(shards-\d+|frozen)-[0-9a-f]{8}"), "files.json"
 _TRACKERS = ("wandb", "tensorboard", "csv")
