@@ -14,5 +14,5 @@ trainer:
 split: test # or val
 allow_overlap: false # score a split that may hold training samples
 rescore: null # true: of several runs, also those whose scores are up to date
-checkpoint: ??? # for eval.py also a sweep's folder, or [RUN,RUN]
+checkpoint: null # for eval.py also a sweep's folder, or [RUN,RUN]; null: the pretrained model= as it is
 output: null # a .parquet or .jsonl file for each sample's outputs, in place of the scores

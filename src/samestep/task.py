@@ -69,6 +69,9 @@ class Task(LightningModule):
     training_only: tuple[str, ...] = ()
     """Prefixes of the tensors that `evaluate` does not use, and that a foreign checkpoint may therefore lack."""
 
+    facts_without_data: Mapping[str, Any] = {}
+    """What the constructor gets in place of a data set's facts, where predict.py has neither that nor a checkpoint."""
+
     units_per_sample: Mapping[str, int] = {}
     """Such as `{"tokens": 256}`. The progress bar then shows their number per second."""
 

@@ -18,6 +18,7 @@ from samestep.config.build.data import (
     virtual_devices,
 )
 from samestep.config.build.model import Description
+from samestep.config.build.pretrained import pretrained
 from samestep.config.build.saved import of_the_model, restore
 from samestep.config.build.trainer import build_trainer
 from samestep.config.fields import parse
@@ -62,7 +63,9 @@ def evaluate(job: Job) -> Result:
     A finished run gets a note of the scores too. With `output`, each sample's outputs take their place.
     """
     own_data = not job.settings.dataset
-    job, model, saved, state = restore(job)
+    job, model, saved, state = restore(job) if job.cfg["checkpoint"] else pretrained(job)
+    if not job.cfg.get("dataset"):
+        raise UserError("No dataset is chosen. Add dataset=NAME; --help lists the names.")
     asked = parse(EvalSettings, job.cfg)
     split = read_from = asked.split
     require_same_inputs(job, saved)
@@ -100,8 +103,13 @@ def evaluate(job: Job) -> Result:
     output, path, plan = Output(folder / "result.json", "run.dir"), asked.checkpoint, None
     if not asked.output:
         ranks.on_rank_zero(lambda: output.require_free("report.html"))
-        plan = ranks.on_rank_zero(lambda: scoring.planned(job, path, saved, data, digest))
-    if plan and asked.rescore is False and (kept := ranks.on_rank_zero(lambda: scoring.earlier(path, plan))):
+        plan = ranks.on_rank_zero(lambda: scoring.planned(job, path, saved, data, digest)) if path else None
+    if (
+        path
+        and plan
+        and asked.rescore is False
+        and (kept := ranks.on_rank_zero(lambda: scoring.earlier(path, plan)))
+    ):
         log.info("Its scores are up to date. To score it again, add rescore=true.")
         return {"status": "up to date", "metrics": kept.metrics, "in_tables_as": [*kept.by_name]}
 
@@ -124,10 +132,11 @@ def evaluate(job: Job) -> Result:
 
     def finish() -> Result:
         metrics = {split + key.removeprefix(stage): value for key, value in scores.items()}
-        result: Result = {"status": "finished", "checkpoint": str(job.cfg["checkpoint"]), "metrics": metrics}
+        source = str(job.cfg["checkpoint"] or f"{job.chosen('model')}, without a checkpoint")
+        result: Result = {"status": "finished", "checkpoint": source, "metrics": metrics}
         result |= {"world_size": ranks.world_size, "weights_sha256": weights}
         result |= {"notes": store.plain(data.notes), "folder": shown(folder)}
-        if plan:
+        if path and plan:
             scoring.record(path, later := replace(plan, metrics=metrics, warning=overlap))
             result["in_tables_as"] = [*later.by_name]
         with output.replaced() as new:

@@ -11,11 +11,11 @@ from torch import nn
 
 from samestep.config.build import exported
 from samestep.config.build.model import Description
-from samestep.config.build.saved import checkpoint_in, of_the_model, restore
+from samestep.config.build.saved import checkpoint_in, named_checkpoint, of_the_model, restore
 from samestep.config.fields import parse
 from samestep.config.instantiate import Instantiate
 from samestep.config.job import Job, Result
-from samestep.config.settings import EvalSettings, ExportSettings
+from samestep.config.settings import ExportSettings
 from samestep.errors import UserError
 from samestep.resume import archives, averages, frozen, store
 from samestep.resume.loading import read_model, read_outline
@@ -43,10 +43,10 @@ def export(job: Job) -> Result:
             raise UserError(
                 f"output=FILE.ckpt gets the checkpoint as it is. Drop {changes[0]}, or name a folder."
             )
-        return _write_whole(checkpoint_in(parse(EvalSettings, job.cfg).checkpoint, "best"), settings.output)
+        return _write_whole(checkpoint_in(named_checkpoint(job), "best"), settings.output)
     job, model, saved, state = restore(job, reads_data=False)
     require_same_inputs(job, saved)
-    path = parse(EvalSettings, job.cfg).checkpoint
+    path = named_checkpoint(job)
     if not saved.config:
         raise UserError(
             f"{shown(path)} was not written by a samestep run, so it does not say how to build its model."

@@ -108,7 +108,7 @@ def start(job: Job) -> Result:
         from samestep.commands.verify import verify
 
         return verify(job)
-    if job.scores:
+    if job.scores and job.cfg["checkpoint"]:
         from samestep.commands.score_all import score_all, several_checkpoints
 
         if checkpoints := several_checkpoints(job):

@@ -10,8 +10,10 @@ import torch
 
 from samestep.config.build import devices
 from samestep.config.build.data import read_dataset
+from samestep.config.build.pretrained import pretrained
 from samestep.config.build.saved import restore
 from samestep.config.job import Job, Result
+from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.resume.store import weights_sha256
 from samestep.runs.contents import require_same_inputs
@@ -27,13 +29,14 @@ def predict(job: Job) -> Result:
         raise UserError(
             f"Prediction runs on one device. Leave trainer.devices={job.settings.trainer.devices} out."
         )
-    job, model, saved, _ = restore(job, reads_data=False)
+    job, model, saved, _ = restore(job, reads_data=False) if job.cfg["checkpoint"] else pretrained(job)
     require_same_inputs(job, saved)
     if not overrides(model, Task, "answer"):
         raise UserError(f"{type(model).__name__} has no answer() method, which is what predict.py calls.")
+    dataset = job.cfg.get("dataset") or {}
     offered: dict[str, Any] = {
-        "data": lambda **changes: read_dataset(job.cfg["dataset"] | changes),
-        "dataset": job.cfg["dataset"],
+        "data": lambda **changes: read_dataset(dataset | changes) if dataset else Data(None),
+        "dataset": dataset,
         "cache": job.settings.paths.cache / "answers" / weights_sha256(model.state_dict())[:16],
     }
     parameters, keys = inspect.signature(model.answer).parameters, list(job.cfg)

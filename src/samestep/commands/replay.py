@@ -9,10 +9,10 @@ import torch
 
 from samestep.config.build.data import read_data
 from samestep.config.build.past_steps import PastSteps
-from samestep.config.build.saved import restore
+from samestep.config.build.saved import named_checkpoint, restore
 from samestep.config.fields import parse
 from samestep.config.job import Job, Result
-from samestep.config.settings import EvalSettings, ReplaySettings
+from samestep.config.settings import ReplaySettings
 from samestep.data.loader import Loader
 from samestep.data.module import OfDataModule
 from samestep.errors import UserError
@@ -49,7 +49,7 @@ def replay(job: Job) -> Result:
             f"from_step={settings.from_step} says where training starts. Add train=true, or leave it out."
         )
     job, model, saved, _ = restore(job, in_a_run="last", with_samplers=True)
-    path = parse(EvalSettings, job.cfg).checkpoint
+    path = named_checkpoint(job)
     state, run = TrainingState.of(read_outline(path)), RunFolder(path.parent.parent)
     if not (state.position and saved.settings):
         raise UserError(

@@ -14,10 +14,9 @@ import torch
 from samestep.commands.launch import rank
 from samestep.commands.train import Training
 from samestep.config.build.data import build_sources, reloading
-from samestep.config.build.saved import as_trained, checkpoint_in
-from samestep.config.fields import parse
+from samestep.config.build.saved import as_trained, checkpoint_in, named_checkpoint
 from samestep.config.job import Job, Result
-from samestep.config.settings import EvalSettings, ReplaySettings
+from samestep.config.settings import ReplaySettings
 from samestep.errors import Diverged, RunError, UserError
 from samestep.reporting.console import why_inexact
 from samestep.resume import machine
@@ -58,7 +57,7 @@ def retrain(job: Job, settings: ReplaySettings) -> Result:
     step, from_step = settings.step, settings.from_step
     if from_step is not None and from_step > step:
         raise UserError(f"from_step={from_step} is after step={step}. Lower it, or leave it out.")
-    run = RunFolder(checkpoint_in(parse(EvalSettings, job.cfg).checkpoint, "last").parent.parent)
+    run = RunFolder(checkpoint_in(named_checkpoint(job), "last").parent.parent)
     past, folder = Past(run, step), output_folder(job, run, settings)
     if folder.resolve().is_relative_to(run.path.resolve()):
         raise UserError(

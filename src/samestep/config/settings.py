@@ -270,9 +270,10 @@ class EvalSettings:
 
     extra_keys: ClassVar[bool] = True
 
-    checkpoint: Path = setting(identity="never")
+    checkpoint: OptionalPath = setting(identity="never")
     """A checkpoint, or a run's folder. The model and all settings that the command leaves out come from it.
-    eval.py also takes a sweep's folder, or a list such as `[RUN,RUN]`."""
+    eval.py also takes a sweep's folder, or a list such as `[RUN,RUN]`. Without one, eval.py and predict.py take the
+    pretrained weights of `model=`."""
     split: Literal["val", "test"] = setting(identity="never")
     """The split to score."""
     allow_overlap: bool = setting(identity="never", default=False)

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -161,8 +161,13 @@ def build_sources(job: Job, data: Data, factor: int | None = None) -> Sources:
     split = job.settings.best.split
     if isinstance(data, OfDataModule):
         return Sources(datamodule=data.datamodule)
-    if data.train is None:
-        raise UserError(f"{job.chosen('dataset')} has no samples to train on. Check the dataset.* settings.")
+    if data.train is None or (
+        isinstance(data.train, Sized) and not is_stream(data.train) and not len(data.train)
+    ):
+        raise UserError(
+            f"{job.chosen('dataset')} has no samples to train on. Check the dataset.* settings. To score a pretrained "
+            "model on its test split, give the same dataset= and a model= to eval.py."
+        )
     if split and getattr(data, split) is None:
         other_way = ", or best.split=test to choose on the test split" if split == "val" else ""
         raise UserError(

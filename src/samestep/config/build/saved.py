@@ -37,6 +37,12 @@ _NAMING_CODE = ("model", "dataset", "sampler", "optimizer", "optimizers", "sched
 _OF_THE_MACHINE = ("accelerator", "devices", "num_nodes", "max_time", "enable_progress_bar")
 
 
+def named_checkpoint(job: Job) -> Path:
+    if not (path := parse(EvalSettings, job.cfg).checkpoint):
+        raise UserError("Name a run's folder or a file with checkpoint=.")
+    return path
+
+
 def checkpoint_in(path: Path, name: str) -> Path:
     """`path` itself, or if that is a run's folder, the checkpoint of this name of the newest run that it stands for."""
     if path.suffix != ".ckpt":
@@ -57,28 +63,18 @@ def restore(
 
     `in_a_run` names the checkpoint to take from a run's folder.
     """
-    given_path = parse(EvalSettings, job.cfg).checkpoint
+    given_path = named_checkpoint(job)
     if (path := checkpoint_in(given_path, in_a_run)) != given_path:
         job = job.changed(checkpoint=shown(path))
     migrations.refuse_false(job.cfg.get("virtual_devices"))
     checkpoint = read_model(Ranks.world(), path, sharding.mesh_of(job))
-    saved, given = Description.of(checkpoint), job.settings
+    saved, state = Description.of(checkpoint), TrainingState.of(checkpoint)
     if saved.clients:
         raise UserError(
             f"{path} holds only the shared weights of a federated study. Each client has a whole model: "
             "name one such as clients/0/best.ckpt in the study's folder."
         )
-    stored = saved.config or {"seed": 0, "loader": {"batch_size": 64}, "trainer": {"precision": "32-true"}}
-    lanes = job.cfg["loader"].get("lanes_per_device") or stored["loader"].get("lanes_per_device", 1)
-    batch_size = given.loader.batch_size or stored["loader"]["batch_size"]
-    job = job.changed(
-        seed=stored["seed"] if given.seed is None else given.seed,  # a reader may split its data by it
-        loader={"batch_size": batch_size, "lanes_per_device": lanes},
-        trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
-    )
-    sharding.check(job, [])
-    state = TrainingState.of(checkpoint)
-    job = _with_virtual_devices(job, stored, state.devices, given.loader.batch_size)
+    job = with_settings_of(job, saved, state)
     if not saved.config:
         return job, _from_foreign_weights(job, path, checkpoint), saved, state
 
@@ -89,6 +85,21 @@ def restore(
     sharding.shard(job, model)
     fill(model, checkpoint, path)
     return job, model, saved, state
+
+
+def with_settings_of(job: Job, saved: Description, state: TrainingState) -> Job:
+    """The seed, the batches and the precision of the run, where the command line names none."""
+    given = job.settings
+    stored = saved.config or {"seed": 0, "loader": {"batch_size": 64}, "trainer": {"precision": "32-true"}}
+    lanes = job.cfg["loader"].get("lanes_per_device") or stored["loader"].get("lanes_per_device", 1)
+    batch_size = given.loader.batch_size or stored["loader"]["batch_size"]
+    job = job.changed(
+        seed=stored["seed"] if given.seed is None else given.seed,  # a reader may split its data by it
+        loader={"batch_size": batch_size, "lanes_per_device": lanes},
+        trainer={"precision": given.trainer.precision or stored["trainer"]["precision"]},
+    )
+    sharding.check(job, [])
+    return _with_virtual_devices(job, stored, state.devices, given.loader.batch_size)
 
 
 def as_trained(job: Job, path: Path, saved: Description) -> Job:

@@ -7,6 +7,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Retriever(Task):
     """`losses` maps names to weights. The default sizes are CLIP ViT-B/16's. See conf/model/irra.yaml."""
 
     training_only = ("classifier", "cross_", "ln_", "mlm_head")
+    facts_without_data = MappingProxyType({"num_identities": 1})
 
     def __init__(
         self,

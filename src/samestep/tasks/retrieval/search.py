@@ -65,7 +65,7 @@ def answer(
             )
         images = test.images.resized(model.image_size)
     else:
-        raise UserError("The checkpoint's data set has no test split to search. Give a folder: gallery=DIR.")
+        raise UserError("There is no test split to search. Give a folder: gallery=DIR.")
 
     features, readable = embed_gallery(model, images, cache)
     if not readable.any():
@@ -138,7 +138,9 @@ def embed_gallery(model: Embedder, images: Images, cache: Path) -> tuple[np.ndar
 
 def _checked_query(query: object) -> str:
     if isinstance(query, list | dict) or query is None or not any(map(str.isalnum, str(query))):
-        raise UserError(f"""query={query} should describe a person, as in query="a red coat, blue jeans".""")
+        raise UserError(
+            f"""query={query} should describe what to find, as in query="a red coat, blue jeans"."""
+        )
     text = " ".join(str(query).split())
     if len(text) > MAX_CAPTION_CHARACTERS:
         raise UserError(f"query is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
