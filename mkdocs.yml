@@ -18,34 +18,15 @@ validation:
 extra_css: [site.css]
 nav:
   - index.md
-  - Start:
-      - tutorial.md
-      - new-task.md
-      - recipes.md
-      - scripts.md
-  - Every day:
-      - configuration.md
-      - resume.md
-      - runs.md
-      - sweeps.md
-      - verify.md
-      - failures.md
-  - Data:
-      - combining-data.md
-      - streams.md
-  - Hardware:
-      - virtual-devices.md
-      - gpus.md
-      - large-models.md
-      - clusters.md
-      - remote.md
-  - Shipped tasks:
-      - retrieval.md
-      - traffic.md
-      - federated.md
-      - language.md
-  - In depth:
-      - reference.md
-      - state.md
-      - performance.md
-      - architecture.md
+  - start.md
+  - your-code.md
+  - resume.md
+  - runs.md
+  - data.md
+  - devices.md
+  - clusters.md
+  - retrieval.md
+  - traffic.md
+  - language.md
+  - reference.md
+  - contributing.md

@@ -1,4 +1,8 @@
-"""A torchvision detector on boxes in COCO's format: samestep-train dataset=detection dataset.root=FOLDER"""
+"""A torchvision detector on boxes in COCO's format: samestep-train dataset=detection dataset.root=FOLDER
+
+The folder has the images and an annotations.json. It needs pycocotools. The score is COCO's mAP, in percent. Crowds are
+not trained on, and a box within one is neither right nor wrong. The tests load a stand-in for the published weights.
+"""
 
 import json
 from pathlib import Path

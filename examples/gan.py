@@ -1,4 +1,7 @@
-"""A GAN with two optimisers, which learns to draw points on a ring: samestep-train dataset=gan"""
+"""A GAN with two optimisers, which learns to draw points on a ring: samestep-train dataset=gan
+
+Its config names two virtual devices, so a run has the same bits whether it starts on one device or on two.
+"""
 
 from typing import Any
 

@@ -1,4 +1,14 @@
-"""Fine-tune a Hugging Face model on a CSV of labelled texts: samestep-train dataset=hf_classifier dataset.path=FILE"""
+"""Fine-tune a Hugging Face model on a CSV of labelled texts: samestep-train dataset=hf_classifier dataset.path=FILE
+
+The file is UTF-8, with the columns `text` and `label`, parted by commas, semicolons or tabs. A fifth of its rows
+validate, and there is no test split. It needs transformers. After training:
+
+    samestep-predict checkpoint=RUN query="Worth every penny"
+    samestep-export checkpoint=RUN output=model
+    transformers.pipeline("text-classification", "model/huggingface")
+
+The constructor reads the config and the tokenizer by name. Offline, pass name="model/huggingface" to `samestep.load`.
+"""
 
 import csv
 import hashlib

@@ -1,4 +1,16 @@
-"""LoRA on chats in JSONL: samestep-train dataset=lora_chat dataset.path=FILE"""
+"""LoRA on chats in JSONL: samestep-train dataset=lora_chat dataset.path=FILE
+
+It needs peft. Each line is a chat that ends with an answer, and the loss is over the tokens of all answers:
+
+    {"messages": [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Green."}]}
+
+A tenth of the chats validate. `exact_match` is the share of last answers that the model writes as you did, within
+`model.max_new_tokens`. After training:
+
+    samestep-predict checkpoint=RUN query="Name a colour."
+    samestep-export checkpoint=RUN output=adapter
+    peft.AutoPeftModelForCausalLM.from_pretrained("adapter/huggingface", dtype="float32")
+"""
 
 import hashlib
 import json

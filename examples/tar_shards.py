@@ -1,4 +1,7 @@
-"""An image classifier on WebDataset shards: samestep-train dataset=tar_shards "dataset.path=data/*.tar" """
+"""An image classifier on WebDataset shards: samestep-train dataset=tar_shards "dataset.path=data/*.tar"
+
+In a shard, 0001.jpg is an image and 0001.cls its class, as a number.
+"""
 
 import io
 from functools import partial

@@ -1,4 +1,7 @@
-"""A timm model with mixup, on a folder for each class: samestep-train dataset=timm_classifier dataset.root=FOLDER"""
+"""A timm model with mixup, on a folder for each class: samestep-train dataset=timm_classifier dataset.root=FOLDER
+
+It needs timm. Lightning's EMA callback averages the weights, and that average is what is validated and exported.
+"""
 
 from typing import Any
 

@@ -2,7 +2,7 @@
 
 python scripts/flower_loopback.py --sites 2 dataset=roads federation=fedavg federation.rounds=2
 
-It runs the commands that docs/federated.md gives for the server and the sites, with a throwaway certificate and keys.
+It runs the commands that docs/traffic.md gives for the server and the sites, with a throwaway certificate and keys.
 """
 
 import argparse

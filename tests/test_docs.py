@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, Command, Python, assert_identical, execute, job
+from harness import ROOT, Command, assert_identical, execute, job
 from PIL import Image
 
 import samestep
@@ -35,8 +35,8 @@ def blocks(page, language):
 
 @pytest.fixture
 def saved_task(tmp_path, monkeypatch):
-    """A working directory with what docs/new-task.md tells its reader to save."""
-    page = (ROOT / "docs/new-task.md").read_text()
+    """A working directory with what docs/your-code.md tells its reader to save."""
+    page = (ROOT / "docs/your-code.md").read_text().partition("## A new task")[2].partition("```bash")[0]
     files = re.findall(r"`([\w/]+\.(?:py|yaml))`[^`]*```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
     assert len(files) == 3 and len(files[0][1].splitlines()) <= 60
     for name, text in files:
@@ -78,12 +78,6 @@ def test_the_new_task_page(project, train):
     assert execute(job(*flowers, "sampler=weighted", "debug=verify"))["status"] == "finished"
 
 
-def test_the_concat_loader_example():
-    *_, code = blocks("docs/combining-data.md", "python")
-    assert "assert" in code
-    exec(code, {})
-
-
 PUBLIC = [getattr(samestep, name) for name in samestep.__all__]
 PUBLIC += [schedules.cosine, schedules.multistep]
 PUBLIC += [getattr(samplers, f"{kind}Sampler") for kind in ("Identity", "Random", "Sequential", "Weighted")]
@@ -101,11 +95,8 @@ def test_every_public_name_has_an_example_that_runs(public, tmp_path, monkeypatc
 def commands_in(text):
     """Each call of one of the scripts, from its name on, as a shell would split it."""
     text = text.replace("\\\n", " ")
-    for template in re.findall(r".* SETTINGS$", text, re.MULTILINE):  # it stands for each row of a table
-        rows = re.findall(r"^\| `(model=[^`]+)`", text, re.MULTILINE)
-        text = text.replace(template, "\n".join(template.replace("SETTINGS", row) for row in rows))
     for name, value in re.findall(r'^(\w+)="([^"]*)"', text, re.MULTILINE):
-        text = text.replace(f"${name}", " ".join(value.split()))
+        text = text.replace(f'{name}="{value}"', "").replace(f"${name}", " ".join(value.split()))
     for script, rest in re.findall(
         r"(src/(?:train|eval|predict|replay|export)\.py|scripts/slurm\.sbatch)( [^`\n]*|$)", text, re.M
     ):
@@ -214,14 +205,13 @@ def script_of(page):
 def test_the_tutorial(tmp_path, monkeypatch):
     (tmp_path / "src").symlink_to(ROOT / "src")
     monkeypatch.chdir(tmp_path)
-    said = ""
-    for line in script_of("docs/tutorial.md").replace("\\\n", " ").splitlines():
-        program, *arguments = shlex.split(line)
-        if program != "python":
-            arguments.insert(0, Path(sys.executable).with_name(program))
-        command = Python(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
-        assert command.wait() == 0, f"{line}\n{command.output}"
-        said += command.output
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        ["bash", "-ec", script_of("docs/start.md")], env=env, capture_output=True, text=True
+    )
+    said = done.stdout + done.stderr
+    assert done.returncode == 0 and "warning" not in said.lower(), said
     assert "first and second: They agree at all 352 steps, and end at the same weights." in said
     assert (
         "first and slower: They part at step 201, in loss" in said

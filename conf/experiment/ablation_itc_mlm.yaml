@@ -1,5 +1,6 @@
 # @package _global_
 # A row of IRRA's ablation: the baseline with masked language modelling.
+# Published R@1 on CUHK-PEDES, ICFG-PEDES and RSTPReid: 71.23, 60.96 and 57.90.
 defaults:
   - override /dataset: cuhkpedes
 

@@ -1,5 +1,6 @@
 # @package _global_
 # A row of IRRA's ablation: SDM with masked language modelling.
+# Published R@1 on CUHK-PEDES, ICFG-PEDES and RSTPReid: 72.81, 63.27 and 59.25.
 defaults:
   - override /dataset: cuhkpedes
 

@@ -1,5 +1,6 @@
 # @package _global_
 # AGCRN on PEMS04 with the published settings.
+# MAE and RMSE as published in its paper: 19.83 and 32.26.
 defaults:
   - override /dataset: pems04
   - override /model: agcrn

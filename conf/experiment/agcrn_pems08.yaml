@@ -1,5 +1,6 @@
 # @package _global_
 # AGCRN on PEMS08 with the published settings.
+# MAE and RMSE as published in its paper: 15.95 and 25.22.
 defaults:
   - override /dataset: pems08
   - override /model: agcrn

@@ -1,4 +1,4 @@
-# FedAvg: each client trains on its own sensors, and a server averages the shared weights. See docs/federated.md.
+# FedAvg: each client trains on its own sensors, and a server averages the shared weights. See docs/traffic.md.
 rounds: 20
 local_epochs: 1
 fraction: 1.0 # of the clients, drawn anew for each round

@@ -29,4 +29,4 @@ help:
     == Groups: choose with group=option ==
     $APP_CONFIG_GROUPS
     == Settings: change with key=value ==
-    --cfg job prints them all, and docs/configuration.md explains them. --hydra-help lists Hydra's own flags.
+    --cfg job prints them all, and docs/reference.md explains them. --hydra-help lists Hydra's own flags.

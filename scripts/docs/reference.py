@@ -6,6 +6,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -49,21 +50,19 @@ def defaults(name: str) -> Any:
         return OmegaConf.to_container(compose(name, ["dataset=[]"]))
 
 
-def table(
-    title: str, group: type, values: dict[str, Any], prefix: str = "", counts: bool = True
-) -> Iterator[str]:
+def table(title: str, group: type, values: Any, prefix: str = "", counts: bool = True) -> Iterator[str]:
     texts, inner = documented_fields(tree_of(group)), []
     yield f"\n### {title}\n\n| key | default | takes | meaning |\n|---|---|---|---|"
     for each in fields(group):
         key, in_identity = prefix + each.name, counts and each.metadata["identity"] != "never"
         if isinstance(each.type, type) and is_dataclass(each.type):
             inner.append(table(f"`{key}`", each.type, values[each.name], f"{key}.", in_identity))
-        elif each.name in texts or group is settings.TrainerSettings:
+        elif each.name in texts:
             value = values.get(each.name, None if each.default is MISSING else each.default)
             shown = re.sub(r"\$\{oc\.env:(\w+),.*", r"$\1", json.dumps(value).strip('"')).replace(
                 "???", "required"
             )
-            text = texts.get(each.name, "As in Lightning's `Trainer`.") + " *Identity.*" * in_identity
+            text = texts[each.name] + " *Identity.*" * in_identity
             yield f"| `{key}` | `{shown}` | {described(each.type)} | {text} |"
     for lines in inner:
         yield from lines
@@ -113,6 +112,11 @@ def page() -> str:
         ("export", "ExportSettings"),
     ):
         lines += table(f"`{command}.py`", getattr(settings, group), defaults(command))
+    with suppress(ImportError):  # federation can be deleted
+        from samestep.federated.settings import FederationSettings
+
+        values = OmegaConf.to_container(OmegaConf.load(CONF / "federation/fedavg.yaml"))
+        lines += table("`federation`", FederationSettings, values, "federation.")
     lines += ["\n## Python", *(line for name in samestep.__all__ for line in api(name))]
     text = re.sub(r"(?<=ee )docs/([\w-]+\.md)", r"[\1](\1)", "\n".join(lines))
     return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"

@@ -1,5 +1,7 @@
 """The ways in which a run ends early, each with its exit code."""
 
+import sys
+
 from samestep.system.credentials import hidden_in
 
 
@@ -54,3 +56,8 @@ class Stopped(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.exit_code = 128 + signal_number
+
+
+def install_extra(name: str) -> str:
+    """The command for a message. With this interpreter, pip keeps the samestep that is installed, editable or not."""
+    return f"{sys.executable} -m pip install 'samestep[{name}]'"

@@ -24,7 +24,7 @@ _SHORT = RUNS["stid"] + " dataset.sensors=5 dataset.days=2"
 TASKS = (
     RUNS | {"stid": _SHORT} | {name: f"{_SHORT} model={name} model.units=4" for name in ("agcrn", "ddgcrn")}
 )
-# No convolution may get a map of 1 x 1: see the end of docs/gpus.md.
+# No convolution may get a map of 1 x 1: see docs/devices.md.
 TASKS["timm"] += " +dataset.side=32"
 TASKS["gpt"] += " model.layers=2"  # so that it has blocks
 TASKS["gpt of 50 MB"] = TASKS["gpt"] + " model.layers=4 model.width=512"  # its gradients fill several buckets

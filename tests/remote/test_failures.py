@@ -184,7 +184,7 @@ def test_a_wrong_url_is_refused(setting, message, train):
 def test_a_missing_extra_is_named(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
-    with pytest.raises(UserError, match=r"pip install '\.\[s3\]'"):
+    with pytest.raises(UserError, match=r"pip install 'samestep\[s3\]'"):
         train(*TOY, "paths.outputs=s3://bucket/runs")
     assert not Path("s3:").exists()
 

@@ -1,5 +1,5 @@
 # Each job of a sweep becomes a SLURM job: python src/train.py --multirun hydra/launcher=slurm seed=0,1,2
-# Needs the slurm extra. docs/clusters.md has the settings.
+# Needs the slurm extra. See docs/clusters.md. `--cfg hydra -p hydra.launcher` prints all settings.
 defaults:
   - submitit_slurm
 

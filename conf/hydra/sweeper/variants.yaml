@@ -1,4 +1,4 @@
-# variants=FILE chooses this. See docs/sweeps.md.
+# variants=FILE chooses this. See docs/runs.md.
 _target_: hydra_plugins.samestep_variants.VariantSweeper
 file: ???
 params: null

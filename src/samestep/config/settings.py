@@ -59,7 +59,7 @@ class PathSettings:
     data: Path = setting(identity="never")
     """Where data sets lie."""
     outputs: Path = setting(identity="never")
-    """Where runs go. This may be a URL, and so may `run.dir` and any checkpoint: see docs/remote.md."""
+    """Where runs go. This may be a URL, and so may `run.dir` and any checkpoint: see docs/clusters.md."""
     cache: Path = setting(identity="never")
     """For files that can be made again."""
 
@@ -140,7 +140,7 @@ class CombineSettings:
     """`combine.*`, in conf/combine/: how several sources make one epoch."""
 
     mode: str = setting(identity="always")
-    """Which sources a step takes its batch from. Choose it as `combine=mix`; see docs/combining-data.md."""
+    """Which sources a step takes its batch from. Choose it as `combine=mix`; see docs/data.md."""
     inner: str = setting(identity="always", default="min_size")
     """Under `concat` and `mix`, the mode for sources that are nested in one entry."""
 
@@ -161,10 +161,7 @@ class OptimizerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
-    """`trainer.*`, in conf/trainer/default.yaml. These and all other keys are Lightning's, and mean the same.
-
-    Only those with a docstring differ from Lightning's.
-    """
+    """`trainer.*`, in conf/trainer/default.yaml. Any other key goes to Lightning's Trainer as it is."""
 
     extra_keys: ClassVar[bool] = True
 
@@ -173,28 +170,39 @@ class TrainerSettings:
     devices: Devices = setting(identity="never")
     """The GPUs on each machine. With no GPU, the number of training processes."""
     num_nodes: Count = setting(identity="never")
+    """The number of machines. Leave it out under torchrun or SLURM, which decide it."""
     precision: int | str | None = setting(identity="always")
     """May also be `mixed`: the best mixed precision on a GPU, and 32 on the CPU."""
     max_epochs: Index | Literal[-1] | None = setting(identity="always")
+    """End after so many epochs. Null or -1 leaves the end to `max_steps`."""
     max_steps: Index | Literal[-1] = setting(identity="always")
+    """End after so many optimiser steps. -1 is no limit."""
     max_time: Seconds | None = setting(identity="never")
     """Stop as on SIGTERM after this long. Each start counts anew."""
     accumulate_grad_batches: Count = setting(identity="always")
+    """The batches in one optimiser step."""
     gradient_clip_val: Positive | Literal[0] | None = setting(identity="always")
+    """Scale the gradients down to at most this norm."""
     val_check_interval: Positive = setting(identity="always")
     """A number of batches or a share of an epoch, never a time."""
     check_val_every_n_epoch: Count | None = setting(identity="always")
+    """Validate only in every so many epochs. With null, `val_check_interval` counts batches across epochs."""
     limit_train_batches: Positive | None = setting(identity="always")
+    """End each epoch after this number or share of its batches."""
     limit_val_batches: float | None = setting(identity="always")
+    """Validate on only this number or share of the batches. 0 switches validation off."""
     limit_test_batches: float | None = setting(identity="always")
+    """Likewise for the test, and for eval.py."""
     overfit_batches: float | None = setting(identity="always")
+    """Train on this number or share of the batches again and again, to see whether the model can learn them."""
     use_distributed_sampler: bool = setting(identity="never")
     """False gives every virtual device every row. A run keeps the value that it began with."""
     sync_batchnorm: Switch = setting(identity="always", default=False)
+    """Whether BatchNorm's statistics cover the whole batch, and not each virtual device's rows."""
     find_unused_parameters: bool = setting(identity="never", default=True)
     """DDP's option. It has no effect, as a step may leave any parameter unused."""
     fsdp: bool = setting(identity="never", default=False)
-    """Whether the ranks shard the model between them. See docs/large-models.md."""
+    """Whether the ranks shard the model between them. See docs/devices.md."""
     activation_checkpointing: bool = setting(identity="never", default=False)
     """Whether backward runs each of the model's blocks again, in place of keeping its activations."""
     tf32: bool | None = setting(identity="if changed", default=None)
@@ -204,12 +212,17 @@ class TrainerSettings:
     log_every_n_steps: Count = setting(identity="never")
     """How often trackers such as wandb get the loss. metrics.csv has every step."""
     enable_progress_bar: Switch = setting(identity="never")
+    """Whether the console shows the progress."""
     num_sanity_val_steps: int | None = setting(identity="never", default=None)
+    """Validation batches to try before training. Their scores are thrown away."""
     deterministic: Switch | Literal["warn"] = setting(identity="never", default=True)
     """False gives up the same bits, for the fastest kernels and the back end's own all-reduce."""
     benchmark: Switch = setting(identity="never", default=None)
+    """Whether cuDNN times its kernels and takes the fastest. That choice may differ between starts."""
     detect_anomaly: Switch = setting(identity="never", default=False)
+    """Whether autograd names the operation that gives a NaN gradient. It is slow."""
     profiler: str | None = setting(identity="never", default=None)
+    """One of Lightning's profilers: `simple`, `advanced` or `pytorch`."""
 
     @property
     def is_deterministic(self) -> bool:
@@ -225,7 +238,7 @@ class Settings:
     seed: Index = setting(identity="always")
     """Every random choice follows from it."""
     virtual_devices: VirtualCount = setting(identity="if changed", default=None)
-    """Compute what this many devices would. By default, those of the first start. See docs/virtual-devices.md."""
+    """Compute what this many devices would. By default, those of the first start. See docs/devices.md."""
     init_from: OptionalPath = setting(identity="always")
     """A file of weights to start from. A run's own checkpoint takes precedence."""
     compile: bool = setting(identity="never")
@@ -239,7 +252,7 @@ class Settings:
     tags: list[Any] = setting(identity="never")
     """Labels for wandb."""
     variant: str | None = setting(identity="never", default=None)
-    """A job's name in the file of `variants=`. Give one or several to run only those. See docs/sweeps.md."""
+    """A job's name in the file of `variants=`. Give one or several to run only those. See docs/runs.md."""
 
     run: RunSettings = setting(identity="never")
     paths: PathSettings = setting(identity="never")
@@ -261,7 +274,7 @@ class Settings:
     logger: Config | None = setting(identity="never", default=None)
 
     federation: Config | None = setting(identity="always", default=None)
-    """See docs/federated.md. Its keys are declared in federated/settings.py."""
+    """See docs/traffic.md. Its keys are declared in federated/settings.py."""
 
 
 @dataclass(frozen=True, kw_only=True)

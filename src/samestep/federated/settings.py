@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from samestep.config.fields import setting
-from samestep.errors import UserError
+from samestep.errors import UserError, install_extra
 from samestep.system.types import Count, Index, NonNegative, OptionalPath, Positive, Rule, is_number
 
 Fraction = Annotated[float, Rule("above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)]
@@ -24,9 +24,11 @@ class FlowerSettings:
     insecure: bool = setting(identity="never", default=False)
     """Whether to do without TLS and keys. The address must then be on loopback, as the end of an SSH tunnel is."""
     ca_certificate: OptionalPath = setting(identity="never", default=None)
-    """A PEM file, like the next two, which only the server needs."""
+    """The PEM file of the authority that has signed the server's certificate."""
     certificate: OptionalPath = setting(identity="never", default=None)
+    """On the server: its certificate, as a PEM file."""
     key: OptionalPath = setting(identity="never", default=None)
+    """On the server: that certificate's private key."""
     site_keys: list[str] | None = setting(identity="never", default=None)
     """On the server: each site's public key, in the sites' order. No other is let in."""
     site_key: OptionalPath = setting(identity="never", default=None)
@@ -38,7 +40,7 @@ class FlowerSettings:
         if self.address is None and self.site is None:
             return
         if not find_spec("flwr"):
-            raise UserError("federation.flower needs Flower. In the checkout: pip install '.[flower]'")
+            raise UserError(f"federation.flower needs Flower: {install_extra('flower')}")
         parts = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", str(self.address))
         if not parts or not 0 < int(parts[1]) < 65536:
             raise UserError(f"federation.flower.address={self.address} must be the server's HOST:PORT.")

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem, config, url_to_fs
 
-from samestep.errors import RunError, UserError
+from samestep.errors import RunError, UserError, install_extra
 from samestep.system import heartbeat
 from samestep.system.checksums import PART
 from samestep.system.clients import client_of, is_refusal, read
@@ -47,8 +47,8 @@ class Bucket:
         try:
             system, self._path = url_to_fs(self.url, use_listings_cache=False, **options)
         except ImportError as error:
-            way_out = "pip install '.[s3]' in the checkout" if protocol.startswith("s3") else error
-            raise UserError(f"{self.url} needs a library that is not installed: {way_out}.") from None
+            way_out = install_extra("s3") if protocol.startswith("s3") else error
+            raise UserError(f"{self.url} needs a library that is not installed: {way_out}") from None
         except ValueError as error:
             raise UserError(
                 f"Cannot use {self.url}: {error}. Name a folder, or a URL such as s3://bucket/runs."

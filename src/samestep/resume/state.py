@@ -1,7 +1,7 @@
 """The training state: all that a checkpoint holds beyond Lightning's own entries.
 
 Central runs, `samestep.fit` and federated studies all save this one class. Its field names are the checkpoint
-format, so read "Changing the checkpoint format" in docs/architecture.md before you change one.
+format, so read "Changing the checkpoint format" in docs/contributing.md before you change one.
 """
 
 from dataclasses import dataclass, field, is_dataclass

@@ -30,10 +30,11 @@ Path = str | os.PathLike[str]
 
 
 class Stream(IterableDataset[Any]):
-    """The records of text, JSONL, Parquet or WebDataset tar files, each a dict. See docs/streams.md.
+    """The records of text, JSONL, Parquet or WebDataset tar files, each a dict. See docs/data.md.
 
-    `files` is a file, a folder, a glob or an fsspec URL, or a list of them. Further arguments go to fsspec.
-    Each method returns a new stream.
+    `files` is a file, a folder, a glob or an fsspec URL, or a list of them. It may have a range, as in
+    `shard-{000..127}.tar`. `columns` keeps only those keys. Further arguments go to fsspec. Each method returns a new
+    stream.
 
     >>> _ = open("words.txt", "w").write("one\\ntwo\\nthree\\n")
     >>> words = samestep.Stream("words.txt").map(lambda record: record["text"])
@@ -88,6 +89,7 @@ class Stream(IterableDataset[Any]):
         return self._with(functions=[*self.functions, function])
 
     def filter(self, keeps: Callable[[Any], object]) -> "Stream":
+        """Only the records for which `keeps(record)` is true. The same holds for it as for `map`."""
         return self._with(functions=[*self.functions, keeps], filters=self.filters | {len(self.functions)})
 
     def pack(self, length: int, padding: int = -100) -> "Stream":

@@ -24,6 +24,7 @@ from samestep.config.direction import default_mode
 from samestep.config.fields import declared_keys
 from samestep.config.job import Job, Result
 from samestep.config.settings import Settings
+from samestep.errors import install_extra
 from samestep.system import credentials, urls
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -266,7 +267,7 @@ def explained(error: Exception) -> str:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={option} is unknown. Choose from: {', '.join(error.options)}."
     if isinstance(error, MissingConfigException) and re.search("optuna|submitit|tpe", text):
-        return f"{text}\nInstall the plugin: pip install '.[optuna]' or '.[slurm]' in the checkout."
+        return f"{text}\nInstall the plugin: {install_extra('slurm' if 'submitit' in text else 'optuna')}"
     if isinstance(error, OverrideParseException):
         way_out = """Write a list as [1,2], and text as "key='...'"."""
         return f"Cannot read `{error.override}`: {text.splitlines()[0]}. {way_out}"

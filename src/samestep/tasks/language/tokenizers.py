@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from samestep import UserError
+from samestep.errors import UserError, install_extra
 from samestep.system import earlier_defaults
 
 log = logging.getLogger(__name__)
@@ -223,6 +223,6 @@ def transformers() -> Any:
         import transformers
     except ImportError:
         raise UserError(
-            "Hugging Face's models and tokenizers need an extra: pip install -e '.[hf]'"
+            f"Hugging Face's models and tokenizers need an extra: {install_extra('hf')}"
         ) from None
     return transformers

@@ -124,9 +124,8 @@ class Forecaster(Task):
         else:
             series = predict.read_recent(Path(str(input)).expanduser(), pick(Options, dataset), self.network)
         named, holidays = source or "The data set", dataset.get("holidays")
-        predict.write_forecast(
-            predict.next_steps(self.forecast, self.network, series, named, holidays), target
-        )
+        forecast = predict.next_steps(self.forecast, self.network, series, named, holidays)
+        predict.write_forecast(forecast, target, self.network.channels)
 
     @torch.no_grad()
     def forecast(self, batch: Batch) -> Tensor:

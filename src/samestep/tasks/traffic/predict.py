@@ -66,7 +66,7 @@ def next_steps(
     return pd.DataFrame(forecast.numpy(), times, series.sensors)
 
 
-def write_forecast(forecast: pd.DataFrame, path: Path) -> None:
+def write_forecast(forecast: pd.DataFrame, path: Path, channels: int) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["time", *map(csv_text, forecast.columns)])
@@ -78,4 +78,4 @@ def write_forecast(forecast: pd.DataFrame, path: Path) -> None:
         raise UserError(f"Cannot write output={path}: {error.strerror}.") from None
     shown = forecast.rename(columns=lambda name: repr(name)[1:-1])  # with control characters spelled out
     print(shown.to_string(max_cols=8, float_format="{:.2f}".format))
-    print(f"Wrote {len(forecast)} steps for {len(forecast.columns)} sensors to {path}")
+    print(f"Wrote {len(forecast)} steps for {len(forecast.columns) // channels} sensors to {path}")
