@@ -10,6 +10,7 @@ from harness import (
     COLD,
     ROOT,
     TOY_CONF,
+    Command,
     Python,
     assert_identical,
     evaluate,
@@ -27,6 +28,28 @@ pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 TEMPLATE = ("dataset=template", "model=template", "trainer.max_epochs=3", "virtual_devices=2")
+
+
+@pytest.mark.slow
+def test_lightning_is_quiet_although_the_model_imports_it_late():
+    command = Command(*TEMPLATE, "trainer.max_steps=1", prefix=COLD)
+    assert command.wait() == 0 and "TPU" not in command.output, command.output
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "way_out"),
+    [
+        ("experiment/theirs", "defaults: [override /data: mnist]", "called dataset"),
+        ("experiment/theirs", "logger: {csv: {save_dir: '${paths.output_dir}'}}", "delete that entry"),
+        ("trainer/default", "trainer: {accelerator: cpu, devices: 1}", "replaces samestep's"),
+    ],
+)
+def test_yaml_that_is_copied_as_it_was_gets_a_way_out(file, text, way_out, tmp_path):
+    for name, content in ({"experiment/theirs": "seed: 0"} | {file: text}).items():
+        (path := tmp_path / "theirs" / f"{name}.yaml").parent.mkdir(parents=True)
+        path.write_text(f"# @package _global_\n{content}")
+    command = Command("dataset=roads", "experiment=theirs", f"--config-dir={tmp_path}/theirs", quick=False)
+    assert command.wait() == 2 and way_out in command.output, command.output
 
 
 @pytest.mark.slow

@@ -32,6 +32,8 @@ MISTAKES = {
     "sampler=weighted sampler.num_samples=1e2": "sampler.num_samples=100.0 must be a whole number",
     "+sampler.drop_last=no": "must be true or false",
     "model.width=2.5": "model .*'width': 2.5",
+    "best.metric=val/accuracy": "Write best.metric=accuracy",
+    "+data.size=7": "data.size=7 would not reach the data set",
     "best.metric=null": "best.split=val needs a best.metric",
     "tags=foo": "tags='foo' must be a list",
     "paths.outputs=null": "paths.outputs=None must be a path",

@@ -48,6 +48,11 @@ def check(job: Job) -> None:
         raise UserError(
             f"best.split={settings.best.split} needs a best.metric. Name one, or set best.split=null."
         )
+    if (metric := settings.best.metric or "").startswith("val/"):
+        raise UserError(
+            f"best.metric={metric} needs no val/. Write best.metric={metric.removeprefix('val/')}."
+        )
+    _refuse_a_data_group(job)
     if settings.best.keep > 1 and not settings.best.split:
         raise UserError(
             f"best.keep={settings.best.keep} needs validations, and best.split is null. Use resume.keep_every_n_steps."
@@ -69,3 +74,17 @@ def check(job: Job) -> None:
         raise UserError("The run has no end. Set trainer.max_epochs or trainer.max_steps.")
     if settings.resume.path and settings.resume.policy == "never":
         raise UserError("resume=never contradicts resume.path. For the weights alone, use init_from.")
+
+
+def _refuse_a_data_group(job: Job) -> None:
+    """Other templates have these names for `dataset`. Here they would be keys of your own, which nothing reads."""
+    arguments = dict(flattened(job.cfg["dataset"]))
+    for name in ("data", "datamodule"):
+        for key, value in flattened(group) if isinstance(group := job.cfg.get(name), dict) else ():
+            used = arguments.get(key, value)
+            is_interpolated = isinstance(value, str) and value in str(used)
+            if used != value and not (is_interpolated or job.sets(f"dataset.{key}")):
+                raise UserError(
+                    f"{name}.{key}={value} would not reach the data set. Here that group is called dataset: rename it "
+                    "in your YAML. If it is meant for something else, give it another name."
+                )

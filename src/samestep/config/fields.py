@@ -36,7 +36,10 @@ def parse(group: type[Group], values: Config, prefix: str = "", may_be_null: Col
         key = prefix + name
         if name not in values:
             if each.default is MISSING:
-                raise UserError(f"The config lacks {key}. Add it with +{key}=VALUE.")
+                raise UserError(
+                    f"The config lacks {key}. Add it with +{key}=VALUE. If a file in your conf/ is from another "
+                    "project and replaces samestep's of the same name, delete it."
+                )
         elif values[name] is None and key in may_be_null:
             parsed[name] = None
         elif isinstance(each.type, type) and is_dataclass(each.type):

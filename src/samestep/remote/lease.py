@@ -24,6 +24,7 @@ DURATION, HEARTBEAT = 30, 5  # seconds
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.token, self.number = bucket, uuid.uuid4().hex, 0
+        self.release_timeout = HEARTBEAT
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -39,7 +40,7 @@ class Lease:
             yield
         finally:
             done.set()
-            thread.join(HEARTBEAT)  # if it cannot be given up, it expires
+            thread.join(self.release_timeout)  # if it cannot be given up, it expires
 
     def require(self) -> None:
         if self._is_lost():

@@ -160,7 +160,9 @@ def mirrored(folder: Path, patience: float) -> Iterator[None]:
             raise
         finally:
             del sender.held[folder]
-            if not mirror.has_given_up:
+            if mirror.has_given_up:  # and a stop has little time left to say so
+                mirror.lease.release_timeout = 1
+            else:
                 with _as_a_warning() if has_failed else nullcontext():
                     mirror.upload(patience)
 

@@ -41,9 +41,10 @@ def configure(verbose: bool) -> None:
         root.addHandler(_Handler())
     root.setLevel(logging.WARNING if verbose else logging.ERROR)
     logging.getLogger("samestep").setLevel(logging.INFO if verbose else logging.ERROR)
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("pytorch_lightning.profilers").setLevel(logging.INFO)
+    # Each of Lightning's packages sets its own logger's level when it is imported, but not those below.
+    for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
+        for part in ("accelerators", "callbacks", "loops", "plugins", "strategies", "trainer", "utilities"):
+            logging.getLogger(f"{package}.{part}").setLevel(logging.WARNING)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
 

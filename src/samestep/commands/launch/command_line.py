@@ -276,9 +276,16 @@ def explained(error: Exception) -> str:
         close = [] if unknown[1] in keys else difflib.get_close_matches(unknown[1], keys, n=1, cutoff=0.9)
         way_out = f"Check its spelling against `--cfg job`, or write +{unknown[1]}=... to add it."
         return f"{unknown[1]} is not a setting here. " + (f"Did you mean {close[0]}?" if close else way_out)
+    if "Could not override 'data'. No match" in text:
+        return f"{text}\nHere that group is called dataset."
     if isinstance(error, OmegaConfBaseException):
         reason = "it has no default" if isinstance(error, MissingMandatoryValue) else text.splitlines()[0]
         reason = reason.partition(" while resolving interpolation: ")[2] or reason
+        if "'paths.output_dir' not found" in reason:  # as lightning-hydra-template calls a run's folder
+            return (
+                f"{error.full_key} names paths.output_dir, which is no setting here. A run saves and logs in "
+                "its own folder, so delete that entry."
+            )
         return f"Set {error.full_key}=... on the command line: {reason}."
     if isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {str(error.__cause__).splitlines()[0]}"
