@@ -40,6 +40,22 @@ def test_every_layout_gives_the_same_series(file, tmp_path):
     np.testing.assert_array_equal(series.values, VALUES[..., ::-1].reshape(len(TIMES), -1))
 
 
+def test_a_sensor_whose_channels_are_spelt_otherwise_is_named(tmp_path, caplog):
+    spelt = {"a_in": "a - in", "a_out": "a - out", "b_in": "b_In", "b_out": "b_Out"}
+    WIDE.rename(columns=spelt).assign(a_speed=1).to_csv(file := tmp_path / "wide.csv")
+    assert traffic_file(file, channels=["in", "out"]).train.members == ["a", "c_in"]
+    assert "b_In" in caplog.text and "a_speed" not in caplog.text
+
+
+def test_a_forecast_into_the_night_warns(tmp_path, caplog, train):
+    WIDE.between_time("06:00", "20:00").to_csv(file := tmp_path / "days.csv")
+    data = ("dataset=traffic_file", f"dataset.path={file}", "dataset.input_steps=4", "dataset.output_steps=4")
+    predict(*data, "model=seasonal", f"output={tmp_path}/next.csv")
+    assert "no row at 21:00" in caplog.text
+    with pytest.raises(UserError, match="Add dataset=NAME"):
+        predict("model=seasonal", f"input={file}")
+
+
 def test_a_sensor_is_chosen_with_all_its_channels(file):
     chosen = traffic_file(file, channels=["in", "out"], only=["b"]).train.series
     part = traffic_file(file, channels=["in", "out"]).train.subset([1]).train.series

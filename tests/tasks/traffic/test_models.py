@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from harness import job
 
 from samestep.config.build.model import build_model
-from samestep.errors import RunError
+from samestep.errors import RunError, UserError
 from samestep.tasks.traffic.agcrn import AGCRN
 from samestep.tasks.traffic.baselines import HistoricalAverage, LastValue
 from samestep.tasks.traffic.datasets import roads
@@ -121,6 +121,17 @@ def test_the_presets_have_the_published_parameter_counts(preset, count):
     assert [name for name, value in model.state_dict().items() if len(value) == len(sensors)] == [
         *model.private
     ]
+
+
+def test_a_road_graph_follows_the_chosen_sensors_and_stays_the_checkpoints(tmp_path):
+    np.savetxt(file := tmp_path / "graph.csv", links := np.arange(9.0).reshape(3, 3), delimiter=",")
+    data = DATA.train.subset([2, 1, 0]).train.subset([0, 2])
+    (model := GraphWaveNet(**data.facts, graph=file)).initialize(data)
+    torch.testing.assert_close(model.roads[0], torch.tensor([[8 / 14, 6 / 14], [1, 0]]))
+    model.check(data)
+    np.savetxt(file, links + 1, delimiter=";")
+    with pytest.raises(UserError, match="holds another graph"):
+        model.check(data)
 
 
 def test_graph_wavenet_is_its_convolutions(tmp_path):

@@ -69,6 +69,8 @@ def build_model(job: Job, facts: dict[str, Any], facts_in_kwargs: bool = True) -
             if isinstance(model, Task):
                 meta.give_memory(model)
     except MissingArgument as error:
+        if not job.cfg.get("dataset"):
+            raise UserError(f"{job.chosen('model')} needs a data set: {error} Add dataset=NAME.") from error
         raise UserError(
             f"{job.chosen('model')} does not fit {job.chosen('dataset')}: {error} The data set gives "
             f"{', '.join(facts) or 'nothing'}.\nChoose a model of the data set's task, or leave model= out."

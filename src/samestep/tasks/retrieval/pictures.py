@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 RIGHT, WRONG = "#1a7f37", "#cf222e"
-TILE = (0.8, 2.4)  # inches
 COLUMNS = 10
 
 
@@ -26,7 +25,13 @@ class Tile(NamedTuple):
 
 def photo(images: Images, index: int) -> np.ndarray:
     """From the file, as the model's own size may be too small to look at."""
-    return decode(images.file(index), (240, 80))
+    width, height = _tile_size(*images.size)
+    return decode(images.file(index), (round(100 * height), round(100 * width)))
+
+
+def _tile_size(height: int, width: int) -> tuple[float, float]:
+    """Width and height in inches: a standing person's, or else in the shape that the model sees."""
+    return (0.8, 2.4) if height >= 2 * width else (1.4, 1.4 * height / width)
 
 
 def sheet(sections: Sequence[tuple[str, Sequence[Tile]]]) -> "Figure":
@@ -38,16 +43,19 @@ def sheet(sections: Sequence[tuple[str, Sequence[Tile]]]) -> "Figure":
         for heading, tiles in sections
         for start in range(0, len(tiles), COLUMNS)
     ]
-    heights = [0.15 + 0.18 * len(lines) + TILE[1] + 0.35 for lines, _ in rows]
-    width, height = 0.1 + COLUMNS * (TILE[0] + 0.1), sum(heights)
+    tile_width, tile_height = _tile_size(*rows[0][1][0].image.shape[1:])
+    heights = [0.15 + 0.18 * len(lines) + tile_height + 0.35 for lines, _ in rows]
+    width, height = 0.1 + COLUMNS * (tile_width + 0.1), sum(heights)
     figure = Figure(figsize=(width, height))
     top = height
     for (lines, tiles), row_height in zip(rows, heights, strict=True):
         figure.text(0.1 / width, (top - 0.08) / height, "\n".join(lines), va="top", size=10, parse_math=False)
         top -= row_height
         for column, tile in enumerate(tiles):
-            left = 0.1 + column * (TILE[0] + 0.1)
-            axes = figure.add_axes((left / width, (top + 0.35) / height, TILE[0] / width, TILE[1] / height))
+            left = 0.1 + column * (tile_width + 0.1)
+            axes = figure.add_axes(
+                (left / width, (top + 0.35) / height, tile_width / width, tile_height / height)
+            )
             axes.imshow(tile.image.transpose(1, 2, 0))
             axes.set(xticks=[], yticks=[])
             axes.set_xlabel(tile.label, size=7, color=tile.colour or "black", labelpad=3, parse_math=False)

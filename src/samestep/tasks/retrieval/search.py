@@ -137,7 +137,9 @@ def embed_gallery(model: Embedder, images: Images, cache: Path) -> tuple[np.ndar
 
 
 def _checked_query(query: object) -> str:
-    if isinstance(query, list | dict) or query is None or not any(map(str.isalnum, str(query))):
+    if query is None:
+        raise UserError("""query= is missing. Say what to find, as in query="a red coat, blue jeans".""")
+    if isinstance(query, list | dict) or not any(map(str.isalnum, str(query))):
         raise UserError(
             f"""query={query} should describe what to find, as in query="a red coat, blue jeans"."""
         )

@@ -26,7 +26,7 @@ class Forecaster(Task):
     # For federation; see samestep/federated/interfaces.py.
     loss_metric = "mae"
     member_name = "sensor"
-    agreed_dataset_keys = ("split", "mask_zeros", "input_steps", "output_steps")
+    agreed_dataset_keys = ("split", "mask_zeros", "input_steps", "output_steps", "channels")
 
     weekday_rows: Tensor
 
@@ -87,9 +87,10 @@ class Forecaster(Task):
         if given.sensors != trained.sensors:
             pairs = zip([*given.sensors, None], [*trained.sensors, None], strict=False)
             new, old = next(pair for pair in pairs if pair[0] != pair[1])
+            channels = " Keep the run's dataset.channels." if trained.channels > 1 else ""
             raise UserError(
-                f"The model was trained on {len(trained.sensors)} sensors, and the data has "
-                f"{len(given.sensors)}, with {new!r} in place of {old!r}. Choose them with dataset.only."
+                f"The model was trained on {trained.size} sensors, and the data has {given.size}, with {new!r} in "
+                f"place of {old!r}. List the sensors in dataset.only, in the order of training.{channels}"
             )
         trained.check_interval(pd.Timedelta(seconds=given.interval))
         data.train.series.refuse_start_of(trained.origin)

@@ -3,6 +3,7 @@
 Tensors are [steps, windows, sensors, features], so that a convolution is a linear layer and a hop a matrix product.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from samestep.data.splits import Data
 from samestep.errors import UserError
 from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
+from samestep.tasks.traffic.series import Series
 from samestep.tasks.traffic.stid import Dropout
 from samestep.tasks.traffic.windows import Batch
 
@@ -49,7 +51,7 @@ class Layer(nn.Module):
 
 
 class GraphWaveNet(Forecaster):
-    """`graph` is a CSV file of link weights, [sensors, sensors]. Without one, it has only the graph that it learns."""
+    """`graph` is a CSV of link weights among all the data file's sensors. Without it, there is only a learned one."""
 
     private = ("sources", "sinks", "roads")
     roads: Tensor
@@ -88,10 +90,17 @@ class GraphWaveNet(Forecaster):
         )
 
     def initialize(self, data: Data) -> None:
-        """The road graph in both directions, each with rows that add up to 1. An empty row stays so."""
         if self.graph:
-            links = torch.from_numpy(_read_links(Path(self.graph).expanduser(), self.network.size))
-            self.roads.copy_(F.normalize(torch.stack([links, links.T]), p=1, dim=-1))
+            self.roads.copy_(_roads(Path(self.graph).expanduser(), data.train.series))
+
+    def check(self, data: Data) -> None:
+        super().check(data)
+        if self.graph:
+            named = _roads(Path(self.graph).expanduser(), data.train.series)
+            if not torch.allclose(named.to(self.roads), self.roads):
+                raise UserError(
+                    f"The checkpoint holds another graph than model.graph={self.graph}. Train with that."
+                )
 
     def forward(self, batch: Batch) -> Tensor:
         values = self.by_sensor(self.scaled(batch["inputs"])).permute(2, 0, 1, 3)
@@ -105,16 +114,22 @@ class GraphWaveNet(Forecaster):
         return self.unscaled(self.in_columns(self.head(sum(skips))))
 
 
+def _roads(path: Path, series: Series) -> Tensor:
+    """The graph among these sensors in both directions, each with rows that add up to 1. An empty row stays so."""
+    places, count = series.places_in_the_file()
+    links = torch.from_numpy(_read_links(path, count)[np.ix_(places, places)])
+    return F.normalize(torch.stack([links, links.T]), p=1, dim=-1)
+
+
 def _read_links(path: Path, sensors: int) -> np.ndarray:
-    wanted = (
-        f"model.graph={path} must have {sensors} lines of {sensors} weights from 0, with commas and no names."
-    )
+    wanted = f"model.graph={path} must have {sensors} lines of {sensors} weights from 0, with no names."
     try:
-        links = np.loadtxt(path, delimiter=",", ndmin=2, encoding="utf-8-sig")
+        rows = [re.findall(r'[^\s,;"]+', line) for line in path.read_text("utf-8-sig").splitlines()]
+        links = np.array([row for row in rows if row], float, ndmin=2)
     except (OSError, ValueError) as error:
         raise UserError(f"{wanted} {error}") from None
-    if links.shape != (sensors, sensors) or not (np.isfinite(links) & (links >= 0)).all():
-        raise UserError(
-            f"{wanted} It has {links.shape[0]} of {links.shape[1]}, from {links.min():g} to {links.max():g}."
-        )
+    if links.shape != (sensors, sensors):
+        raise UserError(f"{wanted} It has {links.shape[0]} of {links.shape[1]}.")
+    if (wrong := links[~np.isfinite(links) | (links < 0)]).size:
+        raise UserError(f"{wanted} It has the weight {wrong[0]:g}.")
     return links

@@ -22,9 +22,10 @@ class Series:
     joined: np.ndarray  # [rows - 1]: whether the next row comes one interval later, in real time
     end: pd.Timestamp  # the last row's time, with its zone if that is known
     has_timestamps: bool = False
-    channels: tuple[
-        str, ...
-    ] = ()  # if there are any, each sensor has so many columns, and `sensors` names each
+    # If there are any, each sensor has so many columns, and `sensors` names each.
+    channels: tuple[str, ...] = ()
+    # If only some members were chosen: the places of those in the file, and how many that has.
+    chosen: tuple[list[int], int] | None = None
 
     @classmethod
     def regular(
@@ -47,7 +48,12 @@ class Series:
 
     def of_members(self, members: Sequence[int]) -> "Series":
         width = len(self.channels) or 1
-        return self.select([width * member + channel for member in members for channel in range(width)])
+        columns = [width * member + channel for member in members for channel in range(width)]
+        places, count = self.places_in_the_file()
+        return replace(self.select(columns), chosen=([places[member] for member in members], count))
+
+    def places_in_the_file(self) -> tuple[list[int], int]:
+        return self.chosen or (list(range(len(self.members))), len(self.members))
 
     def window_starts(self, length: int) -> np.ndarray:
         """The rows at which `length` consecutive rows begin."""

@@ -1,5 +1,6 @@
 """Several readings for each sensor, such as the passengers in and out of a station."""
 
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,12 @@ from samestep.errors import UserError
 from samestep.tasks.traffic.readers.table import listing
 from samestep.tasks.traffic.series import Series
 
+log = logging.getLogger(__name__)
+
 
 def grouped(series: Series, channels: list[str], path: Path) -> Series:
     """From columns such as `north_in`: each sensor's channels in a row. Columns of other channels are left out."""
-    pattern = re.compile(rf"(?:(.*?)[_ ./-])?({'|'.join(map(re.escape, channels))})")
+    pattern = re.compile(rf"(?:(.*?)[_ ./-]+)?({'|'.join(map(re.escape, channels))})")
     places: dict[str, dict[str, int]] = {}
     for column, name in enumerate(series.sensors):
         if not (match := pattern.fullmatch(name)):
@@ -30,6 +33,15 @@ def grouped(series: Series, channels: list[str], path: Path) -> Series:
     for sensor, own in places.items():
         if absent := [channel for channel in channels if channel not in own]:
             raise UserError(f"{path} lacks the channel {absent[0]!r} of {sensor!r}. Add it, even if empty.")
+    strangers = [
+        name
+        for name in series.sensors
+        if not pattern.fullmatch(name) and re.sub(r"[_ ./-]+[^_ ./-]*$", "", name) not in places
+    ]
+    if strangers:
+        log.warning(
+            f"{path}: left out {listing(strangers)}, as they end in none of dataset.channels={channels}."
+        )
     chosen = series.select([own[channel] for own in places.values() for channel in channels])
     names = [f"{sensor}_{channel}" if sensor else channel for sensor in places for channel in channels]
     return replace(chosen, sensors=names, channels=tuple(channels))
