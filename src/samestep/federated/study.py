@@ -88,7 +88,7 @@ def settings_of(job: Job) -> FederationSettings:
     if not hasattr(task, "score_sums"):
         raise UserError(
             f"{job.chosen('model')} cannot be federated: it has no score_sums() to pool the metrics. "
-            "Use federation=none, or see docs/traffic.md for what a task needs."
+            "Use federation=none, or see samestep/federated/interfaces.py for what a task needs."
         )
     for key, value in flattened(job.cfg):
         if value != FIXED.get(key.removesuffix(".0"), value) or (key, value) == ("best.split", "test"):
@@ -175,5 +175,7 @@ def _clients(
 
 def _divisible(job: Job, data: Data) -> Data:
     if not isinstance(data.train, Divisible):
-        raise UserError(f"{job.chosen('dataset')} cannot be divided among clients. See docs/traffic.md.")
+        raise UserError(
+            f"{job.chosen('dataset')} cannot be divided among clients. See samestep/federated/interfaces.py."
+        )
     return data

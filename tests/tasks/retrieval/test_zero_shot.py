@@ -77,6 +77,8 @@ def test_a_search_needs_no_data_set(own_set, weights, folder, records, tmp_path,
 def test_random_weights_are_never_scored(own_set, weights, train):
     with pytest.raises(UserError, match=r"checkpoint=.*name their model="):
         harness.evaluate(*own_set)
+    with pytest.raises(UserError, match="checkpoint="):
+        harness.evaluate(*own_set, *small(), f"model.pretrained={weights}", "checkpoint=")
     with pytest.raises(UserError, match="model=clip has no weights"):
         harness.evaluate(*own_set, *small(), "model.pretrained=null")
     with pytest.raises(UserError, match="No dataset is chosen"):

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def pretrained(job: Job) -> tuple[Job, Task, Description, TrainingState]:
     """As `restore`, for the model that the command line names."""
-    if not job.sets("model"):  # a data set brings one too, and `checkpoint=` may only have been forgotten
+    # A data set brings a model too. `checkpoint=` may only have been forgotten, or set from an empty shell variable.
+    if not job.sets("model") or job.cfg["checkpoint"] is not None:
         raise UserError(
             "Name a run's folder or a file with checkpoint=. For pretrained weights as they are, name their model=."
         )
