@@ -274,7 +274,7 @@ class Settings:
     logger: Config | None = setting(identity="never", default=None)
 
     federation: Config | None = setting(identity="always", default=None)
-    """See docs/traffic.md. Its keys are declared in federated/settings.py."""
+    """Choose it as `federation=fedavg`. Its keys are declared in federated/settings.py."""
 
 
 @dataclass(frozen=True, kw_only=True)
