@@ -1,5 +1,7 @@
 """Silent connections, old credentials, and buckets that a run no longer needs."""
 
+import time
+
 import pytest
 from buckets import new_machine
 from harness import assert_identical
@@ -38,8 +40,13 @@ def test_the_leases_heartbeat_is_no_progress(run, mock, monkeypatch):
     mock.fault = lambda method, name: "silence" if "parts/" in name else None
     with mirrored(run, patience=30), pytest.raises(RunError, match=r"has not answered.*NOT in the bucket"):
         write_text(run / "result.json", "saved")
-        sender.held[run].upload(patience=0.5)
+        (mirror := sender.held[run]).upload(patience=0.5)
     assert sum("parts/" in name for _, name in mock.requests) <= 1
+    # Let the upload end here. Otherwise its next attempt would reach the next test's bucket.
+    mock.fault = lambda *_: None
+    mock.closed.set()
+    while mirror.is_busy:
+        time.sleep(0.01)
 
 
 def test_keys_that_are_renewed_only_later_are_read(run, mock, monkeypatch):
