@@ -92,7 +92,12 @@ def test_a_cell_says_what_is_wrong_with_it_and_is_never_the_best(change, flaw, c
     (cell,) = table[table.flaws != ""].to_dict("records")
     assert (cell["model"], cell["optimizer.lr"], cell["flaws"], cell["n"]) == ("Small", 0.001, flaw, count)
     assert not cell["best"] and np.isnan(cell["difference"]) == (count == 2)
-    assert f" (1) | {count} |" in said and f"\n(1) {flaw}." in said
+    (row,) = (line for line in said.splitlines() if line.startswith("| Small"))
+    marked, after, *_, last = row.strip("| ").split(" | ")[1:]
+    assert marked.endswith(" (1)") and (after if count == 2 else last) == str(
+        count
+    )  # one n serves equal cells
+    assert f"\n(1) {flaw}." in said
 
 
 def test_a_run_that_was_trained_anew_counts_once(tabulate):
@@ -181,14 +186,34 @@ def test_names_stay_text(tabulate):
     assert set(table.name) == {*NAMES, "'=1+1"} - {"=1+1"}
     assert r"| \[a\]\_b \& 5% {c} #1 | **0.500 ± 0.707** | 2 |" in said and r"\<\|\>" in said
     text = tabulate("--rows=name", "--baseline==1+1", file="table.tex")[0]
-    assert (
-        r"{[}a]\_b \& 5\% \{c\} \#1 & {\boldmath$0.500 \pm 0.707$} & 2 & $-4.000$ [$-4.000$, $-4.000$] \\"
-        in text
-    )
+    row = r"{[}a]\_b \& 5\% \{c\} \#1 & {\boldmath$0.500 \pm 0.707$} & 2 \\"
+    assert row + "\n" + r"$\Delta$ {[}95 \%] & $-4.000$ [$-4.000$, $-4.000$] &  \\" in text
+    assert "Output written" in compiled()
+
+
+def compiled():
+    """What pdflatex says of table.tex in an article."""
     if not shutil.which("pdflatex"):
         pytest.skip("compiling it needs pdflatex")
     document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
-    subprocess.run(["pdflatex", "-halt-on-error", document], check=True, capture_output=True)
+    return subprocess.check_output(["pdflatex", "-halt-on-error", document], text=True)
+
+
+def test_two_scores_with_their_differences_fit_a_page_and_every_row_has_a_name(tabulate):
+    for number, (variant, seed) in enumerate(itertools.product((None, "no weekday"), (0, 1))):
+        metrics = {"test/mae": 20 + number, "test/rmse": 40 - number}
+        store(str(number), 0, {"seed": seed}, variant=variant, metrics=metrics)
+    asked = ("--rows=variant", "--scores=test/mae,test/rmse", "--baseline=null")
+    assert tabulate(*asked, file="table.tex")[1].splitlines()[:5] == [
+        "| variant | test/mae | test/rmse | n |",
+        "| --- | --- | --- | --- |",
+        "| no weekday | 22.500 ± 0.707 | **37.500 ± 0.707** | 2 |",
+        r"| Δ \[95 %\] | +2.000 [+2.000, +2.000] | -2.000 [-2.000, -2.000] |  |",
+        "| null | **20.500 ± 0.707** | 39.500 ± 0.707 | 2 |",
+    ]
+    store("3", 0, {"seed": 1}, variant="no weekday", metrics={"test/mae": 23})
+    assert "| variant | test/mae | n | test/rmse | n |" in tabulate(*asked)[1]
+    assert "Overfull" not in compiled()
 
 
 def test_real_runs_are_up_to_date(train, tabulate, tmp_path):

@@ -1,16 +1,13 @@
 """Which client gets which of a data set's members."""
 
-import csv
-import io
 import unicodedata
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from samestep.errors import UserError
 from samestep.federated.settings import FederationSettings
-from samestep.system.charsets import encoding_of
+from samestep.system.csv_rows import read_rows
 from samestep.system.devices.seeding import generator
 
 DEFAULT_CLIENTS = 10
@@ -74,7 +71,7 @@ def read_graph(members: list[str], path: Path) -> np.ndarray:
         if path.suffix == ".npy":
             links = np.load(path, allow_pickle=False).astype(np.float64)
         else:
-            rows = [cells for _, cells in _rows(path)]
+            rows = [cells for _, cells in read_rows(path, "federation.partition_file")]
             square = len(rows) == count and all(len(cells) == count for cells in rows)
             links = np.array(rows, np.float64) if square else _from_edges(members, rows, path)
     except (OSError, ValueError, EOFError) as error:
@@ -126,7 +123,7 @@ def _assignments(path: Path, member_name: str) -> list[tuple[int, list[str]]]:
     columns: list[int] = []
     spellings: dict[str, str] = {}
     rows = []
-    for line, cells in _rows(path):
+    for line, cells in read_rows(path, "federation.partition_file"):
         if not columns:
             headings = [cell.lower() for cell in cells]
             others = [member_name] if member_name in headings else list(set(headings) - {"client", ""})
@@ -145,17 +142,3 @@ def _assignments(path: Path, member_name: str) -> list[tuple[int, list[str]]]:
             f"{path} needs the header {member_name},client and then a row for each {member_name}."
         )
     return rows
-
-
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """The lines of a small CSV that are not empty, with their numbers."""
-    try:
-        content = path.read_bytes()
-        text = content.decode(encoding_of(content))
-        marks = Counter(text.strip().splitlines()[-1] if text.strip() else "")
-        delimiter = next((mark for mark in "\t;|" if marks[mark]), ",")
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise UserError(f"Cannot read federation.partition_file={path} as CSV: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells)]

@@ -59,7 +59,6 @@ class Table:
         ignored: Sequence[str] = (),
     ) -> None:
         self.row_keys, self.column_keys, self.scores = row_keys, column_keys, scores
-        self.has_baseline = False
         self.gaps: list[str] = []  # what its sweeps lack, which may be whole rows
         classes = [
             value for each in entries for key, value in each.settings.items() if key.endswith("_target_")
@@ -123,7 +122,6 @@ class Table:
         if len(named) != 1:
             choices = "; ".join(map(",".join, self.rows))
             raise UserError(f"--baseline {baseline} must be one of the rows: {choices}.")
-        self.has_baseline = True
         for (row, column, score), cell in self.cells.items():
             theirs = self.cells[named[0], column, score].scores
             if row != named[0] and cell.scores.keys() == theirs.keys() and len(cell.values) > 1:
@@ -142,7 +140,7 @@ def setting_for(key: str, entries: list[Entry]) -> str:
 
 def _labels(entry: Entry, keys: Sequence[str]) -> Labels:
     values: dict[str, Any] = {key: entry.result.get(key) for key in LABELS} | entry.settings
-    return tuple(as_typed(values.get(key)) for key in keys)
+    return tuple(as_typed(values.get(key)) or "null" for key in keys)
 
 
 def _repeat(entry: Entry, axes: Sequence[str]) -> Labels:

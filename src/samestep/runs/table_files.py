@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,19 +101,26 @@ def _grid(table: Table, digits: int, markup: _Markup) -> tuple[list[list[str]], 
         mean, low, high = (markup.number.format(f"{each:+.{digits}f}") for each in cell.difference)
         return f"{mean} [{low}, {high}]"
 
-    compares = table.has_baseline
-    head = [_short(key) for key in table.row_keys]
-    rows = [list(map(markup.text, row)) for row in table.rows]
-    for column in table.columns:
-        for score in table.scores:
-            head += [_heading(table, column, score), "n", *(["difference [95 %]"] if compares else [])]
-            for row, texts in zip(table.rows, rows, strict=True):
-                cell = table.cells[row, column, score]
-                texts += [score_of(cell), str(len(cell.values)), *([difference_of(cell)] if compares else [])]
+    places = [(column, score) for column in table.columns for score in table.scores]
+    cells = {row: [table.cells[row, column, score] for column, score in places] for row in table.rows}
+    # To fit a page, a row says its n once if it can, and has its differences on a line below.
+    has_one_n = all(len({len(cell.values) for cell in each}) == 1 for each in cells.values())
+
+    def line(labels: Sequence[str], texts: Iterable[str], counts: Sequence[str]) -> list[str]:
+        pairs = [each for pair in zip(texts, counts, strict=True) for each in pair]
+        return [*map(markup.text, labels), *([*pairs[::2], counts[0]] if has_one_n else pairs)]
+
+    headings = [markup.text(_heading(table, column, score)) for column, score in places]
+    grid = [line([_short(key) for key in table.row_keys], headings, ["n"] * len(places))]
+    for row, own in cells.items():
+        grid.append(line(row, map(score_of, own), [str(len(cell.values)) for cell in own]))
+        if any(cell.difference for cell in own):
+            labels = [""] * (len(row) - 1) + ["Δ [95 %]"]
+            grid.append(line(labels, map(difference_of, own), [""] * len(own)))
     notes = [f"{markup.mark.format(number).strip()} {markup.text(flaws)}." for flaws, number in marks.items()]
     notes += [f"Every cell: {markup.text(of_all)}."] if of_all else []
     notes += [f"{markup.text(gap)}." for gap in table.gaps]
-    return [list(map(markup.text, head)), *rows], notes
+    return grid, notes
 
 
 def _short(key: str) -> str:

@@ -8,6 +8,7 @@ from harness import assert_identical, job, predict
 
 from samestep.config.build.data import read_data
 from samestep.errors import UserError
+from samestep.federated.study import agreed_settings, settings_of
 from samestep.tasks.traffic.baselines import SeasonalAverage
 from samestep.tasks.traffic.datasets import traffic_file
 from samestep.tasks.traffic.stid import STID
@@ -45,6 +46,25 @@ def test_a_sensor_whose_channels_are_spelt_otherwise_is_named(tmp_path, caplog):
     WIDE.rename(columns=spelt).assign(a_speed=1).to_csv(file := tmp_path / "wide.csv")
     assert traffic_file(file, channels=["in", "out"]).train.members == ["a", "c_in"]
     assert "b_In" in caplog.text and "a_speed" not in caplog.text
+
+
+def test_a_column_of_remarks_is_left_out(tmp_path, caplog):
+    WIDE.assign(weather="rain").to_csv(file := tmp_path / "wide.csv")
+    np.testing.assert_array_equal(traffic_file(file, channels=["in", "out"]).train.series.values, WIDE)
+    assert "left out 'weather'" in caplog.text
+
+
+def test_sites_must_agree_on_the_order_of_their_channels():
+    def terms(channels, path):
+        site = job(
+            "dataset=traffic_file",
+            "federation=fedavg",
+            f"dataset.channels={channels}",
+            f"dataset.path={path}",
+        )
+        return agreed_settings(site, settings_of(site))
+
+    assert terms("[out,in]", "north.csv") != terms("[in,out]", "north.csv") == terms("[in,out]", "south.csv")
 
 
 def test_a_forecast_into_the_night_warns(tmp_path, caplog, train):

@@ -134,6 +134,36 @@ def test_a_road_graph_follows_the_chosen_sensors_and_stays_the_checkpoints(tmp_p
         model.check(data)
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("0 1.5  1.5 \n1 0 0\n0 0 1\n", "ascii"),
+        ("0;1,5;1,5\r\n1;0;0\r\n0;0;1\r\n\r\n", "utf-8-sig"),
+        ("0\t1.5\t1.5\n1\t0\t0\n0\t0\t1", "utf-16"),
+    ],
+)
+def test_a_road_graph_as_people_save_it(text, encoding, tmp_path):
+    (file := tmp_path / "graph.csv").write_bytes(text.encode(encoding))
+    (model := GraphWaveNet(**DATA.facts, graph=file)).initialize(DATA)
+    assert model.roads[0].tolist() == [[0, 0.5, 0.5], [1, 0, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,c\n0,1,1\n1,0,0\n0,0,1", "Line 1: .*'a'"),
+        ("0;1,000;1\n1;0;0\n0;0;1", "Line 1: .*'1,000'"),
+        ("0,1,1\n1,,0\n0,0,1", "Line 2 has 2"),
+        ("0,1,1\n1,0,0", "It has 2 lines"),
+        ("0,1,1\n1,0,0\n0,0,-1", "the weight -1"),
+    ],
+)
+def test_a_wrong_road_graph_is_refused(text, message, tmp_path):
+    (file := tmp_path / "graph.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        GraphWaveNet(**DATA.facts, graph=file).initialize(DATA)
+
+
 def test_graph_wavenet_is_its_convolutions(tmp_path):
     """As published: on [windows, features, sensors, steps], with a skip for every step."""
     np.savetxt(tmp_path / "graph.csv", links := np.array([[1, 2, 0], [0, 0, 0], [3, 1, 0.5]]), delimiter=",")

@@ -3,7 +3,6 @@
 Tensors are [steps, windows, sensors, features], so that a convolution is a linear layer and a hop a matrix product.
 """
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,9 @@ from torch import Tensor, nn
 
 from samestep.data.splits import Data
 from samestep.errors import UserError
+from samestep.system.csv_rows import read_rows
 from samestep.tasks.traffic.forecaster import Forecaster, require_sizes
+from samestep.tasks.traffic.readers.numbers import readings
 from samestep.tasks.traffic.series import Series
 from samestep.tasks.traffic.stid import Dropout
 from samestep.tasks.traffic.windows import Batch
@@ -123,13 +124,23 @@ def _roads(path: Path, series: Series) -> Tensor:
 
 def _read_links(path: Path, sensors: int) -> np.ndarray:
     wanted = f"model.graph={path} must have {sensors} lines of {sensors} weights from 0, with no names."
-    try:
-        rows = [re.findall(r'[^\s,;"]+', line) for line in path.read_text("utf-8-sig").splitlines()]
-        links = np.array([row for row in rows if row], float, ndmin=2)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{wanted} {error}") from None
-    if links.shape != (sensors, sensors):
-        raise UserError(f"{wanted} It has {links.shape[0]} of {links.shape[1]}.")
+    lines, rows = read_rows(path, "model.graph"), []
+    # Without a sure sign such as 0,5 the comma of 1,000 stays, and is refused.
+    has_decimal_commas = any(
+        "," in cell and readings(cell) == ["comma"] for _, cells in lines for cell in cells
+    )
+    for line, cells in lines:
+        try:
+            rows.append(
+                [float(cell.replace(",", ".") if has_decimal_commas else cell) for cell in cells if cell]
+            )
+        except ValueError as error:
+            raise UserError(f"{wanted} Line {line}: {error}.") from None
+        if len(rows[-1]) != sensors:
+            raise UserError(f"{wanted} Line {line} has {len(rows[-1])}.")
+    if len(rows) != sensors:
+        raise UserError(f"{wanted} It has {len(rows)} lines.")
+    links = np.array(rows)
     if (wrong := links[~np.isfinite(links) | (links < 0)]).size:
         raise UserError(f"{wanted} It has the weight {wrong[0]:g}.")
     return links

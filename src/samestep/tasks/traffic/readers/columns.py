@@ -55,7 +55,8 @@ def find_roles(table: Table, options: Options, is_strict: bool) -> tuple[list[in
 
     readings = [column for column in chosen if column not in sensor]
     if options.columns is None:
-        remarks = [column for column in labels if sensor and not _has_numbers(table.head(column))]
+        may_have_remarks = sensor or options.channels  # in any other file, each column is a sensor
+        remarks = [column for column in labels if may_have_remarks and not _has_numbers(table.head(column))]
         readings = _without(table, readings, extras + calendar + remarks)
     names = [table.names[column] for column in readings]
     if is_strict and options.interval is None:
