@@ -125,7 +125,10 @@ class Task(LightningModule):
         return per_sample.means(outputs)
 
     def initialize(self, data: Data) -> None:
-        """Load pretrained weights or fit tables. This is skipped when the weights come from a checkpoint."""
+        """Load pretrained weights or fit tables. This is skipped when all weights come from a checkpoint."""
+
+    def adapt(self, data: Data) -> None:
+        """Called when `init_from` has loaded. Fill anew what must come from this run's own data or files."""
 
     def check(self, data: Data) -> None:
         """Raise `UserError` if this trained model cannot be scored on `data`."""

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import toy
-from harness import ROOT, TOY_CONF, Command
+from harness import ROOT, TOY_CONF, Command, job
 
 from samestep import Data, UserError
 
@@ -33,7 +33,8 @@ MISTAKES = {
     "+sampler.drop_last=no": "must be true or false",
     "model.width=2.5": "model .*'width': 2.5",
     "best.metric=val/accuracy": "Write best.metric=accuracy",
-    "+data.size=7": "data.size=7 would not reach the data set",
+    "+data.size=7": "data.size would not reach the data set",
+    "+datamodule.workers=4 run.name=${paths.data}": "datamodule.workers would not reach",
     "best.metric=null": "best.split=val needs a best.metric",
     "tags=foo": "tags='foo' must be a list",
     "paths.outputs=null": "paths.outputs=None must be a path",
@@ -51,6 +52,10 @@ MISTAKES = {
     "resume.path=nowhere.ckpt": "no checkpoint file at",
     "logger=csv logger.csv._target_=nowhere.Logger": "logger.csv._target_",
 }
+
+
+def test_a_group_named_data_may_feed_interpolations():
+    assert job("dataset=toy", "+data.size=7", "dataset.size=${data.size}").cfg["dataset"]["size"] == 7
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

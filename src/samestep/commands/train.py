@@ -211,6 +211,8 @@ class Training:
         if path:
             weights = read_model(ranks, path, self.run.store.mesh)
             ranks.on_all(lambda: load_weights(model, path, weights))
+            if isinstance(model, Task):
+                ranks.on_all(lambda: model.adapt(self.data))
         ranks.on_all(lambda: meta.require_filled(model))
 
     def _virtual_devices(self, start: Checkpoint | None) -> VirtualDevices:

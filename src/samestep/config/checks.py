@@ -1,6 +1,7 @@
 """Mistakes that no single setting's type rules out, and that can be found without torch or the data."""
 
 import re
+from typing import Any
 
 from samestep.config.direction import mode_of
 from samestep.config.job import Job
@@ -52,7 +53,6 @@ def check(job: Job) -> None:
         raise UserError(
             f"best.metric={metric} needs no val/. Write best.metric={metric.removeprefix('val/')}."
         )
-    _refuse_a_data_group(job)
     if settings.best.keep > 1 and not settings.best.split:
         raise UserError(
             f"best.keep={settings.best.keep} needs validations, and best.split is null. Use resume.keep_every_n_steps."
@@ -76,15 +76,12 @@ def check(job: Job) -> None:
         raise UserError("resume=never contradicts resume.path. For the weights alone, use init_from.")
 
 
-def _refuse_a_data_group(job: Job) -> None:
-    """Other templates have these names for `dataset`. Here they would be keys of your own, which nothing reads."""
-    arguments = dict(flattened(job.cfg["dataset"]))
+def refuse_a_data_group(unresolved: Any) -> None:
+    """Other templates have these names for `dataset`. Here they are keys of your own, for interpolations to read."""
     for name in ("data", "datamodule"):
-        for key, value in flattened(group) if isinstance(group := job.cfg.get(name), dict) else ():
-            used = arguments.get(key, value)
-            is_interpolated = isinstance(value, str) and value in str(used)
-            if used != value and not (is_interpolated or job.sets(f"dataset.{key}")):
-                raise UserError(
-                    f"{name}.{key}={value} would not reach the data set. Here that group is called dataset: rename it "
-                    "in your YAML. If it is meant for something else, give it another name."
-                )
+        is_read = re.search(rf"\$\{{\W*(oc\.select:\W*)?{name}\b", str(unresolved))
+        if isinstance(group := unresolved.get(name), dict) and group and not is_read:
+            raise UserError(
+                f"{name}.{next(iter(group))} would not reach the data set, or anything else. Here that group is "
+                "called dataset: rename it in your YAML. If it is meant for something else, give it another name."
+            )

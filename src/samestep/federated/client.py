@@ -93,15 +93,16 @@ class Client:
         for prefix in model.private:
             if not any(name.startswith(prefix) for name in own):
                 raise UserError(f"{type(model).__name__}.private names {prefix!r}, which is no tensor.")
+        with meta.keeping_ties(model):
+            model.initialize(self.data)  # also under init_from, which fills no private tensor
         if path := job.settings.init_from:
             # The file's private rows belong to other members, even if the shapes happen to fit.
             shared = {
                 k: v for k, v in store.weights_in(loading.read(path)).items() if not self._is_private(k)
             }
-            load_weights(model, path, shared | {k: v for k, v in own.items() if self._is_private(k)})
-        else:
-            with meta.keeping_ties(model):
-                model.initialize(self.data)
+            private = {k: v for k, v in model.state_dict().items() if self._is_private(k)}
+            load_weights(model, path, shared | private)
+            model.adapt(self.data)
         meta.require_filled(model)
         if learns(model):
             batches = batches_per_epoch(job.settings.trainer, len(training_sources(job, self.data.train)))

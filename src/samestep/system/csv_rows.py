@@ -9,7 +9,7 @@ from samestep.system.charsets import encoding_of
 
 
 def read_rows(path: Path, key: str) -> list[tuple[int, list[str]]]:
-    """The lines that are not empty, with their numbers. `key` is the setting that names the file."""
+    """The lines with their numbers, up to the last cell that is not empty. `key` is the setting that names the file."""
     try:
         content = path.read_bytes()
         text = content.decode(encoding_of(content))
@@ -19,4 +19,7 @@ def read_rows(path: Path, key: str) -> list[tuple[int, list[str]]]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except (OSError, UnicodeError, csv.Error) as error:
         raise UserError(f"Cannot read {key}={path} as CSV: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells)]
+    for _, cells in rows:
+        while cells and not cells[-1]:
+            cells.pop()
+    return [(line, cells) for line, cells in rows if cells]

@@ -48,6 +48,16 @@ def test_a_sensor_whose_channels_are_spelt_otherwise_is_named(tmp_path, caplog):
     assert "b_In" in caplog.text and "a_speed" not in caplog.text
 
 
+def test_a_sensors_name_may_end_in_a_separator(tmp_path):
+    names = {
+        f"{old}_{channel}": f"{new}_{channel}"
+        for old, new in (("b", "a-"), ("c_in", "St."))
+        for channel in ("in", "out")
+    }
+    WIDE.rename(columns=names).to_csv(file := tmp_path / "wide.csv")
+    assert traffic_file(file, channels=["in", "out"]).train.members == ["a", "a-", "St."]
+
+
 def test_a_column_of_remarks_is_left_out(tmp_path, caplog):
     WIDE.assign(weather="rain").to_csv(file := tmp_path / "wide.csv")
     np.testing.assert_array_equal(traffic_file(file, channels=["in", "out"]).train.series.values, WIDE)
@@ -70,8 +80,10 @@ def test_sites_must_agree_on_the_order_of_their_channels():
 def test_a_forecast_into_the_night_warns(tmp_path, caplog, train):
     WIDE.between_time("06:00", "20:00").to_csv(file := tmp_path / "days.csv")
     data = ("dataset=traffic_file", f"dataset.path={file}", "dataset.input_steps=4", "dataset.output_steps=4")
-    predict(*data, "model=seasonal", f"output={tmp_path}/next.csv")
-    assert "no row at 21:00" in caplog.text
+    for last, warns in ((16, False), (20, True)):
+        WIDE[last - 3 : last + 1].to_csv(recent := tmp_path / "recent.csv")
+        predict(*data, "model=seasonal", f"input={recent}", f"output={tmp_path}/next.csv")
+        assert ("no row at 21:00" in caplog.text) == warns
     with pytest.raises(UserError, match="Add dataset=NAME"):
         predict("model=seasonal", f"input={file}")
 

@@ -128,6 +128,7 @@ def test_a_road_graph_follows_the_chosen_sensors_and_stays_the_checkpoints(tmp_p
     data = DATA.train.subset([2, 1, 0]).train.subset([0, 2])
     (model := GraphWaveNet(**data.facts, graph=file)).initialize(data)
     torch.testing.assert_close(model.roads[0], torch.tensor([[8 / 14, 6 / 14], [1, 0]]))
+    np.savetxt(file, links, delimiter="\t")
     model.check(data)
     np.savetxt(file, links + 1, delimiter=";")
     with pytest.raises(UserError, match="holds another graph"):
@@ -153,7 +154,8 @@ def test_a_road_graph_as_people_save_it(text, encoding, tmp_path):
     [
         ("a,b,c\n0,1,1\n1,0,0\n0,0,1", "Line 1: .*'a'"),
         ("0;1,000;1\n1;0;0\n0;0;1", "Line 1: .*'1,000'"),
-        ("0,1,1\n1,,0\n0,0,1", "Line 2 has 2"),
+        ("0,1,1\n1,,0\n0,0,1", "Line 2: .*''"),
+        ("0,1,1\n1,0,\n0,0,1", "Line 2 has 2"),
         ("0,1,1\n1,0,0", "It has 2 lines"),
         ("0,1,1\n1,0,0\n0,0,-1", "the weight -1"),
     ],

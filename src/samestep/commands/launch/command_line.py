@@ -20,6 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from samestep.config import checks
 from samestep.config.direction import default_mode
 from samestep.config.fields import declared_keys
 from samestep.config.job import Job, Result
@@ -213,6 +214,7 @@ def job_from(work: Callable[[Job], Result], config_name: str, cfg: DictConfig, h
     """`hydra` is Hydra's own part of the config."""
     values: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     credentials.hidden(values)  # from now on, no message shows its secrets
+    checks.refuse_a_data_group(OmegaConf.to_container(cfg))
     number, is_sweep = int(hydra.job.get("num", 0)), hydra.mode == RunMode.MULTIRUN
     # Optuna draws `n_jobs` trials at a time, and waits for them all.
     at_once = hydra.sweeper.n_jobs if is_sweep and "optuna" in hydra.sweeper["_target_"] else None

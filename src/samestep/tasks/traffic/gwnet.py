@@ -3,6 +3,7 @@
 Tensors are [steps, windows, sensors, features], so that a convolution is a linear layer and a hop a matrix product.
 """
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class GraphWaveNet(Forecaster):
 
     private = ("sources", "sinks", "roads")
     roads: Tensor
+    roads_digest: Tensor
 
     def __init__(
         self,
@@ -69,13 +71,15 @@ class GraphWaveNet(Forecaster):
         super().__init__(network)
         require_sizes(width=width, layers=layers, embedding=embedding)
         sensors, channels, dilations = self.network.size, self.network.channels, ([1, 2] * layers)[:layers]
-        self.graph, self.reach = graph, 1 + sum(dilations)
+        self.graph, self.reach = Path(graph).expanduser() if graph else None, 1 + sum(dilations)
         if self.network.input_steps > self.reach:
             raise UserError(
                 f"model.layers={layers} see {self.reach} steps, and dataset.input_steps={self.network.input_steps}. "
                 "Add layers."
             )
         self.register_buffer("roads", torch.zeros(2 if graph else 0, sensors, sensors))
+        if graph:
+            self.register_buffer("roads_digest", torch.zeros(32, dtype=torch.uint8))
         self.sources = nn.Parameter(torch.randn(sensors, embedding))
         self.sinks = nn.Parameter(torch.randn(embedding, sensors))
         self.embed = nn.Linear(channels + 1, width)
@@ -92,16 +96,18 @@ class GraphWaveNet(Forecaster):
 
     def initialize(self, data: Data) -> None:
         if self.graph:
-            self.roads.copy_(_roads(Path(self.graph).expanduser(), data.train.series))
+            self.roads.copy_(_roads(self.graph, data.train.series))
+            self.roads_digest.copy_(_digest(self.graph))
+
+    def adapt(self, data: Data) -> None:
+        self.initialize(data)
 
     def check(self, data: Data) -> None:
         super().check(data)
-        if self.graph:
-            named = _roads(Path(self.graph).expanduser(), data.train.series)
-            if not torch.allclose(named.to(self.roads), self.roads):
-                raise UserError(
-                    f"The checkpoint holds another graph than model.graph={self.graph}. Train with that."
-                )
+        if self.graph and not torch.equal(_digest(self.graph), self.roads_digest.cpu()):
+            raise UserError(
+                f"The checkpoint holds another graph than model.graph={self.graph}. Train with that."
+            )
 
     def forward(self, batch: Batch) -> Tensor:
         values = self.by_sensor(self.scaled(batch["inputs"])).permute(2, 0, 1, 3)
@@ -115,8 +121,18 @@ class GraphWaveNet(Forecaster):
         return self.unscaled(self.in_columns(self.head(sum(skips))))
 
 
+def _digest(path: Path) -> Tensor:
+    cells = [cells for _, cells in read_rows(path, "model.graph")]
+    return torch.tensor(list(hashlib.sha256(repr(cells).encode()).digest()), dtype=torch.uint8)
+
+
 def _roads(path: Path, series: Series) -> Tensor:
     """The graph among these sensors in both directions, each with rows that add up to 1. An empty row stays so."""
+    if series.is_reordered:
+        raise UserError(
+            f"dataset.columns has another order than the file, and model.graph={path} may follow either. List the "
+            "columns in the file's order. dataset.only can reorder the sensors with their graph."
+        )
     places, count = series.places_in_the_file()
     links = torch.from_numpy(_read_links(path, count)[np.ix_(places, places)])
     return F.normalize(torch.stack([links, links.T]), p=1, dim=-1)
@@ -131,9 +147,7 @@ def _read_links(path: Path, sensors: int) -> np.ndarray:
     )
     for line, cells in lines:
         try:
-            rows.append(
-                [float(cell.replace(",", ".") if has_decimal_commas else cell) for cell in cells if cell]
-            )
+            rows.append([float(cell.replace(",", ".") if has_decimal_commas else cell) for cell in cells])
         except ValueError as error:
             raise UserError(f"{wanted} Line {line}: {error}.") from None
         if len(rows[-1]) != sensors:

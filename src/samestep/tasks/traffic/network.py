@@ -1,5 +1,6 @@
 """What the training data tells a traffic model about its road network. It is kept in the checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -20,6 +21,7 @@ class Network:
     std: float
     origin: str
     channels: int = 1
+    unseen_slots: Sequence[int] = ()  # times of day that no training window has, such as a metro's night
 
     @property
     def size(self) -> int:

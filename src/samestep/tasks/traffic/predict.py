@@ -17,7 +17,7 @@ from samestep.tasks.traffic.network import Network
 from samestep.tasks.traffic.readers.layout import read_series
 from samestep.tasks.traffic.readers.options import Options
 from samestep.tasks.traffic.readers.table import listing
-from samestep.tasks.traffic.series import DAY, Series, calendar
+from samestep.tasks.traffic.series import Series, calendar
 from samestep.tasks.traffic.windows import Batch, Protocol, Windows
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ def next_steps(
     if silent := [series.sensors[column] for column in np.flatnonzero(np.isnan(inputs).all(axis=0))]:
         log.warning(f"The last {steps} rows have no reading of {listing(silent)}; expect a poor forecast.")
     times = pd.date_range(series.end, periods=network.output_steps + 1, freq=series.interval)[1:]
-    seen, asked = (calendar(each, series.interval)[0] for each in (series.clock, times.tz_localize(None)))
-    if series.clock[-1] - series.clock[0] > DAY and (unseen := times[~np.isin(asked, seen)]).size:
+    slots, _ = calendar(times.tz_localize(None), series.interval)
+    if (unseen := times[np.isin(slots, network.unseen_slots)]).size:
         log.warning(
-            f"{source} has no row at {unseen[0]:%H:%M} of any day; expect a poor forecast for such times."
+            f"Training had no row at {unseen[0]:%H:%M} of any day; expect a poor forecast for such times."
         )
     window = replace(
         series,

@@ -26,6 +26,7 @@ class Series:
     channels: tuple[str, ...] = ()
     # If only some members were chosen: the places of those in the file, and how many that has.
     chosen: tuple[list[int], int] | None = None
+    is_reordered: bool = False  # by `dataset.columns`
 
     @classmethod
     def regular(

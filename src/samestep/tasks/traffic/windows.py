@@ -11,6 +11,7 @@ from torch import Tensor
 from samestep.data.folds import require_a_fold
 from samestep.data.splits import Data, Split
 from samestep.errors import UserError
+from samestep.system import earlier_defaults
 from samestep.system.devices.rows import Rows
 from samestep.tasks.traffic.series import Series, calendar, row_blocks, slots_per_day, spell
 
@@ -175,6 +176,11 @@ def cut(series: Series, protocol: Protocol, source: str) -> Data:
     }
     if len(series.channels) > 1:
         facts["channels"] = len(series.channels)
+    unseen = np.setdiff1d(
+        np.arange(slots_per_day(series.interval)), train.slots[train.rows(0, protocol.length)]
+    )
+    if unseen.size and not earlier_defaults.began_before(2):  # a fork must find the facts of its parent
+        facts["unseen_slots"] = unseen.tolist()
     notes = {
         "mask": "labels that are 0 or missing" if protocol.mask_zeros else "missing labels; for MAPE also 0",
         "protocol": f"{protocol.input_steps} steps of {spell(series.interval)} in, {protocol.output_steps} out",

@@ -13,10 +13,12 @@ from samestep.tasks.traffic.series import Series
 
 log = logging.getLogger(__name__)
 
+SEPARATOR = r"(?: *[_./-] *| +)"  # between a sensor and its channel
+
 
 def grouped(series: Series, channels: list[str], path: Path) -> Series:
     """From columns such as `north_in`: each sensor's channels in a row. Columns of other channels are left out."""
-    pattern = re.compile(rf"(?:(.*?)[_ ./-]+)?({'|'.join(map(re.escape, channels))})")
+    pattern = re.compile(rf"(?:(.*?){SEPARATOR})?({'|'.join(map(re.escape, channels))})")
     places: dict[str, dict[str, int]] = {}
     for column, name in enumerate(series.sensors):
         if not (match := pattern.fullmatch(name)):
@@ -36,7 +38,7 @@ def grouped(series: Series, channels: list[str], path: Path) -> Series:
     strangers = [
         name
         for name in series.sensors
-        if not pattern.fullmatch(name) and re.sub(r"[_ ./-]+[^_ ./-]*$", "", name) not in places
+        if not pattern.fullmatch(name) and re.sub(rf"{SEPARATOR}[^_ ./-]*$", "", name) not in places
     ]
     if strangers:
         log.warning(

@@ -83,12 +83,15 @@ def _read_columns(path: Path, options: Options, is_strict: bool) -> Series:
     if is_strict and not options.allow_negative:
         _refuse_markers(values, table, options)
     if not time:
-        return _from_start(values, names, path, options)
-    sensor_of_row = None
-    if sensor:
-        sensor_of_row, names = _number_sensors(labels[len(time) :], table)
-    times = parse_times(join_time(labels[: len(time)], options.time_format), sensor_of_row, table, options)
-    return arrange(values, names, sensor_of_row, times, table, options)
+        series = _from_start(values, names, path, options)
+    else:
+        sensor_of_row = None
+        if sensor:
+            sensor_of_row, names = _number_sensors(labels[len(time) :], table)
+        stamps = join_time(labels[: len(time)], options.time_format)
+        times = parse_times(stamps, sensor_of_row, table, options)
+        series = arrange(values, names, sensor_of_row, times, table, options)
+    return replace(series, is_reordered=readings != sorted(readings))
 
 
 def _from_start(values: np.ndarray, names: list[str], path: Path, options: Options) -> Series:
