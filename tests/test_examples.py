@@ -192,6 +192,7 @@ def exported_adapter(run, name):
     return folder
 
 
+@pytest.mark.slow
 def test_lora_on_a_tiny_model(chats, llama, train, tmp_path, monkeypatch, capsys):
     import transformers
 

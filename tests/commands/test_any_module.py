@@ -36,6 +36,7 @@ def test_lightning_is_quiet_although_the_model_imports_it_late():
     assert command.wait() == 0 and "TPU" not in command.output, command.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "text", "way_out"),
     [
@@ -75,6 +76,7 @@ def test_it_is_scored_exported_and_loaded(train):
     torch.testing.assert_close(model.state_dict(), run.checkpoint("best")["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_eval_keeps_to_the_splits_of_the_run(train, tmp_path):
     run = train(*TEMPLATE)
     scores = evaluate(f"checkpoint={run.dir}", "seed=5", "+dataset.batch_size=4")["metrics"]
@@ -86,6 +88,7 @@ def test_eval_keeps_to_the_splits_of_the_run(train, tmp_path):
         evaluate(f"checkpoint={run.dir}")
 
 
+@pytest.mark.slow
 def test_layers_may_be_built_in_setup(train, tmp_path):
     settings, target = TEMPLATE, "model._target_=toy.template.BuiltLate"
     parent = train(*settings, target, dir=tmp_path / "parent", stop_at="train after 7")
@@ -94,6 +97,7 @@ def test_layers_may_be_built_in_setup(train, tmp_path):
     assert scores["test/test_loss"] == fork.result["metrics"]["test/test_loss"]
 
 
+@pytest.mark.slow
 def test_a_fork_takes_another_rate_from_the_models_config(train, tmp_path):
     parent = train(*TEMPLATE, dir=tmp_path / "parent", stop_at="train after 7")
     fork = (*TEMPLATE, f"resume.fork={parent.path('last')}")
@@ -105,6 +109,7 @@ def test_a_fork_takes_another_rate_from_the_models_config(train, tmp_path):
         train(*fork, "model.scheduler.patience=1")
 
 
+@pytest.mark.slow
 def test_lightnings_count_of_steps_holds(train, tmp_path, caplog):
     settings = (*TEMPLATE, "model._target_=toy.template.TwoSteps")
     train(*settings, dir=tmp_path / "run", stop_at="train after 7")

@@ -69,6 +69,7 @@ def test_an_average_that_has_not_begun_is_not_exported(train):
     assert_same(weights, train("dataset=toy").weights)
 
 
+@pytest.mark.slow
 def test_the_moving_average_is_that_of_the_formula(train):
     run = train(
         "dataset=toy",
@@ -89,6 +90,7 @@ def test_the_moving_average_is_that_of_the_formula(train):
         )
 
 
+@pytest.mark.slow
 def test_swas_average_is_found_in_the_last_checkpoint_too(train):
     run = train("dataset=toy", "callbacks=swa", "trainer.max_epochs=5")
     averaged = run.checkpoint("best")["state_dict"]
@@ -96,6 +98,7 @@ def test_swas_average_is_found_in_the_last_checkpoint_too(train):
     assert_same(samestep.load(export(f"checkpoint={run.path('last')}")).state_dict(), averaged)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_gets_its_folder(train):
     transformers = pytest.importorskip("transformers")
     run = train("dataset=bert")
@@ -118,6 +121,7 @@ def test_a_sharded_run_in_a_bucket(train, tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_it_replaces_only_an_earlier_export(train, tmp_path):
     run = train("dataset=toy")
     for name in ("best", "previous"):

@@ -93,6 +93,7 @@ def test_only_scores_on_a_runs_own_terms_have_its_own_names(change, label, unint
     assert entry.scores.items() >= Run(run).result["metrics"].items()
 
 
+@pytest.mark.slow
 def test_a_score_counts_for_its_own_data_and_checkpoint_only(train, tmp_path):
     run = train(*TASK, f"dataset.root={write_table(tmp_path / 'data')}")
     asked = f"checkpoint={run.dir}", *(each for each in TASK if "_target_" in each), "allow_overlap=true"

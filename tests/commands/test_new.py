@@ -8,6 +8,7 @@ from samestep.commands.new import write_project
 from samestep.errors import UserError
 
 
+@pytest.mark.slow
 def test_a_bare_command_trains_the_projects_task(train, tmp_path, monkeypatch):
     write_project(project := tmp_path / "Bird-Songs")
     monkeypatch.syspath_prepend(project)

@@ -68,6 +68,7 @@ def test_every_step_is_rebuilt(settings, train, seen):
         replay(f"checkpoint={run.dir}", f"step={step + 1}", WATCHED[0], *own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["toy", "stream"])
 def test_so_is_a_step_that_is_still_to_come(data, train, seen, tmp_path):
     settings = (f"dataset={data}", *WATCHED, "best.split=null", "trainer.limit_test_batches=0")
@@ -98,6 +99,7 @@ def test_other_samples_than_the_traces_are_an_error(train):
         replay(f"checkpoint={run.dir}", "step=2", "dataset.seed=1")
 
 
+@pytest.mark.slow
 def test_a_fork_replays_its_own_steps_from_its_first_on(train, seen, tmp_path):
     settings = ("dataset=tunable", *WATCHED, "best.split=null", "resume.keep_every_n_steps=5")
     settings += (f"resume.fork={train(*settings).path('step-000005')}", "+dataset.noise=5")

@@ -242,6 +242,7 @@ def test_every_step_is_reproduced(settings, train, again):
         again(run.dir, last + 1, *code)
 
 
+@pytest.mark.slow
 def test_the_report_has_each_device_and_is_the_same_from_any_start(uninterrupted, again, runs, tmp_path):
     run = uninterrupted(*PLANTED)
     said = again(run.dir, 9, *CODE, output="near")
@@ -270,6 +271,7 @@ def test_the_report_has_each_device_and_is_the_same_from_any_start(uninterrupted
         assert message in (said := runs(tmp_path / "near" / NAME, other)) and "exit 2" in said
 
 
+@pytest.mark.slow
 def test_a_stopped_run_from_a_damaged_checkpoint_and_from_none(train, again, tmp_path):
     settings = ("dataset=toy", "virtual_devices=2", "trainer.accumulate_grad_batches=2", "best.split=null")
     run = train(*settings, dir=tmp_path / "run", stop_at="train after 7")
@@ -292,6 +294,7 @@ def test_a_run_that_was_made_longer(train, again, tmp_path):
     assert "The run was made longer" in again(run.dir, 14, "from_step=0")
 
 
+@pytest.mark.slow
 def test_a_fork(train, again, tmp_path):
     parent = train("dataset=toy", "resume.keep_every_n_steps=3", "best.split=null")
     fork = train(
@@ -315,6 +318,7 @@ def test_a_compiled_run_takes_only_the_step_eagerly(train, again):
     assert "in steps 0 to 1. Step 2 ran uncompiled" in said and "model.blocks.2.inner.1 (Tanh)" in said
 
 
+@pytest.mark.slow
 def test_no_hook_writes_into_the_run(train, again, tmp_path):
     code = ["+callbacks.diary._target_=toy.planted.Diary"]
     code += ["+callbacks.saver._target_=pytorch_lightning.callbacks.ModelCheckpoint"]
@@ -327,6 +331,7 @@ def test_no_hook_writes_into_the_run(train, again, tmp_path):
         again(run.dir, 9, code[1])
 
 
+@pytest.mark.slow
 def test_the_published_weights_are_compared_too(train, again, tmp_path, caplog):
     run = train("dataset=toy", dir=tmp_path / "run")
     assert again(run.dir, 9, "from_step=0").endswith(reproduced(0, 9))
@@ -339,6 +344,7 @@ def test_the_published_weights_are_compared_too(train, again, tmp_path, caplog):
     assert again(run.dir, 2, output="third").endswith("exit 1")
 
 
+@pytest.mark.slow
 def test_what_has_changed_is_named(uninterrupted, again, tmp_path, monkeypatch):
     run = Run(shutil.copytree(uninterrupted(*PLANTED).dir, tmp_path / "run"))
     said = again(run.dir, 4, *CODE, "dataset.seed=1", "from_step=0")

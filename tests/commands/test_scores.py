@@ -20,6 +20,7 @@ def configured(folder, text):
     return f"hydra.searchpath=[{TOY_CONF},{folder}/conf]", "experiment=mine"
 
 
+@pytest.mark.slow
 def test_the_best_accuracy_is_the_highest(train, tmp_path):
     run = train("dataset=toy", "trainer.max_epochs=4", *configured(tmp_path, "best: {metric: accuracy}"))
     scores = [float(row["val/accuracy"]) for row in run.rows if "val/accuracy" in row]
@@ -38,6 +39,7 @@ def test_a_direction_is_never_inherited_from_another_metric(tmp_path):
     assert job("dataset=toy", "best.metric=top1", "best.split=null").settings.best.mode == "min"
 
 
+@pytest.mark.slow
 def test_a_held_out_fold_chooses_no_checkpoint(train, tmp_path):
     settings = (
         *TASK,
@@ -78,6 +80,7 @@ def test_a_metric_whose_lists_differ_in_length_counts_each_sample_once(more, tra
         assert metrics[f"{split}/by_image"] == pytest.approx(float(expected), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_setup", [False, True])
 def test_every_command_has_the_attributes_of_the_best_checkpoint(in_setup, train):
     own = "model._target_=toy.readers.Averaging"
@@ -96,6 +99,7 @@ def test_every_command_has_the_attributes_of_the_best_checkpoint(in_setup, train
         assert (model.steps, next(model.loaded)) == (5, "after 5")
 
 
+@pytest.mark.slow
 def test_the_users_config_wins_over_ours(tmp_path, monkeypatch):
     (tmp_path / "conf/optimizer").mkdir(parents=True)
     (tmp_path / "conf/optimizer/adam.yaml").write_text("_target_: torch.optim.Adam\nbetas: [0.5, 0.6]\n")

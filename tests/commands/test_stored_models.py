@@ -32,6 +32,7 @@ def test_a_checkpoint_needs_nothing_else(run, tmp_path):
     assert command.wait() == 0 and f"{expected['metrics']['test/loss']:.4f}" in command.output
 
 
+@pytest.mark.slow
 def test_on_other_data(run):
     changed = evaluate(f"checkpoint={run.path()}", "dataset.seed=1", "dataset.test=7")["metrics"]
     assert changed != scores(run.result)
@@ -40,6 +41,7 @@ def test_on_other_data(run):
     )
 
 
+@pytest.mark.slow
 def test_a_stored_key_reaches_the_sources_that_followed_it(train):
     run = train("dataset=toys", "+dataset.test=7", "+dataset.sources.a.test=${dataset.test}")
     changed = evaluate(f"checkpoint={run.path()}", "dataset.test=3")["metrics"]
@@ -83,6 +85,7 @@ def test_a_pickle_cannot_run_code(train, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["model", "dataset", "argument", "list", "tuple", "join"])
 def test_nor_can_a_stored_target(place, run, tmp_path):
     checkpoint = run.checkpoint("best")
@@ -103,6 +106,7 @@ def test_nor_can_a_stored_target(place, run, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_query_stays_text_and_a_number_a_number(run, monkeypatch):
     asked = []
 
@@ -151,6 +155,7 @@ def test_a_changed_model_key_keeps_those_beside_it(override, change, train, monk
     assert WithOptions.seen == {"a": 1, "b": 2, "deep": {"x": 1, "y": 2}, "sizes": [1, 2]} | change
 
 
+@pytest.mark.slow
 def test_so_does_a_changed_source_in_a_list(train):
     run = train("dataset=toys")
     changed = evaluate(f"checkpoint={run.path()}", "dataset.sources.b.1.test=3")["metrics"]
@@ -160,6 +165,7 @@ def test_so_does_a_changed_source_in_a_list(train):
     ]
 
 
+@pytest.mark.slow
 def test_predict_passes_its_keys_by_name(run, monkeypatch):
     with pytest.raises(UserError, match="no answer"):
         predict(f"checkpoint={run.path()}")
@@ -178,6 +184,7 @@ def test_predict_passes_its_keys_by_name(run, monkeypatch):
         predict(f"checkpoint={run.path()}", "query=a", "input=b")
 
 
+@pytest.mark.slow
 def test_a_reader_that_splits_at_random_gives_the_same_test_set(train, monkeypatch):
     def read(**_):
         return Data(
@@ -189,6 +196,7 @@ def test_a_reader_that_splits_at_random_gives_the_same_test_set(train, monkeypat
     assert evaluate(f"checkpoint={run.path()}")["metrics"] == scores(run.result)
 
 
+@pytest.mark.slow
 def test_evaluations_that_differ_are_kept_apart(run):
     changes = ["split=test", "trainer.precision=32", "seed=1", "dataset.test=4"]
     assert len({evaluate(f"checkpoint={run.path()}", change)["folder"] for change in changes}) == len(changes)

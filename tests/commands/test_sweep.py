@@ -120,6 +120,7 @@ def test_a_rerun_that_is_stopped_keeps_the_summary(tmp_path):
     assert table(tmp_path) == before and len(before) == 6
 
 
+@pytest.mark.slow
 def test_a_new_sweep_has_no_job_under_false(tmp_path):
     assert Command("--multirun", "dataset=toy", "virtual_devices=null,false").wait() == 1
     assert [row["status"] for row in table(tmp_path)] == ["finished", "failed"]

@@ -84,6 +84,7 @@ def test_on_several_ranks_it_is_told_once():
     assert command.output.startswith("error: loader.batch_size=5") and len(command.output.splitlines()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code", "expected"),
     [

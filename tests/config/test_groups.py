@@ -46,6 +46,7 @@ def test_and_is_the_same_on_two_devices(case, train, tmp_path):
     assert train(*fixed, "trainer.devices=2", dir=tmp_path / "a").rows == train(*fixed).rows
 
 
+@pytest.mark.slow
 def test_a_list_of_samples_is_a_data_set(train):
     assert (
         train(TOY, "dataset._target_=toy.tasks.listed").trace[0]["samples"] == train(TOY).trace[0]["samples"]
@@ -98,6 +99,7 @@ def test_a_gan_counts_a_batch_as_one_step_and_logs_every_one(train):
     assert train(TOY, *GAN, "trainer.max_steps=3").result["step"] == 3
 
 
+@pytest.mark.slow
 def test_optimisers_take_the_parts_that_they_name(train):
     checkpoint = train(*of("two optimisers")).checkpoint("last")
     assert checkpoint["samestep"]["structure"]["groups"] == [
@@ -148,6 +150,7 @@ def test_so_are_other_settings_that_cannot_do_what_they_say(settings, warning, t
     assert caplog.text.count(warning) == 1
 
 
+@pytest.mark.slow
 def test_the_presets_do_what_they_say(train):
     settings = (*of("finetune"), "best.split=null")
     first, frozen, thawed = (train(*settings, f"trainer.max_steps={steps}").weights for steps in (1, 5, 6))
@@ -165,6 +168,7 @@ def test_the_presets_do_what_they_say(train):
         assert scores["test/loss"] == run.result["metrics"]["test/loss"]
 
 
+@pytest.mark.slow
 def test_a_finished_average_trains_on_from_the_training_weights(train, tmp_path):
     train(*of("ema"), "trainer.max_epochs=1", dir=tmp_path / "run")
     assert_identical(train(*of("ema"), dir=tmp_path / "run"), train(*of("ema")))

@@ -102,6 +102,7 @@ def test_every_data_set_trains_or_says_what_it_lacks(option):
             execute(filled(option, *SHORT))
 
 
+@pytest.mark.slow
 def test_overfitting_overfits(train):
     rows = train("dataset=toy", "debug=overfit", "model._target_=toy.broken.Noiseless").rows
     losses = [float(row["train/loss"]) for row in rows]

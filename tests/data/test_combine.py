@@ -53,6 +53,7 @@ def as_lists(batch):
     return mapped(batch, lambda _, leaf: leaf.tolist() if torch.is_tensor(leaf) else leaf)
 
 
+@pytest.mark.slow
 @given(nestings, st.sampled_from(MODES), st.sampled_from(ZIPS), st.integers(0, 3), st.data())
 def test_length_is_exact_and_a_resumed_pass_is_the_tail(nesting, mode, inner, epoch, data):
     whole = loader(nesting, mode, inner=inner, at=(epoch, 0))

@@ -53,6 +53,7 @@ def assert_alike(form, ours, stock):
             assert set(own) == set(theirs) and (ranks > 1 or Counter(own) == Counter(theirs)), form
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(FORMS)
 def test_any_form_gives_what_it_does_in_lightning(form):
@@ -152,6 +153,7 @@ def _rows_of_a_sharding_sampler(folder):
     return sum(Ranks.world().all_gather(sum(seen)))
 
 
+@pytest.mark.slow
 def test_a_sampler_that_shards_is_not_cut_again(tmp_path):
     pytest.importorskip("timm")
     assert on_ranks(2, _rows_of_a_sharding_sampler, tmp_path) == 256

@@ -139,6 +139,7 @@ def test_so_it_does_if_set_epoch_makes_the_transform():
     assert load(2) == load(0)[4:]
 
 
+@pytest.mark.slow
 def test_so_it_does_beside_many_annotations_and_in_a_concatenation():
     def load(start):
         parts = [Zeros(Compose(Compose(Compose(Jitter()))), size=2) for _ in range(3)]
@@ -214,6 +215,7 @@ class Augmented(stateful.Plain):
         return data.DataLoader(Points(), 4, shuffle=True, collate_fn=self.collate, num_workers=self.workers)
 
 
+@pytest.mark.slow
 def test_a_fit_resumes_with_other_workers(tmp_path, monkeypatch):
     reference = stateful.fit(Augmented)
     assert stateful.fit(Augmented, tmp_path, "train after 1") == 143

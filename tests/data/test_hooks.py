@@ -44,6 +44,7 @@ def test_a_name_beside_its_hook_is_no_near_miss(caplog):
     assert not caplog.messages
 
 
+@pytest.mark.slow
 def test_rows_are_current_within_a_step_and_nowhere_else(train, monkeypatch):
     within = ("on_train_batch_start", "on_after_backward", "on_train_batch_end", "on_validation_batch_end")
     between = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end")

@@ -36,6 +36,7 @@ def loader(dataset, workers=0, ranks=Ranks()):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", [toy.read().train, Batched()], ids=["by sample", "by batch"])
 def test_random_data_depends_on_neither_workers_nor_ranks(dataset):
     def images(*arguments):

@@ -7,6 +7,7 @@ from toy.describing import about, checksum
 from samestep.errors import UserError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [(), ("virtual_devices=3", "trainer.devices=2")], ids=str)
 def test_score_gets_each_sample_once_and_in_order(devices, train):
     """The test's last batch has one sample, so two of three devices have padding."""
@@ -42,6 +43,7 @@ class OneByOne(toy.Net):
         return {name: each[:1] for name, each in super().evaluate(batch).items()}
 
 
+@pytest.mark.slow
 def test_a_task_for_one_sample_at_a_time_passes_the_trial(train):
     settings = ("dataset=toy", "loader.batch_size=1", "trainer.max_steps=1")
     own = train(*settings, f"model._target_={__name__}.OneByOne")

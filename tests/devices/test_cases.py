@@ -51,6 +51,7 @@ def test_how_often_a_step_waits_for_the_device(name, options, waits):
     assert sum(found.values()) == waits, found
 
 
+@pytest.mark.slow
 def test_a_study_on_a_second_device_is_that_on_the_cpu():
     pytest.importorskip("samestep.federated")
     on_it, on_the_cpu = (run(cases.study, device, "stid") for device in ("pretend", "cpu"))

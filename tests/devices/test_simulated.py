@@ -25,11 +25,13 @@ from samestep.system.devices.virtual import VirtualDevices
 from samestep.trainer.trainer import Options
 
 
+@pytest.mark.slow
 def test_no_ddp_wrapper_is_built(train):
     run = train("dataset=toy", "trainer.devices=2", "+callbacks.check._target_=toy.gpus.Unwrapped")
     assert run.result["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_turns_gradients_outlive_the_next_replay_of_a_graph():
     in_a_fresh_process(cases.overwritten_gradients_change_nothing)
 
@@ -57,6 +59,7 @@ def fp16(monkeypatch):
     return ("dataset=toy", "model._target_=toy.broken.Overflowing", "trainer.max_epochs=3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["virtual_devices=2"]], ids=str)
 def test_fp16_skips_a_few_steps_that_overflow(options, fp16, train, tmp_path, caplog):
     settings = (*fp16, "+model.steps=3", *options)

@@ -62,6 +62,7 @@ def messages(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -136,6 +137,7 @@ def test_the_average_is_weighted_by_samples(train, messages):
         assert_same(weights(run, 2)[name], value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["fedavg", "fedprox", "local"])
 def test_nothing_private_is_in_any_message(option, train, messages):
     run = train(*STUDY, f"federation={option}")
@@ -161,6 +163,7 @@ def test_local_clients_train_as_if_each_were_alone(train, tmp_path):
     assert_same(weights(train(*STUDY, "federation=local"), 2), alone.weights)
 
 
+@pytest.mark.slow
 def test_clients_with_their_own_files(train, tmp_path):
     for name, members in {"a": "m0 m1 m2", "b": "m3 m4", "c": "m5 m6"}.items():
         (tmp_path / name).write_text(members)
@@ -172,6 +175,7 @@ def test_clients_with_their_own_files(train, tmp_path):
         train(*STUDY, files, dir=run.dir)
 
 
+@pytest.mark.slow
 def test_metrics_are_pooled_and_validation_alone_chooses_the_round(train):
     run = train(*STUDY, "federation.rounds=5", "optimizer.lr=0.8")
     scores = [float(row["val/rmse"]) for row in run.rows]
@@ -196,6 +200,7 @@ def test_metrics_are_pooled_and_validation_alone_chooses_the_round(train):
     )
 
 
+@pytest.mark.slow
 def test_a_client_reports_the_losses_of_its_own_weights(train):
     central = train(*meters.TASK, "trainer.max_epochs=1", "trainer.precision=64")
     (report,) = reports(train(*STUDY, "federation.clients=1", "federation.rounds=1", "trainer.precision=64"))
@@ -207,6 +212,7 @@ def test_a_client_reports_the_losses_of_its_own_weights(train):
     assert report == pytest.approx(expected, rel=1e-12)
 
 
+@pytest.mark.slow
 def test_the_schedule_follows_the_round_whoever_takes_part(train):
     run = train(*BUSY)
     assert [float(row["lr"]) for row in run.rows] == pytest.approx(
@@ -216,6 +222,7 @@ def test_the_schedule_follows_the_round_whoever_takes_part(train):
     assert {len(clients) for clients in chosen} == {2} and len(set(chosen)) > 1
 
 
+@pytest.mark.slow
 def test_any_device_count_gives_the_same_study(train):
     reference = train(*BUSY)
     for devices in (2, 4):
@@ -272,6 +279,7 @@ def test_a_failed_client_fails_the_round_unless_a_quorum_is_set(train, tmp_path,
     assert_same_study(train(*STUDY, dir=run.dir), reference)
 
 
+@pytest.mark.slow
 def test_init_from_gives_shared_weights_only(train):
     source = train(*meters.TASK)
     run = train(*STUDY, "federation.clients=1", "optimizer.lr=0", f"init_from={source.path('last')}")
@@ -279,6 +287,7 @@ def test_init_from_gives_shared_weights_only(train):
     assert not torch.equal(weights(run, 0)["offsets"], source.weights["offsets"])
 
 
+@pytest.mark.slow
 def test_the_servers_checkpoint_points_to_the_clients(train):
     with pytest.raises(UserError, match=r"clients/0/best\.ckpt"):
         evaluate(f"checkpoint={train(*STUDY).path()}")

@@ -185,6 +185,7 @@ def test_it_is_verified():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["Deep", "Stateful"])
 def test_activation_checkpointing_changes_no_bit(model, train):
     settings = (*TASK, f"model._target_=toy.large.{model}", "resume=never")

@@ -50,6 +50,7 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_an_outage(bucket, train, caplog):
     def recover():
         wait_for(lambda: "Training goes on, and the upload is tried again" in caplog.text)
@@ -60,6 +61,7 @@ def test_training_goes_on_through_an_outage(bucket, train, caplog):
     assert_identical(bucket.run(), train(*TOY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["stop", "finish"])
 def test_an_ending_that_is_not_uploaded_is_an_error(ending, bucket, train, caplog, capsys, monkeypatch):
     monkeypatch.setattr(lease, "DURATION", 0)  # in the outage it cannot be given up
@@ -77,6 +79,7 @@ def test_an_ending_that_is_not_uploaded_is_an_error(ending, bucket, train, caplo
     assert_identical(bucket.run(), train(*TOY))
 
 
+@pytest.mark.slow
 def test_a_dead_machines_lease_expires(bucket, train, monkeypatch, caplog):
     monkeypatch.setattr(lease, "DURATION", 1)
     monkeypatch.setattr(lease, "HEARTBEAT", 0.2)

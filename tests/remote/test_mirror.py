@@ -104,6 +104,7 @@ def test_work_that_is_not_uploaded_outlasts_a_fetch_and_a_failed_start(on, folde
     assert (save(path) / "best.ckpt").exists() and saved(folder) == "two"
 
 
+@pytest.mark.slow
 def test_a_stop_after_a_long_outage_tries_again(on, folder, monkeypatch):
     monkeypatch.setattr("samestep.remote.bucket.PAUSES", ())
     with mirrored(path := on("a"), patience=2):

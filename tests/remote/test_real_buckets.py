@@ -25,6 +25,7 @@ def run(mock, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_silent_connection_is_reported_and_replaced(run, mock, monkeypatch, caplog):
     faults = ["silence"]
     mock.fault = lambda method, name: faults.pop() if "parts/" in name and faults else None

@@ -44,6 +44,7 @@ def test_a_new_machine_continues_the_run_and_only_old_checkpoints_are_removed(bu
     } - {b""}
 
 
+@pytest.mark.slow
 def test_the_command_finds_its_run_among_others_and_they_are_listed(bucket, train, caplog):
     settings = (*TOY, f"paths.outputs={bucket.url}", "trainer.max_epochs=1")
     first = execute(job(*settings))
@@ -65,6 +66,7 @@ def test_a_new_machine_trains_a_step_again_and_leaves_the_bucket_alone(bucket, t
     assert bucket.objects() == before
 
 
+@pytest.mark.slow
 def test_a_machine_with_an_older_copy_goes_by_the_bucket(bucket, train, tmp_path, caplog, monkeypatch):
     for machine, step in [("a", 2), ("b", 7), ("a", None)]:
         monkeypatch.setenv("SAMESTEP_LOCAL", str(tmp_path / machine))
@@ -80,6 +82,7 @@ def test_a_run_that_was_deleted_from_its_bucket_starts_anew(bucket, train, caplo
     assert "is gone from its bucket" in caplog.text and bucket.run().result["step"] == 1
 
 
+@pytest.mark.slow
 def test_a_damaged_upload_falls_back_to_the_previous_checkpoint(bucket, train, caplog):
     last = train(*TOY, dir=f"{bucket.url}/run", stop_at="train after 3").path("last").read_bytes()
     (name,) = [name for name, data in bucket.objects().items() if data == last]
@@ -90,6 +93,7 @@ def test_a_damaged_upload_falls_back_to_the_previous_checkpoint(bucket, train, c
     assert_identical(bucket.run(), train(*TOY))
 
 
+@pytest.mark.slow
 def test_any_checkpoint_may_be_a_url(bucket, train):
     local = train(*TOY)
     train(*TOY, dir=f"{bucket.url}/run")

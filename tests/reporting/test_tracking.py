@@ -82,6 +82,7 @@ def _nobody_is_logged_in(tmp_path, monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_id_and_its_axis_across_a_resume(train, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(toy.Net, "pictures", lambda *_: {"A picture": Figure(figsize=(1, 1))})
     settings = (
@@ -114,6 +115,7 @@ def test_a_run_keeps_its_id_and_its_axis_across_a_resume(train, tmp_path, caplog
     assert len(list(run.dir.glob("csv/*/metrics.csv"))) == 2
 
 
+@pytest.mark.slow
 def test_a_server_that_does_not_answer_does_not_hang_the_run(train, caplog, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     run = train("dataset=toy", "logger=wandb", "logger.wandb.timeout=2")

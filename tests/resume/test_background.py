@@ -52,6 +52,7 @@ def at_step_4(monkeypatch):
     return arrange
 
 
+@pytest.mark.slow
 def test_training_goes_on_and_nothing_claims_the_checkpoint_before_it_is_whole(run, train, at_step_4):
     may_write, seen = threading.Event(), {}
     expected = train(*SETTINGS, "resume.background=false")

@@ -33,6 +33,7 @@ def flip_a_weight(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [truncate, flip_a_weight, Path.unlink, lambda path: path.write_bytes(b"")])
 def test_a_damaged_checkpoint_falls_back_to_the_previous(damage, stopped, train, caplog):
     damage(stopped.path("last"))
@@ -60,6 +61,7 @@ def test_disk_use_is_bounded(train):
     ]
 
 
+@pytest.mark.slow
 def test_cadence_by_steps_and_by_seconds(train, tmp_path):
     for number, (cadence, saved) in enumerate(
         [("every_n_steps=4", 8), ("every_n_seconds=1e-9", 9), ("every_n_seconds=null", 5)]
@@ -154,6 +156,7 @@ def test_a_damaged_best_checkpoint_is_set_aside(stopped, train, caplog):
     )
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_write_is_heard_over_its_peers(train):
     with pytest.raises(RunError, match=r"^\[Errno 28\] No space left"):
         train("dataset=toy", "model._target_=toy.broken.FullDisk", "trainer.devices=2")

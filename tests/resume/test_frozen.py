@@ -59,6 +59,7 @@ def assert_equal(ours, theirs):
     torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_they_are_written_once_over_all_starts_and_device_counts(expected, train, tmp_path):
     run = train(*KEEPING, "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 3")
     (file,) = run.dir.glob("checkpoints/frozen-*/*.pt")
@@ -71,6 +72,7 @@ def test_they_are_written_once_over_all_starts_and_device_counts(expected, train
         assert_equal(run.checkpoint(name)["state_dict"], expected.checkpoint(name)["state_dict"])
 
 
+@pytest.mark.slow
 def test_so_is_the_copy_that_swa_has(train, tmp_path):
     settings = (*TASK, "callbacks=swa", "trainer.max_epochs=3", "callbacks.swa.swa_epoch_start=1")
     run = train(*settings, dir=tmp_path / "run", stop_at="train after 12")
@@ -78,6 +80,7 @@ def test_so_is_the_copy_that_swa_has(train, tmp_path):
     assert_identical(train(*settings, dir=run.dir), in_single_files(train, *settings))
 
 
+@pytest.mark.slow
 def test_ties_and_strides_come_back_as_they_were(finished):
     weights = finished.weights
     assert weights["tied.weight"].data_ptr() == weights["table.weight"].data_ptr()
@@ -119,6 +122,7 @@ def test_weights_are_thawed_and_frozen_again_and_a_copy_keeps_its_folder(train, 
     assert len(folders(run)) == 1 and not first.exists() and sizes(run)["last"] < SMALL
 
 
+@pytest.mark.slow
 def test_all_that_opens_a_checkpoint_gets_every_weight(run, expected, train, tmp_path):
     best, link = expected.checkpoint("best")["state_dict"], tmp_path / "link.ckpt"
     link.symlink_to(run.path())
@@ -131,6 +135,7 @@ def test_all_that_opens_a_checkpoint_gets_every_weight(run, expected, train, tmp
     assert torch.equal(warm.weights["table.weight"], best["table.weight"])
 
 
+@pytest.mark.slow
 def test_a_fork_outlives_its_parent(run, expected, train, tmp_path):
     settings = (*KEEPING, f"resume.fork={run.path('step-000008')}")
     fork = train(*settings, dir=tmp_path / "fork", stop_at="train after 9")
@@ -139,6 +144,7 @@ def test_a_fork_outlives_its_parent(run, expected, train, tmp_path):
     assert len(folders(fork)) == 1 and max(sizes(fork).values()) < SMALL
 
 
+@pytest.mark.slow
 def test_an_exported_checkpoint_needs_no_other_file(run, expected, train, tmp_path):
     export(f"checkpoint={run.path('step-000004')}", f"output={tmp_path}/one.ckpt")
     shutil.rmtree(run.dir)
@@ -152,6 +158,7 @@ def test_an_exported_checkpoint_needs_no_other_file(run, expected, train, tmp_pa
         export(f"checkpoint={expected.dir}", f"output={tmp_path}/one.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["flipped", "missing"])
 def test_a_lost_file_is_named_and_another_run_has_it(harm, finished, expected, train, tmp_path):
     run = train(*KEEPING, dir=tmp_path / "run", stop_at="train after 3")
@@ -168,6 +175,7 @@ def test_a_lost_file_is_named_and_another_run_has_it(harm, finished, expected, t
     assert_identical(train(*KEEPING, dir=run.dir), expected)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_deleted_during_the_run_is_written_again(expected, tmp_path):
     run = Run(tmp_path / "run")
 
@@ -217,6 +225,7 @@ def test_a_kill_in_a_save_leaves_only_whole_checkpoints(name, expected, tmp_path
     assert_identical(run, expected)
 
 
+@pytest.mark.slow
 def test_a_bucket_holds_them_once(expected, train, tmp_path):
     bucket = Folder(tmp_path / "bucket")
     for stop_at in ("train after 5", None):
@@ -249,6 +258,7 @@ def test_a_shard_is_not_linked_once_a_weight_in_it_has_changed(tmp_path):
     assert archives.load(files[2])["state_dict"]["weight"].tolist() == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_a_bucket", [False, True])
 def test_a_script_ends_with_a_file_that_lightning_opens(in_a_bucket, tmp_path):
     def fit(folder, stop_at=None):

@@ -20,6 +20,7 @@ def hashes(run):
     return {path.name: store.weights_sha256(store.read(path)["state_dict"]) for path in files}
 
 
+@pytest.mark.slow
 def test_a_kept_checkpoint_is_that_of_a_run_which_ends_there(train):
     run = train("dataset=toy", "resume.keep_every_n_steps=3")
     assert [path.name for path in kept(run, "step").values()] == [f"step-00000{n}.ckpt" for n in (3, 6, 9)]
@@ -38,6 +39,7 @@ def test_the_best_are_those_of_metrics_csv(metric, mode, train):
     assert kept(run, "best")[expected[0]].read_bytes() == run.path("best").read_bytes()
 
 
+@pytest.mark.slow
 def test_each_continues_to_the_same_end(train, tmp_path):
     run = train(*KEEPING)
     assert list(kept(run, "step")) == [5, 10, 15]
@@ -46,6 +48,7 @@ def test_each_continues_to_the_same_end(train, tmp_path):
         assert again.result["weights_sha256"] == run.result["weights_sha256"] and again.rows == run.rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto", "epoch"])
 def test_stops_change_nothing_that_is_kept(policy, train, tmp_path):
     reference = train(*KEEPING)
@@ -69,6 +72,7 @@ def test_keeping_is_no_part_of_the_identity_and_spares_other_files(train, tmp_pa
     assert mine.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_new_machine_leaves_them_in_the_bucket(train, tmp_path, monkeypatch):
     url = f"file://{tmp_path}/bucket/run"
     train(*KEEPING, dir=url, stop_at="train after 7")

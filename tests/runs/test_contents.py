@@ -21,6 +21,7 @@ def numbers(folder, text):
     return "dataset=stream", f"dataset.path={folder}/train.jsonl", "trainer.max_epochs=2"
 
 
+@pytest.mark.slow
 def test_streams_of_one_name_and_size_are_told_apart_and_found_again(train, tmp_path):
     a, b = numbers(tmp_path / "a", lambda n: 10 + n), numbers(tmp_path / "b", lambda n: 99 - n)
     train(*a, dir="", stop_at="train after 1")
@@ -33,6 +34,7 @@ def test_streams_of_one_name_and_size_are_told_apart_and_found_again(train, tmp_
     assert train(*b, f"dataset.path={tmp_path}/c/train.jsonl").dir == second.dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reader", "is_named", "flipped"),
     [((), True, [7]), ((), False, [7]), ((OPAQUE,), True, [7]), ((OPAQUE,), False, range(40))],
@@ -49,6 +51,7 @@ def test_other_labels_give_other_scores(reader, is_named, flipped, train, tmp_pa
     assert_identical(second, train(*settings, dir=tmp_path / "fresh"))
 
 
+@pytest.mark.slow
 def test_the_same_data_elsewhere_is_the_same_run_and_nearly_the_same_is_not(train, tmp_path):
     train(*TASK, f"dataset.root={write_table(tmp_path / 'a')}", dir="", stop_at="train after 3")
     (stopped,) = (tmp_path / "outputs").iterdir()
@@ -64,6 +67,7 @@ def test_a_generator_of_the_data_sets_own_is_no_change(train, tmp_path, caplog):
     assert train(*settings).dir == train(*settings).dir and "changed" not in caplog.text
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_goes_on_with_other_data_only_when_told_to(train, tmp_path):
     settings, folder = (*TASK, f"dataset.root={write_table(tmp_path / 'data')}"), tmp_path / "run"
     stopped = train(*settings, dir=folder, stop_at="train after 3")
@@ -76,6 +80,7 @@ def test_an_unfinished_run_goes_on_with_other_data_only_when_told_to(train, tmp_
     assert accepted["step"] == 3 and "dataset.root" in accepted["changed"]
 
 
+@pytest.mark.slow
 def test_a_run_that_a_setting_names_is_an_input(train, tmp_path):
     parent = train("dataset=toy", dir=tmp_path / "moco", stop_at="train after 3")
     (logs := tmp_path / "logs").mkdir()
@@ -92,6 +97,7 @@ def test_a_run_that_a_setting_names_is_an_input(train, tmp_path):
         train(*probe, dir=tmp_path / "stopped")
 
 
+@pytest.mark.slow
 def test_the_data_folder_itself_is_read_under_either_name(train, tmp_path):
     settings = (*TASK, OPAQUE, "dataset.root=${paths.data}")
     clean = train(*settings, f"paths.data={write_table(tmp_path / 'clean')}")
@@ -99,6 +105,7 @@ def test_the_data_folder_itself_is_read_under_either_name(train, tmp_path):
     assert train(*settings, f"dataset.root={tmp_path}/clean").dir == clean.dir
 
 
+@pytest.mark.slow
 def test_files_that_are_no_input_do_not_stop_a_resume(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = (*TASK, f"dataset.root={write_table(tmp_path / 'data')}")
@@ -109,6 +116,7 @@ def test_files_that_are_no_input_do_not_stop_a_resume(train, tmp_path, monkeypat
     assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings, dir=tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_a_failure_in_the_code_does_not_let_other_data_in(train, tmp_path, monkeypatch):
     settings = (*TASK, f"dataset.root={write_table(tmp_path / 'data')}")
     train(*settings, dir=tmp_path / "run", stop_at="train after 3")
@@ -120,6 +128,7 @@ def test_a_failure_in_the_code_does_not_let_other_data_in(train, tmp_path, monke
         train(*settings, dir=tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [evaluate, export])
 def test_a_model_is_not_built_again_from_another_file(command, train, tmp_path):
     (words := tmp_path / "words.txt").write_text("cat dog")
@@ -135,6 +144,7 @@ def test_a_model_is_not_built_again_from_another_file(command, train, tmp_path):
     assert again == first
 
 
+@pytest.mark.slow
 def test_an_evaluation_refuses_training_samples(train, tmp_path):
     root = write_table(tmp_path / "data")
     run = train(*TASK, f"dataset.root={root}")
@@ -150,6 +160,7 @@ def test_an_evaluation_refuses_training_samples(train, tmp_path):
     assert "trained on" in evaluate(*trusted, "allow_overlap=true")["notes"]["warning"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", ["{}", "file://{}"])
 def test_a_runs_folder_stands_for_the_run_that_was_trained_anew(outputs, train, tmp_path, monkeypatch):
     place = outputs.format(tmp_path / "runs/mine")

@@ -42,6 +42,7 @@ def in_a_sweep(name, *overrides, stop_at=None, **about):
     return Run(local_path(own.work(own)["folder"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", ["{}", "file://{}"])
 def test_alone_in_this_sweep_or_in_another(outputs, train, tmp_path, monkeypatch):
     monkeypatch.setenv("SAMESTEP_OUTPUTS", outputs.format(tmp_path / "runs"))
@@ -53,6 +54,7 @@ def test_alone_in_this_sweep_or_in_another(outputs, train, tmp_path, monkeypatch
     assert train("dataset=toy", "seed=1") == swept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", ["{}", "file://{}"])
 def test_a_sweeps_records_name_its_runs_and_their_variants(outputs, train, tmp_path, monkeypatch):
     monkeypatch.setenv("SAMESTEP_OUTPUTS", url := outputs.format(tmp_path / "runs"))
@@ -81,6 +83,7 @@ def test_an_unfinished_run_is_continued_where_it_is(train, tmp_path):
     assert_identical(begun, train("dataset=toy", dir=tmp_path / "reference"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "about"),
     [
@@ -105,6 +108,7 @@ def test_a_job_that_is_there_to_differ_has_its_own_run(overrides, about, train):
         assert in_a_sweep("third", "trainer.max_steps=1", *overrides, **about) == own
 
 
+@pytest.mark.slow
 def test_not_a_pruned_trial_nor_a_run_that_was_made_longer_or_replaced(train, tmp_path):
     trial = in_a_sweep("search", "trainer.max_epochs=1")
     about = trial.dir / "run.json"
@@ -117,6 +121,7 @@ def test_not_a_pruned_trial_nor_a_run_that_was_made_longer_or_replaced(train, tm
         assert train("dataset=toy", f"trainer.max_epochs={epochs}").dir.name.startswith("toy-toy-")
 
 
+@pytest.mark.slow
 def test_a_job_whose_number_another_had_does_not_get_its_run():
     settings = ("trainer.max_steps=1", "virtual_devices=2")
     base, key = in_a_sweep("sweep", *settings), "trainer.use_distributed_sampler"
@@ -131,6 +136,7 @@ def test_a_copy_comes_after_its_run(train, tmp_path):
     assert train("dataset=toy", "trainer.max_steps=1") == run
 
 
+@pytest.mark.slow
 def test_what_another_command_began_with_other_code_is_left_alone(train, mine, tmp_path):
     settings = ("dataset=toy", "model._target_=my_net.Net")
     begun = train(*settings, dir=tmp_path / "outputs/old", stop_at="train after 3")
@@ -138,6 +144,7 @@ def test_what_another_command_began_with_other_code_is_left_alone(train, mine, t
     assert train(*settings) != begun and begun.result["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_and_so_is_a_fork_of_a_checkpoint_that_has_changed(train, tmp_path):
     parent = train("dataset=toy", dir=tmp_path / "parent", stop_at="train after 1")
     settings = ("dataset=toy", f"resume.fork={parent.path('last')}", "optimizer.lr=0.01")
@@ -147,6 +154,7 @@ def test_and_so_is_a_fork_of_a_checkpoint_that_has_changed(train, tmp_path):
     assert in_a_sweep("sweep", *settings[1:]) == fork
 
 
+@pytest.mark.slow
 def test_a_batch_size_per_device_is_continued_on_another_number(train, tmp_path):
     settings = ("dataset=toy", "loader.per_device=true")
     with pytest.raises(Stopped):
@@ -161,6 +169,7 @@ def test_a_batch_size_per_device_is_continued_on_another_number(train, tmp_path)
     assert run.dir.parent.name == "sweep" and run.result["virtual_devices"] == 2
 
 
+@pytest.mark.slow
 def test_edits(train, mine, caplog, tmp_path):
     settings = ("dataset=toy", "model._target_=my_net.Net", "trainer.max_steps=1")
     first = train(*settings)
@@ -181,6 +190,7 @@ def test_edits(train, mine, caplog, tmp_path):
     assert [entry.is_out_of_date for entry in entries_in(first.dir)] == [False]
 
 
+@pytest.mark.slow
 def test_a_dry_run_says_how_each_job_stands_and_changes_nothing(train, mine, tmp_path):
     settings, outputs = ("dataset=toy", "model._target_=my_net.Net"), tmp_path / "outputs"
     train(*settings, "seed=0")

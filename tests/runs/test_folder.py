@@ -49,6 +49,7 @@ def test_the_test_scores_are_the_best_checkpoints(train):
     assert run.result["metrics"]["test/loss"] == pytest.approx(loss.item(), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_same_command_finds_its_finished_run(train, notes, capsys):
     run = train("dataset=toy")
     before = contents(run.dir)
@@ -82,6 +83,7 @@ def test_whatever_changes_the_result_is_another_run(train):
     )
 
 
+@pytest.mark.slow
 def test_data_without_a_fingerprint_is_known_by_its_place(train, monkeypatch):
     read = toy.read
     monkeypatch.setattr(
@@ -106,6 +108,7 @@ def test_a_strangers_folder_is_not_overwritten(train, tmp_path):
         train("dataset=toy", dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_never_starts_beside_the_old_run_and_auto_takes_the_newest(train, tmp_path):
     old = train("dataset=toy", dir=tmp_path / "run")
     before = contents(old.dir)
@@ -151,6 +154,7 @@ def test_changed_code(train, tmp_path, monkeypatch, caplog):
     assert train(*settings, dir=run.dir).dir.name == "run~2" and "Training anew" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["last", "previous", "best"])
 def test_a_named_checkpoint_continues_with_its_history(name, train, tmp_path):
     old = train("dataset=toy", dir=tmp_path / "old", stop_at="train after 7")
@@ -167,6 +171,7 @@ def test_going_back_within_a_run_keeps_its_later_checkpoints(train, tmp_path):
     assert train("dataset=toy", f"resume.path={run.path('previous')}", dir=run.dir).dir.name == "run~2"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_has_left_its_folder_continues_too(train, tmp_path):
     old = train("dataset=toy", dir=tmp_path / "old", stop_at="train after 7")
     run = train("dataset=toy", f"resume.path={shutil.copy(old.path('last'), tmp_path)}")
@@ -174,6 +179,7 @@ def test_a_checkpoint_that_has_left_its_folder_continues_too(train, tmp_path):
     assert [row["step"] for row in run.rows] == list("6789")
 
 
+@pytest.mark.slow
 def test_init_from_takes_weights_only_and_yields_to_the_runs_own_checkpoint(train, tmp_path):
     teacher = train("dataset=toy", "seed=5")
     settings = ("dataset=toy", f"init_from={teacher.path('last')}")
@@ -200,6 +206,7 @@ def test_the_data_folder_comes_from_the_environment(monkeypatch):
     assert job("dataset=toy").cfg["paths"]["data"] == "/somewhere"
 
 
+@pytest.mark.slow
 def test_code_that_a_target_imports_counts_too(train, tmp_path, monkeypatch):
     (tmp_path / "my_nets").mkdir()
     (tmp_path / "my_hook.py").write_text("from toy import Events\n\ndef later():\n    import my_nets.body\n")
@@ -224,6 +231,7 @@ def test_values_that_python_would_call_equal_are_not(pair, train, tmp_path):
         train("dataset=toy", pair[1], dir=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_command_prefers_its_own_run_to_one_that_it_could_extend(train, tmp_path):
     own = train("dataset=toy", "trainer.max_epochs=3", dir=tmp_path / "run", stop_at="train after 2")
     train("dataset=toy", "trainer.max_epochs=1", "resume=never", dir=own.dir)
@@ -249,6 +257,7 @@ def test_a_finished_checkpoint_gives_a_whole_result(train, tmp_path):
     assert_identical(train("dataset=toy", f"resume.path={old.path('last')}", dir=tmp_path / "new"), old)
 
 
+@pytest.mark.slow
 def test_a_finished_run_outlives_its_init_from_file_but_not_a_change_of_it(train, tmp_path):
     weights = train("dataset=toy").weights
     torch.save(weights, tmp_path / "old.pth")
@@ -280,6 +289,7 @@ def test_a_users_callback_counts_whatever_its_name(name, train):
     assert train("dataset=toy", "callbacks=[learning_rate,model_summary,throughput]") == plain
 
 
+@pytest.mark.slow
 def test_a_batch_size_per_device_is_found_though_the_result_has_no_count(train):
     settings = ("dataset=toy", "loader.per_device=true", "loader.batch_size=2")
     train(*settings, "trainer.devices=2", dir="", stop_at="train after 2")
@@ -305,6 +315,7 @@ def test_two_commands_that_start_together_make_one_run(moment, train, tmp_path, 
     assert (run.dir / "provenance/commands.txt").read_text().count(" UTC, ") == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_before_its_first_validation_is_validated(train):
     run = train("dataset=toy", "trainer.max_steps=2")
     scores = evaluate(f"checkpoint={run.dir}", "split=val")["metrics"]

@@ -92,6 +92,7 @@ def test_foreign_files_of_our_names_stay_as_they_are(name, form, uninterrupted, 
     settings(max_examples=3, suppress_health_check=list(HealthCheck))(check)()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["{}", "file://{}"])
 def test_an_export_replaces_its_own_files_and_no_other_runs(form, train, tmp_path):
     pytest.importorskip("transformers")
@@ -114,6 +115,7 @@ def test_an_export_replaces_its_own_files_and_no_other_runs(form, train, tmp_pat
     assert (folder / "model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.slow
 def test_what_is_put_into_a_stopped_runs_folder_is_kept(train, tmp_path):
     run = train(*KEEPING, dir=tmp_path / "run", stop_at="train after 7")
     shutil.copy(run.path("best"), run.path("best-20261231"))

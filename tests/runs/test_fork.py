@@ -47,6 +47,7 @@ def by_hand(run, step, smoothing=0.0, skipped=(), **options):
     return {f"net.{name}": value for name, value in net.state_dict().items()} | {"scale": torch.tensor(1.0)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["step-000002", "step-000010", "best", "last", "previous"])
 def test_with_no_change_it_ends_at_the_parents_bits(name, train):
     settings = ("dataset=toy", "trainer.max_epochs=3", "scheduler=cosine", "resume.keep_every_n_steps=2")
@@ -56,6 +57,7 @@ def test_with_no_change_it_ends_at_the_parents_bits(name, train):
     assert_identical(fork, parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
@@ -98,6 +100,7 @@ def test_the_rates_are_those_of_a_run_with_the_new_settings(before, after, train
         assert rates(fork) == rates(parent)[:step] + rates(anew)[step:] != rates(parent)
 
 
+@pytest.mark.slow
 def test_a_plateau_keeps_its_reductions(train):
     parent = train(*TUNABLE, *PLATEAU)
     fork = train(*TUNABLE, *PLATEAU, at(parent, 14), "optimizer.lr=0.025")
@@ -105,6 +108,7 @@ def test_a_plateau_keeps_its_reductions(train):
     assert rates(fork)[14:] == pytest.approx([rate / 2 for rate in rates(parent)[14:]], rel=1e-12)
 
 
+@pytest.mark.slow
 def test_its_report_names_the_parent(train):
     parent = train(*TUNABLE, "optimizer.lr=0.05")
     fork = train(*TUNABLE, at(parent, 6), "optimizer.lr=0.025", "run.report=true")
@@ -112,6 +116,7 @@ def test_its_report_names_the_parent(train):
     assert "step-000006.ckpt at step 6." in page and "optimizer.lr was 0.05 and is 0.025." in page
 
 
+@pytest.mark.slow
 def test_it_says_when_its_best_weights_are_the_parents(train):
     parent = train(*TUNABLE)
     late, early = (train(*TUNABLE, at(parent, step)).result for step in (6, 2))
@@ -119,6 +124,7 @@ def test_it_says_when_its_best_weights_are_the_parents(train):
     assert "They are the PARENT's" in headline(late) and "PARENT" not in headline(early)
 
 
+@pytest.mark.slow
 def test_more_patience_goes_on_where_the_parent_has_stopped(train):
     settings = (*TUNABLE, "optimizer.lr=0", "trainer.max_epochs=9")
     parent = train(*settings, "best.patience=1")
@@ -128,6 +134,7 @@ def test_more_patience_goes_on_where_the_parent_has_stopped(train):
     )
 
 
+@pytest.mark.slow
 def test_a_callbacks_argument_and_a_new_callback_take_effect(train):
     stopping = (*TUNABLE, "optimizer.lr=0", "trainer.max_epochs=9", "+callbacks.stop.monitor=val/loss")
     stopping += ("+callbacks.stop._target_=pytorch_lightning.callbacks.EarlyStopping",)
@@ -173,6 +180,7 @@ def defaults_version(run):
     return yaml.safe_load((run.dir / "config.yaml").read_text())["defaults_version"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["resume.fork={}", "resume.fork={} resume=never", "resume.path={}"])
 def test_a_run_from_a_checkpoint_keeps_its_defaults(how, train):
     parent = train(*TUNABLE, "defaults_version=1")
@@ -180,6 +188,7 @@ def test_a_run_from_a_checkpoint_keeps_its_defaults(how, train):
     assert defaults_version(train(*TUNABLE, *how.format(checkpoint).split())) == 1
 
 
+@pytest.mark.slow
 def test_a_fork_keeps_earlier_defaults_once_its_parent_is_gone(train, tmp_path):
     parent = train(*TUNABLE, "defaults_version=1")
     fork = (*TUNABLE, at(parent, 2))
@@ -188,6 +197,7 @@ def test_a_fork_keeps_earlier_defaults_once_its_parent_is_gone(train, tmp_path):
     assert defaults_version(train(*fork, dir=tmp_path / "fork")) == 1
 
 
+@pytest.mark.slow
 def test_a_fork_with_todays_defaults_keeps_them_and_passes_them_to_no_other(train):
     fork = (*TUNABLE, at(parent := train(*TUNABLE, "defaults_version=1"), 2))
     train(*fork, dir="", stop_at="train after 4")
@@ -198,6 +208,7 @@ def test_a_fork_with_todays_defaults_keeps_them_and_passes_them_to_no_other(trai
     assert defaults_version(train(*fork, "optimizer.lr=0.003")) == 1
 
 
+@pytest.mark.slow
 def test_a_fork_of_a_fork_keeps_what_was_skipped(train):
     parent = train(*TUNABLE)
     first = train(*TUNABLE, at(parent, 2), "resume.skip_steps=[3,4]")
@@ -250,6 +261,7 @@ def test_a_change_that_cannot_apply_is_refused_by_name(both, change, reason, tra
     assert not (tmp_path / "fork").exists()
 
 
+@pytest.mark.slow
 def test_a_rate_of_the_models_own_goes_on_under_its_schedule(train):
     parent, whole = train(*TUNABLE, OWN), train(*TUNABLE, OWN, "+model.lr=0.3")
     fork = train(*TUNABLE, OWN, at(parent, 6), "+model.lr=0.3")
@@ -257,6 +269,7 @@ def test_a_rate_of_the_models_own_goes_on_under_its_schedule(train):
     assert rates[0] == pytest.approx(rates[1], rel=1e-12) and len(set(rates[0])) > 1
 
 
+@pytest.mark.slow
 def test_a_forgotten_part_of_the_parents_command_is_named(train, caplog):
     parent = train(*TUNABLE, "optimizer.weight_decay=0.1")
     train(*TUNABLE, at(parent, 6), "optimizer.lr=0.01")
@@ -266,6 +279,7 @@ def test_a_forgotten_part_of_the_parents_command_is_named(train, caplog):
         train("dataset=toy", at(parent, 6))
 
 
+@pytest.mark.slow
 def test_what_may_keep_the_parents_value_is_named(train, caplog):
     train(*TUNABLE, HYPER, at(train(*TUNABLE, HYPER), 6), "+model.alpha=0.5")
     assert re.search(r"The fork takes .*model\.derived.* computed them from model\.alpha", caplog.text)
@@ -275,6 +289,7 @@ def test_what_may_keep_the_parents_value_is_named(train, caplog):
     assert "the scheduler's T_max keeps to the earlier one" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_parents_best_counts_only_if_the_model_scores_alike(train):
     parent = train(*TUNABLE)
     assert parent.result["best"]["step"] == 4

@@ -27,6 +27,7 @@ def listed(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_list_has_only_the_settings_that_differ_and_is_filtered_and_sorted(train, listed, tmp_path):
     outputs, today = tmp_path / "outputs", date.today()
     runs = {
@@ -71,6 +72,7 @@ def test_another_models_own_keys_are_not_listed(train, listed):
     ) and "model.width" not in columns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "finding"),
     [
@@ -90,6 +92,7 @@ def test_where_two_runs_part(settings, finding, train, listed, tmp_path):
     assert re.search(finding, said) and re.search(finding, page) and "data:image/png;base64," in page
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_no_other_file_is_replaced(train, listed, tmp_path, capsys):
     one, other = (train("dataset=toy", dir=tmp_path / name) for name in ("=<b>$x^$", "_b"))
     rows, _ = listed(one.dir, other.dir, f"--html={tmp_path}/page.html")

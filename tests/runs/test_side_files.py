@@ -207,6 +207,7 @@ def test_an_interrupted_rerun_keeps_a_sweeps_rows(tmp_path, caplog):
     assert scores() == ["9", ""]
 
 
+@pytest.mark.slow
 def test_edited_data_mentions_the_unfinished_run(run, monkeypatch, caplog):
     train("dataset=toy", "seed=1")
     assert "unfinished" not in caplog.text

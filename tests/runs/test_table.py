@@ -216,6 +216,7 @@ def test_two_scores_with_their_differences_fit_a_page_and_every_row_has_a_name(t
     assert "Overfull" not in compiled()
 
 
+@pytest.mark.slow
 def test_real_runs_are_up_to_date(train, tabulate, tmp_path):
     scores = [
         train("dataset=toy", f"seed={seed}", dir=tmp_path / f"outputs/{seed}").result["metrics"]["test/loss"]

@@ -41,6 +41,7 @@ class Tables(stateful.Plain):
         self.points.flags[1] = True
 
 
+@pytest.mark.slow
 def test_one_changed_entry_is_kept(tmp_path):
     assert stateful.fit(Tables, tmp_path, "train after 4", max_epochs=2) == 143
     assert stateful.fit(Tables, tmp_path, max_epochs=2) == stateful.fit(Tables, max_epochs=2)

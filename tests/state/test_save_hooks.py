@@ -17,6 +17,7 @@ def last(folder):
     return torch.load(next(folder.rglob("last.ckpt")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("virtual_devices", [None, 2])
 @pytest.mark.parametrize("kind", [optimizers.SavingInEval, optimizers.SavingAndBack])
 def test_a_save_leaves_no_trace(kind, virtual_devices, tmp_path):
@@ -25,6 +26,7 @@ def test_a_save_leaves_no_trace(kind, virtual_devices, tmp_path):
     assert resumed == reference == stateful.fit(optimizers.NeverSaving, **options)
 
 
+@pytest.mark.slow
 def test_nor_does_it_in_a_callback(tmp_path):
     options = {"callbacks": lambda: [optimizers.SwappingAverage()]}
     reference, resumed = stateful.stopped_again_and_again(stateful.Plain, tmp_path, MOMENTS, options)
@@ -42,6 +44,7 @@ def test_the_checkpoint_has_the_weights_that_the_hook_wanted(kind, tmp_path):
     assert torch.equal(checkpoint["state_dict"]["head.bias"], trained.lerp(z, 1 - 1 / 0.9))
 
 
+@pytest.mark.slow
 def test_a_hook_may_make_its_pruning_permanent_and_clear_the_gradients(tmp_path):
     class Pruned(stateful.Plain):
         def __init__(self):

@@ -77,6 +77,7 @@ def counting(lab):
     return Counting
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_it(lab, tmp_path):
     assert stateful.fit(counting(lab), tmp_path / "run", "train after 5") == 143
     (path,) = (tmp_path / "run").rglob("last.ckpt")

@@ -323,6 +323,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(values)
 def test_a_value_comes_back_from_a_file_as_it_was(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "value.ckpt"

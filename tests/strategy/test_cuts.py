@@ -12,6 +12,7 @@ from samestep.data.combine import MODES
 EXACT = ("dataset=toy", "trainer.precision=64", "model._target_=toy.broken.WithoutDropout")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -46,12 +47,14 @@ def test_so_does_every_combination(mode, train, tmp_path):
     assert len(set(by_set)) == 3 and run.result["metrics"]["test/loss"] == pytest.approx(sum(by_set) / 3)
 
 
+@pytest.mark.slow
 def test_a_batch_size_per_device_is_the_larger_global_one(train):
     run = train(*EXACT, "loader.per_device=true", "loader.batch_size=3", "trainer.devices=2")
     assert len(run.trace[0]["samples"]["train"]) == 6
     assert train(*EXACT, "loader.batch_size=6") == run
 
 
+@pytest.mark.slow
 def test_a_users_batch_sampler_keeps_its_batches(train, tmp_path):
     settings = (*EXACT, "sampler._target_=toy.Growing")
     run = train(*settings)
@@ -60,6 +63,7 @@ def test_a_users_batch_sampler_keeps_its_batches(train, tmp_path):
     assert_equivalent(train(*settings, "trainer.devices=2", dir=tmp_path / "run"), run)
 
 
+@pytest.mark.slow
 def test_an_unseeded_sampler_is_caught_across_ranks_and_goes_on_after_a_stop(train, tmp_path):
     settings = ("dataset=toy", "sampler._target_=toy.Growing", "+sampler.seeded=false")
     with pytest.raises(ValueError, match="ranks planned different batches"):
@@ -70,11 +74,13 @@ def test_an_unseeded_sampler_is_caught_across_ranks_and_goes_on_after_a_stop(tra
     assert first.trace == second.trace
 
 
+@pytest.mark.slow
 def test_ranks_that_read_different_data_are_refused(train):
     with pytest.raises(ValueError, match=r"ranks read different data \(copy 0, copy 1\)"):
         train("dataset=toy", "dataset._target_=toy.broken.stale_copy", "trainer.devices=2")
 
 
+@pytest.mark.slow
 def test_data_is_prepared_once_and_each_sample_is_scored_once(train, notes):
     run = train(
         *EXACT[:2],

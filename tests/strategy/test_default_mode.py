@@ -49,6 +49,7 @@ def test_a_sweep_over_devices_and_a_run_that_moves_give_one_hash(name, train, tm
         assert_identical(run, runs[0])
 
 
+@pytest.mark.slow
 def test_further_devices_idle_and_the_warning_has_both_commands(tmp_path, train):
     train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
     command = Command("dataset=toy", "trainer.devices=2", f"run.dir={tmp_path / 'run'}")
@@ -67,6 +68,7 @@ def test_only_a_fork_changes_the_count(train, tmp_path):
     assert fork.result["device_changes"] == [{"step": 3, "virtual_devices": [1, 2], "causes": []}]
 
 
+@pytest.mark.slow
 def test_a_run_that_died_before_any_checkpoint_keeps_its_count(train, tmp_path):
     train("dataset=toy", "trainer.devices=2", dir=tmp_path / "run", stop_at="train after 1")
     run = Run(tmp_path / "run")
@@ -94,6 +96,7 @@ def test_a_run_keeps_the_threads_of_its_first_start(tmp_path):
     assert counts == {2} and torch.get_num_threads() == 1
 
 
+@pytest.mark.slow
 def test_without_determinism_the_batches_are_the_same_and_the_sum_is_the_back_ends(train, tmp_path):
     settings = ("dataset=toy", EXACT, "virtual_devices=5")
     fast = train(*settings, "trainer.devices=3", "trainer.deterministic=false", dir=tmp_path / "fast")
@@ -172,6 +175,7 @@ def test_loader_hooks_draw_from_the_generators_in_lightnings_order(sanity_steps,
     assert (model.for_training, model.for_validation) == (first, first if sanity_steps else second)
 
 
+@pytest.mark.slow
 def test_a_step_that_fetches_its_own_batches_still_trains():
     assert scripts.fit(scripts.Fetching, None)["hash"] == scripts.fit(scripts.Quiet, None)["hash"]
     assert on_ranks(2, scripts.fit, scripts.Fetching, None)["hash"] == scripts.fit(scripts.Quiet, 2)["hash"]
@@ -179,6 +183,7 @@ def test_a_step_that_fetches_its_own_batches_still_trains():
         scripts.fit(scripts.Fetching, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("virtual_devices", [None, 2])
 def test_callbacks_and_hooks_find_the_model_as_it_was_written(virtual_devices):
     class Exported(scripts.Noisy):
@@ -216,6 +221,7 @@ def test_nothing_new_starts_under_false(train, tmp_path):
         evaluate(f"checkpoint={train('dataset=toy').path()}", "virtual_devices=false")
 
 
+@pytest.mark.slow
 def test_a_number_is_part_of_the_identity(train, tmp_path):
     assert train("dataset=toy") != train("dataset=toy", "virtual_devices=1")
     assert scripts.fit_until(tmp_path / "script", "train after 2") == 143
@@ -224,6 +230,7 @@ def test_a_number_is_part_of_the_identity(train, tmp_path):
             scripts.fit(scripts.Accumulating, other, tmp_path / "script")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "warned"), [("toy.Net", True), ("toy.broken.LocalMean", False)])
 def test_accumulation_warns_where_it_changes_a_losss_meaning(model, warned, train, caplog):
     train("dataset=toy", f"model._target_={model}", "trainer.accumulate_grad_batches=2")
@@ -246,6 +253,7 @@ def test_batch_norm_on_a_single_row_is_explained():
         scripts.fit(scripts.Normalised, 4, batch_size=1)
 
 
+@pytest.mark.slow
 def test_an_uneven_deal_is_pointed_out(train, capsys):
     train("dataset=toy", "virtual_devices=3", "trainer.devices=2", "trainer.max_steps=1")
     assert (

@@ -68,6 +68,7 @@ def test_what_stock_ddp_cannot_do_here_is_that_of_the_whole_batch(kind):
     assert_same_weights(scripts.fit(kind, 4, size=43, **EXACT)["weights"], whole["weights"])
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_bits_of_one():
     cases = {kind: CASES[kind] for kind in (ddp.Moco, ddp.Gan, ddp.Bookkeeping)}
     assert on_ranks(2, scripts.fit_each, cases) == scripts.fit_each(cases)
@@ -94,6 +95,7 @@ def test_also_when_killed_and_moved(tmp_path):
         assert result["hash"] == on_one()[kind]["hash"], kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [
@@ -115,6 +117,7 @@ def test_dropping_activations_changes_no_bit(kind, monkeypatch, caplog):
     assert caplog.text.count("computes its activations again") == 1
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_while_others_wait_drops_them():
     class Tight(ddp.Clip):
         def loss(self, x, y):
@@ -153,6 +156,7 @@ class Leaving(scripts.Quiet):
         return super().loss(x, y) + (samestep.mean(x) if self.global_rank else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_devices_that_go_different_ways_are_told_both_lines(ranks):
     line = Parting.loss.__code__.co_firstlineno
@@ -199,6 +203,7 @@ def test_a_turn_that_never_waits_needs_no_thread():
     assert threads == {threading.main_thread()}
 
 
+@pytest.mark.slow
 def test_each_turn_has_the_precision_and_the_mode_of_its_step():
     class Looking(ddp.Clip):
         def loss(self, x, y):
@@ -220,6 +225,7 @@ def test_each_turn_has_the_precision_and_the_mode_of_its_step():
         assert torch.get_default_dtype() == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ddp.Clip, ddp.Gan], ids=name_of)
 def test_the_loss_scaler_skips_the_same_steps_on_any_ranks(kind):
     result = scripts.fit_scaled(kind)
@@ -310,12 +316,14 @@ class InGroups(scripts.Quiet):
         return super().loss(x, y)
 
 
+@pytest.mark.slow
 def test_a_new_group_works_only_with_a_device_for_each():
     assert on_ranks(2, scripts.fit, InGroups, 2)["weights"] == scripts.fit(scripts.Quiet, 2)["weights"]
     with pytest.raises(UserError, match=r"new_group at \S+test_lockstep.py:\d+ needs a real device for each"):
         scripts.fit(InGroups, 2)
 
 
+@pytest.mark.slow
 def test_a_loader_hook_that_reads_its_rank_for_another_purpose_still_shares_each_batch():
     class Seeding(scripts.Quiet):
         def train_dataloader(self):
@@ -397,6 +405,7 @@ class Totalling(scripts.Quiet):
         self.rows.zero_()
 
 
+@pytest.mark.slow
 def test_an_evaluation_keeps_each_devices_buffers_and_says_so_where_a_hook_would_miss_some(caplog):
     assert on_ranks(2, scripts.fit, Totalling, 2)["metrics"][-1]["rows"] == "17.0"
     scripts.fit(Totalling, 2)
@@ -418,6 +427,7 @@ class Centring(scripts.Quiet):
         return super().loss(x - self.centre, y)
 
 
+@pytest.mark.slow
 def test_buffers_stay_each_devices_own_if_the_strategy_says_so():
     ours = on_ranks(2, scripts.fit_each, {0: (Centring, {"virtual_devices": 2, "size": 36, **EXACT})})[0]
     assert_same_weights(ours["weights"], on_ranks(2, scripts.fit_stock, Centring, 3, 36))
@@ -438,6 +448,7 @@ class Writing(scripts.Quiet):
             file.write("x")
 
 
+@pytest.mark.slow
 def test_a_rank_that_idles_does_not_do_what_is_for_rank_zero(tmp_path):
     options = {"virtual_devices": 2, "size": 12, "max_epochs": 1, "default_root_dir": tmp_path}
     on_ranks(3, scripts.fit_each, {0: (Writing, options)})

@@ -81,6 +81,7 @@ def test_what_validation_logs_covers_each_row_once(kind):
     assert logged.items() >= expected.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["max_size", "max_size_cycle"])
 def test_each_sources_plain_mean_is_that_of_its_whole_batch(mode, train):
     settings = (
@@ -92,6 +93,7 @@ def test_each_sources_plain_mean_is_that_of_its_whole_batch(mode, train):
     assert_equivalent(train(*settings, "virtual_devices=4"), train(*settings))
 
 
+@pytest.mark.slow
 def test_another_callback_changes_no_hooks_random_numbers():
     assert scripts.fit(scripts.Mixing, 2, callbacks=[scripts.pl.Callback()]) == scripts.fit(scripts.Mixing, 2)
 

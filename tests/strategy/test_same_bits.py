@@ -29,6 +29,7 @@ def habits_on(ranks):
     return on_ranks(ranks, scripts.fit_each, CASES)
 
 
+@pytest.mark.slow
 def test_a_plain_lightning_module_gives_the_same_bits_on_three_ranks():
     names = (
         "Accumulating",

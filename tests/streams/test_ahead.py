@@ -48,6 +48,7 @@ def on_the_hub(mock):
     return Stream("hf://datasets/a/b/a.jsonl", endpoint=mock.endpoint, token=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_bucket_gives_what_a_disk_does_in_few_requests(suffix, upload, mock, tmp_path):
     far, near = (Stream(at).shuffle(2**16) for at in (upload(f"a.{suffix}"), tmp_path / f"a.{suffix}"))
@@ -60,6 +61,7 @@ def test_a_bucket_gives_what_a_disk_does_in_few_requests(suffix, upload, mock, t
     assert len(mock.requests) <= 2 + 2 * far.bytes / ranges.MOST_BYTES and mock.sent <= 1.2 * far.bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "tar"])
 def test_slices_are_asked_for_before_they_are_needed(suffix, upload, mock, monkeypatch):
     monkeypatch.setattr(ranges, "AHEAD_BYTES", 2**21)
@@ -82,6 +84,7 @@ def test_a_lane_fetches_its_own_blocks_before_it_needs_them(upload, mock):
     assert mock.sent <= 0.4 * stream.bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "tar"])
 def test_it_reads_only_so_far_ahead_and_lets_go(suffix, upload, mock, monkeypatch):
     monkeypatch.setattr(ranges, "AHEAD_BYTES", 2**17)
@@ -145,6 +148,7 @@ def test_no_sample_of_a_changed_object_is_given(upload, monkeypatch):
     assert seen == TEXTS[: len(seen)]
 
 
+@pytest.mark.slow
 def test_what_stored_runs_know_of_a_file_stays(upload, mock, tmp_path):
     mock.objects["a.txt"] = b"one\ntwo\n", "tag", 1e9
     (file,) = Stream("s3://bucket/a.txt").reader.files
@@ -155,6 +159,7 @@ def test_what_stored_runs_know_of_a_file_stays(upload, mock, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_failed_read_ahead_is_repeated_when_it_is_needed(upload, mock, monkeypatch):
     monkeypatch.setattr(clients, "SECONDS", 0.5)
     stream, faults = Stream(upload("a.jsonl")).map(text_of), [None, "silence", 403, None, 403]
@@ -162,6 +167,7 @@ def test_a_failed_read_ahead_is_repeated_when_it_is_needed(upload, mock, monkeyp
     assert list(stream) == TEXTS
 
 
+@pytest.mark.slow
 def test_a_refusal_is_not_waited_out(upload, mock, caplog):
     stream = Stream(upload("a.jsonl", TEXTS[:5]))
     mock.fault = lambda *_: 403

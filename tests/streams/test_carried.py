@@ -212,6 +212,7 @@ class Unseeded(IterableDataset):
         return iter(self.generator.sample(range(32), 32))
 
 
+@pytest.mark.slow
 def test_a_resume_has_the_unseeded_generator_of_the_first_start(tmp_path):
     whole = fit(dataset := Unseeded(), tmp_path / "whole")
     with pytest.raises(SystemExit):

@@ -130,6 +130,7 @@ def test_a_stream_within_another_data_set_is_shuffled_anew_and_split_once(number
     assert sorted(samples(Made(strided, inner=numbers), 4)) == list(range(48))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_hugging_faces_take_and_skip_stay_apart(lanes):
     whole = pytest.importorskip("datasets").Dataset.from_dict({"x": range(120)}).to_iterable_dataset(4)

@@ -207,6 +207,7 @@ def test_json_has_the_values_that_python_gives_it(tmp_path):
     assert repr(list(Stream(tmp_path))) == repr(list(map(json.loads, lines)))
 
 
+@pytest.mark.slow
 def test_a_damaged_gzip_gives_as_much_as_pythons_own_reader():
     whole = gzip.compress(random.Random(0).randbytes(150_000).hex().encode(), mtime=0)
     for at in range(100, len(whole), 1000):

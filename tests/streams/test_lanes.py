@@ -47,6 +47,7 @@ def samples(stream, lane):
     return [sample for read in stream.read(lane) for sample in read.samples]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(SUFFIXES), FILES, CHUNKS, WINDOWS, SIZES, st.integers(0, 3))
 def test_each_record_comes_exactly_once_in_an_epoch(suffix, files, chunk, window, sizes, turn):
     with corpus(suffix, files, chunk, window) as (stream, texts):
@@ -55,6 +56,7 @@ def test_each_record_comes_exactly_once_in_an_epoch(suffix, files, chunk, window
             assert list(stream) == texts
 
 
+@pytest.mark.slow
 @given(st.sampled_from(SUFFIXES), FILES, CHUNKS, WINDOWS, SIZES, st.integers(1, 50))
 def test_packing_gives_each_token_once_and_in_order(suffix, files, chunk, window, sizes, length):
     with corpus(suffix, files, chunk, window) as (stream, texts):
@@ -78,6 +80,7 @@ def _randomly_shifted(tokens):
     return (tokens + np.random.randint(1000)).tolist()
 
 
+@pytest.mark.slow
 @given(st.sampled_from(SUFFIXES), FILES, CHUNKS, WINDOWS, SIZES, st.sampled_from([0, 1, 7, 90]), st.data())
 def test_a_resumed_lane_is_the_tail(suffix, files, chunk, window, sizes, length, data):
     with corpus(suffix, files, chunk, window) as (stream, _):

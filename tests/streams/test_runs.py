@@ -86,6 +86,7 @@ def test_resuming_from_any_moment_changes_nothing(case, train, notes, tmp_path):
         assert_identical(train(*settings, dir=stopped.dir), reference)
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_moment_changes_nothing(train, notes, tmp_path):
     settings = ("dataset=stream", FOUR, "trainer.accumulate_grad_batches=2", "dataset.val=4")
     reference = train(*settings)
@@ -131,6 +132,7 @@ def test_mix_follows_the_weights_and_ends_an_epoch_once_every_source_is_through(
     assert [drawn[name] / len(run.trace) for name in "abc"] == pytest.approx([0.25, 0.25, 0.5], abs=0.07)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "said"),
     [
@@ -185,6 +187,7 @@ def test_a_worker_that_dies_between_two_rounds_hangs_no_rank(train, tmp_path, mo
     assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
 
 
+@pytest.mark.slow
 def test_the_lanes_are_those_of_the_first_start(train, tmp_path):
     train("dataset=stream", dir=tmp_path / "run", stop_at="train after 2")
     run = train("dataset=stream", "trainer.devices=2", dir=tmp_path / "run")
@@ -194,6 +197,7 @@ def test_the_lanes_are_those_of_the_first_start(train, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_made_longer_goes_on_in_its_stream(train, tmp_path):
     settings = ("dataset=stream", "trainer.max_epochs=null", "best.split=null")
     for steps in (3, 4, 7):
@@ -233,6 +237,7 @@ def files(tmp_path):
     return ("dataset=stream", f"dataset.path={tmp_path}/data", "virtual_devices=2")
 
 
+@pytest.mark.slow
 def test_the_trace_names_the_records_of_each_step(files, train, notes, tmp_path):
     run, trained = train(*files), defaultdict(list)
     for _, step, *numbers in (map(int, line.split()) for line in notes("trained")):
@@ -248,6 +253,7 @@ def test_the_trace_names_the_records_of_each_step(files, train, notes, tmp_path)
     assert scored["val/count"] == scored["val/distinct"] == 41
 
 
+@pytest.mark.slow
 def test_a_bad_record_stops_the_run_or_is_skipped(files, train, notes, tmp_path):
     write(tmp_path / "data/c.jsonl", ["41", "no number"])
     settings = (*files, "dataset.val=0", "best.split=null")

@@ -86,6 +86,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_script_sees_each_sample_once_and_resumes_exactly(name, tmp_path):
     def fit(folder, stop_at=None):

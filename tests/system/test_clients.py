@@ -49,6 +49,7 @@ def test_a_slow_line_gets_more_time_and_a_new_connection(monkeypatch):
     assert used[0] is not used[1] and used[-1] is used[-2]
 
 
+@pytest.mark.slow
 def test_renewed_keys_are_read(mock, tmp_path, monkeypatch):
     def renew(key):
         (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=dummy")

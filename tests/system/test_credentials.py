@@ -47,6 +47,7 @@ def test_no_secret_is_stored_or_shown_and_a_renewed_one_continues_the_run(more, 
     assert evaluate(f"checkpoint={folder}", *OWN, "dataset.url=null")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_no_secret_of_a_config_file(tmp_path):
     (folder := tmp_path / "mine/experiment").mkdir(parents=True)
     (folder / "mine.yaml").write_text("# @package _global_\nmodel:\n  api_key: " + "s3cret".upper())
@@ -56,6 +57,7 @@ def test_a_sweep_keeps_no_secret_of_a_config_file(tmp_path):
     assert [path for path, data in all_bytes(tmp_path / "sweep") if b"s3cret".upper() in data] == []
 
 
+@pytest.mark.slow
 def test_only_secrets_are_left_out_of_an_identity():
     def identity(*settings):
         return counted(job("dataset=toy", *settings).cfg)

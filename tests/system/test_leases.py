@@ -49,6 +49,7 @@ def other_node(tmp_path, monkeypatch):
         process.kill()
 
 
+@pytest.mark.slow
 def test_a_live_holder_keeps_the_folder_and_a_dead_one_loses_it(other_node, train, tmp_path, caplog):
     with pytest.raises(UserError, match="Another process is training"):
         train("dataset=toy", dir=tmp_path / "run")
@@ -59,6 +60,7 @@ def test_a_live_holder_keeps_the_folder_and_a_dead_one_loses_it(other_node, trai
     assert "no sign of life" in caplog.text and not leases.is_held(tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", [b"", b"\0" * 40, b"another-node\n1\nword\n"])
 def test_whatever_a_dead_holder_has_left_expires_and_one_waiter_at_a_time_goes_on(left, tmp_path):
     (tmp_path / "cache.lease").write_bytes(left)

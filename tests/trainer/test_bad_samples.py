@@ -8,6 +8,7 @@ IN_ORDER = ("dataset=toy", "sampler=sequential")
 REPLACE = ("dataset=toy", "loader.on_bad_sample=replace", "loader.max_bad_share=0.1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "problem", "settings", "saved"),
     [
@@ -28,6 +29,7 @@ def test_a_bad_sample_stops_the_run_with_its_progress_saved(
     assert_identical(train(*IN_ORDER, settings, dir=run.dir), train(*IN_ORDER, settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_evaluation_never_replaces_a_sample(split, train, tmp_path, monkeypatch):
     monkeypatch.setenv("TOY_BAD", f"{split}:6:none")
@@ -38,6 +40,7 @@ def test_evaluation_never_replaces_a_sample(split, train, tmp_path, monkeypatch)
     assert_identical(train(*REPLACE, dir=tmp_path / "run"), train(*REPLACE))
 
 
+@pytest.mark.slow
 def test_replacing_is_listed_and_keeps_both_promises(train, tmp_path, monkeypatch):
     settings = (
         *REPLACE,
@@ -68,6 +71,7 @@ def test_too_many_bad_samples_stop_the_run(train, monkeypatch):
         train(*REPLACE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "step", "devices"), [(12, 2, 1), (21, 4, 2)])
 def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(
     index, step, devices, train, tmp_path, monkeypatch
@@ -89,6 +93,7 @@ def test_nor_do_weights_that_an_infinite_gradient_spoiled(train, tmp_path, monke
     assert Run(tmp_path / "run").checkpoint("last")["global_step"] == 0
 
 
+@pytest.mark.slow
 def test_a_read_that_fails_only_once_changes_nothing(train, tmp_path, monkeypatch):
     reference, read, faults = train(*IN_ORDER), toy.Points.__getitem__, [OSError("stale file handle")]
 

@@ -138,6 +138,7 @@ def test_after_a_kill_the_steps_behind_the_checkpoint_are_on_record(tmp_path):
     assert "the loss of step 6" in message and "lost at the stop: __main__.STEPS_TAKEN" in message
 
 
+@pytest.mark.slow
 def test_without_a_record_only_edited_code_needs_the_key(script):
     reference = script.weights(into="never stopped")
     script("stop=3", code=143)
@@ -155,12 +156,14 @@ def test_without_a_record_only_edited_code_needs_the_key(script):
     )
 
 
+@pytest.mark.slow
 def test_a_script_that_is_mended_before_it_has_saved_a_step_starts_anew(script):
     script("stop=4", "how='SIGKILL'", code=-9)
     script.edit("nn.Linear(8, 3)", "nn.Linear(8, 4)")
     assert script.weights() == script.weights(into="never stopped")
 
 
+@pytest.mark.slow
 def test_a_finished_script_with_other_settings_is_refused(script):
     weights = script.weights()
     assert "lr of optimiser 0, group 0: 0.1 -> 0.5" in script("lr=0.5", code=2)
@@ -235,6 +238,7 @@ def test_the_steps_after_a_stop_leave_only_the_record(tmp_path):
     assert [each["step"] for each in json.loads(script.files["check.json"])["batches"]] == [0, 1, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_after_the_stop_is_broken_off(tmp_path):
     script = Script(tmp_path, "Hanging")
     output = script("stop=3", "stop_timeout=6", code=143, env={"HANG": "1"})
@@ -293,6 +297,7 @@ def lab(tmp_path):
     return Lab(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_mended_at_a_stop_is_refused_and_then_recorded(lab, capsys):
     lab("trainer.max_epochs=1")  # so there is a best.ckpt, which the resume's validation would replace
     lab.stop("validating after 10", "trainer.max_epochs=3")
@@ -319,6 +324,7 @@ def test_a_loss_that_is_mended_at_a_stop_is_refused_and_then_recorded(lab, capsy
     assert listed.wait() == 0 and "finished, inexact" in listed.output
 
 
+@pytest.mark.slow
 def test_a_run_that_has_saved_no_step_starts_anew_with_edited_code(lab, tmp_path):
     lab.edit("* 1", "* undefined")
     with pytest.raises(NameError):
@@ -331,6 +337,7 @@ def test_a_run_that_has_saved_no_step_starts_anew_with_edited_code(lab, tmp_path
     assert lab()["weights_sha256"] == lab(f"run.dir={tmp_path / 'fresh'}")["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_an_upgrade_is_no_edit(train, tmp_path, monkeypatch):
     settings = (
         "dataset=roads",
@@ -378,6 +385,7 @@ def test_a_copy_of_a_checkpoint_is_checked_too(train, tmp_path):
     assert [each["checked"] for each in copy.result["resumes"]] == [2]
 
 
+@pytest.mark.slow
 def test_shards_are_checked_on_any_devices(train, tmp_path):
     settings = (*TASK, "virtual_devices=2", "trainer.fsdp=true", "++optimizer.fused=false")
     train(*settings, "trainer.devices=2", dir=tmp_path / "run", stop_at="validating after 5")

@@ -55,6 +55,7 @@ def test_resuming_from_any_moment_changes_nothing(case, train, notes, tmp_path):
             assert len(done) == len(set(done)), f"work was repeated after {moment}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["accumulation", "mid-epoch validation and plateau", "early stopping"])
 def test_a_crash_at_any_moment_changes_nothing(case, train, notes, tmp_path):
     settings = [*overrides(case), "resume.every_n_steps=3"]
@@ -66,6 +67,7 @@ def test_a_crash_at_any_moment_changes_nothing(case, train, notes, tmp_path):
     assert_identical(train(*settings, dir=tmp_path / "run"), reference)
 
 
+@pytest.mark.slow
 def test_the_worker_count_may_change_at_every_step(train, tmp_path):
     for step in range(1, 11):
         train(
@@ -77,6 +79,7 @@ def test_the_worker_count_may_change_at_every_step(train, tmp_path):
     assert_identical(train("dataset=toy", dir=tmp_path / "run"), train("dataset=toy"))
 
 
+@pytest.mark.slow
 def test_the_cases_do_what_they_say(train):
     assert train(*overrides("early stopping")).result["step"] < 20
     assert len({row["lr"] for row in train(*overrides("mid-epoch validation and plateau")).rows}) == 2
@@ -87,6 +90,7 @@ def test_the_cases_do_what_they_say(train):
     assert overfitted[:2] == overfitted[2:] and overfitted[0] != overfitted[1]
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit(train, tmp_path):
     settings = ("dataset=toy", "trainer.devices=3", "model.width=512", "trainer.accumulate_grad_batches=2")
     for moment in ("train after 1", "validating after 5"):
@@ -107,6 +111,7 @@ def test_a_run_moves_from_two_devices_to_three_to_one(train, tmp_path):
     assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings, "virtual_devices=2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_resuming_at_99_percent_reads_no_skipped_sample(workers, train, notes, tmp_path):
     settings = ("dataset=toy", "dataset.size=200", "loader.batch_size=2", "trainer.max_epochs=1")
@@ -117,6 +122,7 @@ def test_resuming_at_99_percent_reads_no_skipped_sample(workers, train, notes, t
     assert reads == resumed.trace[-1]["samples"]["train"] and len(reads) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "short", "long"), [("max_epochs", 1, 3), ("max_steps", 3, 8), ("max_steps", 5, 8)]
 )
@@ -126,12 +132,14 @@ def test_a_finished_run_can_be_made_longer(key, short, long, train, tmp_path):
     assert_identical(train(*longer, dir=tmp_path / "run"), train(*longer))
 
 
+@pytest.mark.slow
 def test_a_longer_run_follows_the_longer_schedule(train, tmp_path):
     settings = ("dataset=toy", "scheduler=cosine")
     train(*settings, "trainer.max_epochs=1", dir=tmp_path / "run")
     assert train(*settings, dir=tmp_path / "run").rows == train(*settings).rows
 
 
+@pytest.mark.slow
 def test_hooks_that_draw_and_data_that_follows_the_epoch(train, tmp_path):
     settings = ("dataset=toy", "+callbacks.noise._target_=toy.Noise", "dataset._target_=toy.curriculum")
     for moment in ("train after 3", "train after 5", "train after 7"):

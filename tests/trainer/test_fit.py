@@ -122,6 +122,7 @@ def test_a_changed_script_is_refused(change, message, tmp_path):
         fit(tmp_path, **change)
 
 
+@pytest.mark.slow
 def test_max_time_is_a_stop_and_not_the_end(tmp_path):
     with pytest.raises(SystemExit, match="143"):
         fit(tmp_path / "run", max_time={"microseconds": 1})

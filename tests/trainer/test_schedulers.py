@@ -13,6 +13,7 @@ def settings(name, scheduler="cosine"):
     return "dataset=toy", f"model._target_=toy.{name}", f"scheduler={scheduler}", "trainer.max_epochs=4"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scheduler"),
     [
@@ -27,6 +28,7 @@ def test_the_rates_are_those_of_automatic_optimisation(name, scheduler, train, t
     assert rates(train(*own, dir=tmp_path / "run")) == rates(train(*settings("Net", scheduler)))
 
 
+@pytest.mark.slow
 def test_a_task_that_steps_them_in_its_own_rhythm_must_say_so(train):
     with pytest.raises(UserError, match="steps_schedulers = True"):
         train(*settings("tunable.StepsRarely"))

@@ -156,6 +156,7 @@ def test_each_fit_of_one_trainer_has_its_own_folder(tmp_path):
     assert script(lib.trainer_for(tmp_path, max_steps=6)) == script(pl.Trainer(**lib.QUIET, max_steps=6))
 
 
+@pytest.mark.slow
 def test_a_librarys_fits_resume(tmp_path):
     lightnings = pl.Trainer.fit
     with pytest.raises(SystemExit):

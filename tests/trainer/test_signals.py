@@ -74,6 +74,7 @@ def test_a_live_run_is_locked_until_its_parent_is_killed(train, uninterrupted, t
     assert_identical(train(*LONG, dir=run.dir), uninterrupted(*LONG))
 
 
+@pytest.mark.slow
 def test_when_a_rank_is_killed_the_others_release_the_run(train, tmp_path):
     settings = ("dataset=toy", "trainer.devices=2", "loader.num_workers=1")
     run = train(*settings, dir=tmp_path / "run", stop_at="train after 7", how="SIGKILL")
@@ -81,6 +82,7 @@ def test_when_a_rank_is_killed_the_others_release_the_run(train, tmp_path):
     assert_identical(train(*settings, dir=run.dir), train(*settings))
 
 
+@pytest.mark.slow
 def test_a_long_validation_does_not_hold_a_stop_up(train, notes, tmp_path):
     run = train("dataset=toy", "dataset.val=1000", dir=tmp_path / "run", stop_at="validating after 5")
     assert (
@@ -89,6 +91,7 @@ def test_a_long_validation_does_not_hold_a_stop_up(train, notes, tmp_path):
     assert run.result["step"] == 5
 
 
+@pytest.mark.slow
 def test_max_time_stops_like_a_signal_and_counts_anew_at_each_start(train, tmp_path, monkeypatch):
     monkeypatch.setenv("TOY_SLEEP_TRAIN", "0.02")
     run, steps = Run(tmp_path / "run"), [0]
@@ -104,6 +107,7 @@ def test_max_time_stops_like_a_signal_and_counts_anew_at_each_start(train, tmp_p
     assert signal.getsignal(SIGTERM) is signal.SIG_DFL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "signals", "code"), [("reading", [SIGTERM], 143), ("training", [SIGINT] * 2, 130)]
 )

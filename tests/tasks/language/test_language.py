@@ -52,6 +52,7 @@ def built(*overrides):
     return own, data, build_model(own, data.facts)[0]
 
 
+@pytest.mark.slow
 def test_the_metrics_are_those_of_all_tokens(text, train):
     run, (_, _, model) = train(*text, *BRIEF), built(*text, *BRIEF)
     model.load_state_dict(run.checkpoint("best")["state_dict"])
@@ -127,6 +128,7 @@ def test_mistakes(options, message, text, train):
         train(*text, *BRIEF, *options.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [b'{"text": null}', b'{"text": "Z', b'{"text": "Z\xff"}', b"{}"])
 def test_characters_leave_bad_records_to_the_run(line, text, train, tmp_path):
     lines = [json.dumps({"text": each}).encode() for each in documents(9)]

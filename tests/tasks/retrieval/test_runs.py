@@ -39,6 +39,7 @@ def three_sets(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_a_set_of_the_same_people_is_scored_only_when_asked_for(three_sets, train, monkeypatch):
     for name, layout in LAYOUTS.items():
         monkeypatch.setitem(LAYOUTS, name, dataclasses.replace(layout, counts={"train": (9, 0, 0)}))
@@ -72,6 +73,7 @@ def test_the_device_count_changes_nothing(sampler, devices, cuhk, records, train
     assert_equivalent(several, train(*options, dir=tmp_path / "one"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("align_masked_text", ["true", "false"])
 def test_resuming_with_mlm_changes_nothing_and_neither_does_the_cache(
     align_masked_text, cuhk, train, tmp_path
@@ -83,6 +85,7 @@ def test_resuming_with_mlm_changes_nothing_and_neither_does_the_cache(
     assert_identical(resumed, train(*options, dir=tmp_path / "whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", ["concat", "min_size", "max_size", "max_size_cycle", "mix"])
 def test_the_three_sets_train_together(combine, three_sets, train):
     options = (
@@ -104,6 +107,7 @@ def test_icfg_reports_its_last_epoch_and_has_no_val_split(three_sets, train):
         train(*options, "best.split=val")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_scored_and_searched_on_its_own_set_or_another(
     cuhk, three_sets, train, tmp_path, capsys
 ):
@@ -120,6 +124,7 @@ def test_a_checkpoint_is_scored_and_searched_on_its_own_set_or_another(
     assert (tmp_path / "found.png").exists()
 
 
+@pytest.mark.slow
 def test_an_own_set_of_test_records_alone_can_be_scored(cuhk, folder, records, train):
     run = train(*cuhk)
     (folder / "reid_raw.json").write_text(json.dumps([r for r in records if r["split"] == "test"]))
@@ -129,6 +134,7 @@ def test_an_own_set_of_test_records_alone_can_be_scored(cuhk, folder, records, t
     assert scored["metrics"]["test/map"] == run.result["metrics"]["test/map"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_in_irras_layout(cuhk, train, tmp_path, capsys):
     options = (*cuhk, "model.losses.id=1", "model.losses.mlm=1")
     weights = {name: value.half().float() for name, value in train(*options).weights.items()}
@@ -212,12 +218,14 @@ def test_the_full_size_model_is_killed_on_two_ranks_and_resumes_exactly(drawn_fo
             file.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_every_loss_is_finite_in_16_bits(precision, cuhk, train):
     run = train(*cuhk, *EVERY_LOSS, f"trainer.precision={precision}", "trainer.max_steps=1")
     assert all(np.isfinite(float(run.rows[0][f"train/{name}"])) for name in LOSSES)
 
 
+@pytest.mark.slow
 def test_other_images_of_the_same_byte_size_are_noticed(folder, records, train, caplog):
     settings = ("dataset=cuhkpedes", f"dataset.root={folder}", *SHORT, "trainer.max_steps=1")
     file, runs = folder / "imgs" / records[-1]["file_path"], []

@@ -47,6 +47,7 @@ def test_the_test_gallery_is_searched_by_default(search, model, folder, records,
         assert picture.width > 500
 
 
+@pytest.mark.slow
 def test_only_changed_images_are_encoded_again(search, model, folder, monkeypatch):
     options = {"gallery": folder, "output": folder / "found.png"}  # the picture must not join the gallery
     first = search(**options)
@@ -78,6 +79,7 @@ def test_the_picture_replaces_only_an_earlier_one(suffix, search, tmp_path):
     assert output.read_bytes() == b"a photo"
 
 
+@pytest.mark.slow
 def test_an_untidy_folder(search, model, folder, caplog):
     files = list(folder.rglob("*.jpg"))
     files[0] = files[0].rename(folder / "LOUD [red].JPG")

@@ -60,6 +60,7 @@ def test_the_scores_are_those_of_the_same_weights_as_a_checkpoint(model, own_set
     assert zero_shot["checkpoint"] == f"model={model}, without a checkpoint"
 
 
+@pytest.mark.slow
 def test_a_search_needs_no_data_set(own_set, weights, folder, records, tmp_path, capsys, train):
     def found(*overrides):
         asked = ("query=red", "top=100", f"output={tmp_path / 'found.png'}", f"model.pretrained={weights}")
@@ -74,6 +75,7 @@ def test_a_search_needs_no_data_set(own_set, weights, folder, records, tmp_path,
         found()
 
 
+@pytest.mark.slow
 def test_random_weights_are_never_scored(own_set, weights, train):
     with pytest.raises(UserError, match=r"checkpoint=.*name their model="):
         harness.evaluate(*own_set)

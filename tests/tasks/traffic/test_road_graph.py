@@ -31,6 +31,7 @@ def roads(checkpoint):
     return torch.load(checkpoint)["state_dict"]["roads"][0].numpy()
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_new_graph(on, train):
     source = f"init_from={train(*on(RING)).path()}"
     np.testing.assert_array_equal(roads(train(*on(RING.T, "new.csv"), source).path()), RING.T)
@@ -39,6 +40,7 @@ def test_init_from_takes_the_new_graph(on, train):
     np.testing.assert_array_equal(roads(run.dir / "clients/0/best.ckpt"), RING.T)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_its_graph_on_a_file_in_another_order(on, train, tmp_path):
     run = train(*on(RING))
     READINGS.assign(d=1)[list("dcba")].to_csv(other := tmp_path / "other.csv")

@@ -77,6 +77,7 @@ def test_the_device_count_changes_only_rounding(model, devices, train):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["stid", "agcrn", "ddgcrn"])
 def test_a_resumed_run_is_the_same(model, train, tmp_path):
     settings = (*SHORT, f"model={model}", *(["model.units=8"] if model != "stid" else []))
@@ -84,6 +85,7 @@ def test_a_resumed_run_is_the_same(model, train, tmp_path):
     assert_identical(train(*settings, dir=tmp_path / "run"), train(*settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["stid", "historical_average"])
 def test_eval_needs_only_the_checkpoint(model, train, flow, tmp_path):
     run = train(*flow[1], f"model={model}", "trainer.max_epochs=1")
@@ -141,6 +143,7 @@ def test_predict_takes_a_few_negative_readings(train, flow, tmp_path):
     assert set(pd.read_csv(tmp_path / "next.csv")["d"]) == {-2}
 
 
+@pytest.mark.slow
 def test_predict_never_borrows_the_training_files_start(train, flow, tmp_path):
     for name, rows in {"old": flow[0], "new": flow[0][-20:]}.items():
         rows.to_csv(tmp_path / f"{name}.csv", index=False)
@@ -165,6 +168,7 @@ def test_the_report_has_forecasts_and_errors_by_horizon(train, flow):
     assert 'alt="Forecasts against truth"' in page and 'alt="Error by horizon"' in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["stid", "agcrn", "ddgcrn"])
 def test_one_client_is_central_training_and_equal_clients_share_no_sensor_table(model, train):
     settings = (*SHORT, f"model={model}", *(["model.units=8"] if model != "stid" else []))
@@ -215,6 +219,7 @@ def test_stid_on_real_data(train, los_loop):
     assert train(*los_loop, "model=stid", "trainer.max_epochs=12").result["metrics"]["test/mae"] <= 3.70
 
 
+@pytest.mark.slow
 def test_eval_never_borrows_the_training_files_start(train, flow, tmp_path):
     for name, rows in (("march", flow[0]), ("april", flow[0][5:])):
         rows.fillna(1).to_csv(tmp_path / f"{name}.csv", index=False)
@@ -228,6 +233,7 @@ def test_eval_never_borrows_the_training_files_start(train, flow, tmp_path):
     assert evaluate(*april, "dataset.start=2024-04-01")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_predict_replaces_only_an_earlier_forecast(train, flow, tmp_path):
     run = train(*flow[1], "model=last_value")
     asked = (
@@ -266,6 +272,7 @@ def test_a_wrong_size_is_named(mistake, train):
         train(*SMALL, *mistake.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["stid", "agcrn", "ddgcrn"])
 def test_mixed_precision_is_close(model, train):
     settings = (*SHORT, f"model={model}", "trainer.max_steps=1")
