@@ -12,8 +12,11 @@ import torch
 import toy
 from buckets import Folder
 from harness import ROOT, Python, Run, assert_identical, in_a_fresh_process, job
+from pytorch_lightning.callbacks import RichProgressBar
+from pytorch_lightning.demos.boring_classes import BoringModel
 from toy.large import TASK
 
+import samestep
 from samestep.commands import main
 from samestep.errors import Stopped, UserError
 from samestep.reporting.console import why_inexact
@@ -224,6 +227,26 @@ def test_a_difference_under_kernels_that_are_not_deterministic_only_warns(tmp_pa
     script("stop=3", "deterministic=False", code=143)
     assert "kernels that are not deterministic. The run goes on" in script("deterministic=False")
     assert [(each["differs"], each["accepted"]) for each in script.resumes] == [("the loss of step 3", False)]
+
+
+def test_a_rich_progress_bar_does_not_draw_after_the_stop(tmp_path):
+    """Its thread would fail, as the bar is no longer among the callbacks."""
+    bar, is_drawing = RichProgressBar(), []
+
+    class Watching(toy.Events):
+        def on_train_batch_start(self, *_):
+            is_drawing.append(bar.progress.live.is_started)
+
+    trainer = samestep.Trainer(
+        accelerator="cpu",
+        max_steps=9,
+        logger=False,
+        callbacks=[bar, Watching("train after 3")],
+        folder=tmp_path,
+    )
+    with pytest.raises(SystemExit):
+        trainer.fit(BoringModel())
+    assert is_drawing == [True] * 3 + [False] * 2
 
 
 def test_the_steps_after_a_stop_leave_only_the_record(tmp_path):

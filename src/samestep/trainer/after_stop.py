@@ -18,7 +18,7 @@ from samestep.errors import Stopped
 from samestep.state.slots import Slots
 from samestep.system import signals
 from samestep.system.hooks import mixed_in, replaced
-from samestep.system.lightnings import acting_callbacks
+from samestep.system.lightnings import acting_callbacks, is_a
 from samestep.system.redirection import writing_to
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ class AfterStop:
     @contextmanager
     def leaving_nothing(self) -> Iterator[None]:
         trainer = self.trainer
+        bar: Any = trainer.progress_bar_callback
+        if is_a(bar, "callbacks.RichProgressBar"):  # its thread fails once the bar is not among the callbacks
+            bar.on_exception(trainer, trainer.lightning_module, self.stop)
         with ExitStack() as stack:
             for logger in trainer.loggers:
                 stack.enter_context(mixed_in(logger, _Muted))
