@@ -119,6 +119,7 @@ class Composed(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", documented_commands(), ids=shlex.join)
 def test_every_command_parses_and_composes_as_it_is_written(command, saved_task, monkeypatch):
     """Through the script, argparse and Hydra, up to the point where a job would be launched."""

@@ -63,6 +63,7 @@ def test_on_load_checkpoint_is_called_as_by_lightning(train):
     assert samestep.load(export(f"checkpoint={run.dir}", own)).threshold == 0.125
 
 
+@pytest.mark.slow
 def test_an_average_that_has_not_begun_is_not_exported(train):
     run = train("dataset=toy", "callbacks=ema", "+callbacks.ema.update_starting_at_step=99")
     weights = samestep.load(export(f"checkpoint={run.path('last')}")).state_dict()

@@ -118,6 +118,7 @@ def test_a_hooks_change_to_the_data_is_warned_of(hook, train, caplog):
     assert "A hook has changed train.dataset.dataset." in caveat and caveat in caplog.text
 
 
+@pytest.mark.slow
 def test_the_tasks_picture_is_drawn_and_no_other_file_is_replaced(train, seen, tmp_path):
     run = train("dataset=toy", *WATCHED, "best.split=null", "trainer.limit_test_batches=0")
     for step in (2, 6):

@@ -59,6 +59,7 @@ def test_a_held_out_fold_chooses_no_checkpoint(train, tmp_path):
     assert scored["metrics"] == Run(fold).result["metrics"] and "test/loss" in scored["in_tables_as"]
 
 
+@pytest.mark.slow
 def test_hooks_without_super_lose_no_score_and_all_that_is_logged_is_kept(train, uninterrupted):
     plain, own = uninterrupted("dataset=toy").result["metrics"], "model._target_=toy.readers.Forgetful"
     run, logged = train("dataset=toy", own), {"test/mine": 1, "test/plain": 2, "test/group/other": 3}

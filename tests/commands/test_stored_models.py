@@ -49,6 +49,7 @@ def test_a_stored_key_reaches_the_sources_that_followed_it(train):
     assert changed["test/b.0/loss"] == run.result["metrics"]["test/b.0/loss"]
 
 
+@pytest.mark.slow
 def test_foreign_weights_need_a_model_and_list_what_has_no_place(run, tmp_path, caplog):
     weights = {f"module.{name}": value for name, value in run.checkpoint("best")["state_dict"].items()}
     torch.save({"model": weights | {"spare": torch.zeros(1)}, "epoch": 3}, tmp_path / "best.pth")
@@ -138,6 +139,7 @@ class WithOptions(toy.Net):
         WithOptions.seen = opts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "change"),
     [
@@ -202,6 +204,7 @@ def test_evaluations_that_differ_are_kept_apart(run):
     assert len({evaluate(f"checkpoint={run.path()}", change)["folder"] for change in changes}) == len(changes)
 
 
+@pytest.mark.slow
 def test_changed_data_is_scored_only_when_asked_for(run, monkeypatch):
     assert not evaluate(f"checkpoint={run.path()}")["notes"]
     read = toy.read

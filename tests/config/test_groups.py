@@ -76,6 +76,7 @@ def test_none_on_purpose_and_dropped_samples(train, notes, caplog):
     assert "collate leaves 5 of 9 samples out of val" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_skipped_step_changes_no_weight(train, tmp_path):
     settings = (TOY, "model._target_=toy.tasks.Skipping", "best.split=null")
     one, three = (train(*settings, f"trainer.max_steps={steps}") for steps in (1, 3))
@@ -174,6 +175,7 @@ def test_a_finished_average_trains_on_from_the_training_weights(train, tmp_path)
     assert_identical(train(*of("ema"), dir=tmp_path / "run"), train(*of("ema")))
 
 
+@pytest.mark.slow
 def test_reloading_reads_each_epoch_and_weights_follow_their_hook(train, notes):
     assert [line["epoch"] for line in train(*of("reloading")).trace] == [0] * 5 + [1] * 4
     assert notes("read") == ["0", "1"]

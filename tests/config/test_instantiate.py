@@ -72,6 +72,7 @@ def make_head(width, **kwargs):
     return nn.Linear(width, kwargs.get("num_classes", 1000))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_facts_that_a_nested_factory_took(train, monkeypatch):
     monkeypatch.setattr(toy, "Net", Wrapper)
     monkeypatch.setattr(toy, "make_head", make_head, raising=False)

@@ -64,6 +64,7 @@ def test_the_stand_in_counts_each_kind_of_wait():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "message"), [("Stray", "on one device, but found pretend:0 and cpu"), ("Impatient", None)]
 )

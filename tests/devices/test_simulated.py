@@ -152,6 +152,7 @@ def test_nccl_keeps_torchs_timeout(cuda, monkeypatch):
     assert calls == [("nccl", None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unlike", "message"),
     [
@@ -183,6 +184,7 @@ def test_an_expanded_tensor_can_be_pinned():
     assert _pinnable(plain) is plain
 
 
+@pytest.mark.slow
 def test_a_resume_on_other_hardware_or_libraries_says_so(train, tmp_path, caplog, monkeypatch):
     run = Run(tmp_path / "run")
     train("dataset=toy", dir=run.dir, stop_at="train after 2")
@@ -199,6 +201,7 @@ def test_an_overflow_that_reaches_batchnorms_statistics_ends_the_run(fp16, train
         train("dataset=toy", "model._target_=toy.broken.OverflowingStatistics")
 
 
+@pytest.mark.slow
 def test_a_federated_client_leaves_a_skipped_step_out_of_its_loss(fp16, train):
     meters = pytest.importorskip("federated.meters")
     pytest.importorskip("samestep.federated")

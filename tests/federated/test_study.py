@@ -127,6 +127,7 @@ def test_fedprox_adds_half_mu_times_the_squared_distance_of_shared_weights(train
     torch.testing.assert_close(weights(run, 0), model.state_dict(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_average_is_weighted_by_samples(train, messages):
     run = train(*STUDY, "trainer.precision=64")
     replies = [reply for _, reply in messages.of("train")[-3:]]

@@ -35,6 +35,7 @@ def test_a_silent_connection_is_reported_and_replaced(run, mock, monkeypatch, ca
     assert mock.objects["run/result.json"][0] == b"saved" and "no answer within" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_leases_heartbeat_is_no_progress(run, mock, monkeypatch):
 
     monkeypatch.setattr(lease, "HEARTBEAT", 0.05)
@@ -50,6 +51,7 @@ def test_the_leases_heartbeat_is_no_progress(run, mock, monkeypatch):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_keys_that_are_renewed_only_later_are_read(run, mock, monkeypatch):
     (bucket := Bucket(run)).put("a", b".")
     mock.keys = {"renewed"}

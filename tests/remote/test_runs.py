@@ -75,6 +75,7 @@ def test_a_machine_with_an_older_copy_goes_by_the_bucket(bucket, train, tmp_path
     assert_identical(bucket.run(), train(*TOY))
 
 
+@pytest.mark.slow
 def test_a_run_that_was_deleted_from_its_bucket_starts_anew(bucket, train, caplog):
     train(*TOY, dir=f"{bucket.url}/run", stop_at="train after 3")
     bucket.remove("run")

@@ -74,6 +74,7 @@ def test_training_goes_on_and_nothing_claims_the_checkpoint_before_it_is_whole(r
     )
 
 
+@pytest.mark.slow
 def test_an_epochs_checkpoint_neither_waits_for_the_best_nor_overtakes_it(run, train, monkeypatch):
     settings = ("trainer.max_epochs=2", "resume.every_n_steps=null", "dataset.size=32", "loader.batch_size=8")
     expected, write = train(*SETTINGS, *settings, "resume.background=false"), store.write

@@ -93,6 +93,7 @@ def test_a_full_disk_leaves_the_checkpoints_whole(train, tmp_path):
     assert_identical(train(*wide, dir=run.dir), train(*wide))
 
 
+@pytest.mark.slow
 def test_an_unwritable_folder_is_an_error(stopped, train, monkeypatch):
     monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=0))  # for the lease's token
     (stopped.dir / "checkpoints/.last.ckpt.00000000.partial").mkdir()  # permissions would not stop root
@@ -101,6 +102,7 @@ def test_an_unwritable_folder_is_an_error(stopped, train, monkeypatch):
     assert stopped.checkpoint("last")["global_step"] == 7
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused_by_name(stopped, train):
     checkpoint = stopped.checkpoint("last")
     checkpoint["samestep"]["format"] = 5

@@ -65,6 +65,7 @@ def test_stops_change_nothing_that_is_kept(policy, train, tmp_path):
     assert hashes(run) == hashes(reference) and len(hashes(run)) == 6
 
 
+@pytest.mark.slow
 def test_keeping_is_no_part_of_the_identity_and_spares_other_files(train, tmp_path):
     run = train(*KEEPING[:4], dir=tmp_path / "run", stop_at="train after 2")
     (mine := run.path("best-of-all")).write_text("mine")

@@ -62,6 +62,7 @@ def test_the_same_data_elsewhere_is_the_same_run_and_nearly_the_same_is_not(trai
     assert train(*TASK, f"dataset.root={shutil.copytree(tmp_path / 'b', tmp_path / 'c')}").dir == stopped
 
 
+@pytest.mark.slow
 def test_a_generator_of_the_data_sets_own_is_no_change(train, tmp_path, caplog):
     settings = (*TASK, OPAQUE, "+dataset.unseeded=true", f"dataset.root={write_table(tmp_path / 'data')}")
     assert train(*settings).dir == train(*settings).dir and "changed" not in caplog.text

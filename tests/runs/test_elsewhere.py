@@ -77,6 +77,7 @@ def test_a_sweeps_records_name_its_runs_and_their_variants(outputs, train, tmp_p
     assert not gaps_in(sweep)
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_is_continued_where_it_is(train, tmp_path):
     begun = train("dataset=toy", dir=tmp_path / "outputs/paper/first/try", stop_at="train after 3")
     assert in_a_sweep("later") == begun and begun.result["resumes"]

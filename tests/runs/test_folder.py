@@ -18,6 +18,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_folder_holds_what_the_docs_say(train):
     run = train("dataset=toy", "run.report=true", "run.name='<b>a/b</b>'")
     assert run.dir.parent.name == "outputs" and run.dir.name.startswith("_b_a_b_b_-")
@@ -40,6 +41,7 @@ def test_a_folder_holds_what_the_docs_say(train):
     assert "&lt;b&gt;a/b" in page and "<b>" not in page and "data:image/png" in page and "://" not in page
 
 
+@pytest.mark.slow
 def test_the_test_scores_are_the_best_checkpoints(train):
     run = train("dataset=toy", "best.mode=max", "trainer.max_epochs=6")
     assert run.result["best"]["step"] < run.result["step"]
@@ -139,6 +141,7 @@ def test_epoch_saves_at_epoch_boundaries_only(train, tmp_path):
     assert (run.checkpoint("last")["global_step"], run.checkpoint("previous")["global_step"]) == (5, 0)
 
 
+@pytest.mark.slow
 def test_changed_code(train, tmp_path, monkeypatch, caplog):
     source = tmp_path / "code/my_model.py"
     source.parent.mkdir()
@@ -166,6 +169,7 @@ def test_a_named_checkpoint_continues_with_its_history(name, train, tmp_path):
         train(*named, "seed=1")
 
 
+@pytest.mark.slow
 def test_going_back_within_a_run_keeps_its_later_checkpoints(train, tmp_path):
     run = train("dataset=toy", dir=tmp_path / "run")
     assert train("dataset=toy", f"resume.path={run.path('previous')}", dir=run.dir).dir.name == "run~2"
@@ -192,6 +196,7 @@ def test_init_from_takes_weights_only_and_yields_to_the_runs_own_checkpoint(trai
     assert_identical(train(*settings, dir=stopped.dir), reference)
 
 
+@pytest.mark.slow
 def test_runs_are_listed(train, tmp_path):
     finished = train("dataset=toy", dir=tmp_path / "all/a")
     train("dataset=toy", dir=tmp_path / "all/sweep/b", stop_at="train after 3")
@@ -218,6 +223,7 @@ def test_code_that_a_target_imports_counts_too(train, tmp_path, monkeypatch):
     assert runs[0] == runs[1] != runs[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pair",
     [
@@ -238,12 +244,14 @@ def test_a_command_prefers_its_own_run_to_one_that_it_could_extend(train, tmp_pa
     assert train("dataset=toy", "trainer.max_epochs=3", dir=own.dir) == own
 
 
+@pytest.mark.slow
 def test_a_command_whose_run_was_extended_trains_beside_it(train):
     run = train("dataset=toy")
     train("dataset=toy", "trainer.max_epochs=3", dir=run.dir)
     assert train("dataset=toy").result["step"] == 10 and run.result["step"] == 15
 
 
+@pytest.mark.slow
 def test_a_named_checkpoint_does_not_inherit_a_later_best(train, monkeypatch):
     monkeypatch.setattr(toy.Net, "score", lambda self, *_: {"loss": float(self.global_step)})
     old = train("dataset=toy", "trainer.max_epochs=3", "best.mode=max")
@@ -252,6 +260,7 @@ def test_a_named_checkpoint_does_not_inherit_a_later_best(train, monkeypatch):
     assert (old.result["best"]["score"], new.result["best"]["score"]) == (15, -1)
 
 
+@pytest.mark.slow
 def test_a_finished_checkpoint_gives_a_whole_result(train, tmp_path):
     old = train("dataset=toy")
     assert_identical(train("dataset=toy", f"resume.path={old.path('last')}", dir=tmp_path / "new"), old)
@@ -269,6 +278,7 @@ def test_a_finished_run_outlives_its_init_from_file_but_not_a_change_of_it(train
     assert train(*settings) != run
 
 
+@pytest.mark.slow
 def test_weights_from_before_the_zip_format_load_where_torch_can_do_that_safely(train, tmp_path):
     weights, path = train("dataset=toy").weights, tmp_path / "old.pth"
     torch.save(weights, path, _use_new_zipfile_serialization=False)
@@ -282,6 +292,7 @@ def test_weights_from_before_the_zip_format_load_where_torch_can_do_that_safely(
         torch.testing.assert_close(started.checkpoint("previous")["state_dict"], weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["probe", "learning_rate", "model_summary", "throughput"])
 def test_a_users_callback_counts_whatever_its_name(name, train):
     plain, noisy = train("dataset=toy"), train("dataset=toy", f"+callbacks.{name}._target_=toy.Noise")

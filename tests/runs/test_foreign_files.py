@@ -144,6 +144,7 @@ def test_a_copy_of_an_index_keeps_its_shards_and_a_macs_file_stops_no_cleaning(t
     )  # with those of last, previous and best
 
 
+@pytest.mark.slow
 def test_a_pattern_finds_no_file_of_a_run(train, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/train.jsonl").write_text('{"text": "1"}\n')

@@ -148,6 +148,7 @@ def test_a_callbacks_argument_and_a_new_callback_take_effect(train):
     assert not torch.equal(last["state_dict"]["net.weight"], parent.weights["net.weight"])
 
 
+@pytest.mark.slow
 def test_the_augmentation_may_change(train):
     parent = train(*TUNABLE)
     fork = train(*TUNABLE, at(parent, 6), "+dataset.noise=0.5")
@@ -300,6 +301,7 @@ def test_the_parents_best_counts_only_if_the_model_scores_alike(train):
     assert other.result["best"]["step"] > 6 and samestep.load(other.dir).smoothing == 0.1
 
 
+@pytest.mark.slow
 def test_the_advice_of_a_diverged_run_leads_past_an_infinite_gradient(train, tmp_path):
     settings = (
         "dataset=tunable",

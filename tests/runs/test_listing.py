@@ -65,6 +65,7 @@ def test_the_list_has_only_the_settings_that_differ_and_is_filtered_and_sorted(t
         assert [row["run"] for row in listed(*arguments.split())[0]] == expected, arguments
 
 
+@pytest.mark.slow
 def test_another_models_own_keys_are_not_listed(train, listed):
     train("dataset=toy"), train("dataset=tunable")
     assert {"model._target_", "dataset._target_", "loader.batch_size"} <= set(

@@ -17,6 +17,7 @@ def checkpoint(train):
     return f"checkpoint={train('dataset=toy', 'trainer.max_steps=1').path()}"
 
 
+@pytest.mark.slow
 def test_any_tasks_answer_replaces_only_its_own_output(checkpoint, tmp_path, monkeypatch):
     def answer(self, query: str, output="answer.txt"):
         Path(output).write_text(query)

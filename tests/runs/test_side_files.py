@@ -122,6 +122,7 @@ def test_checkpoints_alone_are_enough(named, run, reference, caplog):
     assert run.rows == reference.rows[7:] and "run.json is missing" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_checkpoint_still_tells_other_settings_and_other_code(run, caplog, monkeypatch):
     train("dataset=toy")
     (run.dir / "run.json").unlink()
@@ -162,6 +163,7 @@ def test_a_folder_that_cannot_be_continued_is_mentioned(run, caplog):
     assert train("dataset=toy") != run and f"{run.dir} has no readable run.json" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_users_notes_stay_in_the_metrics(run):
     damage(run.dir / "metrics.csv", lambda data: data.replace(b"\r\n", ",gut für 1\r\n".encode("cp1252")))
     train("dataset=toy", "run.report=true")

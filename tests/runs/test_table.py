@@ -174,6 +174,7 @@ def test_classes_of_one_name_are_not_taken_for_one(tabulate):
 NAMES = ["[a]_b & 5% {c} #1", r"\input{x} $^~ <|> --", "=1+1", "*Müller*", "a_b&c%#{}~^\\", "z !` '' \""]
 
 
+@pytest.mark.slow
 def test_names_stay_text(tabulate):
     for number, (name, seed) in enumerate(itertools.product(NAMES, (0, 1))):
         store(

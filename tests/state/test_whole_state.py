@@ -131,6 +131,7 @@ def test_searches_are_refused(name):
         stateful.fit(stateful.Plain, callbacks=lambda: [getattr(shipped, name)()])
 
 
+@pytest.mark.slow
 def test_a_finished_average_trains_on_from_the_training_weights(tmp_path):
     def fit(folder, epochs):
         return stateful.fit(
@@ -141,6 +142,7 @@ def test_a_finished_average_trains_on_from_the_training_weights(tmp_path):
     assert fit(tmp_path, 4) == fit(None, 4)
 
 
+@pytest.mark.slow
 def test_a_sampler_follows_its_hook_and_an_epoch_its_data_set():
     class Excluding(stateful.Mining):
         def training_step(self, batch, batch_idx):
@@ -170,6 +172,7 @@ def test_only_loaders_that_read_the_weights_add_a_copy_of_them(tmp_path):
     assert kept(stateful.Relabelling)["train"].keys() == stateful.Plain().state_dict().keys()
 
 
+@pytest.mark.slow
 def test_a_layer_that_a_step_adds_is_warned_of_and_can_be_rebuilt(tmp_path, caplog):
     class Adding(stateful.Plain):
         def loss(self, x, y):
@@ -196,6 +199,7 @@ def test_a_hook_that_is_called_again_overwrites_no_file(tmp_path):
     assert len(written) == 2 and written == {path: path.read_bytes() for path in written}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resumed_sanity_check_fills_a_cache_on_disk_and_overwrites_no_best_model(tmp_path, workers):
     class Cached(torch.utils.data.Dataset):

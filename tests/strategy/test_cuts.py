@@ -94,5 +94,6 @@ def test_data_is_prepared_once_and_each_sample_is_scored_once(train, notes):
     assert run.result["metrics"] == {"val/rows": 5, "val/in_order": 1, "test/rows": 7, "test/in_order": 1}
 
 
+@pytest.mark.slow
 def test_prediction_has_no_repeats():
     assert execute(replace(job("dataset=toy", "trainer.devices=3"), work=predicting.run)) == [[*range(7)]] * 3

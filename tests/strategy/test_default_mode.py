@@ -62,6 +62,7 @@ def test_further_devices_idle_and_the_warning_has_both_commands(tmp_path, train)
     assert fresh[-2:] == ["trainer.devices=2", "virtual_devices=2"]
 
 
+@pytest.mark.slow
 def test_only_a_fork_changes_the_count(train, tmp_path):
     parent = train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
     fork = train("dataset=toy", "virtual_devices=2", f"resume.fork={parent.path('last')}")
@@ -211,6 +212,7 @@ def test_a_count_that_is_none_is_refused(value, train):
         train("dataset=toy", f"virtual_devices={value}")
 
 
+@pytest.mark.slow
 def test_nothing_new_starts_under_false(train, tmp_path):
     with pytest.raises(UserError, match="virtual_devices=false only continues an unfinished run"):
         train("dataset=toy", "virtual_devices=false")

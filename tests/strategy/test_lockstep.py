@@ -377,6 +377,7 @@ def test_lists_and_dicts_collect_from_all_turns_in_order_also_where_they_wait():
     assert collected == [0, 0, 1, -1, 2, -2] * 2 and totals == {"rows": 17}
 
 
+@pytest.mark.slow
 def test_a_total_that_a_waiting_turn_would_overwrite_is_named(caplog):
     class Adding(scripts.Quiet):
         def __init__(self):

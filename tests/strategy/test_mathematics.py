@@ -111,6 +111,7 @@ def test_each_turn_runs_once(name):
     assert calls == [3, 2, 3, 2]
 
 
+@pytest.mark.slow
 def test_a_turn_that_is_run_again_leaves_nothing_behind(monkeypatch):
     class Collecting(scripts.StatefulGathering):
         def __init__(self):

@@ -176,6 +176,7 @@ def test_a_refusal_is_not_waited_out(upload, mock, caplog):
     assert "Trying again" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_fork_does_not_wait_for_its_parents_requests(upload, mock):
     (file,), answers = Stream(upload("a.txt", ["one"])).reader.files, threading.Event()
     mock.fault = lambda *_: None if answers.wait() else 503

@@ -220,6 +220,7 @@ def test_a_resume_has_the_unseeded_generator_of_the_first_start(tmp_path):
     assert fit(Unseeded(), tmp_path / "stopped").weight == whole.weight
 
 
+@pytest.mark.slow
 def test_hugging_faces_shuffle_needs_a_seed(tmp_path):
     numbers = pytest.importorskip("datasets").Dataset.from_dict({"a": range(32)}).to_iterable_dataset(4)
     with pytest.raises(samestep.UserError, match="shuffled without a seed"):

@@ -94,6 +94,7 @@ def test_a_resumed_lane_is_the_tail(suffix, files, chunk, window, sizes, length,
             assert list(stream.read(lane, cursors.decoded(saved)["lane"])) == reads[cut:]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(SUFFIXES), FILES, CHUNKS, SIZES, st.floats(0.01, 0.99))
 def test_a_split_shares_no_record_and_loses_none(suffix, files, chunk, sizes, share):
@@ -104,6 +105,7 @@ def test_a_split_shares_no_record_and_loses_none(suffix, files, chunk, sizes, sh
         assert sorted(found) == sorted(texts)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(FILES, CHUNKS, SIZES, st.integers(1, 200))
 def test_passages_make_up_the_text(files, chunk, sizes, passage_bytes):

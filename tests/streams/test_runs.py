@@ -154,6 +154,7 @@ def test_a_resume_uses_a_state_dict_or_says_that_it_reads_again(kind, said, trai
     assert_identical(run, train(*settings))
 
 
+@pytest.mark.slow
 def test_a_stream_that_does_not_repeat_is_refused_unless_it_is_live(train, tmp_path):
     with pytest.raises(UserError, match=r"other samples each time.*is_live"):
         train("dataset=stream", "dataset.kind=Unseeded")

@@ -83,6 +83,7 @@ def test_a_refusal_is_told_from_an_outage(error, is_refusal):
     assert clients.is_refusal(error) == is_refusal
 
 
+@pytest.mark.slow
 def test_botocore_leaves_the_global_generator_alone(mock):
     from botocore.utils import InstanceMetadataFetcher
 

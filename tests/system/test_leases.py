@@ -152,6 +152,7 @@ def write_checkpoint(folder):
         file.write(b"the old holder's")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # a displaced process ends with its files open
 @pytest.mark.parametrize(
     "work",

@@ -134,6 +134,7 @@ def test_an_edit_that_changes_no_bit_goes_on_and_any_other_needs_the_key(script)
     ]
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_steps_behind_the_checkpoint_are_on_record(tmp_path):
     script = Script(tmp_path, "GlobalCounter")
     script("stop=9", "how='SIGKILL'", code=-9)
@@ -222,6 +223,7 @@ def test_steps_that_would_not_be_the_runs_are_not_recorded(model, reason, tmp_pa
     assert script.weights("max_epochs=3") == script.weights("max_epochs=3", into="never stopped")
 
 
+@pytest.mark.slow
 def test_a_difference_under_kernels_that_are_not_deterministic_only_warns(tmp_path):
     script = Script(tmp_path, "Clock")
     script("stop=3", "deterministic=False", code=143)
@@ -394,6 +396,7 @@ def test_other_hardware_excuses_a_difference(train, tmp_path, monkeypatch, caplo
     ]
 
 
+@pytest.mark.slow
 def test_a_stop_within_the_check_leaves_the_rest_to_the_next_resume(train, uninterrupted, tmp_path):
     for step in (2, 3):
         train("dataset=toy", dir=tmp_path / "run", stop_at=f"train after {step}")
@@ -402,6 +405,7 @@ def test_a_stop_within_the_check_leaves_the_rest_to_the_next_resume(train, unint
     assert_identical(run, uninterrupted("dataset=toy"))
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_checkpoint_is_checked_too(train, tmp_path):
     stopped = train("dataset=toy", dir=tmp_path / "run", stop_at="train after 3")
     copy = train("dataset=toy", f"resume.path={stopped.path('last')}", dir=tmp_path / "copy")
@@ -424,6 +428,7 @@ def test_shards_are_checked_on_any_devices(train, tmp_path):
         train(*settings, "trainer.devices=2", dir=tmp_path / "harmed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGTERM", "crash"])
 def test_the_record_reaches_another_machine_through_the_bucket(how, train, tmp_path, monkeypatch):
     url = Folder(tmp_path / "bucket").url + "/run"

@@ -100,6 +100,7 @@ def test_plugins_are_lightnings(tmp_path):
     assert lib.fit(lib.Base, **options()) == lib.fit_stock(lib.Base, **options()) != lib.fit_stock(lib.Base)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "virtual"), [(1, None), (1, 4), (3, None), (2, 1)])
 def test_each_sample_counts_once(devices, virtual):
     for kind, factor in ((DataLoader, 1), (lib.Doubling, 2)):

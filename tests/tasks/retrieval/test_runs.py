@@ -100,6 +100,7 @@ def test_the_three_sets_train_together(combine, three_sets, train):
     assert {f"test/{name}/r1" for name in LAYOUTS} <= run.result["metrics"].keys()
 
 
+@pytest.mark.slow
 def test_icfg_reports_its_last_epoch_and_has_no_val_split(three_sets, train):
     options = ("dataset=icfgpedes", f"dataset.root={three_sets}", *SHORT)
     assert not any(key.startswith("val/") for key in train(*options).result["metrics"])

@@ -51,6 +51,7 @@ def small(model="clip"):
     return f"model={model}", "model.image_size=[48,16]", *(f"+model.{k}={v}" for k, v in SMALL.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["clip", "irra"])
 def test_the_scores_are_those_of_the_same_weights_as_a_checkpoint(model, own_set, weights, train):
     zero_shot = harness.evaluate(*own_set, *small(model), f"model.pretrained={weights}")

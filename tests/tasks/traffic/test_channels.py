@@ -64,6 +64,7 @@ def test_a_column_of_remarks_is_left_out(tmp_path, caplog):
     assert "left out 'weather'" in caplog.text
 
 
+@pytest.mark.slow
 def test_sites_must_agree_on_the_order_of_their_channels():
     def terms(channels, path):
         site = job(

@@ -42,6 +42,7 @@ def last_value_scores(frame, mask_zeros=False):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -136,6 +137,7 @@ def test_predict_writes_the_next_hour(train, flow, tmp_path):
         predict(files[0], f"input={tmp_path / 'next.csv'}", files[2])
 
 
+@pytest.mark.slow
 def test_predict_takes_a_few_negative_readings(train, flow, tmp_path):
     run = train(*flow[1], "model=last_value")
     flow[0].tail(12).assign(d=-2).to_csv(tmp_path / "now.csv")
@@ -163,6 +165,7 @@ def test_predict_never_borrows_the_training_files_start(train, flow, tmp_path):
         assert (time, list(map(float, values))) == (f"{first}:00", flow[0].ffill().iloc[-1].tolist())
 
 
+@pytest.mark.slow
 def test_the_report_has_forecasts_and_errors_by_horizon(train, flow):
     page = (train(*flow[1], "model=last_value", "run.report=true").dir / "report.html").read_text()
     assert 'alt="Forecasts against truth"' in page and 'alt="Error by horizon"' in page
@@ -197,6 +200,7 @@ def los_loop(shared):
     return "dataset=traffic_file", f"dataset.path={path}", *times, "dataset.overlap=true"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
